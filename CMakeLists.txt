@@ -1,0 +1,39 @@
+cmake_minimum_required(VERSION 3.22)
+project(tilefold VERSION 0.1.0 LANGUAGES CXX)
+
+option(TILEFOLD_BUILD_TESTS "Build the C++ tests (needs GoogleTest)" OFF)
+option(TILEFOLD_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra $<$<BOOL:${TILEFOLD_WARNINGS_AS_ERRORS}>:-Werror>)
+
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+
+add_library(tilefold)
+add_library(tilefold::tilefold ALIAS tilefold)
+target_compile_features(tilefold PUBLIC cxx_std_20)
+target_include_directories(tilefold
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE src)
+target_link_libraries(tilefold PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/plan/*.cpp src/reference/*.cpp src/operators/*.cpp)
+target_sources(tilefold PRIVATE ${sources})
+add_subdirectory(src/cpu)
+add_subdirectory(src/cuda)
+
+# The library with its private headers, for the tests, the command line and the bindings.
+add_library(tilefold_internal INTERFACE)
+target_include_directories(tilefold_internal INTERFACE src)
+target_link_libraries(tilefold_internal INTERFACE tilefold)
+
+if(TILEFOLD_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,58 @@
+// What a layer computes:
+//   y = activation(output_scale * (conv(input_activation(x), w) + bias + residual))
+// docs/operators.md has the formulas. Per-axis options hold one value per spatial axis, one for all, or none for the
+// default. New fields are only ever added at the end of these structs.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <string>
+
+#include "tilefold/tensor.hpp"
+
+namespace tilefold {
+
+/// Weights are [Co, Ci/G, k...] for `conv` and [Ci, Co/G, k...] for `conv_transpose`, as in PyTorch and ONNX.
+enum class Operator { conv, conv_transpose };
+
+enum class ActivationKind { none, relu, relu6, clamp, leaky_relu, sigmoid, tanh, silu, gelu, hardswish };
+
+struct Activation {
+  ActivationKind kind = ActivationKind::none;
+  float alpha = 0;  ///< leaky_relu's slope, or clamp's lower bound
+  float beta = 0;   ///< clamp's upper bound
+  bool operator==(const Activation&) const = default;
+};
+
+enum class PaddingMode { fixed, same_upper, same_lower };
+
+/// The least precision that products may have. Sums are fp32 at least.
+enum class Precision {
+  automatic,  ///< that of the tensors
+  fp32,
+  tf32,   ///< float32 tensors, tf32 products
+  mixed,  ///< float32 tensors, fp16 products
+  fp16,
+  bf16,
+  fp64,
+};
+
+struct ConvOptions {
+  Dims stride{};
+  Dims padding{};      ///< before each axis, and after it too unless `padding_end` is given
+  Dims padding_end{};  ///< after each axis
+  PaddingMode padding_mode = PaddingMode::fixed;
+  Dims dilation{};
+  int64_t groups = 1;
+  Dims output_padding{};          ///< conv_transpose only
+  Dims output_shape{};            ///< conv_transpose only: the spatial extents, from which the padding follows
+  Activation input_activation{};  ///< none, relu or leaky_relu
+  float output_scale = 1;
+  Activation activation{};
+  Precision precision = Precision::automatic;
+  std::string algorithm{};  ///< pins an algorithm by name; empty picks the one with the lowest estimate
+  size_t workspace_limit = std::numeric_limits<size_t>::max();  ///< bytes
+};
+
+}  // namespace tilefold

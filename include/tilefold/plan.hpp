@@ -1,0 +1,67 @@
+// The three steps of a call, for callers who manage all memory themselves: plan, pack, run.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tilefold/context.hpp"
+#include "tilefold/options.hpp"
+#include "tilefold/tensor.hpp"
+
+namespace tilefold {
+
+/// The tensors of one call. All share a device and an element type, but the bias may also be float32.
+struct ConvTensors {
+  ConstTensorView x{};
+  ConstTensorView w{};
+  TensorView y{};
+  std::optional<ConstTensorView> bias{};      ///< one value per output channel
+  std::optional<ConstTensorView> residual{};  ///< y's shape; may be y itself
+};
+
+/// The dense output for this input. It is channels-last if x is or, where x could be either, if w is.
+TensorDesc output_desc(Operator op, const TensorDesc& x, const TensorDesc& w, const ConvOptions& options);
+
+/// What one algorithm says of one call.
+struct AlgorithmInfo {
+  std::string name;
+  bool reproducible = true;  ///< bitwise the same from run to run, and for any thread count
+  std::string declined;      ///< why it cannot run the call; if set, the fields below mean nothing
+  double estimated_seconds = 0;
+  size_t workspace_bytes = 0;
+  size_t packed_bytes = 0;
+  std::string packed_format;  ///< plans of one layer that name the same format can share packed weights
+  std::string detail;         ///< the tiling, for people to read
+};
+
+/// An algorithm and its tiling for tensors of fixed shapes and strides. Immutable, cheap to copy, and safe to use from
+/// many threads. `pack` and `run` allocate nothing, never synchronise, and can be captured in a CUDA graph.
+class Plan {
+ public:
+  /// Reads no data. An address counts only for its alignment, and null stands for one aligned to 16 bytes.
+  Plan(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context = {});
+
+  [[nodiscard]] const AlgorithmInfo& info() const;
+
+  /// Compiles and loads the CUDA kernels now rather than at first use. Several plans can compile at once.
+  void compile() const;
+
+  /// Reads `tensors.w` and `tensors.bias`, and fills `info().packed_bytes` of `packed`. Packed weights stay where they
+  /// were written and in this process: they are not a storage format.
+  void pack(const ConvTensors& tensors, Buffer packed, const Context& context = {}) const;
+
+  /// Reads `tensors.x` and `tensors.residual`, and writes `tensors.y`. Needs `info().workspace_bytes` of `workspace`.
+  void run(const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context = {}) const;
+
+ private:
+  struct State;
+  std::shared_ptr<const State> state_;
+};
+
+/// Every algorithm of the tensors' device, most specialised first, with its estimate or its reason to decline.
+std::vector<AlgorithmInfo> explain(Operator op, const ConvTensors& tensors, const ConvOptions& options,
+                                   const Context& context = {});
+
+}  // namespace tilefold

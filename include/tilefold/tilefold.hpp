@@ -1,0 +1,9 @@
+// The whole C++ API.
+#pragma once
+
+#include "tilefold/context.hpp"
+#include "tilefold/conv.hpp"
+#include "tilefold/error.hpp"
+#include "tilefold/options.hpp"
+#include "tilefold/plan.hpp"
+#include "tilefold/tensor.hpp"

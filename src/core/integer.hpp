@@ -1,0 +1,13 @@
+// Integer arithmetic for extents and tiles. Divisors are positive; dividends may have either sign.
+#pragma once
+
+#include <cstdint>
+
+namespace tilefold {
+
+constexpr int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0 ? 1 : 0); }
+constexpr int64_t floor_mod(int64_t a, int64_t b) { return a - floor_div(a, b) * b; }
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b > 0 ? 1 : 0); }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+}  // namespace tilefold

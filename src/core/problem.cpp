@@ -1,0 +1,170 @@
+#include "core/problem.hpp"
+
+#include <cmath>
+#include <cstdlib>
+#include <optional>
+
+#include "core/geometry.hpp"
+#include "core/text.hpp"
+#include "core/views.hpp"
+
+namespace tilefold {
+namespace {
+
+void check_beside_weights(const TensorDesc& tensor, const char* name, const TensorDesc& w, bool float32_too = false) {
+  check_desc(tensor, name);
+  require(tensor.device == w.device, name, " is on ", tensor.device, ", but must be on w's device, ", w.device);
+  if (tensor.dtype == w.dtype || (float32_too && tensor.dtype == DType::float32)) return;
+  fail(ErrorCode::invalid_type, name, " is ", tensor.dtype, ", but must have w's type, ", w.dtype,
+       float32_too && w.dtype != DType::float32 ? ", or be float32" : "");
+}
+
+Precision resolve_precision(Precision asked, DType dtype) {
+  const Precision own = dtype == DType::float16    ? Precision::fp16
+                        : dtype == DType::bfloat16 ? Precision::bf16
+                        : dtype == DType::float64  ? Precision::fp64
+                                                   : Precision::fp32;
+  if (asked == Precision::automatic) return own;
+  const bool relaxed = own == Precision::fp32 && (asked == Precision::tf32 || asked == Precision::mixed);
+  require(asked == own || relaxed, "precision is ", asked, ", but ", dtype, " tensors take ", own,
+          own == Precision::fp32 ? ", tf32 or mixed" : "");
+  return asked;
+}
+
+// Drops the parameters that the kind does not read, so that equal activations compare equal.
+Activation resolve_activation(const Activation& given, const char* name) {
+  require(given.kind >= ActivationKind::none && given.kind <= ActivationKind::hardswish, name, " is ", given.kind,
+          ", which is not an ActivationKind");
+  switch (given.kind) {
+    case ActivationKind::relu6:
+      return {ActivationKind::clamp, 0, 6};
+    case ActivationKind::clamp:
+      require(given.alpha <= given.beta, name, " clamps to [", given.alpha, ", ", given.beta,
+              "], but the lower bound must not exceed the upper");
+      return given;
+    case ActivationKind::leaky_relu:
+      require(std::isfinite(given.alpha), name, " has slope ", given.alpha, ", but that must be finite");
+      return {given.kind, given.alpha};
+    default:
+      return {given.kind};
+  }
+}
+
+Epilogue resolve_epilogue(const ConvOptions& options, bool has_residual) {
+  const ActivationKind before = options.input_activation.kind;
+  require(before == ActivationKind::none || before == ActivationKind::relu || before == ActivationKind::leaky_relu,
+          "input_activation is ", before, ", but must be relu or leaky_relu");
+  require(std::isfinite(options.output_scale), "output_scale is ", options.output_scale, ", but must be finite");
+  return {resolve_activation(options.input_activation, "input_activation"), has_residual, options.output_scale,
+          resolve_activation(options.activation, "activation")};
+}
+
+int64_t live_stride(const TensorDesc& tensor, int axis) { return tensor.shape[axis] > 1 ? tensor.strides[axis] : 0; }
+
+Index3 spatial_strides(const TensorDesc& tensor) {
+  Index3 strides{};
+  for (int i = 2; i < tensor.shape.size(); ++i) strides[kAxes - tensor.shape.size() + i] = live_stride(tensor, i);
+  return strides;
+}
+
+Operand make_operand(const ConstTensorView& tensor) {
+  return {tensor.dtype, alignment_of(tensor.data), live_stride(tensor, 0), tensor.shape[1] > 1 ? tensor.strides[1] : 1,
+          spatial_strides(tensor)};
+}
+
+Weights make_weights(Operator op, const ConvTensors& tensors, int64_t groups) {
+  const ConstTensorView& w = tensors.w;
+  const int64_t outer = live_stride(w, 0), inner = live_stride(w, 1);
+  return {.dtype = w.dtype,
+          .alignment = alignment_of(w.data),
+          .group_stride = groups > 1 ? w.shape[0] / groups * outer : 0,
+          .out_stride = op == Operator::conv ? outer : inner,
+          .in_stride = op == Operator::conv ? inner : outer,
+          .stride = spatial_strides(w),
+          .has_bias = tensors.bias.has_value(),
+          .bias_dtype = tensors.bias ? tensors.bias->dtype : w.dtype,
+          .bias_stride = tensors.bias ? live_stride(*tensors.bias, 0) : 0};
+}
+
+Dims output_shape(const Dims& x_shape, int64_t channels, const std::array<Axis, kAxes>& axes) {
+  Dims shape{x_shape[0], channels};
+  for (int i = kAxes + 2 - x_shape.size(); i < kAxes; ++i) shape.push_back(axes[i].out);
+  return shape;
+}
+
+// Nothing where the tensor could be either: it has one channel or one pixel, or repeats along them.
+std::optional<MemoryFormat> format_of(const TensorDesc& tensor) {
+  const int64_t channel = std::abs(live_stride(tensor, 1));
+  if (channel == 0) return std::nullopt;
+  std::optional<MemoryFormat> format;
+  for (const int64_t stride : spatial_strides(tensor)) {
+    if (stride == 0) continue;
+    if (std::abs(stride) < channel) return MemoryFormat::channels_first;
+    format = MemoryFormat::channels_last;
+  }
+  return format;
+}
+
+}  // namespace
+
+double Problem::flops() const {
+  return 2.0 * static_cast<double>(batch * (transposed ? in_pixels() : out_pixels())) *
+         static_cast<double>(groups * in_channels * out_channels * taps());
+}
+
+double Problem::least_bytes() const {
+  const int64_t outputs = batch * out_pixels() * out_channels * (epilogue.has_residual ? 2 : 1);
+  const int64_t elements = groups * (batch * in_pixels() * in_channels + outputs + in_channels * out_channels * taps());
+  return static_cast<double>(elements) * static_cast<double>(element_bytes(x.dtype));
+}
+
+void check_layer(Operator op, const TensorDesc& w, const TensorDesc* bias, const ConvOptions& options) {
+  check_desc(w, "w");
+  check_geometry(op, w.shape, options);
+  resolve_precision(options.precision, w.dtype);
+  resolve_epilogue(options, false);
+  if (bias == nullptr) return;
+  check_beside_weights(*bias, "bias", w, true);
+  const Dims expected{output_channels(op, w.shape, options)};
+  require(bias->shape == expected, "bias has shape ", bias->shape, ", but needs one value per output channel, ",
+          expected);
+}
+
+TensorDesc output_desc(Operator op, const TensorDesc& x, const TensorDesc& w, const ConvOptions& options) {
+  check_layer(op, w, nullptr, options);
+  check_beside_weights(x, "x", w);
+  const Dims shape =
+      output_shape(x.shape, output_channels(op, w.shape, options), resolve_axes(op, x.shape, w.shape, options));
+  return {x.dtype, shape, format_of(x).value_or(format_of(w).value_or(MemoryFormat::channels_first)), x.device};
+}
+
+Problem make_problem(Operator op, const ConvTensors& tensors, const ConvOptions& options) {
+  const auto& [x, w, y, bias, residual] = tensors;
+  check_layer(op, w, bias ? &*bias : nullptr, options);
+  check_beside_weights(x, "x", w);
+  const auto axes = resolve_axes(op, x.shape, w.shape, options);
+  const Dims shape = output_shape(x.shape, output_channels(op, w.shape, options), axes);
+  check_beside_weights(y, "the output", w);
+  require(y.shape == shape, "the output has shape ", y.shape, ", but this layer gives ", shape);
+  require(!may_overlap_itself(y), "the output has shape ", y.shape, " and strides ", y.strides,
+          ", but its elements must not overlap");
+  if (residual) {
+    check_beside_weights(*residual, "residual", w);
+    require(residual->shape == shape, "residual has shape ", residual->shape, ", but needs the output's, ", shape);
+  }
+  return {.device = w.device,
+          .transposed = op == Operator::conv_transpose,
+          .batch = x.shape[0],
+          .groups = options.groups,
+          .in_channels = x.shape[1] / options.groups,
+          .out_channels = shape[1] / options.groups,
+          .axes = axes,
+          .x = make_operand(x),
+          .y = make_operand(y),
+          .residual = residual ? make_operand(*residual) : Operand{},
+          .w = make_weights(op, tensors, options.groups),
+          .epilogue = resolve_epilogue(options, residual.has_value()),
+          .precision = resolve_precision(options.precision, w.dtype)};
+}
+
+}  // namespace tilefold

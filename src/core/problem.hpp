@@ -1,0 +1,102 @@
+// One validated call, in the form that every algorithm reads.
+//
+// Every rank is 3D with leading extents of 1, padding is resolved, and weights are addressed as
+// [group][output channel][input channel][z][y][x] whatever their stored order. So an input gradient needs nothing new:
+// it is the Problem of the other operator, with the two channel strides of the weights exchanged.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "tilefold/plan.hpp"
+
+namespace tilefold {
+
+constexpr int kAxes = 3;  ///< z, y, x
+using Index3 = std::array<int64_t, kAxes>;
+
+/// Convolution: y[o] += x[o*stride + j*dilation - pad] * w[j]. Transposed: y[i*stride + j*dilation - pad] += x[i] *
+/// w[j]. The padding at the end and the output padding are implied by `out`.
+struct Axis {
+  int64_t in = 1;
+  int64_t out = 1;
+  int64_t kernel = 1;
+  int64_t stride = 1;
+  int64_t dilation = 1;
+  int64_t pad = 0;
+  bool operator==(const Axis&) const = default;
+};
+
+/// How x, y or the residual lies in memory. Strides are in elements, and may be zero or negative except in y.
+/// An axis of extent 1 has stride 0, but a single channel has stride 1.
+struct Operand {
+  DType dtype = DType::float32;
+  int alignment = 0;  ///< bytes: the largest power of two, up to 16, that divides the address
+  int64_t batch_stride = 0;
+  int64_t channel_stride = 0;
+  Index3 stride{};
+
+  [[nodiscard]] int64_t offset(int64_t n, int64_t channel, const Index3& at) const {
+    return n * batch_stride + channel * channel_stride + at[0] * stride[0] + at[1] * stride[1] + at[2] * stride[2];
+  }
+  bool operator==(const Operand&) const = default;
+};
+
+/// How the weights and the bias lie in memory before packing. Channel indices count within a group.
+struct Weights {
+  DType dtype = DType::float32;
+  int alignment = 0;
+  int64_t group_stride = 0;
+  int64_t out_stride = 0;
+  int64_t in_stride = 0;
+  Index3 stride{};
+  bool has_bias = false;
+  DType bias_dtype = DType::float32;
+  int64_t bias_stride = 0;
+
+  [[nodiscard]] int64_t offset(int64_t group, int64_t out, int64_t in, const Index3& tap) const {
+    return group * group_stride + out * out_stride + in * in_stride + tap[0] * stride[0] + tap[1] * stride[1] +
+           tap[2] * stride[2];
+  }
+  bool operator==(const Weights&) const = default;
+};
+
+/// y = activation(output_scale * (conv(input_activation(x), w) + bias + residual)). relu6 arrives as a clamp.
+struct Epilogue {
+  Activation input_activation;
+  bool has_residual = false;
+  float output_scale = 1;
+  Activation activation;
+  bool operator==(const Epilogue&) const = default;
+};
+
+struct Problem {
+  Device device;
+  bool transposed = false;
+  int64_t batch = 0;
+  int64_t groups = 1;
+  int64_t in_channels = 0;   ///< per group
+  int64_t out_channels = 0;  ///< per group
+  std::array<Axis, kAxes> axes;
+  Operand x, y, residual;
+  Weights w;
+  Epilogue epilogue;
+  Precision precision = Precision::fp32;  ///< never `automatic`; an algorithm may be more precise than this
+
+  [[nodiscard]] int64_t taps() const { return axes[0].kernel * axes[1].kernel * axes[2].kernel; }
+  [[nodiscard]] int64_t in_pixels() const { return axes[0].in * axes[1].in * axes[2].in; }
+  [[nodiscard]] int64_t out_pixels() const { return axes[0].out * axes[1].out * axes[2].out; }
+  /// Two per multiply of the definition, with those in the padding counted.
+  [[nodiscard]] double flops() const;
+  /// Each input read once and the output written once.
+  [[nodiscard]] double least_bytes() const;
+  bool operator==(const Problem&) const = default;
+};
+
+/// Validates a call. Addresses count only for their alignment.
+Problem make_problem(Operator op, const ConvTensors& tensors, const ConvOptions& options);
+
+/// Validates what a layer knows before it sees an input.
+void check_layer(Operator op, const TensorDesc& w, const TensorDesc* bias, const ConvOptions& options);
+
+}  // namespace tilefold

@@ -1,0 +1,53 @@
+#include "core/process.hpp"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <cstdlib>
+#include <fstream>
+#include <random>
+
+#include "core/text.hpp"
+
+namespace tilefold {
+
+std::mutex& brief_lock() {
+  static std::mutex mutex;
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+  return mutex;
+}
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+std::filesystem::path cache_directory() {
+  using std::filesystem::path;
+  if (const path own = environment("TILEFOLD_CACHE_DIR"); !own.empty()) return own;
+  if (const path shared = environment("XDG_CACHE_HOME"); !shared.empty()) return shared / "tilefold";
+  if (const path home = environment("HOME"); !home.empty()) return home / ".cache" / "tilefold";
+  return {};
+}
+
+bool write_atomically(const std::filesystem::path& path, std::string_view bytes) {
+  std::error_code error;
+  std::filesystem::create_directories(path.parent_path(), error);
+  // Process numbers repeat across containers that share a folder, so the draft's name is random.
+  std::filesystem::path draft = path;
+  draft += cat(".", std::random_device()(), ".tmp");
+  std::ofstream file(draft, std::ios::binary);
+  file.write(bytes.data(), static_cast<std::streamsize>(bytes.size()));
+  file.close();
+  if (file) std::filesystem::rename(draft, path, error);
+  if (file && !error) return true;
+  std::filesystem::remove(draft, error);
+  return false;
+}
+
+void* open_library(const std::string& name) { return dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL); }
+
+void* find_symbol(void* library, const char* name) { return dlsym(library, name); }
+
+}  // namespace tilefold

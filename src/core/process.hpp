@@ -1,0 +1,27 @@
+// What tilefold needs of the operating system, so that a port has one file to replace.
+#pragma once
+
+#include <filesystem>
+#include <mutex>
+#include <string>
+#include <string_view>
+
+namespace tilefold {
+
+/// Guards short updates of shared tables. It is held across fork(), so a child never finds it taken or a table torn.
+std::mutex& brief_lock();
+
+/// The variable's value, or an empty string.
+std::string environment(const char* name);
+
+/// TILEFOLD_CACHE_DIR, else the user's cache folder; empty if there is neither.
+std::filesystem::path cache_directory();
+
+/// Writes the file so that readers see all of it or none. Returns false if it could not.
+bool write_atomically(const std::filesystem::path& path, std::string_view bytes);
+
+/// A shared library by name or path, which stays loaded; null if there is none.
+void* open_library(const std::string& name);
+void* find_symbol(void* library, const char* name);
+
+}  // namespace tilefold

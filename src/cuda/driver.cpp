@@ -1,0 +1,60 @@
+#include "cuda/driver.hpp"
+
+#include "core/process.hpp"
+#include "core/text.hpp"
+
+namespace tilefold::cuda {
+namespace {
+
+struct Loaded {
+  Driver driver;
+  std::string failure;
+};
+
+const char* describe(const Driver& driver, Result result) {
+  const char* text = nullptr;
+  driver.error_string(result, &text);
+  return text != nullptr ? text : "unknown error";
+}
+
+std::string load(Driver& driver) {
+  void* library = open_library("libcuda.so.1");
+  if (library == nullptr) return "no NVIDIA driver (libcuda.so.1) is installed";
+  const char* missing = nullptr;
+  const auto bind = [&]<class Function>(Function& member, const char* name) {
+    member = reinterpret_cast<Function>(find_symbol(library, name));
+    if (member == nullptr) missing = name;
+  };
+#define TILEFOLD_BIND(member, name, parameters) bind(driver.member, #name);
+  TILEFOLD_DRIVER_FUNCTIONS(TILEFOLD_BIND)
+#undef TILEFOLD_BIND
+  if (missing != nullptr) return cat("the NVIDIA driver lacks ", missing, "; one for CUDA 12.0 or later is needed");
+  const Result result = driver.init(0);
+  return result == 0 ? "" : cat("the NVIDIA driver did not start: ", describe(driver, result));
+}
+
+const Loaded& loaded() {
+  static const Loaded& once = *[] {
+    auto* result = new Loaded;
+    result->failure = load(result->driver);
+    return result;
+  }();
+  return once;
+}
+
+}  // namespace
+
+const std::string& unavailable_reason() { return loaded().failure; }
+
+const Driver& driver() {
+  if (!loaded().failure.empty()) fail(ErrorCode::device, "CUDA is not available: ", loaded().failure);
+  return loaded().driver;
+}
+
+void check(Result result, const char* action) {
+  if (result == 0) return;
+  fail(result == kOutOfMemory ? ErrorCode::out_of_memory : ErrorCode::device, "CUDA could not ", action, ": ",
+       describe(driver(), result), " (error ", result, ")");
+}
+
+}  // namespace tilefold::cuda

@@ -1,0 +1,32 @@
+#include "operators/backends.hpp"
+
+#include "cpu/backend.hpp"
+#include "cuda/backend.hpp"
+#include "cuda/device.hpp"
+
+namespace tilefold {
+
+AlgorithmList algorithms_for(DeviceKind kind) {
+  return kind == DeviceKind::cuda ? cuda::algorithms() : cpu::algorithms();
+}
+
+Request make_request(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context) {
+  Request request{make_problem(op, tensors, options), {}, options.algorithm, options.workspace_limit};
+  const Device device = request.problem.device;
+  if (device.kind == DeviceKind::cuda) {
+    request.target = cuda::device_info(device.index).target;
+  } else {
+    request.target.workers = complete(context, device).executor->concurrency();
+  }
+  return request;
+}
+
+Context complete(const Context& context, Device device) {
+  if (device.kind == DeviceKind::cuda) return context;
+  if (context.executor == nullptr) return {.executor = &cpu::default_executor()};
+  const int threads = context.executor->concurrency();
+  require(threads >= 1, "the executor's concurrency is ", threads, ", but must be at least 1");
+  return context;
+}
+
+}  // namespace tilefold

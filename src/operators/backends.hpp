@@ -1,0 +1,16 @@
+// From a device to its back end.
+#pragma once
+
+#include "plan/choice.hpp"
+
+namespace tilefold {
+
+AlgorithmList algorithms_for(DeviceKind kind);
+
+/// Validates the call, and finds out what its device is like.
+Request make_request(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context);
+
+/// The context as kernels expect it: on the CPU, with an executor.
+Context complete(const Context& context, Device device);
+
+}  // namespace tilefold

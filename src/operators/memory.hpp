@@ -1,0 +1,31 @@
+// Owned memory on either device.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "tilefold/context.hpp"
+#include "tilefold/tensor.hpp"
+
+namespace tilefold {
+
+class Memory {
+ public:
+  Memory() = default;
+  /// Memory that any thread or stream may use.
+  Memory(Device device, size_t bytes);
+  /// Memory for one call. On CUDA it is allocated and freed in the order of the context's stream, without waiting.
+  static Memory scratch(Device device, size_t bytes, const Context& context);
+
+  [[nodiscard]] void* data() const { return data_.get(); }
+  [[nodiscard]] Buffer buffer() const { return {data_.get(), bytes_}; }
+
+ private:
+  std::unique_ptr<void, std::function<void(void*)>> data_;
+  size_t bytes_ = 0;
+};
+
+/// Copies within `device` or between it and the host, after the work on the context's stream, and waits for the copy.
+void copy_memory(Device device, void* to, const void* from, size_t bytes, const Context& context = {});
+
+}  // namespace tilefold

@@ -1,0 +1,124 @@
+// The public Plan: the checks that stand between a caller's addresses and a kernel.
+#include "tilefold/plan.hpp"
+
+#include "core/views.hpp"
+#include "operators/backends.hpp"
+
+namespace tilefold {
+namespace {
+
+// An optional tensor as it was when the plan was made.
+struct Expected {
+  Expected(const std::optional<ConstTensorView>& tensor, const char* name)
+      : desc(tensor), alignment(tensor ? alignment_of(tensor->data) : 0), name(name) {}
+
+  void check(const ConstTensorView* tensor) const {
+    require((tensor != nullptr) == desc.has_value(), name, tensor != nullptr ? " is given" : " is missing",
+            ", but the plan was made ", desc ? "with" : "without", " one");
+    if (tensor == nullptr) return;
+    require(*desc == *tensor, name, " is ", tensor->dtype, " on ", tensor->device, " with shape ", tensor->shape,
+            " and strides ", tensor->strides, ", but the plan was made for ", desc->dtype, " on ", desc->device,
+            " with shape ", desc->shape, " and strides ", desc->strides);
+    check_address(*tensor, name);
+    require(alignment_of(tensor->data) >= alignment, name, " is at address ", tensor->data,
+            ", but the plan was made for one aligned to ", alignment, " bytes");
+  }
+
+  std::optional<TensorDesc> desc;
+  int alignment;
+  const char* name;
+};
+
+const ConstTensorView* pointer_to(const std::optional<ConstTensorView>& tensor) { return tensor ? &*tensor : nullptr; }
+
+void* aligned_start(Buffer buffer, size_t needed, const char* name) {
+  if (needed == 0) return nullptr;
+  require(buffer.data != nullptr && buffer.bytes >= needed, name, " has ", buffer.data != nullptr ? buffer.bytes : 0,
+          " bytes, but the plan needs ", needed);
+  const uintptr_t past = reinterpret_cast<uintptr_t>(buffer.data) % kBufferAlignment;
+  return static_cast<char*>(buffer.data) + (kBufferAlignment - past) % kBufferAlignment;
+}
+
+void check_apart(Buffer buffer, size_t used, const char* buffer_name, const ConstTensorView* tensor, const char* name) {
+  if (used == 0 || tensor == nullptr) return;
+  const ByteRange range = byte_range(*tensor);
+  const auto start =
+      static_cast<int64_t>(reinterpret_cast<uintptr_t>(buffer.data) - reinterpret_cast<uintptr_t>(tensor->data));
+  require(start >= range.end || start + static_cast<int64_t>(used) <= range.begin, buffer_name, " at address ",
+          buffer.data, " must not overlap ", name);
+}
+
+bool same_elements(const ConstTensorView& a, const ConstTensorView& b) {
+  for (int i = 0; i < a.shape.size(); ++i) {
+    if (a.shape[i] > 1 && a.strides[i] != b.strides[i]) return false;
+  }
+  return a.data == b.data;
+}
+
+}  // namespace
+
+struct Plan::State {
+  std::shared_ptr<const Candidate> choice;
+  Device device;
+  Expected x, w, y, bias, residual;
+};
+
+Plan::Plan(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context) {
+  const Request request = make_request(op, tensors, options, context);
+  const Device device = request.problem.device;
+  state_ = std::make_shared<const State>(State{choose_cached(algorithms_for(device.kind), request),
+                                               device,
+                                               {tensors.x, "x"},
+                                               {tensors.w, "w"},
+                                               {tensors.y, "the output"},
+                                               {tensors.bias, "bias"},
+                                               {tensors.residual, "residual"}});
+}
+
+const AlgorithmInfo& Plan::info() const { return state_->choice->info; }
+
+void Plan::compile() const { state_->choice->kernel->compile(); }
+
+void Plan::pack(const ConvTensors& tensors, Buffer packed, const Context& context) const {
+  const ConstTensorView* bias = pointer_to(tensors.bias);
+  state_->w.check(&tensors.w);
+  state_->bias.check(bias);
+  void* start = aligned_start(packed, info().packed_bytes, "packed");
+  check_apart(packed, info().packed_bytes, "packed", &tensors.w, "w");
+  check_apart(packed, info().packed_bytes, "packed", bias, "bias");
+  state_->choice->kernel->pack(
+      {tensors.w.data, bias != nullptr ? bias->data : nullptr, start, complete(context, state_->device)});
+}
+
+void Plan::run(const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context) const {
+  const ConstTensorView y = tensors.y;
+  const ConstTensorView* residual = pointer_to(tensors.residual);
+  state_->x.check(&tensors.x);
+  state_->y.check(&y);
+  state_->residual.check(residual);
+  require(!may_overlap(y, tensors.x), "the output at address ", y.data, " must not overlap x, at ", tensors.x.data);
+  require(residual == nullptr || same_elements(y, *residual) || !may_overlap(y, *residual), "the output at address ",
+          y.data, " overlaps residual, but must be either the same view or apart from it");
+  const RunArgs args{tensors.x.data,
+                     aligned_start(packed, info().packed_bytes, "packed"),
+                     residual != nullptr ? residual->data : nullptr,
+                     tensors.y.data,
+                     aligned_start(workspace, info().workspace_bytes, "workspace"),
+                     complete(context, state_->device)};
+  check_apart(packed, info().packed_bytes, "packed", &y, "the output");
+  check_apart(workspace, info().workspace_bytes, "workspace", &y, "the output");
+  check_apart(workspace, info().workspace_bytes, "workspace", &tensors.x, "x");
+  check_apart(workspace, info().workspace_bytes, "workspace", residual, "residual");
+  if (y.elements() > 0) state_->choice->kernel->run(args);
+}
+
+std::vector<AlgorithmInfo> explain(Operator op, const ConvTensors& tensors, const ConvOptions& options,
+                                   const Context& context) {
+  const Request request = make_request(op, tensors, options, context);
+  std::vector<AlgorithmInfo> answers;
+  for (const Algorithm& algorithm : algorithms_for(request.problem.device.kind))
+    answers.push_back(ask(algorithm, request).info);
+  return answers;
+}
+
+}  // namespace tilefold

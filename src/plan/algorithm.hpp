@@ -1,0 +1,84 @@
+// The interface between the operators and their algorithms.
+//
+// An Algorithm is a name and a pure function from a Problem to a Kernel or a refusal. A Kernel is that algorithm with
+// its tiles chosen: it says what it costs and needs, and it packs and runs. Neither has mutable state.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <variant>
+
+#include "core/problem.hpp"
+#include "core/text.hpp"
+
+namespace tilefold {
+
+/// Kernels get their packed weights and their workspace aligned to this many bytes.
+constexpr size_t kBufferAlignment = 128;
+
+/// The machine as planners see it: plain numbers, so that they are tested without a device.
+struct Target {
+  int workers = 1;             ///< threads, or multiprocessors
+  int compute_capability = 0;  ///< CUDA: 10 * major + minor
+  int shared_bytes = 0;        ///< CUDA: the most shared memory that a block can have
+  bool operator==(const Target&) const = default;
+};
+
+struct PackArgs {
+  const void* w;
+  const void* bias;  ///< null if the layer has none
+  void* packed;
+  Context context;  ///< on the CPU, the executor is never null
+};
+
+struct RunArgs {
+  const void* x;
+  const void* packed;
+  const void* residual;  ///< null if the layer has none; may equal y
+  void* y;
+  void* workspace;
+  Context context;  ///< on the CPU the executor is never null, and its concurrency may differ from the Target's
+};
+
+class Kernel {
+ public:
+  struct Needs {
+    double estimated_seconds = 0;
+    size_t workspace_bytes = 0;
+    size_t packed_bytes = 0;
+    /// Names everything beyond the layer's weights and options that the packed bytes depend on.
+    std::string packed_format{};
+    std::string detail{};
+  };
+
+  virtual ~Kernel() = default;
+  [[nodiscard]] virtual Needs needs() const = 0;
+  /// Does ahead of time what the first `pack` and `run` would otherwise have to.
+  virtual void compile() const {}
+  virtual void pack(const PackArgs& args) const = 0;
+  /// Never called for an empty batch.
+  virtual void run(const RunArgs& args) const = 0;
+};
+
+/// A kernel, or the reason in words why there is none.
+using Offer = std::variant<std::unique_ptr<const Kernel>, std::string>;
+
+template <class... Parts>
+Offer decline(const Parts&... reason) {
+  return cat(reason...);
+}
+
+struct Algorithm {
+  std::string name;  ///< stable: users pin it
+  /// Never sees an empty batch, and must answer quickly for any valid problem, however large.
+  std::function<Offer(const Problem&, const Target&)> plan;
+  bool reproducible = true;
+  bool last_resort = false;  ///< chosen only if pinned, or if all others decline
+};
+
+/// A back end's algorithms, most specialised first.
+using AlgorithmList = std::span<const Algorithm>;
+
+}  // namespace tilefold

@@ -1,0 +1,129 @@
+#include "plan/choice.hpp"
+
+#include <algorithm>
+#include <list>
+#include <mutex>
+#include <unordered_map>
+#include <utility>
+
+#include "core/process.hpp"
+
+namespace tilefold {
+namespace {
+
+// Holds every layer of a large model at a few input sizes, and keeps memory flat when sizes never repeat.
+constexpr size_t kCachedChoices = 1024;
+
+size_t with_slack(size_t bytes) { return bytes == 0 ? 0 : bytes + kBufferAlignment - 1; }
+
+Candidate choose_pinned(AlgorithmList algorithms, const Request& request) {
+  std::string names;
+  for (const Algorithm& algorithm : algorithms) {
+    names.append(names.empty() ? "" : ", ").append(algorithm.name);
+    if (algorithm.name != request.pinned) continue;
+    Candidate candidate = ask(algorithm, request);
+    if (candidate.kernel) return candidate;
+    fail(ErrorCode::unsupported, "algorithm is \"", request.pinned,
+         "\", which cannot run this layer: ", candidate.info.declined);
+  }
+  fail(ErrorCode::invalid_argument, "algorithm is \"", request.pinned, "\", but on ", request.problem.device,
+       " it must be one of ", names);
+}
+
+struct RequestHash {
+  size_t operator()(const Request& request) const {
+    const Problem& p = request.problem;
+    uint64_t hash = 0;
+    for (const int64_t value : {p.batch, p.groups, p.in_channels, p.out_channels, p.taps(), p.in_pixels(),
+                                p.out_pixels(), p.axes[2].dilation, p.x.channel_stride, p.x.batch_stride}) {
+      hash = (hash ^ static_cast<uint64_t>(value)) * 0x100000001b3;
+    }
+    return hash;
+  }
+};
+
+class ChoiceCache {
+ public:
+  std::shared_ptr<const Candidate> find(const Request& request) {
+    const auto found = index_.find(request);
+    if (found == index_.end()) return nullptr;
+    recent_.splice(recent_.begin(), recent_, found->second);
+    return found->second->second;
+  }
+
+  void insert(const Request& request, const std::shared_ptr<const Candidate>& choice) {
+    if (index_.contains(request)) return;
+    recent_.emplace_front(request, choice);
+    index_.emplace(request, recent_.begin());
+    if (recent_.size() <= kCachedChoices) return;
+    index_.erase(recent_.back().first);
+    recent_.pop_back();
+  }
+
+ private:
+  using Entries = std::list<std::pair<Request, std::shared_ptr<const Candidate>>>;
+  Entries recent_;
+  std::unordered_map<Request, Entries::iterator, RequestHash> index_;
+};
+
+}  // namespace
+
+Candidate ask(const Algorithm& algorithm, const Request& request) {
+  Candidate candidate;
+  AlgorithmInfo& info = candidate.info;
+  info.name = algorithm.name;
+  info.reproducible = algorithm.reproducible;
+  Problem problem = request.problem;
+  problem.batch = std::max<int64_t>(problem.batch, 1);
+  Offer offer = algorithm.plan(problem, request.target);
+  if (auto* reason = std::get_if<std::string>(&offer)) {
+    info.declined = std::move(*reason);
+    return candidate;
+  }
+  auto& kernel = std::get<std::unique_ptr<const Kernel>>(offer);
+  Kernel::Needs needs = kernel->needs();
+  info.estimated_seconds = needs.estimated_seconds;
+  info.workspace_bytes = with_slack(needs.workspace_bytes);
+  info.packed_bytes = with_slack(needs.packed_bytes);
+  info.packed_format = std::move(needs.packed_format);
+  info.detail = std::move(needs.detail);
+  if (info.workspace_bytes > request.workspace_limit) {
+    info.declined =
+        cat("needs ", info.workspace_bytes, " bytes of workspace, but workspace_limit is ", request.workspace_limit);
+  } else {
+    candidate.kernel = std::move(kernel);
+  }
+  return candidate;
+}
+
+Candidate choose(AlgorithmList algorithms, const Request& request) {
+  if (!request.pinned.empty()) return choose_pinned(algorithms, request);
+  Candidate best;
+  std::string reasons;
+  for (const Algorithm& algorithm : algorithms) {
+    if (algorithm.last_resort && best.kernel) continue;
+    Candidate candidate = ask(algorithm, request);
+    if (!candidate.kernel) {
+      reasons.append("\n  ").append(algorithm.name).append(": ").append(candidate.info.declined);
+    } else if (!best.kernel || candidate.info.estimated_seconds < best.info.estimated_seconds) {
+      best = std::move(candidate);
+    }
+  }
+  if (!best.kernel)
+    fail(ErrorCode::unsupported, "no algorithm on ", request.problem.device, " can run this layer:", reasons);
+  return best;
+}
+
+std::shared_ptr<const Candidate> choose_cached(AlgorithmList algorithms, const Request& request) {
+  static ChoiceCache& cache = *new ChoiceCache;  // never destroyed: other threads may still run at exit
+  {
+    const std::lock_guard lock(brief_lock());
+    if (auto choice = cache.find(request)) return choice;
+  }
+  auto choice = std::make_shared<const Candidate>(choose(algorithms, request));
+  const std::lock_guard lock(brief_lock());
+  cache.insert(request, choice);
+  return choice;
+}
+
+}  // namespace tilefold

@@ -1,0 +1,75 @@
+#include "reference/check.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "core/element.hpp"
+
+namespace tilefold::reference {
+namespace {
+
+class Tally {
+ public:
+  void add(double got, double expected) {
+    if (std::isfinite(got) && std::isfinite(expected)) {
+      error_squares_ += (got - expected) * (got - expected);
+      squares_ += expected * expected;
+      worst_ = std::max(worst_, std::abs(got - expected));
+      largest_ = std::max(largest_, std::abs(expected));
+    } else if (got != expected && !(std::isnan(got) && std::isnan(expected))) {
+      error_squares_ = worst_ = std::numeric_limits<double>::infinity();
+    }
+  }
+
+  [[nodiscard]] Deviation result() const {
+    return worst_ == 0 ? Deviation{} : Deviation{std::sqrt(error_squares_ / squares_), worst_ / largest_};
+  }
+
+ private:
+  double error_squares_ = 0, squares_ = 0, worst_ = 0, largest_ = 0;
+};
+
+int64_t pick(std::mt19937_64& random, int64_t extent) {
+  constexpr uint64_t kBorder = 3;
+  const auto near = static_cast<int64_t>(random() % std::min<uint64_t>(kBorder, extent));
+  const uint64_t kind = random() % 8;
+  return kind == 0 ? near : kind == 1 ? extent - 1 - near : static_cast<int64_t>(random() % extent);
+}
+
+}  // namespace
+
+double error_bound(Precision precision) {
+  switch (precision) {
+    case Precision::fp64:
+      return 1e-12;
+    case Precision::tf32:
+    case Precision::mixed:
+    case Precision::fp16:
+      return 1e-3;
+    case Precision::bf16:
+      return 5e-3;
+    default:
+      return 1e-5;
+  }
+}
+
+Deviation compare(const Problem& p, const Inputs& inputs, const void* y, int64_t samples) {
+  const std::array<int64_t, 5> extents{p.batch, p.groups * p.out_channels, p.axes[0].out, p.axes[1].out, p.axes[2].out};
+  const int64_t total = extents[0] * extents[1] * p.out_pixels();
+  std::mt19937_64 random(total);
+  Tally tally;
+  for (int64_t i = 0; i < std::min(total, samples); ++i) {
+    std::array<int64_t, 5> at{};
+    int64_t flat = total > samples && i == 1 ? total - 1 : i;
+    for (int axis = 4; axis >= 0; --axis) {
+      at[axis] = total > samples && i > 1 ? pick(random, extents[axis]) : flat % extents[axis];
+      flat /= extents[axis];
+    }
+    const Index3 pixel{at[2], at[3], at[4]};
+    tally.add(load_element(p.y.dtype, y, p.y.offset(at[0], at[1], pixel)), output_at(p, inputs, at[0], at[1], pixel));
+  }
+  return tally.result();
+}
+
+}  // namespace tilefold::reference

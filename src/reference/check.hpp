@@ -1,0 +1,27 @@
+// Holds a computed output against the reference and the error bound of its precision.
+#pragma once
+
+#include <limits>
+
+#include "reference/reference.hpp"
+
+namespace tilefold::reference {
+
+/// The bound on norm(y - ref) / norm(ref). The worst element may be off by 10 times this, times max|ref|.
+double error_bound(Precision precision);
+
+struct Deviation {
+  double norm = 0;   ///< norm(y - ref) / norm(ref); infinite if the two disagree on a NaN or an infinity
+  double worst = 0;  ///< max|y - ref| / max|ref|
+
+  [[nodiscard]] bool within(Precision precision) const {
+    return norm <= error_bound(precision) && worst <= 10 * error_bound(precision);
+  }
+};
+
+/// Compares every element of y or, if it has more than `samples`, that many seeded ones. Samples include the first and
+/// the last element, and favour the borders.
+Deviation compare(const Problem& problem, const Inputs& inputs, const void* y,
+                  int64_t samples = std::numeric_limits<int64_t>::max());
+
+}  // namespace tilefold::reference

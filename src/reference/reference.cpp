@@ -1,0 +1,158 @@
+#include "reference/reference.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "core/element.hpp"
+
+namespace tilefold::reference {
+namespace {
+
+// Scalar loops with a conversion per element.
+constexpr double kFlopsPerSecond = 1e9;
+
+// The input position that tap j brings to output o, or -1.
+int64_t source(const Axis& axis, bool transposed, int64_t o, int64_t j) {
+  int64_t i = o * axis.stride + j * axis.dilation - axis.pad;
+  if (transposed) {
+    const int64_t scaled = o + axis.pad - j * axis.dilation;
+    if (scaled % axis.stride != 0) return -1;
+    i = scaled / axis.stride;
+  }
+  return i >= 0 && i < axis.in ? i : -1;
+}
+
+Index3 unflatten(int64_t index, int64_t height, int64_t width) {
+  return {index / width / height, index / width % height, index % width};
+}
+
+// Packed: the bias in double, then the weights in their own type as [group][out][tap][in].
+class ReferenceKernel final : public Kernel {
+ public:
+  ReferenceKernel(const Problem& problem, const Target& target)
+      : given_(problem), packed_(problem), workers_(target.workers) {
+    Weights& w = packed_.w;
+    w.in_stride = 1;
+    w.stride[2] = problem.in_channels;
+    w.stride[1] = w.stride[2] * problem.axes[2].kernel;
+    w.stride[0] = w.stride[1] * problem.axes[1].kernel;
+    w.out_stride = w.stride[0] * problem.axes[0].kernel;
+    w.group_stride = w.out_stride * problem.out_channels;
+    w.bias_dtype = DType::float64;
+    w.bias_stride = 1;
+  }
+
+  [[nodiscard]] Needs needs() const override {
+    const auto weights = static_cast<size_t>(packed_.w.group_stride * given_.groups);
+    return {.estimated_seconds = given_.flops() / kFlopsPerSecond / workers_,
+            .packed_bytes = channels() * sizeof(double) + weights * element_bytes(given_.w.dtype),
+            .packed_format = "reference",
+            .detail = "plain loops in double"};
+  }
+
+  void pack(const PackArgs& args) const override {
+    const Problem& p = given_;
+    auto* bias = static_cast<double*>(args.packed);
+    for (int64_t c = 0; c < channels(); ++c) {
+      bias[c] = p.w.has_bias ? load_element(p.w.bias_dtype, args.bias, c * p.w.bias_stride) : 0;
+      const int64_t group = c / p.out_channels, out = c % p.out_channels;
+      for (int64_t t = 0; t < p.taps(); ++t) {
+        const Index3 tap = unflatten(t, p.axes[1].kernel, p.axes[2].kernel);
+        for (int64_t in = 0; in < p.in_channels; ++in) {
+          store_element(p.w.dtype, bias + channels(), packed_.w.offset(group, out, in, tap),
+                        load_element(p.w.dtype, args.w, p.w.offset(group, out, in, tap)));
+        }
+      }
+    }
+  }
+
+  void run(const RunArgs& args) const override {
+    const auto* bias = static_cast<const double*>(args.packed);
+    Run run{packed_, {args.x, bias + channels(), bias, args.residual}, args.y, args.context.executor->concurrency()};
+    args.context.executor->run(
+        run.shares, [](void* state, int share) { static_cast<const Run*>(state)->compute(share); }, &run);
+  }
+
+ private:
+  struct Run {
+    const Problem& p;
+    Inputs inputs;
+    void* y;
+    int shares;
+
+    void compute(int share) const {
+      const int64_t channels = p.groups * p.out_channels, pixels = p.out_pixels(), total = p.batch * channels * pixels;
+      for (int64_t i = total * share / shares; i < total * (share + 1) / shares; ++i) {
+        const int64_t n = i / pixels / channels, c = i / pixels % channels;
+        const Index3 at = unflatten(i % pixels, p.axes[1].out, p.axes[2].out);
+        store_element(p.y.dtype, y, p.y.offset(n, c, at), output_at(p, inputs, n, c, at));
+      }
+    }
+  };
+
+  [[nodiscard]] int64_t channels() const { return given_.groups * given_.out_channels; }
+
+  Problem given_, packed_;
+  int workers_;
+};
+
+}  // namespace
+
+double activate(const Activation& activation, double value) {
+  if (activation.kind == ActivationKind::none || std::isnan(value)) return value;
+  switch (activation.kind) {
+    case ActivationKind::relu:
+      return std::max(value, 0.0);
+    case ActivationKind::clamp:
+      return std::clamp<double>(value, activation.alpha, activation.beta);
+    case ActivationKind::leaky_relu:
+      return value < 0 ? value * activation.alpha : value;
+    case ActivationKind::sigmoid:
+      return 1 / (1 + std::exp(-value));
+    case ActivationKind::tanh:
+      return std::tanh(value);
+    case ActivationKind::silu:
+      return value / (1 + std::exp(-value));
+    case ActivationKind::gelu:
+      return value / 2 * std::erfc(-value / std::numbers::sqrt2);
+    case ActivationKind::hardswish:
+      return value * std::clamp(value + 3, 0.0, 6.0) / 6;
+    default:
+      return value;
+  }
+}
+
+double output_at(const Problem& p, const Inputs& inputs, int64_t n, int64_t channel, const Index3& at) {
+  const int64_t group = channel / p.out_channels;
+  double sum = 0;
+  Index3 tap{}, from{};
+  for (tap[0] = 0; tap[0] < p.axes[0].kernel; ++tap[0]) {
+    if ((from[0] = source(p.axes[0], p.transposed, at[0], tap[0])) < 0) continue;
+    for (tap[1] = 0; tap[1] < p.axes[1].kernel; ++tap[1]) {
+      if ((from[1] = source(p.axes[1], p.transposed, at[1], tap[1])) < 0) continue;
+      for (tap[2] = 0; tap[2] < p.axes[2].kernel; ++tap[2]) {
+        if ((from[2] = source(p.axes[2], p.transposed, at[2], tap[2])) < 0) continue;
+        const int64_t x_at = p.x.offset(n, group * p.in_channels, from);
+        const int64_t w_at = p.w.offset(group, channel % p.out_channels, 0, tap);
+        for (int64_t c = 0; c < p.in_channels; ++c) {
+          const double x = load_element(p.x.dtype, inputs.x, x_at + c * p.x.channel_stride);
+          sum += activate(p.epilogue.input_activation, x) * load_element(p.w.dtype, inputs.w, w_at + c * p.w.in_stride);
+        }
+      }
+    }
+  }
+  if (p.w.has_bias) sum += load_element(p.w.bias_dtype, inputs.bias, channel * p.w.bias_stride);
+  if (p.epilogue.has_residual)
+    sum += load_element(p.residual.dtype, inputs.residual, p.residual.offset(n, channel, at));
+  return activate(p.epilogue.activation, p.epilogue.output_scale * sum);
+}
+
+Algorithm algorithm() {
+  const auto plan = [](const Problem& problem, const Target& target) -> Offer {
+    return std::make_unique<const ReferenceKernel>(problem, target);
+  };
+  return {.name = "reference", .plan = plan, .last_resort = true};
+}
+
+}  // namespace tilefold::reference

@@ -1,0 +1,24 @@
+// The definition of the operators as plain loops in double: the oracle of every kernel, and the CPU's last resort.
+// It shares no index arithmetic with the phase lowering.
+#pragma once
+
+#include "plan/algorithm.hpp"
+
+namespace tilefold::reference {
+
+/// Host addresses of tensors laid out as the Problem says. The bias and the residual are null if it has none.
+struct Inputs {
+  const void* x;
+  const void* w;
+  const void* bias;
+  const void* residual;
+};
+
+double activate(const Activation& activation, double value);
+
+/// One element of y, before rounding. `channel` counts over all groups.
+double output_at(const Problem& problem, const Inputs& inputs, int64_t n, int64_t channel, const Index3& at);
+
+Algorithm algorithm();
+
+}  // namespace tilefold::reference

@@ -1,0 +1,10 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+file(GLOB sources CONFIGURE_DEPENDS support/*.cpp core/*.cpp plan/*.cpp reference/*.cpp cpu/*.cpp cuda/*.cpp
+     operators/*.cpp)
+add_executable(tilefold_tests ${sources})
+target_include_directories(tilefold_tests PRIVATE .)
+target_compile_options(tilefold_tests PRIVATE -O1)
+target_link_libraries(tilefold_tests PRIVATE tilefold_internal GTest::gtest_main)
+gtest_discover_tests(tilefold_tests DISCOVERY_MODE PRE_TEST)

@@ -1,0 +1,141 @@
+#include "support/cases.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/problem.hpp"
+#include "core/text.hpp"
+
+namespace tilefold::testing {
+namespace {
+
+class Dice {
+ public:
+  explicit Dice(uint64_t seed) : random_(seed) {}
+  int64_t below(int64_t limit) { return static_cast<int64_t>(random_() % static_cast<uint64_t>(limit)); }
+  bool one_in(int64_t n) { return below(n) == 0; }
+  template <class T>
+  T among(const std::vector<T>& values) {
+    return values[below(std::ssize(values))];
+  }
+
+ private:
+  std::mt19937_64 random_;
+};
+
+void draw_geometry(Dice& dice, const CaseSpace& space, Case& c) {
+  ConvOptions& o = c.options;
+  const bool transposed = c.op == Operator::conv_transpose, uniform = dice.one_in(2);
+  const int64_t rank = 1 + dice.below(3), in = dice.among(space.in_channels), out = dice.among(space.out_channels);
+  o.groups = dice.among(space.groups);
+  c.x = {dice.among(space.batches), in * o.groups};
+  c.w = transposed ? Dims{in * o.groups, out} : Dims{out * o.groups, in};
+  if (dice.one_in(6)) o.padding_mode = dice.one_in(2) ? PaddingMode::same_upper : PaddingMode::same_lower;
+  const bool shaped = transposed && dice.one_in(8);
+  for (int i = 0; i < rank; ++i) {
+    const bool repeat = uniform && i > 0;
+    c.x.push_back(1 + dice.below(space.longest[rank - 1]));
+    c.w.push_back(repeat ? c.w[2] : dice.among(space.kernels));
+    o.stride.push_back(repeat ? o.stride[0] : dice.among(space.strides));
+    o.dilation.push_back(repeat ? o.dilation[0] : dice.among(space.dilations));
+    const int64_t window = (c.w[2 + i] - 1) * o.dilation[i] + 1;
+    if (transposed) o.output_padding.push_back(dice.below(std::max(o.stride[i], o.dilation[i])));
+    if (shaped) {
+      o.output_shape.push_back(c.x[2 + i] * o.stride[i] + dice.below(window + 3) - 1);
+    } else if (o.padding_mode == PaddingMode::fixed) {
+      o.padding.push_back(dice.one_in(2) ? (window - 1) / 2 : dice.below(window + 2));
+      o.padding_end.push_back(dice.one_in(3) ? dice.below(window + 2) : o.padding[i]);
+    }
+  }
+}
+
+void draw_epilogue(Dice& dice, Case& c) {
+  ConvOptions& o = c.options;
+  c.bias = !dice.one_in(4);
+  c.float32_bias = dice.one_in(4);
+  if (dice.one_in(3)) c.residual = dice.one_in(2) ? Residual::separate : Residual::in_place;
+  if (dice.one_in(4)) o.input_activation = {dice.one_in(2) ? ActivationKind::relu : ActivationKind::leaky_relu, 0.1F};
+  if (dice.one_in(4)) o.output_scale = dice.one_in(2) ? 0.375F : -1.5F;
+  if (dice.one_in(2)) o.activation = {static_cast<ActivationKind>(1 + dice.below(9)), -0.75F, 1.25F};
+}
+
+// A relative bound says little of a handful of outputs, any of which may be a sum that cancels.
+bool is_usable(const Case& c, const CaseSpace& space) {
+  try {
+    const ConvTensors tensors = describe(c);
+    const Problem problem = make_problem(c.op, tensors, c.options);
+    return tensors.y.elements() >= 32 &&
+           problem.flops() + 20.0 * static_cast<double>(tensors.y.elements() * problem.axes[2].kernel) <=
+               space.most_flops;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, const Case& c) {
+  constexpr std::array kLayouts{"first", "last", "slice", "scrambled"};
+  const auto name = [&](Layout layout) { return kLayouts[static_cast<size_t>(layout)]; };
+  const ConvOptions& o = c.options;
+  return out << "seed " << c.seed << ": " << c.op << ' ' << c.dtype << '/' << o.precision << " x" << c.x << " w" << c.w
+             << " groups " << o.groups << " stride" << o.stride << " dilation" << o.dilation << " padding" << o.padding
+             << o.padding_end << " mode " << static_cast<int>(o.padding_mode) << " output_padding" << o.output_padding
+             << " output_shape" << o.output_shape << " layouts " << name(c.x_layout) << "->" << name(c.y_layout)
+             << " bias " << c.bias << " residual " << static_cast<int>(c.residual) << " scale " << o.output_scale
+             << " activations " << o.input_activation.kind << '/' << o.activation.kind;
+}
+
+Case random_case(uint64_t seed, const CaseSpace& space) {
+  Dice dice(seed);
+  for (;;) {
+    Case c{.op = dice.one_in(2) ? Operator::conv : Operator::conv_transpose,
+           .dtype = dice.among(space.dtypes),
+           .seed = seed};
+    if (c.dtype == DType::float32) c.options.precision = dice.among(space.float32_precisions);
+    draw_geometry(dice, space, c);
+    draw_epilogue(dice, c);
+    c.x_layout = dice.among(space.layouts);
+    c.y_layout = dice.one_in(3) ? dice.among(space.layouts) : c.x_layout;
+    c.residual_layout = dice.one_in(3) ? dice.among(space.layouts) : c.y_layout;
+    c.w_layout = static_cast<Layout>(dice.below(4));
+    if (is_usable(c, space)) return c;
+  }
+}
+
+TensorDesc lay_out(DType dtype, const Dims& shape, Layout layout, Device device, uint64_t seed) {
+  Dims padded = shape;
+  if (layout == Layout::channel_slice && shape.size() > 2) padded[1] += 8;
+  TensorDesc desc(dtype, padded,
+                  layout == Layout::channels_first ? MemoryFormat::channels_first : MemoryFormat::channels_last,
+                  device);
+  desc.shape = shape;
+  if (layout != Layout::scrambled) return desc;
+  Dice dice(seed);
+  std::vector<int> order(shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  for (int i = shape.size() - 1; i > 0; --i) std::swap(order[i], order[dice.below(i + 1)]);
+  int64_t step = 1 + dice.below(2);
+  for (const int axis : order) {
+    desc.strides[axis] = dice.one_in(4) ? -step : step;
+    step = step * std::max<int64_t>(shape[axis], 1) + dice.below(3);
+  }
+  return desc;
+}
+
+ConvTensors describe(const Case& c, Device device) {
+  ConvTensors tensors{.x = {nullptr, lay_out(c.dtype, c.x, c.x_layout, device, c.seed + 1)},
+                      .w = {nullptr, lay_out(c.dtype, c.w, c.w_layout, device, c.seed + 2)}};
+  const Dims shape = output_desc(c.op, tensors.x, tensors.w, c.options).shape;
+  tensors.y = {nullptr, lay_out(c.dtype, shape, c.y_layout, device, c.seed + 3)};
+  if (c.bias) {
+    tensors.bias = {nullptr,
+                    lay_out(c.float32_bias ? DType::float32 : c.dtype, {shape[1]}, c.w_layout, device, c.seed + 4)};
+  }
+  if (c.residual == Residual::in_place) tensors.residual = tensors.y;
+  if (c.residual == Residual::separate)
+    tensors.residual = {nullptr, lay_out(c.dtype, shape, c.residual_layout, device, c.seed + 5)};
+  return tensors;
+}
+
+}  // namespace tilefold::testing
