@@ -1,6 +1,8 @@
 cmake_minimum_required(VERSION 3.22)
 project(tilefold VERSION 0.1.0 LANGUAGES CXX)
 
+option(TILEFOLD_BUILD_CLI "Build the tilefold command (needs CLI11, nlohmann-json and fmt)" OFF)
+option(TILEFOLD_BUILD_PYTHON "Build the Python module (needs nanobind)" OFF)
 option(TILEFOLD_BUILD_TESTS "Build the C++ tests (needs GoogleTest)" OFF)
 option(TILEFOLD_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 
@@ -33,6 +35,12 @@ add_library(tilefold_internal INTERFACE)
 target_include_directories(tilefold_internal INTERFACE src)
 target_link_libraries(tilefold_internal INTERFACE tilefold)
 
+if(TILEFOLD_BUILD_CLI)
+  add_subdirectory(cli)
+endif()
+if(TILEFOLD_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
 if(TILEFOLD_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
