@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <fstream>
@@ -45,6 +46,21 @@ bool write_atomically(const std::filesystem::path& path, std::string_view bytes)
   std::filesystem::remove(draft, error);
   return false;
 }
+
+std::string processor_name() {
+  std::ifstream file("/proc/cpuinfo");
+  std::string name;
+  for (std::string line; std::getline(file, line) && !line.empty();) {
+    const size_t colon = line.find(": ");
+    if (colon == std::string::npos) continue;
+    if (line.starts_with("model name") || line.starts_with("CPU implementer") || line.starts_with("CPU part")) {
+      name.append(name.empty() ? "" : " ").append(line, colon + 2);
+    }
+  }
+  return name.empty() ? "unknown CPU" : name;
+}
+
+size_t physical_memory_bytes() { return static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)); }
 
 void* open_library(const std::string& name) { return dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL); }
 

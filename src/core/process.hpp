@@ -20,6 +20,11 @@ std::filesystem::path cache_directory();
 /// Writes the file so that readers see all of it or none. Returns false if it could not.
 bool write_atomically(const std::filesystem::path& path, std::string_view bytes);
 
+/// The CPU's model as the system names it or, on ARM, its maker's and its part's numbers.
+std::string processor_name();
+
+size_t physical_memory_bytes();
+
 /// A shared library by name or path, which stays loaded; null if there is none.
 void* open_library(const std::string& name);
 void* find_symbol(void* library, const char* name);

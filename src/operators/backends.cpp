@@ -1,5 +1,6 @@
 #include "operators/backends.hpp"
 
+#include "core/process.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/device.hpp"
@@ -8,6 +9,10 @@ namespace tilefold {
 
 AlgorithmList algorithms_for(DeviceKind kind) {
   return kind == DeviceKind::cuda ? cuda::algorithms() : cpu::algorithms();
+}
+
+std::string device_name(Device device) {
+  return device.kind == DeviceKind::cuda ? cuda::device_info(device.index).name : processor_name();
 }
 
 Request make_request(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context) {

@@ -7,6 +7,9 @@ namespace tilefold {
 
 AlgorithmList algorithms_for(DeviceKind kind);
 
+/// The model of the CPU or the GPU.
+std::string device_name(Device device);
+
 /// Validates the call, and finds out what its device is like.
 Request make_request(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context);
 

@@ -54,11 +54,12 @@ double error_bound(Precision precision) {
   }
 }
 
-Deviation compare(const Problem& p, const Inputs& inputs, const void* y, int64_t samples) {
+std::vector<Sample> draw_samples(const Problem& p, const Inputs& inputs, int64_t samples) {
   const std::array<int64_t, 5> extents{p.batch, p.groups * p.out_channels, p.axes[0].out, p.axes[1].out, p.axes[2].out};
   const int64_t total = extents[0] * extents[1] * p.out_pixels();
   std::mt19937_64 random(total);
-  Tally tally;
+  std::vector<Sample> drawn;
+  drawn.reserve(std::min(total, samples));
   for (int64_t i = 0; i < std::min(total, samples); ++i) {
     std::array<int64_t, 5> at{};
     int64_t flat = total > samples && i == 1 ? total - 1 : i;
@@ -67,9 +68,19 @@ Deviation compare(const Problem& p, const Inputs& inputs, const void* y, int64_t
       flat /= extents[axis];
     }
     const Index3 pixel{at[2], at[3], at[4]};
-    tally.add(load_element(p.y.dtype, y, p.y.offset(at[0], at[1], pixel)), output_at(p, inputs, at[0], at[1], pixel));
+    drawn.push_back({p.y.offset(at[0], at[1], pixel), output_at(p, inputs, at[0], at[1], pixel)});
   }
+  return drawn;
+}
+
+Deviation compare(const std::vector<Sample>& samples, const std::function<double(int64_t offset)>& read) {
+  Tally tally;
+  for (const Sample& sample : samples) tally.add(read(sample.offset), sample.expected);
   return tally.result();
+}
+
+Deviation compare(const Problem& p, const Inputs& inputs, const void* y, int64_t samples) {
+  return compare(draw_samples(p, inputs, samples), [&](int64_t offset) { return load_element(p.y.dtype, y, offset); });
 }
 
 }  // namespace tilefold::reference

@@ -1,7 +1,9 @@
 // Holds a computed output against the reference and the error bound of its precision.
 #pragma once
 
+#include <functional>
 #include <limits>
+#include <vector>
 
 #include "reference/reference.hpp"
 
@@ -23,5 +25,13 @@ struct Deviation {
 /// the last element, and favour the borders.
 Deviation compare(const Problem& problem, const Inputs& inputs, const void* y,
                   int64_t samples = std::numeric_limits<int64_t>::max());
+
+/// The same in two steps, for several outputs of one input, or for one that is not on the host.
+struct Sample {
+  int64_t offset;  ///< into y, in elements
+  double expected;
+};
+std::vector<Sample> draw_samples(const Problem& problem, const Inputs& inputs, int64_t samples);
+Deviation compare(const std::vector<Sample>& samples, const std::function<double(int64_t offset)>& read);
 
 }  // namespace tilefold::reference

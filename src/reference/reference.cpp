@@ -124,6 +124,9 @@ double activate(const Activation& activation, double value) {
 }
 
 double output_at(const Problem& p, const Inputs& inputs, int64_t n, int64_t channel, const Index3& at) {
+  const auto load = [&](DType dtype, const void* base, int64_t offset) {
+    return load_element(dtype, base, inputs.period == 0 ? offset : offset % inputs.period);
+  };
   const int64_t group = channel / p.out_channels;
   double sum = 0;
   Index3 tap{}, from{};
@@ -136,15 +139,14 @@ double output_at(const Problem& p, const Inputs& inputs, int64_t n, int64_t chan
         const int64_t x_at = p.x.offset(n, group * p.in_channels, from);
         const int64_t w_at = p.w.offset(group, channel % p.out_channels, 0, tap);
         for (int64_t c = 0; c < p.in_channels; ++c) {
-          const double x = load_element(p.x.dtype, inputs.x, x_at + c * p.x.channel_stride);
-          sum += activate(p.epilogue.input_activation, x) * load_element(p.w.dtype, inputs.w, w_at + c * p.w.in_stride);
+          const double x = load(p.x.dtype, inputs.x, x_at + c * p.x.channel_stride);
+          sum += activate(p.epilogue.input_activation, x) * load(p.w.dtype, inputs.w, w_at + c * p.w.in_stride);
         }
       }
     }
   }
-  if (p.w.has_bias) sum += load_element(p.w.bias_dtype, inputs.bias, channel * p.w.bias_stride);
-  if (p.epilogue.has_residual)
-    sum += load_element(p.residual.dtype, inputs.residual, p.residual.offset(n, channel, at));
+  if (p.w.has_bias) sum += load(p.w.bias_dtype, inputs.bias, channel * p.w.bias_stride);
+  if (p.epilogue.has_residual) sum += load(p.residual.dtype, inputs.residual, p.residual.offset(n, channel, at));
   return activate(p.epilogue.activation, p.epilogue.output_scale * sum);
 }
 

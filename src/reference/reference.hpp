@@ -12,6 +12,8 @@ struct Inputs {
   const void* w;
   const void* bias;
   const void* residual;
+  /// If not 0, each tensor repeats after this many elements, and only so many are stored. No stride may be negative.
+  int64_t period = 0;
 };
 
 double activate(const Activation& activation, double value);

@@ -1,0 +1,95 @@
+// The `tilefold` command's options. docs/cli.md is its manual.
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+#include "commands.hpp"
+
+namespace tilefold::cli {
+namespace {
+
+constexpr int kUsageError = 2;
+
+void add_layer_options(CLI::App& command, Arguments& arguments) {
+  CLI::Option* suite = command.add_option("suite", arguments.suite,
+                                          "A file with one layer to a line as JSON, or - for standard input. "
+                                          "With neither this nor a layer's flags: built-in layers of real decoders");
+  const auto add = [&](const char* flag, const char* key, const char* help) {
+    command
+        .add_option_function<std::string>(
+            flag, [&arguments, key](const std::string& text) { arguments.layer_flags[key] = text; }, help)
+        ->excludes(suite)
+        ->group("One layer");
+  };
+  add("--op", "op", "conv or conv_transpose");
+  add("-x,--x", "x", "The input's shape, such as 1,64,32,32");
+  add("-w,--w", "w", "The weights' shape, in PyTorch's order");
+  add("--stride", "stride", "One number, or one per axis");
+  add("--padding", "padding", "The same, or [[begin,end],...], valid, same, same_upper or same_lower");
+  add("--dilation", "dilation", "One number, or one per axis");
+  add("--groups", "groups", "The number of groups");
+  add("--output-padding", "output_padding", "For conv_transpose");
+  add("--output-shape", "output_shape", "For conv_transpose: the spatial extents");
+}
+
+CLI::App& add_command(CLI::App& app, const char* name, const char* help, Arguments& arguments) {
+  CLI::App& command = *app.add_subcommand(name, help);
+  add_layer_options(command, arguments);
+  command.add_option("-f,--filter", arguments.filters, "Only layers whose name has one of these parts or * patterns")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command.add_option("-d,--device", arguments.device, "cpu, cuda or cuda:N. Default: cuda if it is there");
+  command.add_option("--dtype", arguments.dtype,
+                     "fp32, fp16, bf16 or fp64. Default: the layer's own, else fp32 on the CPU and fp16 on CUDA");
+  command.add_option("--precision", arguments.precision, "tf32 or mixed: faster products of fp32 tensors");
+  command.add_option("--layout", arguments.layout, "channels_last (the default) or channels_first");
+  command.add_option("-t,--threads", arguments.threads, "CPU threads. Default: one for each CPU");
+  command.add_option("--workspace-limit", arguments.workspace_limit, "Bytes, or a size such as 8MiB")
+      ->transform(CLI::AsSizeValue(true).description(""))
+      ->type_name("SIZE");
+  command.add_flag("--json", arguments.json, "Print one JSON document");
+  return command;
+}
+
+void add_seconds(CLI::App& command, Arguments& arguments) {
+  command.add_option("--seconds", arguments.seconds, "How long to time each algorithm. Default: 0.1, or 0.02 on CUDA");
+}
+
+CLI::Option* add_algorithm(CLI::App& command, Arguments& arguments) {
+  return command.add_option("-a,--algorithm", arguments.algorithm, "Pin an algorithm by name");
+}
+
+int run(int argc, char** argv) {
+  Arguments arguments;
+  CLI::App app("Checks, times and explains tilefold's convolution kernels.", "tilefold");
+  app.set_version_flag("--version", "tilefold " TILEFOLD_VERSION);
+  app.require_subcommand(0, 1);
+  CLI::App& bench = add_command(app, "bench", "Check each layer's result, then time it", arguments);
+  bench.add_flag("--all", arguments.all, "Every usable algorithm")->excludes(add_algorithm(bench, arguments));
+  add_seconds(bench, arguments);
+  CLI::App& explain = add_command(app, "explain", "Give each algorithm's estimate, or why it declined", arguments);
+  add_algorithm(explain, arguments);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kUsageError;
+  }
+  if (const auto seconds = arguments.seconds) {
+    require(*seconds >= 0 && *seconds <= 3600, "--seconds is ", *seconds, ", but must be from 0 to 3600");
+  }
+  if (bench.parsed()) return run_bench(arguments);
+  if (explain.parsed()) return run_explain(arguments);
+  std::cerr << app.help();
+  return kUsageError;
+}
+
+}  // namespace
+}  // namespace tilefold::cli
+
+int main(int argc, char** argv) {
+  try {
+    return tilefold::cli::run(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "tilefold: " << error.what() << '\n';
+    return tilefold::cli::kUsageError;
+  }
+}

@@ -1,0 +1,142 @@
+#include "selection.hpp"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "cuda/device.hpp"
+#include "operators/backends.hpp"
+#include "suite.hpp"
+
+namespace tilefold::cli {
+namespace {
+
+Device best_device() {
+  try {
+    cuda::device_info(0);
+    return {DeviceKind::cuda, 0};
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+Device parse_device(const std::string& typed) {
+  const std::string name = lower_case(typed);
+  if (name.empty()) return best_device();
+  if (name == "cpu") return {};
+  Device device{DeviceKind::cuda, 0};
+  if (name == "cuda") return device;
+  if (name.starts_with("cuda:")) {
+    const char* end = name.data() + name.size();
+    const auto [stop, error] = std::from_chars(name.data() + 5, end, device.index);
+    if (error == std::errc() && stop == end) return device;
+  }
+  fail(ErrorCode::invalid_argument, "--device is \"", typed, "\", but must be cpu, cuda or cuda:N");
+}
+
+MemoryFormat parse_layout(const std::string& typed) {
+  std::string name = lower_case(typed);
+  std::replace(name.begin(), name.end(), '-', '_');
+  if (name.empty() || name == "channels_last") return MemoryFormat::channels_last;
+  require(name == "channels_first", "--layout is \"", typed, "\", but must be channels_last or channels_first");
+  return MemoryFormat::channels_first;
+}
+
+bool matches(const std::string& name, const std::string& filter) {
+  return lower_case(name).find(lower_case(filter)) != std::string::npos ||
+         fnmatch(filter.c_str(), name.c_str(), FNM_CASEFOLD) == 0;
+}
+
+Suite filtered_suite(const Arguments& arguments) {
+  Suite suite = !arguments.suite.empty()         ? read_suite(arguments.suite)
+                : !arguments.layer_flags.empty() ? Suite{layer_from_flags(arguments.layer_flags)}
+                                                 : builtin_suite();
+  const auto& filters = arguments.filters;
+  for (const std::string& filter : filters) {
+    require(std::any_of(suite.begin(), suite.end(), [&](const auto& layer) { return matches(layer.name, filter); }),
+            "--filter is \"", filter, "\", which matches no layer's name");
+  }
+  std::erase_if(suite, [&](const SuiteLayer& layer) {
+    return !filters.empty() && std::none_of(filters.begin(), filters.end(),
+                                            [&](const auto& filter) { return matches(layer.name, filter); });
+  });
+  return suite;
+}
+
+void check_algorithm(const std::string& name, Device device) {
+  std::string names;
+  for (const Algorithm& algorithm : algorithms_for(device.kind)) {
+    if (algorithm.name == name) return;
+    names.append(names.empty() ? "" : ", ").append(algorithm.name);
+  }
+  fail(ErrorCode::invalid_argument, "--algorithm is \"", name, "\", but on ", device, " it must be one of ", names);
+}
+
+DType dtype_of(Precision precision) {
+  return precision == Precision::fp16   ? DType::float16
+         : precision == Precision::bf16 ? DType::bfloat16
+         : precision == Precision::fp64 ? DType::float64
+                                        : DType::float32;
+}
+
+ConvTensors describe(const SuiteLayer& layer, DType dtype, const Selection& selection) {
+  const Device device = selection.device;
+  const TensorDesc x(dtype, layer.x, selection.layout, device), w(dtype, layer.w, MemoryFormat::channels_first, device);
+  const Dims shape = output_desc(layer.op, x, w, layer.options).shape;
+  return {{nullptr, x},
+          {nullptr, w},
+          {nullptr, TensorDesc(dtype, shape, selection.layout, device)},
+          ConstTensorView(nullptr, TensorDesc(dtype, {shape[1]}, MemoryFormat::channels_first, device))};
+}
+
+}  // namespace
+
+void SelectedLayer::attempt(const std::function<void()>& work) {
+  try {
+    if (usable()) work();
+  } catch (const std::exception& error) {
+    failure = error.what();
+  }
+}
+
+Selection select(const Arguments& arguments) {
+  Suite suite = filtered_suite(arguments);
+  Selection selection;
+  selection.layout = parse_layout(arguments.layout);
+  selection.device = parse_device(arguments.device);
+  selection.device_name = device_name(selection.device);
+  const bool on_gpu = selection.device.kind == DeviceKind::cuda;
+  if (arguments.threads) {
+    require(!on_gpu, "--threads is for the CPU, but the device is ", selection.device, "; add --device cpu");
+    set_num_threads(*arguments.threads);
+  }
+  if (!on_gpu) selection.threads = complete({}, selection.device).executor->concurrency();
+  if (!arguments.algorithm.empty()) check_algorithm(arguments.algorithm, selection.device);
+
+  Precision precision = Precision::automatic;
+  std::optional<DType> dtype;
+  if (!arguments.precision.empty()) {
+    precision = parse_precision(lower_case(arguments.precision), "--precision");
+    dtype = dtype_of(precision);
+  }
+  if (!arguments.dtype.empty()) dtype = parse_dtype(arguments.dtype);
+
+  for (SuiteLayer& layer : suite) {
+    layer.options.activation = {ActivationKind::relu};
+    layer.options.precision = precision;
+    layer.options.algorithm = arguments.algorithm;
+    layer.options.workspace_limit = arguments.workspace_limit.value_or(layer.options.workspace_limit);
+    SelectedLayer& selected = selection.layers.emplace_back();
+    selected.name = layer.name;
+    selected.skipped = layer.skipped;
+    selected.attempt([&] {
+      const DType type = dtype.value_or(layer.dtype.value_or(on_gpu ? DType::float16 : DType::float32));
+      selected.workload = {layer.op, describe(layer, type, selection), layer.options};
+      selected.problem = make_problem(layer.op, selected.workload.tensors, layer.options);
+    });
+  }
+  return selection;
+}
+
+}  // namespace tilefold::cli

@@ -1,0 +1,50 @@
+// From the command line's options to the calls that a command works on.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "operators/testbed.hpp"
+
+namespace tilefold::cli {
+
+/// The options as typed. An empty string means that the option was not given.
+struct Arguments {
+  std::string suite;
+  std::map<std::string, std::string> layer_flags;  ///< by the key of a suite's line
+  std::vector<std::string> filters;
+  std::string device, dtype, precision, layout, algorithm;
+  std::optional<int> threads;
+  std::optional<size_t> workspace_limit;
+  std::optional<double> seconds;
+  bool all = false;
+  bool json = false;
+};
+
+struct SelectedLayer {
+  std::string name;
+  std::string skipped;  ///< why this version cannot run it
+  std::string failure;  ///< why it is invalid, or what went wrong with it since
+  Workload workload;    ///< with bias and ReLU
+  Problem problem;
+
+  [[nodiscard]] bool usable() const { return skipped.empty() && failure.empty(); }
+
+  /// Does `work` if the layer is usable, and keeps what that throws as the layer's failure.
+  void attempt(const std::function<void()>& work);
+};
+
+struct Selection {
+  Device device;
+  std::string device_name;
+  int threads = 0;  ///< 0 on a GPU
+  MemoryFormat layout = MemoryFormat::channels_last;
+  std::vector<SelectedLayer> layers;
+};
+
+/// Throws for a fault in the options, the suite or the device. A fault in one layer's geometry is that layer's failure.
+Selection select(const Arguments& arguments);
+
+}  // namespace tilefold::cli

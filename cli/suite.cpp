@@ -1,0 +1,214 @@
+#include "suite.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "core/text.hpp"
+
+namespace tilefold::cli {
+namespace {
+
+using nlohmann::json;
+
+// Batch 1 of layers from U-Net, DCGAN, pix2pix, CycleGAN, SAM, FSRCNN, DLA, the Stable Diffusion VAE, HiFi-GAN, EnCodec
+// and nnU-Net.
+constexpr const char* kBuiltin = R"(
+{"name":"unet.up2","op":"conv_transpose","x":[1,512,64,64],"w":[512,256,2,2],"stride":2}
+{"name":"unet.dec3","op":"conv","x":[1,256,128,128],"w":[128,256,3,3],"padding":1}
+{"name":"dcgan.g3","op":"conv_transpose","x":[1,256,8,8],"w":[256,128,4,4],"stride":2,"padding":1}
+{"name":"pix2pix.rgb","op":"conv_transpose","x":[1,128,128,128],"w":[128,3,4,4],"stride":2,"padding":1}
+{"name":"cyclegan.up1","op":"conv_transpose","x":[1,256,64,64],"w":[256,128,3,3],"stride":2,"padding":1,"output_padding":1}
+{"name":"sam.mask1","op":"conv_transpose","x":[1,256,64,64],"w":[256,64,2,2],"stride":2}
+{"name":"fsrcnn.x3","op":"conv_transpose","x":[1,56,180,320],"w":[56,1,9,9],"stride":3,"padding":4,"output_padding":2}
+{"name":"dla.up_depthwise","op":"conv_transpose","x":[1,64,64,64],"w":[64,1,4,4],"stride":2,"padding":1,"groups":64}
+{"name":"sdvae.mid","op":"conv","x":[1,512,64,64],"w":[512,512,3,3],"padding":1}
+{"name":"sdvae.rgb","op":"conv","x":[1,128,512,512],"w":[3,128,3,3],"padding":1}
+{"name":"hifigan.up1","op":"conv_transpose","x":[1,512,400],"w":[512,256,16],"stride":8,"padding":4}
+{"name":"hifigan.res_k7","op":"conv","x":[1,128,25600],"w":[128,128,7],"padding":9,"dilation":3}
+{"name":"encodec.up2","op":"conv_transpose","x":[1,256,3000],"w":[256,128,10],"stride":5}
+{"name":"nnunet.up4","op":"conv_transpose","x":[1,128,32,32,32],"w":[128,64,2,2,2],"stride":2}
+{"name":"nnunet.dec3","op":"conv","x":[1,128,16,32,32],"w":[128,128,3,3,3],"padding":1}
+)";
+
+constexpr std::array kKeys{"name",           "op",           "x",      "w",     "stride",  "padding", "dilation",
+                           "output_padding", "output_shape", "groups", "dtype", "version", "large",   "must"};
+
+// For a message: short, and free of control characters.
+std::string quote(const json& value) {
+  constexpr size_t kLongest = 60;
+  const std::string text = value.dump(-1, ' ', true, json::error_handler_t::replace);
+  return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
+}
+
+int64_t to_integer(const json& value, const std::string& key) {
+  const double number = value.is_number() ? value.get<double>() : NAN;
+  require(number == std::floor(number) && std::abs(number) < 0x1p53, key, " has ", quote(value),
+          ", but takes whole numbers below 2^53");
+  return static_cast<int64_t>(number);
+}
+
+Dims to_dims(const json& value, const std::string& key) {
+  if (!value.is_array()) return {to_integer(value, key)};
+  require(!value.empty() && value.size() <= 5, key, " is ", quote(value), ", but takes 1 to 5 numbers");
+  Dims dims;
+  for (const json& item : value) dims.push_back(to_integer(item, key));
+  return dims;
+}
+
+std::string to_text(const json& value, const std::string& key) {
+  require(value.is_string(), key, " is ", quote(value), ", but must be a string");
+  auto text = value.get<std::string>();
+  require(std::none_of(text.begin(), text.end(), [](unsigned char c) { return std::iscntrl(c) != 0; }), key, " is ",
+          quote(value), ", but must have no control characters");
+  return text;
+}
+
+void read_padding(const json& value, ConvOptions& options) {
+  if (value.is_string()) {
+    const std::string mode = lower_case(value.get<std::string>());
+    require(mode == "valid" || mode == "same" || mode == "same_upper" || mode == "same_lower", "padding is ",
+            quote(value), ", but must be numbers, valid, same, same_upper or same_lower");
+    if (mode != "valid")
+      options.padding_mode = mode == "same_lower" ? PaddingMode::same_lower : PaddingMode::same_upper;
+  } else if (value.is_array() && !value.empty() && value[0].is_array()) {
+    for (const json& pair : value) {
+      require(pair.is_array() && pair.size() == 2, "padding is ", quote(value), ", but takes [begin, end] pairs");
+      options.padding.push_back(to_integer(pair[0], "padding"));
+      options.padding_end.push_back(to_integer(pair[1], "padding"));
+    }
+  } else {
+    options.padding = to_dims(value, "padding");
+  }
+}
+
+// A null counts as a missing key, as it does in a table saved as JSON.
+json with_plain_keys(const json& line) {
+  require(line.is_object(), "found ", quote(line), ", but each line must be one JSON object");
+  json fields = json::object();
+  for (const auto& [key, value] : line.items()) {
+    if (!value.is_null()) fields[lower_case(key)] = value;
+  }
+  return fields;
+}
+
+SuiteLayer to_layer(const json& line, const std::string& fallback_name) {
+  const json fields = with_plain_keys(line);
+  require(!fields.contains("version") || fields["version"] == 1, "version is ", quote(fields.value("version", json())),
+          ", but this tilefold reads version 1");
+  const auto text = [&](const char* key, const std::string& fallback) {
+    return fields.contains(key) ? to_text(fields[key], key) : fallback;
+  };
+  SuiteLayer layer;
+  layer.name = text("name", fallback_name);
+  require(fields.contains("op"), "op is missing; it is conv or conv_transpose");
+  const std::string op = lower_case(text("op", "")), dtype = lower_case(text("dtype", ""));
+  if (op == "carafe") layer.skipped = "CARAFE is not implemented yet";
+  if (dtype == "int8" || dtype == "uint8") layer.skipped = "int8 is not implemented yet";
+  if (!layer.skipped.empty()) return layer;
+
+  require(op == "conv" || op == "conv_transpose", "op is ", quote(op), ", but must be conv or conv_transpose");
+  layer.op = op == "conv" ? Operator::conv : Operator::conv_transpose;
+  if (!dtype.empty()) layer.dtype = parse_dtype(dtype);
+  std::string known;
+  for (const char* key : kKeys) known.append(known.empty() ? "" : ", ").append(key);
+  for (const auto& [key, value] : fields.items()) {
+    require(std::find(kKeys.begin(), kKeys.end(), key) != kKeys.end(), "the key ", quote(key),
+            " is unknown; the keys are ", known);
+  }
+  for (const char* key : {"x", "w"}) require(fields.contains(key), key, " is missing; it is a shape");
+  const auto dims = [&](const char* key) { return fields.contains(key) ? to_dims(fields[key], key) : Dims(); };
+  layer.x = dims("x");
+  layer.w = dims("w");
+  layer.options.stride = dims("stride");
+  layer.options.dilation = dims("dilation");
+  layer.options.output_padding = dims("output_padding");
+  layer.options.output_shape = dims("output_shape");
+  if (fields.contains("padding")) read_padding(fields["padding"], layer.options);
+  if (fields.contains("groups")) layer.options.groups = to_integer(fields["groups"], "groups");
+  return layer;
+}
+
+json parse_line(const std::string& line) {
+  std::set<std::string> keys;
+  const auto watch = [&](int depth, json::parse_event_t event, const json& parsed) {
+    require(depth <= 4, "the values are nested too deeply for a layer");
+    require(event != json::parse_event_t::key || depth > 1 || keys.insert(lower_case(parsed.get<std::string>())).second,
+            "the key ", quote(parsed), " is given twice");
+    return true;
+  };
+  try {
+    return json::parse(line, watch);
+  } catch (const json::parse_error& error) {
+    fail(ErrorCode::invalid_argument, "not valid JSON at column ", error.byte, " of ", quote(line),
+         "; a suite is UTF-8 text with one whole JSON object on each line");
+  } catch (const json::out_of_range&) {
+    fail(ErrorCode::invalid_argument, "a number is too large in ", quote(line));
+  }
+}
+
+Suite read_lines(std::istream& in, const std::string& source) {
+  Suite suite;
+  int number = 0;
+  for (std::string line; std::getline(in, line);) {
+    ++number;
+    const size_t first = line.find_first_not_of(" \t\r", line.starts_with("\xef\xbb\xbf") ? 3 : 0);
+    if (first == std::string::npos || line[first] == '#') continue;
+    try {
+      suite.push_back(to_layer(parse_line(line), cat("line", number)));
+    } catch (const Error& error) {
+      fail(error.code(), source, ":", number, ": ", error.what());
+    }
+  }
+  require(!suite.empty(), source, " has no layers");
+  return suite;
+}
+
+}  // namespace
+
+Suite read_suite(const std::string& path) {
+  if (path == "-") return read_lines(std::cin, "standard input");
+  std::ifstream file(path);
+  require(file.is_open(), "cannot read the suite ", path, ": ", std::strerror(errno));
+  require(!std::filesystem::is_directory(path), "the suite ", path, " is a folder, but must be a file");
+  return read_lines(file, path);
+}
+
+Suite builtin_suite() {
+  std::istringstream in(kBuiltin);
+  return read_lines(in, "the built-in suite");
+}
+
+SuiteLayer layer_from_flags(const std::map<std::string, std::string>& flags) {
+  json line = json::object();
+  for (auto [key, text] : flags) {
+    line[key] = text;
+    if (key == "op") continue;
+    if (key != "padding") std::replace(text.begin(), text.end(), 'x', ',');
+    const bool bare_list = text.find(',') != std::string::npos && !text.starts_with('[');
+    const json value = json::parse(bare_list ? "[" + text + "]" : text, nullptr, false);
+    if (!value.is_discarded()) line[key] = value;
+  }
+  return to_layer(line, "layer");
+}
+
+DType parse_dtype(const std::string& name) {
+  const std::string lower = lower_case(name);
+  for (const auto& [dtype, brief] : {std::pair{DType::float32, "fp32"}, std::pair{DType::float16, "fp16"},
+                                     std::pair{DType::bfloat16, "bf16"}, std::pair{DType::float64, "fp64"}}) {
+    if (lower == brief || lower == cat(dtype)) return dtype;
+  }
+  fail(ErrorCode::invalid_argument, "dtype is ", quote(name), ", but must be fp32, fp16, bf16 or fp64");
+}
+
+std::string lower_case(std::string text) {
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return text;
+}
+
+}  // namespace tilefold::cli

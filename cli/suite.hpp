@@ -1,0 +1,38 @@
+// Suites: one layer to a line, as JSON. docs/cli.md has the format.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tilefold/options.hpp"
+
+namespace tilefold::cli {
+
+struct SuiteLayer {
+  std::string name;
+  std::string skipped;  ///< why this version cannot run it; if set, the fields below mean nothing
+  Operator op = Operator::conv;
+  Dims x, w;
+  ConvOptions options;
+  std::optional<DType> dtype;
+};
+
+using Suite = std::vector<SuiteLayer>;
+
+/// Reads a file, or standard input for "-". Throws an error that names the first bad line.
+Suite read_suite(const std::string& path);
+
+/// Layers of real decoders, at a size that any machine runs in a moment.
+Suite builtin_suite();
+
+/// One layer from the keys of a suite's line, with values as typed after a flag: "conv", "2" or "1,64,32,32".
+SuiteLayer layer_from_flags(const std::map<std::string, std::string>& flags);
+
+/// Takes both "fp16" and "float16".
+DType parse_dtype(const std::string& name);
+
+std::string lower_case(std::string text);
+
+}  // namespace tilefold::cli

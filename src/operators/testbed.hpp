@@ -1,0 +1,60 @@
+// Checks and times the plans of one layer on random data of its own. Benchmarks and tuning both measure with this.
+//
+// Each input repeats one random block of prime length. So a tensor of any size is filled by a few copies on its device,
+// the reference needs only the block, and no wrong stride lands on equal values.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "operators/memory.hpp"
+#include "reference/check.hpp"
+
+namespace tilefold {
+
+/// A call without its data: the addresses are null, and no stride is negative.
+struct Workload {
+  Operator op = Operator::conv;
+  ConvTensors tensors{};
+  ConvOptions options{};
+};
+
+/// A plan for each algorithm that can run the workload. The last resort is among them only if it is the only one.
+std::vector<Plan> usable_plans(const Workload& workload, const Context& context = {});
+
+/// Compiles the plans on all of the host's cores. A plan that fails here fails again, and is reported, when it is used.
+void compile_together(std::span<const Plan> plans);
+
+struct Measurement {
+  reference::Deviation deviation;
+  bool right = false;  ///< within the bound of its precision; if not, it was not timed
+  double seconds = 0;  ///< the median run, with the weights packed beforehand
+  double pack_seconds = 0;
+};
+
+class Testbed {
+ public:
+  /// How long each plan is timed for, unless one run takes longer. A GPU's timings are the steadier.
+  static double default_seconds(Device device) { return device.kind == DeviceKind::cuda ? 0.02 : 0.1; }
+
+  /// Uses the context's executor, but streams of its own.
+  explicit Testbed(const Workload& workload, const Context& context = {});
+
+  /// Runs the plan into a poisoned output, holds samples of that against the reference, and then times it. On CUDA the
+  /// runs are replayed from a graph, and take turns over sets of tensors that together exceed the L2 cache.
+  [[nodiscard]] Measurement measure(const Plan& plan, double budget_seconds) const;
+
+ private:
+  [[nodiscard]] ConvTensors tensors_of_set(int64_t set) const;
+  [[nodiscard]] reference::Deviation deviation() const;
+
+  ConvTensors tensors_;  // of the first set
+  Problem problem_;
+  Context context_;
+  int64_t sets_ = 1;
+  size_t held_bytes_ = 0;
+  Memory x_, w_, y_, bias_, residual_;
+  std::vector<reference::Sample> samples_;
+};
+
+}  // namespace tilefold
