@@ -1,0 +1,35 @@
+// What the parts of the extension share. Python passes a tensor as an address and a layout, both plain values, so that
+// it can look a plan up by layouts and run it with a handful of integers.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+
+#include "tilefold/tensor.hpp"
+
+namespace tilefold::python {
+
+namespace nb = nanobind;
+
+using Address = uintptr_t;
+using Integers = std::vector<int64_t>;
+/// Shape, strides in elements, the name of the element type, the device, and the address modulo 16.
+using Layout = std::tuple<Integers, Integers, std::string, int, Address>;
+
+inline void* pointer(Address address) { return reinterpret_cast<void*>(address); }  // NOLINT(performance-no-int-to-ptr)
+
+/// Python names a device by its CUDA ordinal, and the CPU by -1.
+inline Device device_of(int index) { return index < 0 ? Device{} : Device{DeviceKind::cuda, index}; }
+
+/// A view at an address that has the layout's alignment.
+TensorView view_of(const Layout& layout, const char* name);
+
+void bind_memory(nb::module_& module);
+void bind_plan(nb::module_& module);
+
+}  // namespace tilefold::python

@@ -1,0 +1,47 @@
+// tilefold._core: the private extension behind the Python package.
+#include "bindings.hpp"
+#include "cpu/backend.hpp"
+#include "openmp.hpp"
+#include "tilefold/error.hpp"
+
+namespace tilefold::python {
+namespace {
+
+PyObject* exception_for(ErrorCode code) {
+  switch (code) {
+    case ErrorCode::invalid_argument:
+    case ErrorCode::unsupported:
+      return PyExc_ValueError;
+    case ErrorCode::invalid_type:
+      return PyExc_TypeError;
+    case ErrorCode::out_of_memory:
+      return PyExc_MemoryError;
+    case ErrorCode::device:
+      break;
+  }
+  return PyExc_RuntimeError;
+}
+
+void translate(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    PyErr_SetString(exception_for(error.code()), error.what());
+  }
+}
+
+void bind(nb::module_& module) {
+  nb::set_leak_warnings(false);  // frameworks keep tensors, and with them our objects, past the interpreter's end
+  nb::register_exception_translator(translate);
+  module.attr("version") = TILEFOLD_PYTHON_VERSION;
+  module.def("set_num_threads", &set_num_threads, nb::call_guard<nb::gil_scoped_release>());
+  module.def("pool_threads", [] { return cpu::default_executor().concurrency(); });
+  module.def("adopt_openmp", &OpenMP::adopt);
+  bind_memory(module);
+  bind_plan(module);
+}
+
+}  // namespace
+}  // namespace tilefold::python
+
+NB_MODULE(_core, module) { tilefold::python::bind(module); }

@@ -1,0 +1,24 @@
+// An executor on the threads of an OpenMP runtime that the process has already loaded. PyTorch's threads spin between
+// its operators, so a second pool beside them would have to fight for the cores.
+#pragma once
+
+#include <string>
+
+#include "tilefold/context.hpp"
+
+namespace tilefold::python {
+
+class OpenMP final : public Executor {
+ public:
+  /// Finds the runtime that the shared library at this path is linked to. Returns false if it has none.
+  static bool adopt(const std::string& library);
+
+  explicit OpenMP(int threads) : threads_(threads) {}
+  [[nodiscard]] int concurrency() const override { return threads_; }
+  void run(int count, Job job, void* state) override;
+
+ private:
+  int threads_;
+};
+
+}  // namespace tilefold::python

@@ -1,0 +1,144 @@
+// Options and plans. The package has checked the arguments' Python types; the library checks their values.
+#include "tilefold/plan.hpp"
+
+#include "bindings.hpp"
+#include "core/problem.hpp"
+#include "core/text.hpp"
+#include "openmp.hpp"
+
+namespace tilefold::python {
+namespace {
+
+using OptionalLayout = std::optional<Layout>;
+using NamedActivation = std::optional<std::tuple<std::string, float, float>>;
+
+struct Options {
+  Operator op;
+  ConvOptions options;
+};
+
+Activation activation_of(const NamedActivation& named, const char* argument) {
+  if (!named) return {};
+  const auto& [name, alpha, beta] = *named;
+  return {parse_activation(name, argument), alpha, beta};
+}
+
+void make_options(Options* self, bool transposed, const Integers& stride, const Integers& padding,
+                  const Integers& padding_end, PaddingMode padding_mode, const Integers& dilation, int64_t groups,
+                  const Integers& output_padding, const Integers& output_shape, const NamedActivation& input_activation,
+                  float output_scale, const NamedActivation& activation, const std::optional<std::string>& precision,
+                  const std::optional<std::string>& algorithm, std::optional<size_t> workspace_limit) {
+  new (self) Options{transposed ? Operator::conv_transpose : Operator::conv,
+                     {.stride = Dims(stride),
+                      .padding = Dims(padding),
+                      .padding_end = Dims(padding_end),
+                      .padding_mode = padding_mode,
+                      .dilation = Dims(dilation),
+                      .groups = groups,
+                      .output_padding = Dims(output_padding),
+                      .output_shape = Dims(output_shape),
+                      .input_activation = activation_of(input_activation, "input_activation"),
+                      .output_scale = output_scale,
+                      .activation = activation_of(activation, "activation"),
+                      .precision = precision ? parse_precision(*precision, "precision") : Precision::automatic,
+                      .algorithm = algorithm.value_or(""),
+                      .workspace_limit = workspace_limit.value_or(ConvOptions().workspace_limit)}};
+}
+
+std::optional<ConstTensorView> optional_view(const OptionalLayout& layout, const char* name) {
+  if (!layout) return std::nullopt;
+  return view_of(*layout, name);
+}
+
+nb::tuple tuple_of(const Dims& dims) { return nb::tuple(nb::cast(Integers(dims.begin(), dims.end()))); }
+
+// A Plan with the tensors that it was made for, so that a call passes only addresses.
+class BoundPlan {
+ public:
+  BoundPlan(const Options& layer, const Layout& x, const Layout& w, const Layout& y, const OptionalLayout& bias,
+            const OptionalLayout& residual, int openmp_threads)
+      : tensors_{view_of(x, "x"), view_of(w, "w"), view_of(y, "out"), optional_view(bias, "bias"),
+                 optional_view(residual, "residual")},
+        openmp_(openmp_threads),
+        plan_(layer.op, tensors_, layer.options, context(0)) {}
+
+  [[nodiscard]] const Plan& plan() const { return plan_; }
+
+  void pack(Address w, Address bias, Address packed, Address stream) {
+    ConvTensors tensors = tensors_;
+    tensors.w.data = pointer(w);
+    if (tensors.bias) tensors.bias->data = pointer(bias);
+    plan_.pack(tensors, {pointer(packed), plan_.info().packed_bytes}, context(stream));
+  }
+
+  void run(Address x, Address residual, Address y, Address packed, Address workspace, Address stream) {
+    ConvTensors tensors = tensors_;
+    tensors.x.data = pointer(x);
+    tensors.y.data = pointer(y);
+    if (tensors.residual) tensors.residual->data = pointer(residual);
+    plan_.run(tensors, {pointer(packed), plan_.info().packed_bytes}, {pointer(workspace), plan_.info().workspace_bytes},
+              context(stream));
+  }
+
+ private:
+  Context context(Address stream) { return {openmp_.concurrency() > 0 ? &openmp_ : nullptr, pointer(stream)}; }
+
+  const ConvTensors tensors_;
+  OpenMP openmp_;
+  const Plan plan_;
+};
+
+}  // namespace
+
+TensorView view_of(const Layout& layout, const char* name) {
+  const auto& [shape, strides, dtype, device, misalignment] = layout;
+  require(shape.size() <= Dims::kCapacity, name, " has ", shape.size(), " axes, but may have at most ", 2 + kAxes);
+  TensorView view;
+  view.data = pointer(misalignment);
+  view.device = device_of(device);
+  view.shape = Dims(shape);
+  view.strides = Dims(strides);
+  for (const DType known : {DType::float32, DType::float16, DType::bfloat16, DType::float64}) {
+    view.dtype = known;
+    if (cat(known) == dtype) return view;
+  }
+  fail(ErrorCode::invalid_type, name, " is ", dtype, ", but must be float32, float16, bfloat16 or float64");
+}
+
+void bind_plan(nb::module_& module) {
+  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+  nb::enum_<PaddingMode>(module, "PaddingMode")
+      .value("fixed", PaddingMode::fixed)
+      .value("same_upper", PaddingMode::same_upper)
+      .value("same_lower", PaddingMode::same_lower);
+
+  nb::class_<Options>(module, "Options")
+      .def("__init__", &make_options)
+      .def("check",
+           [](const Options& self, const Layout& w, const OptionalLayout& bias) {
+             const auto bias_view = optional_view(bias, "bias");
+             check_layer(self.op, view_of(w, "w"), bias_view ? &*bias_view : nullptr, self.options);
+           })
+      .def("output", [](const Options& self, const Layout& x, const Layout& w, bool channels_last) {
+        const TensorView x_view = view_of(x, "x");
+        TensorDesc y = output_desc(self.op, x_view, view_of(w, "w"), self.options);
+        if (channels_last) y = {y.dtype, y.shape, MemoryFormat::channels_last, y.device};
+        return nb::make_tuple(tuple_of(y.shape), tuple_of(y.strides));
+      });
+
+  nb::class_<BoundPlan>(module, "Plan")
+      .def(nb::init<const Options&, const Layout&, const Layout&, const Layout&, const OptionalLayout&,
+                    const OptionalLayout&, int>())
+      .def("info",
+           [](const BoundPlan& self) {
+             const AlgorithmInfo& info = self.plan().info();
+             return nb::make_tuple(info.name, info.detail, info.packed_format, info.packed_bytes, info.workspace_bytes);
+           })
+      .def(
+          "compile", [](const BoundPlan& self) { self.plan().compile(); }, Unlocked())
+      .def("pack", &BoundPlan::pack, Unlocked())
+      .def("run", &BoundPlan::run, Unlocked());
+}
+
+}  // namespace tilefold::python

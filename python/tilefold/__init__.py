@@ -1,0 +1,6 @@
+"""Convolution and transposed convolution on NumPy arrays and DLPack tensors, for CPUs and NVIDIA GPUs."""
+
+from ._conv import Conv, ConvTranspose, conv, conv_transpose, set_num_threads
+from ._core import version as __version__
+
+__all__ = ["Conv", "ConvTranspose", "__version__", "conv", "conv_transpose", "set_num_threads"]

@@ -1,0 +1,165 @@
+"""The life of a call: look the plan up, allocate, pack, run. A prepared call costs a few microseconds of this."""
+
+import functools
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from . import _core
+from ._frameworks import CPU, Framework, Layout, Tensor, View, framework_of
+
+_ABSENT: Any = (0, None, None)  # the view of a tensor that was not given
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Plan:
+    native: _core.Plan
+    output: Layout
+    algorithm: str
+    detail: str
+    packed_format: str
+    packed_bytes: int
+    workspace_bytes: int
+
+
+# Room for a large model at several input sizes, in a few megabytes.
+@functools.lru_cache(maxsize=2048)
+def plan_for(
+    framework: Framework,
+    threads: int,
+    options: _core.Options,
+    x: Layout,
+    w: Layout,
+    bias: Layout | None,
+    residual: Layout | None,
+    out: Layout | None,
+    channels_last: bool,
+) -> Plan:
+    """The plan for these layouts. `threads` is 0 on CUDA, and `channels_last` overrules a new output's format."""
+    output = out or (*options.output(x, w, channels_last), x[2], x[3], 0)
+    native = _core.Plan(options, x, w, output, bias, residual, threads if framework.openmp else 0)
+    return Plan(native, output, *native.info())
+
+
+def view_beside(framework: Framework, tensor: Tensor, name: str, writable: bool = False) -> View:
+    """The view of a tensor, or of None, in a call that `framework` leads."""
+    if tensor is None:
+        return _ABSENT
+    own = framework_of(tensor, name)
+    view = own.view(tensor, name, writable)
+    if own is not framework:
+        _check_mixing(framework, own, view[1][3], name)
+    return view
+
+
+def _check_mixing(leader: Framework, own: Framework, device: int, name: str) -> None:
+    if device != CPU:  # nothing would order one framework's stream after the other's
+        raise TypeError(f"{name} is a {own.name} tensor on CUDA, but must be of the call's framework, {leader.name}")
+
+
+def on_stream(stream: Any, tensor: Tensor, name: str) -> AbstractContextManager[Any]:
+    """Makes `stream` the current one of the tensor's framework."""
+    if hasattr(stream, "__cuda_stream__"):
+        protocol = stream.__cuda_stream__
+        handle = (protocol() if callable(protocol) else protocol)[1]
+    else:
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if type(handle) is not int or not 0 <= handle < 2**64:
+        raise TypeError(f"stream is {stream!r}, but must be a CUDA stream or its handle")
+    return framework_of(tensor, name).on_stream(handle, tensor)
+
+
+class Weights:
+    """The weights and the bias of a call. Lasting ones keep a packed copy for each format that they have met."""
+
+    __slots__ = ("bias", "framework", "packed", "tensors", "w")
+
+    def __init__(self, w: Tensor, bias: Tensor, lasting: bool = False) -> None:
+        self.framework = framework = framework_of(w, "w")
+        self.w = framework.view(w, "w")
+        self.bias = view_beside(framework, bias, "bias")
+        self.tensors: tuple[Tensor, ...] = (w, bias)  # what an output depends on, for autograd
+        self.packed: dict[str, tuple[int, Any]] | None = {} if lasting else None
+
+    def detach(self) -> None:
+        """Takes a private copy of the values."""
+        self.w = self._copy(self.w)
+        if self.bias is not _ABSENT:
+            self.bias = self._copy(self.bias)
+        self.tensors = ()
+
+    def _copy(self, view: View) -> View:
+        address, layout, _ = view
+        device = layout[3]
+        begin, end = _core.byte_range(layout)
+        memory, owner = self.framework.scratch(end - begin + 16, device)
+        memory += (address + begin - memory) % 16  # the layout holds the alignment
+        _core.copy(device, memory, address + begin, end - begin, 0 if device == CPU else self.framework.stream(device))
+        return memory - begin, layout, owner
+
+    def pack(self, plan: Plan, framework: Framework, stream: int) -> tuple[int, Any]:
+        """The address and the owner of the packed weights."""
+        device = plan.output[3]
+        packed = framework.scratch(plan.packed_bytes, device)
+        plan.native.pack(self.w[0], self.bias[0], packed[0], stream)
+        # Other streams may read them only once they are written, which a pack recorded in a graph is not.
+        if self.packed is not None and (device == CPU or _core.wait_unless_capturing(device, stream)):
+            self.packed.setdefault(plan.packed_format, packed)
+        return packed
+
+
+def prepare(options: _core.Options, weights: Weights, x: Tensor, channels_last: bool = False) -> Plan:
+    """The plan that `call` follows for x, with no residual and a new output."""
+    framework = framework_of(x, "x")
+    layout = framework.view(x, "x")[1]
+    threads = framework.threads() if layout[3] == CPU else 0
+    return plan_for(framework, threads, options, layout, weights.w[1], weights.bias[1], None, None, channels_last)
+
+
+def call(
+    options: _core.Options,
+    weights: Weights,
+    x: Tensor,
+    residual: Tensor = None,
+    out: Tensor = None,
+    channels_last: bool = False,
+) -> Tensor:
+    framework = framework_of(x, "x")
+    x_view = framework.view(x, "x")
+    residual_view = _ABSENT if residual is None else view_beside(framework, residual, "residual")
+    out_view = _ABSENT if out is None else view_beside(framework, out, "out", writable=True)
+    if weights.framework is not framework:
+        _check_mixing(framework, weights.framework, weights.w[1][3], "w")
+    device = x_view[1][3]
+    threads, stream = (framework.threads(), 0) if device == CPU else (0, framework.stream(device))
+    plan = plan_for(
+        framework,
+        threads,
+        options,
+        x_view[1],
+        weights.w[1],
+        weights.bias[1],
+        residual_view[1],
+        out_view[1],
+        channels_last,
+    )
+    inputs = (x, residual, *weights.tensors)
+    if out is None:
+        y_address, y = framework.empty(plan.output, x)
+    else:
+        y_address = out_view[0]
+        writer = framework_of(out, "out")
+        writer.check_in_place((out, *inputs))
+        _check_apart(out_view, weights)
+
+    # These names keep the memory alive until the work is enqueued.
+    packed = (weights.packed and weights.packed.get(plan.packed_format)) or weights.pack(plan, framework, stream)
+    workspace = framework.scratch(plan.workspace_bytes, device) if plan.workspace_bytes else _ABSENT
+    plan.native.run(x_view[0], residual_view[0], y_address, packed[0], workspace[0], stream)
+    return framework.finish(y, plan.output, inputs) if out is None else writer.finish_in_place(out, plan.output)
+
+
+def _check_apart(out: View, weights: Weights) -> None:
+    for name, view in (("w", weights.w), ("bias", weights.bias)):
+        if view is not _ABSENT and _core.may_overlap(out[0], out[1], view[0], view[1]):
+            raise ValueError(f"out at address {out[0]:#x} must not overlap {name}")

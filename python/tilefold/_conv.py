@@ -1,0 +1,218 @@
+"""The public operators. docs/operators.md describes their options."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from . import _core
+from ._call import Weights, call, on_stream
+from ._frameworks import Tensor
+from ._options import Activation, Padding, PerAxis, integer, make_options
+
+
+def conv(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    input_activation: Activation = None,
+    residual: Tensor | None = None,
+    output_scale: float = 1.0,
+    activation: Activation = None,
+    precision: str | None = None,
+    algorithm: str | None = None,
+    workspace_limit: int | None = None,
+    out: Tensor | None = None,
+    stream: Any = None,
+) -> Tensor:
+    """Computes `activation(output_scale * (conv(input_activation(x), w) + bias + residual))`.
+
+    x is (N, Ci, spatial...) with 1 to 3 spatial axes and any strides, and w is (Co, Ci/groups, kernel...). The result
+    is of x's framework, and channels-last if x is. The weights are packed on every call: `Conv` packs them once.
+
+    Args:
+        padding: an int, one int or (begin, end) pair per axis, "valid", "same", "same_upper" or "same_lower".
+        activation: a name such as "relu", or `("leaky_relu", slope)` or `("clamp", lo, hi)`.
+        precision: "tf32" or "mixed" lets float32 tensors be multiplied with less precision.
+        algorithm: pins an algorithm by name.
+        workspace_limit: the most scratch memory that the algorithm may use, in bytes.
+        out: where to write the result. It may be the residual.
+        stream: a CUDA stream or its handle. The default is the current stream of x's framework.
+    """
+    options = make_options(
+        False,
+        stride,
+        padding,
+        dilation,
+        groups,
+        input_activation,
+        output_scale,
+        activation,
+        precision,
+        algorithm,
+        workspace_limit,
+    )
+    return _call_once(options, x, w, bias, residual, out, stream)
+
+
+def conv_transpose(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    output_shape: PerAxis | None = None,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    input_activation: Activation = None,
+    residual: Tensor | None = None,
+    output_scale: float = 1.0,
+    activation: Activation = None,
+    precision: str | None = None,
+    algorithm: str | None = None,
+    workspace_limit: int | None = None,
+    out: Tensor | None = None,
+    stream: Any = None,
+) -> Tensor:
+    """Transposed convolution, with the options of `conv`. w is (Ci, Co/groups, kernel...).
+
+    Args:
+        output_padding: lengthens each axis at its end.
+        output_shape: the spatial extents of the result, from which the padding follows.
+    """
+    options = make_options(
+        True,
+        stride,
+        padding,
+        dilation,
+        groups,
+        input_activation,
+        output_scale,
+        activation,
+        precision,
+        algorithm,
+        workspace_limit,
+        output_padding,
+        output_shape,
+    )
+    return _call_once(options, x, w, bias, residual, out, stream)
+
+
+def _call_once(
+    options: _core.Options, x: Tensor, w: Tensor, bias: Tensor, residual: Tensor, out: Tensor, stream: Any
+) -> Tensor:
+    if stream is None:
+        return call(options, Weights(w, bias), x, residual, out)
+    with on_stream(stream, x, "x"):
+        return call(options, Weights(w, bias), x, residual, out)
+
+
+class _Layer:
+    def __init__(self, options: _core.Options, w: Tensor, bias: Tensor, stream: Any) -> None:
+        self._options = options
+        with nullcontext() if stream is None else on_stream(stream, w, "w"):
+            self._weights = Weights(w, bias, lasting=True)
+            options.check(self._weights.w[1], self._weights.bias[1])
+            self._weights.detach()
+
+    def __call__(
+        self, x: Tensor, *, residual: Tensor | None = None, out: Tensor | None = None, stream: Any = None
+    ) -> Tensor:
+        if stream is None:
+            return call(self._options, self._weights, x, residual, out)
+        with on_stream(stream, x, "x"):
+            return call(self._options, self._weights, x, residual, out)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Layer":
+        return self  # nothing that a user can see of it ever changes
+
+
+class Conv(_Layer):
+    """`conv` with its weights packed once, for inputs of any batch size, extent and layout.
+
+    It copies w and bias, so the caller's may change or go. It may be called from many threads and on many streams.
+    """
+
+    def __init__(
+        self,
+        w: Tensor,
+        bias: Tensor | None = None,
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        input_activation: Activation = None,
+        output_scale: float = 1.0,
+        activation: Activation = None,
+        precision: str | None = None,
+        algorithm: str | None = None,
+        workspace_limit: int | None = None,
+        stream: Any = None,
+    ) -> None:
+        options = make_options(
+            False,
+            stride,
+            padding,
+            dilation,
+            groups,
+            input_activation,
+            output_scale,
+            activation,
+            precision,
+            algorithm,
+            workspace_limit,
+        )
+        super().__init__(options, w, bias, stream)
+
+
+class ConvTranspose(_Layer):
+    """`conv_transpose` with its weights packed once, as `Conv` is to `conv`."""
+
+    def __init__(
+        self,
+        w: Tensor,
+        bias: Tensor | None = None,
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        output_padding: PerAxis = 0,
+        output_shape: PerAxis | None = None,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        input_activation: Activation = None,
+        output_scale: float = 1.0,
+        activation: Activation = None,
+        precision: str | None = None,
+        algorithm: str | None = None,
+        workspace_limit: int | None = None,
+        stream: Any = None,
+    ) -> None:
+        options = make_options(
+            True,
+            stride,
+            padding,
+            dilation,
+            groups,
+            input_activation,
+            output_scale,
+            activation,
+            precision,
+            algorithm,
+            workspace_limit,
+            output_padding,
+            output_shape,
+        )
+        super().__init__(options, w, bias, stream)
+
+
+def set_num_threads(n: int) -> None:
+    """Sizes tilefold's own pool of threads. Calls on PyTorch tensors follow `torch.set_num_threads` instead."""
+    if not 1 <= integer(n, "n") < 2**31:
+        raise ValueError(f"n is {n}, but must be from 1 to {2**31 - 1}")
+    _core.set_num_threads(int(n))

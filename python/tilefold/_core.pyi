@@ -1,0 +1,72 @@
+"""The extension in python/native."""
+
+import enum
+from collections.abc import Sequence
+
+# Shape, strides in elements, the name of the element type, the CUDA ordinal or -1, and the address modulo 16.
+_Layout = tuple[tuple[int, ...], tuple[int, ...], str, int, int]
+_Activation = tuple[str, float, float] | None
+
+version: str
+
+class PaddingMode(enum.Enum):
+    fixed = 0
+    same_upper = 1
+    same_lower = 2
+
+class Options:
+    def __init__(
+        self,
+        transposed: bool,
+        stride: Sequence[int],
+        padding: Sequence[int],
+        padding_end: Sequence[int],
+        padding_mode: PaddingMode,
+        dilation: Sequence[int],
+        groups: int,
+        output_padding: Sequence[int],
+        output_shape: Sequence[int],
+        input_activation: _Activation,
+        output_scale: float,
+        activation: _Activation,
+        precision: str | None,
+        algorithm: str | None,
+        workspace_limit: int | None,
+        /,
+    ) -> None: ...
+    def check(self, w: _Layout, bias: _Layout | None, /) -> None: ...
+    def output(self, x: _Layout, w: _Layout, channels_last: bool, /) -> tuple[tuple[int, ...], tuple[int, ...]]: ...
+
+class Plan:
+    def __init__(
+        self,
+        options: Options,
+        x: _Layout,
+        w: _Layout,
+        y: _Layout,
+        bias: _Layout | None,
+        residual: _Layout | None,
+        openmp_threads: int,
+        /,
+    ) -> None: ...
+    def info(self) -> tuple[str, str, str, int, int]: ...
+    def compile(self) -> None: ...
+    def pack(self, w: int, bias: int, packed: int, stream: int, /) -> None: ...
+    def run(self, x: int, residual: int, y: int, packed: int, workspace: int, stream: int, /) -> None: ...
+
+class Memory:
+    def __init__(self, device: int, size: int, /) -> None: ...
+    @property
+    def address(self) -> int: ...
+    def export(self, layout: _Layout, /) -> object: ...
+
+def set_num_threads(count: int, /) -> None: ...
+def pool_threads() -> int: ...
+def adopt_openmp(library: str, /) -> bool: ...
+def import_capsule(
+    capsule: object, name: str, writable: bool, /
+) -> tuple[int, tuple[int, ...], tuple[int, ...], str, object]: ...
+def byte_range(layout: _Layout, /) -> tuple[int, int]: ...
+def may_overlap(a: int, a_layout: _Layout, b: int, b_layout: _Layout, /) -> bool: ...
+def copy(device: int, to: int, source: int, size: int, stream: int, /) -> None: ...
+def wait_unless_capturing(device: int, stream: int, /) -> bool: ...

@@ -1,0 +1,127 @@
+"""PyTorch tensors, with PyTorch's allocator, current stream and threads.
+
+They are read by `data_ptr`, `shape` and `stride`: `__dlpack__` costs more than a whole prepared call may, and refuses a
+tensor that requires a gradient.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch.autograd import forward_ad
+
+from .. import _core
+from .base import CPU, Framework, Layout, Tensor, View
+
+DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+@functools.cache
+def _device(index: int) -> torch.device:
+    return torch.device("cpu") if index == CPU else torch.device("cuda", index)
+
+
+def refuse_gradient(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "tilefold computes no gradients. To train a converted model, call tilefold.torch.revert(model) first."
+    )
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """Ties a finished output to its inputs, so that asking for their gradient is an error and not a silent zero."""
+
+    @staticmethod
+    def forward(ctx: Any, output: list[Tensor], *inputs: Tensor) -> Tensor:
+        return output[0]  # in a list, or autograd would return a view of it that may not be changed in place
+
+    backward = staticmethod(refuse_gradient)
+    jvp = staticmethod(refuse_gradient)
+
+
+def _tracked(tensors: tuple[Tensor, ...]) -> bool:
+    """Whether autograd may be following any of these."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if getattr(tensor, "requires_grad", False):
+                return True
+    return forward_ad._current_level >= 0
+
+
+def is_recording() -> bool:
+    """Whether a tracer or a dispatch mode expects to see every operator."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+class Torch(Framework):
+    name = "PyTorch"
+
+    def __init__(self) -> None:
+        self.openmp = _core.adopt_openmp(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
+        if self.openmp:
+            self.threads = torch.get_num_threads  # type: ignore[method-assign]
+        if torch.version.cuda:
+            # torch.cuda.current_stream builds a Stream object, which takes as long as the launch.
+            self.stream = torch._C._cuda_getCurrentRawStream  # type: ignore[method-assign]
+
+    def view(self, tensor: Tensor, name: str, writable: bool = False) -> View:
+        if tensor.is_cuda:
+            device = tensor.get_device()
+        elif tensor.is_cpu:
+            device = CPU
+        else:
+            raise ValueError(f"{name} is on {tensor.device}, but must be on the CPU or a CUDA device")
+        if tensor.is_neg():  # a lazy negation: the memory holds the opposite values
+            if writable:
+                raise ValueError(f"{name} is a negated view, but must be writable")
+            tensor = tensor.resolve_neg()
+        try:
+            address = tensor.data_ptr()
+            return address, (tensor.shape, tensor.stride(), DTYPE_NAMES[tensor.dtype], device, address % 16), tensor
+        except RuntimeError as error:
+            raise TypeError(f"{name} must be a strided tensor with memory of its own: {error}") from None
+
+    def empty(self, layout: Layout, like: Tensor) -> tuple[int, Any]:
+        shape, strides, dtype, device, _ = layout
+        y = torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device=_device(device))
+        return y.data_ptr(), y
+
+    def scratch(self, size: int, device: int) -> tuple[int, Any]:
+        memory = torch.empty(size, dtype=torch.uint8, device=_device(device))
+        return memory.data_ptr(), memory
+
+    def finish(self, y: Any, layout: Layout, inputs: tuple[Tensor, ...]) -> Tensor:
+        _refuse_tracing()
+        return _WithoutGradient.apply([y], *inputs) if _tracked(inputs) else y
+
+    def finish_in_place(self, out: Tensor, layout: Layout) -> Tensor:
+        if isinstance(out, torch.Tensor):
+            torch.autograd.graph.increment_version(out)
+        return out
+
+    def check_in_place(self, tensors: tuple[Tensor, ...]) -> None:
+        _refuse_tracing()
+        if _tracked(tensors):
+            raise ValueError("out is given, but a tensor of the call requires a gradient: use torch.no_grad()")
+
+    @contextmanager
+    def on_stream(self, handle: int, tensor: Tensor) -> Iterator[None]:
+        if not tensor.is_cuda:
+            super().on_stream(handle, tensor)
+        # The allocator must know the stream too. ExternalStream takes 0 to mean a new stream.
+        device = tensor.device
+        with torch.cuda.stream(
+            torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
+        ):
+            yield
+
+
+def _refuse_tracing() -> None:
+    if torch._C._is_tracing():  # the trace would hold the allocation of the output and nothing else
+        raise RuntimeError("torch.jit.trace cannot record this call: use tilefold.torch.functional")
+
+
+TORCH = Torch()
