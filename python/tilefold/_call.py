@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from . import _core
+from . import _core, _nvrtc
 from ._frameworks import CPU, Framework, Layout, Tensor, View, framework_of
 
 _ABSENT: Any = (0, None, None)  # the view of a tensor that was not given
@@ -36,6 +36,8 @@ def plan_for(
     channels_last: bool,
 ) -> Plan:
     """The plan for these layouts. `threads` is 0 on CUDA, and `channels_last` overrules a new output's format."""
+    if x[3] != CPU:
+        _nvrtc.preload()
     output = out or (*options.output(x, w, channels_last), x[2], x[3], 0)
     native = _core.Plan(options, x, w, output, bias, residual, threads if framework.openmp else 0)
     return Plan(native, output, *native.info())
@@ -108,12 +110,13 @@ class Weights:
         return packed
 
 
-def prepare(options: _core.Options, weights: Weights, x: Tensor, channels_last: bool = False) -> Plan:
-    """The plan that `call` follows for x, with no residual and a new output."""
+def prepare(options: _core.Options, weights: Weights, x: Tensor, out: Tensor = None) -> Plan:
+    """The plan that `call` follows for x, with no residual."""
     framework = framework_of(x, "x")
     layout = framework.view(x, "x")[1]
     threads = framework.threads() if layout[3] == CPU else 0
-    return plan_for(framework, threads, options, layout, weights.w[1], weights.bias[1], None, None, channels_last)
+    output = view_beside(framework, out, "out")[1]
+    return plan_for(framework, threads, options, layout, weights.w[1], weights.bias[1], None, output, False)
 
 
 def call(

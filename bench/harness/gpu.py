@@ -1,0 +1,124 @@
+"""Measures on CUDA, beside cuDNN: replays of a graph over inputs and outputs that together exceed the L2."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from .operands import Operands, Ours, Tensor, cudnn_flags, pytorch_call
+from .results import Row
+from .suite import LAYOUTS, Config, Layer, matches
+
+L2_MULTIPLE = 4  # how many times the inputs and outputs of a graph's calls fill the L2
+LEAST_CALLS, MOST_CALLS = 2, 64
+REPLAYS = 5
+REST_CYCLES = 2_000_000  # about a millisecond of idling, in which the host enqueues the replays
+
+
+def time_graph(calls: Sequence[Callable[[], Any]]) -> float:
+    """The median seconds per call. Outputs are kept, so that no two calls write to the same memory."""
+    calls[0]()
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()  # torch.cuda.graph would also empty the allocator's cache, which takes longer than the rest
+    try:
+        outputs = [call() for call in calls]
+    finally:
+        graph.capture_end()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    torch.cuda._sleep(REST_CYCLES)
+    for event in events:  # the replay before the first event warms up
+        graph.replay()
+        event.record()
+    events[-1].synchronize()
+    del outputs
+    return statistics.median(events[i].elapsed_time(events[i + 1]) for i in range(REPLAYS)) / 1e3 / len(calls)
+
+
+class Gpu:
+    def __init__(self, algorithm: str | None, packing: bool, peers: Sequence[str], untuned: Sequence[str]) -> None:
+        if not torch.cuda.is_available():
+            raise ValueError("device is cuda, but PyTorch finds no GPU")
+        self.algorithm, self.packing, self.with_cudnn, self.untuned = algorithm, packing, "cudnn" in peers, untuned
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+        properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+        self.machine, self._l2_bytes = properties.name, properties.L2_cache_size
+        self.versions = {"PyTorch": str(torch.__version__), "cuDNN": str(torch.backends.cudnn.version())}
+
+    def peak_flops(self, config: Config) -> float:
+        """cuBLAS on zeros, which draw too little power to lower the clock."""
+        torch.backends.cuda.matmul.fp32_precision = "tf32" if config.precision == "tf32" else "ieee"
+        dtype = torch.float16 if config.precision == "mixed" else getattr(torch, config.dtype)
+        a = torch.zeros(8192, 8192, dtype=dtype, device="cuda")
+        seconds = time_graph([lambda: a @ a.T])
+        torch.backends.cuda.matmul.fp32_precision = "ieee"
+        return 2 * len(a) ** 3 / seconds
+
+    def bytes_per_second(self) -> float:
+        a, b = torch.zeros(2, 2**27, device="cuda")
+        return 2 * a.nbytes / time_graph([lambda: torch.neg(a, out=b)] * LEAST_CALLS)
+
+    def prepare(self, layers: Sequence[Layer], configs: Sequence[Config]) -> None:
+        """Compiles all kernels at once. What fails here fails again, and is reported, when its layer is measured."""
+        with ThreadPoolExecutor() as pool:
+            for layer in layers:
+                for config in configs:
+                    with suppress(Exception):
+                        plan = Ours(Operands(layer, config.dtype, "cuda"), config, self.algorithm).plan()
+                        pool.submit(plan.native.compile)
+
+    def is_lost(self) -> bool:
+        """Whether a fault has ended this process's use of the GPU."""
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            return True
+        return False
+
+    def measure(self, layer: Layer, rows: dict[Config, Row]) -> None:
+        # The peers come first: PyTorch would reuse for them a cuDNN plan that it chose for a check without autotuning.
+        times: dict[tuple[str, str], float] = {}
+        for config, row in rows.items():
+            if self.with_cudnn and not row.peers:
+                self._measure_cudnn(layer, config, row, times)
+        for config, row in rows.items():
+            with row.noting_failure():
+                self._measure_ours(layer, config, row)
+        if not self.is_lost():
+            torch.cuda.empty_cache()
+
+    def _inputs(self, operands: Operands, channels_last: bool) -> list[Tensor]:
+        size = (math.prod(operands.layer.x) + math.prod(operands.layer.y)) * operands.dtype.itemsize
+        count = min(max(math.ceil(L2_MULTIPLE * self._l2_bytes / size), LEAST_CALLS), MOST_CALLS)
+        return [operands.input(channels_last, index) for index in range(count)]
+
+    def _measure_cudnn(self, layer: Layer, config: Config, row: Row, times: dict[tuple[str, str], float]) -> None:
+        autotune = not matches(layer.name, self.untuned)
+        row.peer_note = "" if autotune else "without autotuning"
+        for layout in LAYOUTS if config.channels_last else [config.layout]:
+            name, key, last = f"cuDNN {layout}", (config.precision, layout), layout == "channels-last"
+            with row.noting_failure(name):
+                if key not in times:
+                    operands = Operands(layer, config.dtype, "cuda")
+                    cudnn_flags(autotune, tf32=config.precision != "fp32")
+                    call = pytorch_call(layer, operands.w, last)
+                    times[key] = time_graph([partial(call, x) for x in self._inputs(operands, last)])
+                row.peers[name] = times[key]
+
+    def _measure_ours(self, layer: Layer, config: Config, row: Row) -> None:
+        operands = Operands(layer, config.dtype, "cuda")
+        ours = Ours(operands, config, self.algorithm)
+        ours.describe(row)
+        inputs = self._inputs(operands, config.channels_last)
+        exact = torch.float64 if config.precision == "fp32" else torch.float32
+        expected = operands.with_epilogue(operands.bare_reference(inputs[0], exact))
+        row.error = ours.verify(ours.prepared, inputs[0], expected)
+        pairs = [(x, operands.output(config.channels_last)) for x in inputs]
+        row.seconds = time_graph([partial(ours.prepared, *pair) for pair in pairs])
+        if self.packing:
+            ours.verify(ours.packing, inputs[0], expected)
+            row.packing_seconds = time_graph([partial(ours.packing, *pair) for pair in pairs])

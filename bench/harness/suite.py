@@ -1,0 +1,156 @@
+"""What is measured: the layers of a suite file, and the configurations to run them in."""
+
+import fnmatch
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+OPERATORS = ("conv_transpose", "conv")
+LAYOUTS = ("channels-last", "channels-first")
+# For each precision mode: how tensors are stored, and the bound on the relative error.
+PRECISIONS = {
+    "fp32": ("float32", 1e-5),
+    "tf32": ("float32", 1e-3),
+    "mixed": ("float32", 1e-3),
+    "fp16": ("float16", 1e-3),
+    "bf16": ("bfloat16", 5e-3),
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    precision: str
+    layout: str
+
+    @classmethod
+    def parse(cls, text: str, default_layout: str) -> "Config":
+        precision, _, layout = text.lower().partition("/")
+        if precision not in PRECISIONS or (layout and layout not in LAYOUTS):
+            raise ValueError(
+                f"precision is {text!r}, but must be one of {', '.join(PRECISIONS)}, "
+                f"optionally followed by /{LAYOUTS[0]} or /{LAYOUTS[1]}"
+            )
+        return cls(precision, layout or default_layout)
+
+    def __str__(self) -> str:
+        return f"{self.precision}/{self.layout}"
+
+    @property
+    def dtype(self) -> str:
+        return PRECISIONS[self.precision][0]
+
+    @property
+    def bound(self) -> float:
+        return PRECISIONS[self.precision][1]
+
+    @property
+    def channels_last(self) -> bool:
+        return self.layout == "channels-last"
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    op: str
+    x: tuple[int, ...]
+    w: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    output_padding: tuple[int, ...]
+    groups: int
+
+    @property
+    def transposed(self) -> bool:
+        return self.op == "conv_transpose"
+
+    @property
+    def y(self) -> tuple[int, ...]:
+        extents = []
+        axes = zip(self.x[2:], self.w[2:], self.stride, self.padding, self.dilation, self.output_padding, strict=True)
+        for extent, kernel, stride, padding, dilation, extra in axes:
+            reach = (kernel - 1) * dilation + 1 - 2 * padding
+            extents.append((extent - 1) * stride + reach + extra if self.transposed else (extent - reach) // stride + 1)
+        return (self.x[0], self.w[1] * self.groups if self.transposed else self.w[0], *extents)
+
+    @property
+    def flops(self) -> int:
+        pixels = (self.x if self.transposed else self.y)[2:]
+        return 2 * self.x[0] * math.prod(pixels) * math.prod(self.w)
+
+    @property
+    def elements(self) -> int:
+        """Of the input, the weights and the output together."""
+        return math.prod(self.x) + math.prod(self.w) + math.prod(self.y)
+
+    @property
+    def geometry(self) -> dict[str, Any]:
+        """The options that tilefold and torch.nn.functional share."""
+        options = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
+        return options | ({"output_padding": self.output_padding} if self.transposed else {})
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    """Whether a pattern is part of the name or, with wildcards, the whole of it."""
+    return any(each.lower() in name.lower() or fnmatch.fnmatchcase(name.lower(), each.lower()) for each in patterns)
+
+
+def _integers(entry: dict[str, Any], key: str, least: int, count: int = 0, default: int = 0) -> tuple[int, ...]:
+    value = entry.get(key, default) if count else entry[key]
+    values = value if isinstance(value, list) else [value]
+    values = values * count if count and len(values) == 1 else values
+    if any(type(each) is not int or each < least for each in values) or (count and len(values) != count):
+        raise ValueError(f"{key} is {value!r}, but needs {count or 'only'} integers of at least {least}")
+    return tuple(values)
+
+
+def _layer(entry: dict[str, Any]) -> Layer:
+    x, w = _integers(entry, "x", 1), _integers(entry, "w", 1)
+    rank = len(x) - 2
+    if not 1 <= rank <= 3 or len(w) != len(x):
+        raise ValueError(f"x is {list(x)} and w is {list(w)}, but both need 2 channel axes and 1 to 3 spatial axes")
+    return Layer(
+        str(entry["name"]),
+        entry["op"],
+        x,
+        w,
+        stride=_integers(entry, "stride", 1, rank, 1),
+        padding=_integers(entry, "padding", 0, rank),
+        dilation=_integers(entry, "dilation", 1, rank, 1),
+        output_padding=_integers(entry, "output_padding", 0, rank),
+        groups=_integers(entry, "groups", 1, 1, 1)[0],
+    )
+
+
+def read_suite(path: Path, patterns: Sequence[str] = ()) -> tuple[list[Layer], list[str]]:
+    """The layers whose name or operator matches, and the names of the CARAFE layers among them, which are skipped."""
+    layers: dict[str, Layer] = {}
+    skipped = []
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        if not line.strip():
+            continue
+        try:
+            entry = json.loads(line)
+            if not isinstance(entry, dict):
+                raise ValueError("a line must be a JSON object")
+            name, op = str(entry["name"]), str(entry["op"]).lower()
+            if op not in (*OPERATORS, "carafe"):
+                raise ValueError(f"op is {op!r}, but must be conv, conv_transpose or carafe")
+            if patterns and op not in patterns and not matches(name, [p for p in patterns if p not in OPERATORS]):
+                continue
+            if name in layers:
+                raise ValueError(f"name is {name!r}, but an earlier layer has that name")
+            if op == "carafe":
+                skipped.append(name)
+            else:
+                layers[name] = _layer(entry | {"op": op})
+        except KeyError as error:
+            raise ValueError(f"{path}:{number}: {error} is missing") from None
+        except ValueError as error:
+            raise ValueError(f"{path}:{number}: {error}") from None
+    if not layers and not skipped:
+        raise ValueError(f"{path} has no layer" + (f" that matches {' or '.join(patterns)}" if patterns else ""))
+    return list(layers.values()), skipped
