@@ -4,9 +4,12 @@ project(tilefold VERSION 0.1.0 LANGUAGES CXX)
 option(TILEFOLD_BUILD_CLI "Build the tilefold command (needs CLI11, nlohmann-json and fmt)" OFF)
 option(TILEFOLD_BUILD_PYTHON "Build the Python module (needs nanobind)" OFF)
 option(TILEFOLD_BUILD_TESTS "Build the C++ tests (needs GoogleTest)" OFF)
+include(CMakeDependentOption)
+cmake_dependent_option(TILEFOLD_INSTALL "Install the C++ library and its package files" ${PROJECT_IS_TOP_LEVEL}
+                       "NOT SKBUILD" OFF)
 option(TILEFOLD_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 
-if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 set(CMAKE_CXX_STANDARD 20)
@@ -20,6 +23,8 @@ find_package(Threads REQUIRED)
 
 add_library(tilefold)
 add_library(tilefold::tilefold ALIAS tilefold)
+set_target_properties(tilefold PROPERTIES VERSION ${PROJECT_VERSION}
+                                          SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 target_compile_features(tilefold PUBLIC cxx_std_20)
 target_include_directories(tilefold
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
@@ -35,6 +40,9 @@ add_library(tilefold_internal INTERFACE)
 target_include_directories(tilefold_internal INTERFACE src)
 target_link_libraries(tilefold_internal INTERFACE tilefold)
 
+if(TILEFOLD_INSTALL)
+  include(cmake/install.cmake)
+endif()
 if(TILEFOLD_BUILD_CLI)
   add_subdirectory(cli)
 endif()

@@ -11,4 +11,10 @@ target_compile_options(tilefold_cli PRIVATE -O0)
 # With fmt as a header, the program needs no library that the core does not.
 target_link_libraries(tilefold_cli PRIVATE tilefold_internal CLI11::CLI11 nlohmann_json::nlohmann_json
                                            fmt::fmt-header-only)
-install(TARGETS tilefold_cli)
+if(TILEFOLD_INSTALL)
+  if(BUILD_SHARED_LIBS)
+    file(RELATIVE_PATH to_library ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+    set_target_properties(tilefold_cli PROPERTIES INSTALL_RPATH "$ORIGIN/${to_library}")
+  endif()
+  install(TARGETS tilefold_cli)
+endif()

@@ -1,0 +1,8 @@
+# Cross-compiles for 64-bit ARM with Debian's g++-aarch64-linux-gnu, and runs the tests under qemu-user.
+set(CMAKE_SYSTEM_NAME Linux)
+set(CMAKE_SYSTEM_PROCESSOR aarch64)
+set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)
+set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
+set(CMAKE_CROSSCOMPILING_EMULATOR qemu-aarch64 -L /usr/aarch64-linux-gnu)
+# GCC's notes on changes to its own ABI concern nothing that is linked here.
+set(CMAKE_CXX_FLAGS_INIT -Wno-psabi)

@@ -1,0 +1,14 @@
+# The installed library, with its CMake package and its pkg-config file. The installed tree can be moved.
+include(CMakePackageConfigHelpers)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tilefold)
+install(TARGETS tilefold EXPORT tilefold-targets)
+install(DIRECTORY include/tilefold TYPE INCLUDE)
+install(EXPORT tilefold-targets NAMESPACE tilefold:: DESTINATION ${package_dir})
+write_basic_package_version_file(tilefold-config-version.cmake COMPATIBILITY SameMinorVersion)
+install(FILES cmake/tilefold-config.cmake ${PROJECT_BINARY_DIR}/tilefold-config-version.cmake
+        DESTINATION ${package_dir})
+
+file(RELATIVE_PATH to_headers ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+configure_file(cmake/tilefold.pc.in tilefold.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/tilefold.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
