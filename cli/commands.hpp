@@ -7,5 +7,6 @@ namespace tilefold::cli {
 
 int run_bench(const Arguments& arguments);
 int run_explain(const Arguments& arguments);
+int run_tune(const Arguments& arguments);
 
 }  // namespace tilefold::cli

@@ -26,7 +26,7 @@ int run_explain(const Arguments& arguments) {
                                                      format_bytes(info.workspace_bytes), info.detail)
                                        : "declined: " + info.declined;
         report.line(fmt::format("  {} {:<{}}  {}", info.name == chosen ? '*' : ' ', info.name, report.algorithm_width(),
-                                answer));
+                                info.name == layer.tuned ? answer + " (tuned)" : answer));
       }
     });
     report.add(layer, {{"results", results}});

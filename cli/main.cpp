@@ -43,9 +43,15 @@ CLI::App& add_command(CLI::App& app, const char* name, const char* help, Argumen
   command.add_option("--precision", arguments.precision, "tf32 or mixed: faster products of fp32 tensors");
   command.add_option("--layout", arguments.layout, "channels_last (the default) or channels_first");
   command.add_option("-t,--threads", arguments.threads, "CPU threads. Default: one for each CPU");
+  // The conversion to a size would wrap a negative number round.
+  const auto no_sign = [](const std::string& text) {
+    return text.find('-') == std::string::npos ? "" : text + " is negative";
+  };
   command.add_option("--workspace-limit", arguments.workspace_limit, "Bytes, or a size such as 8MiB")
       ->transform(CLI::AsSizeValue(true).description(""))
+      ->transform(CLI::Validator(no_sign, ""))
       ->type_name("SIZE");
+  command.add_option("--tuning-file", arguments.tuning_file, "Default: tuning.json in the cache folder");
   command.add_flag("--json", arguments.json, "Print one JSON document");
   return command;
 }
@@ -54,28 +60,35 @@ void add_seconds(CLI::App& command, Arguments& arguments) {
   command.add_option("--seconds", arguments.seconds, "How long to time each algorithm. Default: 0.1, or 0.02 on CUDA");
 }
 
-CLI::Option* add_algorithm(CLI::App& command, Arguments& arguments) {
+// Returns the option that pins.
+CLI::Option* add_choice(CLI::App& command, Arguments& arguments) {
+  command.add_flag("--untuned", arguments.untuned, "Ignore the tuning file")->excludes("--tuning-file");
   return command.add_option("-a,--algorithm", arguments.algorithm, "Pin an algorithm by name");
 }
 
 int run(int argc, char** argv) {
   Arguments arguments;
-  CLI::App app("Checks, times and explains tilefold's convolution kernels.", "tilefold");
+  CLI::App app("Checks, times, explains and tunes tilefold's convolution kernels.", "tilefold");
   app.set_version_flag("--version", "tilefold " TILEFOLD_VERSION);
   app.require_subcommand(0, 1);
   CLI::App& bench = add_command(app, "bench", "Check each layer's result, then time it", arguments);
-  bench.add_flag("--all", arguments.all, "Every usable algorithm")->excludes(add_algorithm(bench, arguments));
+  bench.add_flag("--all", arguments.all, "Every usable algorithm")->excludes(add_choice(bench, arguments));
   add_seconds(bench, arguments);
   CLI::App& explain = add_command(app, "explain", "Give each algorithm's estimate, or why it declined", arguments);
-  add_algorithm(explain, arguments);
+  add_choice(explain, arguments);
+  CLI::App& tune = add_command(app, "tune", "Time the usable algorithms, and keep the winners", arguments);
+  add_seconds(tune, arguments);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
   if (const auto seconds = arguments.seconds) {
-    require(*seconds >= 0 && *seconds <= 3600, "--seconds is ", *seconds, ", but must be from 0 to 3600");
+    require(*seconds > 0 && *seconds <= Testbed::kMostSeconds, "--seconds is ", *seconds,
+            ", but must be above 0 and at most ", Testbed::kMostSeconds);
   }
+  arguments.writes_tuning = tune.parsed();
+  if (tune.parsed()) return run_tune(arguments);
   if (bench.parsed()) return run_bench(arguments);
   if (explain.parsed()) return run_explain(arguments);
   std::cerr << app.help();

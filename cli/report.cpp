@@ -6,6 +6,7 @@
 #include <cstdio>
 
 #include "operators/backends.hpp"
+#include "operators/tuning.hpp"
 
 namespace tilefold::cli {
 namespace {
@@ -24,7 +25,8 @@ Report::Report(const char* command, const Selection& selection, bool as_json)
                {"device", cat(selection.device)},
                {"device_name", selection.device_name},
                {"threads", selection.threads > 0 ? Json(selection.threads) : Json()},
-               {"layout", layout}};
+               {"layout", layout},
+               {"tuning_file", tuning_path().string()}};
   for (const SelectedLayer& layer : selection.layers) name_width_ = std::max(name_width_, layer.name.size());
   for (const Algorithm& algorithm : algorithms_for(selection.device.kind)) {
     algorithm_width_ = std::max(algorithm_width_, algorithm.name.size());
@@ -74,12 +76,17 @@ void Report::add(const SelectedLayer& layer, const Json& fields) {
                   {"flops", layer.problem.flops()},
                   {"least_bytes", layer.problem.least_bytes()}});
   }
+  if (!layer.tuned.empty()) {
+    entry["tuned"] = layer.tuned;
+    ++tuned_;
+  }
   entry.update(fields);
   layers_.push_back(entry);
 }
 
 int Report::finish(const Json& summary) {
   progress("");
+  if (tuned_ > 0) line(cat("Tuned in ", tuning_path().string(), ": ", tuned_, " of ", total_, " layers"));
   line(fmt::format("{} ok, {} skipped, {} failed", total_ - skipped_ - failed_, skipped_, failed_));
   if (as_json_) {
     document_["layers"] = layers_;

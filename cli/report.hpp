@@ -40,7 +40,7 @@ class Report {
   Json document_, layers_ = Json::array();
   bool as_json_;
   size_t total_, name_width_ = 5, algorithm_width_ = 9;
-  int skipped_ = 0, failed_ = 0;
+  int skipped_ = 0, failed_ = 0, tuned_ = 0;
 };
 
 class GeometricMean {

@@ -7,7 +7,9 @@
 
 #include "cuda/device.hpp"
 #include "operators/backends.hpp"
+#include "operators/tuning.hpp"
 #include "suite.hpp"
+#include "tilefold/tune.hpp"
 
 namespace tilefold::cli {
 namespace {
@@ -64,15 +66,6 @@ Suite filtered_suite(const Arguments& arguments) {
   return suite;
 }
 
-void check_algorithm(const std::string& name, Device device) {
-  std::string names;
-  for (const Algorithm& algorithm : algorithms_for(device.kind)) {
-    if (algorithm.name == name) return;
-    names.append(names.empty() ? "" : ", ").append(algorithm.name);
-  }
-  fail(ErrorCode::invalid_argument, "--algorithm is \"", name, "\", but on ", device, " it must be one of ", names);
-}
-
 DType dtype_of(Precision precision) {
   return precision == Precision::fp16   ? DType::float16
          : precision == Precision::bf16 ? DType::bfloat16
@@ -100,6 +93,10 @@ void SelectedLayer::attempt(const std::function<void()>& work) {
   }
 }
 
+void SelectedLayer::add_failure(const std::string& algorithm, const std::string& reason) {
+  failure += cat(failure.empty() ? "" : "; ", algorithm, ": ", reason);
+}
+
 Selection select(const Arguments& arguments) {
   Suite suite = filtered_suite(arguments);
   Selection selection;
@@ -112,7 +109,14 @@ Selection select(const Arguments& arguments) {
     set_num_threads(*arguments.threads);
   }
   if (!on_gpu) selection.threads = complete({}, selection.device).executor->concurrency();
-  if (!arguments.algorithm.empty()) check_algorithm(arguments.algorithm, selection.device);
+  if (!arguments.algorithm.empty()) {
+    find_algorithm(algorithms_for(selection.device.kind), arguments.algorithm, selection.device);
+  }
+  if (!arguments.tuning_file.empty() || arguments.untuned) {
+    require(arguments.untuned || arguments.writes_tuning || std::filesystem::exists(arguments.tuning_file),
+            "--tuning-file is \"", arguments.tuning_file, "\", but there is no such file");
+    set_tuning_file(arguments.tuning_file);
+  }
 
   Precision precision = Precision::automatic;
   std::optional<DType> dtype;
@@ -133,7 +137,9 @@ Selection select(const Arguments& arguments) {
     selected.attempt([&] {
       const DType type = dtype.value_or(layer.dtype.value_or(on_gpu ? DType::float16 : DType::float32));
       selected.workload = {layer.op, describe(layer, type, selection), layer.options};
-      selected.problem = make_problem(layer.op, selected.workload.tensors, layer.options);
+      const Request request = make_request(layer.op, selected.workload.tensors, layer.options, {});
+      selected.problem = request.problem;
+      if (arguments.algorithm.empty() && !arguments.writes_tuning) selected.tuned = tuned_algorithm(request);
     });
   }
   return selection;

@@ -15,11 +15,13 @@ struct Arguments {
   std::string suite;
   std::map<std::string, std::string> layer_flags;  ///< by the key of a suite's line
   std::vector<std::string> filters;
-  std::string device, dtype, precision, layout, algorithm;
+  std::string device, dtype, precision, layout, algorithm, tuning_file;
   std::optional<int> threads;
   std::optional<size_t> workspace_limit;
   std::optional<double> seconds;
   bool all = false;
+  bool untuned = false;
+  bool writes_tuning = false;  ///< so the tuning file need not exist yet
   bool json = false;
 };
 
@@ -29,11 +31,13 @@ struct SelectedLayer {
   std::string failure;  ///< why it is invalid, or what went wrong with it since
   Workload workload;    ///< with bias and ReLU
   Problem problem;
+  std::string tuned;  ///< the algorithm that the tuning file names for it, unless one is pinned
 
   [[nodiscard]] bool usable() const { return skipped.empty() && failure.empty(); }
 
   /// Does `work` if the layer is usable, and keeps what that throws as the layer's failure.
   void attempt(const std::function<void()>& work);
+  void add_failure(const std::string& algorithm, const std::string& reason);
 };
 
 struct Selection {

@@ -145,7 +145,8 @@ json parse_line(const std::string& line) {
   try {
     return json::parse(line, watch);
   } catch (const json::parse_error& error) {
-    fail(ErrorCode::invalid_argument, "not valid JSON at column ", error.byte, " of ", quote(line),
+    fail(ErrorCode::invalid_argument, "not valid JSON at column ", error.byte, ", near ",
+         quote(line.substr(error.byte - std::min<size_t>(error.byte, 12), 24)),
          "; a suite is UTF-8 text with one whole JSON object on each line");
   } catch (const json::out_of_range&) {
     fail(ErrorCode::invalid_argument, "a number is too large in ", quote(line));
@@ -157,8 +158,10 @@ Suite read_lines(std::istream& in, const std::string& source) {
   int number = 0;
   for (std::string line; std::getline(in, line);) {
     ++number;
+    require(line.find("\r{") == std::string::npos, source, ":", number,
+            ": a line ends with CR alone, but must end with LF or CRLF");
     const size_t first = line.find_first_not_of(" \t\r", line.starts_with("\xef\xbb\xbf") ? 3 : 0);
-    if (first == std::string::npos || line[first] == '#') continue;
+    if (first == std::string::npos || line[first] == '#' || line.compare(first, 2, "//") == 0) continue;
     try {
       suite.push_back(to_layer(parse_line(line), cat("line", number)));
     } catch (const Error& error) {

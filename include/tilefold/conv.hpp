@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "tilefold/plan.hpp"
+#include "tilefold/tune.hpp"
 
 namespace tilefold {
 
@@ -29,6 +30,9 @@ class Layer {
   /// Without a `workspace`, allocates what it needs for the length of the call.
   void run(const ConstTensorView& x, const TensorView& y, const std::optional<ConstTensorView>& residual = {},
            const Context& context = {}, Buffer workspace = {}) const;
+
+  /// `tilefold::tune` for inputs and outputs like these.
+  TuneResult tune(const TensorDesc& x, const TensorDesc& y, const Context& context = {}, double seconds = 0) const;
 
  private:
   struct State;

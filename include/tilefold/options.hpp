@@ -51,7 +51,7 @@ struct ConvOptions {
   float output_scale = 1;
   Activation activation{};
   Precision precision = Precision::automatic;
-  std::string algorithm{};  ///< pins an algorithm by name; empty picks the one with the lowest estimate
+  std::string algorithm{};  ///< pins an algorithm by name; empty: the tuned one, else the lowest estimate
   size_t workspace_limit = std::numeric_limits<size_t>::max();  ///< bytes
 };
 

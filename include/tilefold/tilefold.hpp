@@ -7,3 +7,4 @@
 #include "tilefold/options.hpp"
 #include "tilefold/plan.hpp"
 #include "tilefold/tensor.hpp"
+#include "tilefold/tune.hpp"

@@ -54,6 +54,9 @@ Axis resolve_axis(Operator op, int64_t in, int64_t kernel, const ConvOptions& op
 }  // namespace
 
 void check_geometry(Operator op, const Dims& w_shape, const ConvOptions& options) {
+  require(op == Operator::conv || op == Operator::conv_transpose, "op is ", op, ", which is not an Operator");
+  require(options.padding_mode >= PaddingMode::fixed && options.padding_mode <= PaddingMode::same_lower,
+          "padding_mode is ", static_cast<int>(options.padding_mode), ", which is not a PaddingMode");
   const int rank = w_shape.size() - 2;
   require(rank >= 1 && rank <= kAxes, "w has shape ", w_shape, ", but needs 2 channel axes and 1 to 3 spatial axes");
   require(*std::min_element(w_shape.begin(), w_shape.end()) > 0, "w has shape ", w_shape,

@@ -1,9 +1,12 @@
 #include "core/process.hpp"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
+#include <sys/file.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstdlib>
 #include <fstream>
 #include <random>
@@ -45,6 +48,28 @@ bool write_atomically(const std::filesystem::path& path, std::string_view bytes)
   if (file && !error) return true;
   std::filesystem::remove(draft, error);
   return false;
+}
+
+FileLock::FileLock(const std::filesystem::path& path) {
+  std::error_code error;
+  std::filesystem::create_directories(path.parent_path(), error);
+  descriptor_ = open((path.string() + ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  int result = descriptor_;
+  if (descriptor_ >= 0) {
+    do {
+      result = flock(descriptor_, LOCK_EX);
+    } while (result < 0 && errno == EINTR);
+  }
+  if (result >= 0) return;
+  const std::string reason = std::generic_category().message(errno);
+  if (descriptor_ >= 0) close(descriptor_);
+  fail(ErrorCode::invalid_argument, "the file ", path, " cannot be locked for writing: ", reason);
+}
+
+FileLock::~FileLock() {
+  // Closing alone would leave the lock held by a child that was forked meanwhile.
+  flock(descriptor_, LOCK_UN);
+  close(descriptor_);
 }
 
 std::string processor_name() {

@@ -20,6 +20,19 @@ std::filesystem::path cache_directory();
 /// Writes the file so that readers see all of it or none. Returns false if it could not.
 bool write_atomically(const std::filesystem::path& path, std::string_view bytes);
 
+/// Waits until no other thread or process holds the lock for this file, which is `path` with ".lock" after it. The
+/// system drops the lock if its holder dies. Throws if the folder cannot be written.
+class FileLock {
+ public:
+  explicit FileLock(const std::filesystem::path& path);
+  ~FileLock();
+  FileLock(const FileLock&) = delete;
+  FileLock& operator=(const FileLock&) = delete;
+
+ private:
+  int descriptor_;
+};
+
 /// The CPU's model as the system names it or, on ARM, its maker's and its part's numbers.
 std::string processor_name();
 

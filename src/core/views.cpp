@@ -90,6 +90,8 @@ int alignment_of(const void* data) {
 
 void check_desc(const TensorDesc& tensor, const char* name) {
   element_bytes(tensor.dtype);
+  require(tensor.device.kind == DeviceKind::cpu || tensor.device.kind == DeviceKind::cuda, name,
+          " is on a device of kind ", static_cast<int>(tensor.device.kind), ", which is not a DeviceKind");
   check_shape(tensor.shape, name);
   require(tensor.strides.size() == tensor.shape.size(), name, " has shape ", tensor.shape, " and strides ",
           tensor.strides, ", but needs one stride per axis");

@@ -12,7 +12,9 @@ AlgorithmList algorithms_for(DeviceKind kind) {
 }
 
 std::string device_name(Device device) {
-  return device.kind == DeviceKind::cuda ? cuda::device_info(device.index).name : processor_name();
+  if (device.kind == DeviceKind::cuda) return cuda::device_info(device.index).name;
+  static const std::string& name = *new std::string(processor_name());
+  return name;
 }
 
 Request make_request(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context) {

@@ -6,6 +6,7 @@
 #include "core/process.hpp"
 #include "core/views.hpp"
 #include "cuda/device.hpp"
+#include "operators/backends.hpp"
 #include "operators/memory.hpp"
 
 namespace tilefold {
@@ -85,6 +86,7 @@ struct Layer::State {
 Layer::Layer(Operator op, const ConstTensorView& w, const std::optional<ConstTensorView>& bias,
              const ConvOptions& options, const Context& context) {
   check_layer(op, w, bias ? &*bias : nullptr, options);
+  if (!options.algorithm.empty()) find_algorithm(algorithms_for(w.device.kind), options.algorithm, w.device);
   state_ = std::make_shared<State>(State{op, options, Snapshot(w, "w", context)});
   if (bias) state_->bias.emplace(*bias, "bias", context);
 }
@@ -96,6 +98,10 @@ TensorDesc Layer::output_desc(const TensorDesc& x) const {
 Plan Layer::plan(const ConstTensorView& x, const TensorView& y, const std::optional<ConstTensorView>& residual,
                  const Context& context) const {
   return {state_->op, state_->tensors(x, y, residual), state_->options, context};
+}
+
+TuneResult Layer::tune(const TensorDesc& x, const TensorDesc& y, const Context& context, double seconds) const {
+  return tilefold::tune(state_->op, state_->tensors({nullptr, x}, {nullptr, y}, {}), state_->options, context, seconds);
 }
 
 void Layer::run(const ConstTensorView& x, const TensorView& y, const std::optional<ConstTensorView>& residual,

@@ -3,6 +3,7 @@
 
 #include "core/views.hpp"
 #include "operators/backends.hpp"
+#include "operators/tuning.hpp"
 
 namespace tilefold {
 namespace {
@@ -39,13 +40,16 @@ void* aligned_start(Buffer buffer, size_t needed, const char* name) {
   return static_cast<char*>(buffer.data) + (kBufferAlignment - past) % kBufferAlignment;
 }
 
-void check_apart(Buffer buffer, size_t used, const char* buffer_name, const ConstTensorView* tensor, const char* name) {
-  if (used == 0 || tensor == nullptr) return;
-  const ByteRange range = byte_range(*tensor);
-  const auto start =
-      static_cast<int64_t>(reinterpret_cast<uintptr_t>(buffer.data) - reinterpret_cast<uintptr_t>(tensor->data));
+void check_apart(Buffer buffer, size_t used, const char* buffer_name, const void* data, ByteRange range,
+                 const char* name) {
+  if (used == 0 || range.begin == range.end) return;
+  const auto start = static_cast<int64_t>(reinterpret_cast<uintptr_t>(buffer.data) - reinterpret_cast<uintptr_t>(data));
   require(start >= range.end || start + static_cast<int64_t>(used) <= range.begin, buffer_name, " at address ",
           buffer.data, " must not overlap ", name);
+}
+
+void check_apart(Buffer buffer, size_t used, const char* buffer_name, const ConstTensorView* tensor, const char* name) {
+  if (tensor != nullptr) check_apart(buffer, used, buffer_name, tensor->data, byte_range(*tensor), name);
 }
 
 bool same_elements(const ConstTensorView& a, const ConstTensorView& b) {
@@ -66,7 +70,7 @@ struct Plan::State {
 Plan::Plan(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context) {
   const Request request = make_request(op, tensors, options, context);
   const Device device = request.problem.device;
-  state_ = std::make_shared<const State>(State{choose_cached(algorithms_for(device.kind), request),
+  state_ = std::make_shared<const State>(State{choose_cached(algorithms_for(device.kind), request, tuned_algorithm),
                                                device,
                                                {tensors.x, "x"},
                                                {tensors.w, "w"},
@@ -109,6 +113,8 @@ void Plan::run(const ConvTensors& tensors, Buffer packed, Buffer workspace, cons
   check_apart(workspace, info().workspace_bytes, "workspace", &y, "the output");
   check_apart(workspace, info().workspace_bytes, "workspace", &tensors.x, "x");
   check_apart(workspace, info().workspace_bytes, "workspace", residual, "residual");
+  check_apart(workspace, info().workspace_bytes, "workspace", packed.data,
+              {0, static_cast<int64_t>(info().packed_bytes)}, "packed");
   if (y.elements() > 0) state_->choice->kernel->run(args);
 }
 

@@ -192,8 +192,10 @@ Measurement Testbed::measure(const Plan& plan, double budget_seconds) const {
   pack(0, context_);
   run(0, context_);
   Measurement result{deviation()};
-  result.right = result.deviation.within(problem_.precision);
-  if (!result.right) return result;
+  if (!result.deviation.within(problem_.precision)) {
+    fail(ErrorCode::unsupported, "wrong result: the error is ", result.deviation.norm, " (worst element ",
+         result.deviation.worst, "), but the bound is ", reference::error_bound(problem_.precision));
+  }
 
   const auto time = [&](const Launch& launch, int64_t sets, double seconds) {
     if (device.kind == DeviceKind::cuda) return time_on_gpu(device.index, launch, sets, seconds);

@@ -27,7 +27,6 @@ void compile_together(std::span<const Plan> plans);
 
 struct Measurement {
   reference::Deviation deviation;
-  bool right = false;  ///< within the bound of its precision; if not, it was not timed
   double seconds = 0;  ///< the median run, with the weights packed beforehand
   double pack_seconds = 0;
 };
@@ -36,12 +35,14 @@ class Testbed {
  public:
   /// How long each plan is timed for, unless one run takes longer. A GPU's timings are the steadier.
   static double default_seconds(Device device) { return device.kind == DeviceKind::cuda ? 0.02 : 0.1; }
+  static constexpr double kMostSeconds = 3600;
 
   /// Uses the context's executor, but streams of its own.
   explicit Testbed(const Workload& workload, const Context& context = {});
 
   /// Runs the plan into a poisoned output, holds samples of that against the reference, and then times it. On CUDA the
   /// runs are replayed from a graph, and take turns over sets of tensors that together exceed the L2 cache.
+  /// Throws if the result is wrong.
   [[nodiscard]] Measurement measure(const Plan& plan, double budget_seconds) const;
 
  private:

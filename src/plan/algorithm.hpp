@@ -5,6 +5,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <memory>
 #include <span>
 #include <string>
@@ -23,6 +24,8 @@ struct Target {
   int workers = 1;             ///< threads, or multiprocessors
   int compute_capability = 0;  ///< CUDA: 10 * major + minor
   int shared_bytes = 0;        ///< CUDA: the most shared memory that a block can have
+  /// The most `Needs::workspace_bytes` that will be accepted, for planners that can trade speed for less.
+  size_t workspace_limit = std::numeric_limits<size_t>::max();
   bool operator==(const Target&) const = default;
 };
 

@@ -17,17 +17,10 @@ constexpr size_t kCachedChoices = 1024;
 size_t with_slack(size_t bytes) { return bytes == 0 ? 0 : bytes + kBufferAlignment - 1; }
 
 Candidate choose_pinned(AlgorithmList algorithms, const Request& request) {
-  std::string names;
-  for (const Algorithm& algorithm : algorithms) {
-    names.append(names.empty() ? "" : ", ").append(algorithm.name);
-    if (algorithm.name != request.pinned) continue;
-    Candidate candidate = ask(algorithm, request);
-    if (candidate.kernel) return candidate;
-    fail(ErrorCode::unsupported, "algorithm is \"", request.pinned,
-         "\", which cannot run this layer: ", candidate.info.declined);
-  }
-  fail(ErrorCode::invalid_argument, "algorithm is \"", request.pinned, "\", but on ", request.problem.device,
-       " it must be one of ", names);
+  Candidate candidate = ask(find_algorithm(algorithms, request.pinned, request.problem.device), request);
+  if (candidate.kernel) return candidate;
+  fail(ErrorCode::unsupported, "algorithm is \"", request.pinned,
+       "\", which cannot run this layer: ", candidate.info.declined);
 }
 
 struct RequestHash {
@@ -66,7 +59,23 @@ class ChoiceCache {
   std::unordered_map<Request, Entries::iterator, RequestHash> index_;
 };
 
+// Guarded by brief_lock(). A choice goes into the cache that its search began with, so none outlives `forget_choices`.
+std::shared_ptr<ChoiceCache>& current_cache() {
+  // Never destroyed: other threads may still run at exit.
+  static auto& cache = *new std::shared_ptr(std::make_shared<ChoiceCache>());
+  return cache;
+}
+
 }  // namespace
+
+const Algorithm& find_algorithm(AlgorithmList algorithms, const std::string& name, Device device) {
+  std::string names;
+  for (const Algorithm& algorithm : algorithms) {
+    if (algorithm.name == name) return algorithm;
+    names.append(names.empty() ? "" : ", ").append(algorithm.name);
+  }
+  fail(ErrorCode::invalid_argument, "algorithm is \"", name, "\", but on ", device, " it must be one of ", names);
+}
 
 Candidate ask(const Algorithm& algorithm, const Request& request) {
   Candidate candidate;
@@ -75,7 +84,9 @@ Candidate ask(const Algorithm& algorithm, const Request& request) {
   info.reproducible = algorithm.reproducible;
   Problem problem = request.problem;
   problem.batch = std::max<int64_t>(problem.batch, 1);
-  Offer offer = algorithm.plan(problem, request.target);
+  Target target = request.target;
+  target.workspace_limit = request.workspace_limit - std::min(request.workspace_limit, kBufferAlignment - 1);
+  Offer offer = algorithm.plan(problem, target);
   if (auto* reason = std::get_if<std::string>(&offer)) {
     info.declined = std::move(*reason);
     return candidate;
@@ -96,8 +107,12 @@ Candidate ask(const Algorithm& algorithm, const Request& request) {
   return candidate;
 }
 
-Candidate choose(AlgorithmList algorithms, const Request& request) {
+Candidate choose(AlgorithmList algorithms, const Request& request, const std::string& tuned) {
   if (!request.pinned.empty()) return choose_pinned(algorithms, request);
+  for (const Algorithm& algorithm : algorithms) {
+    if (algorithm.name != tuned) continue;
+    if (Candidate candidate = ask(algorithm, request); candidate.kernel) return candidate;
+  }
   Candidate best;
   std::string reasons;
   for (const Algorithm& algorithm : algorithms) {
@@ -114,16 +129,24 @@ Candidate choose(AlgorithmList algorithms, const Request& request) {
   return best;
 }
 
-std::shared_ptr<const Candidate> choose_cached(AlgorithmList algorithms, const Request& request) {
-  static ChoiceCache& cache = *new ChoiceCache;  // never destroyed: other threads may still run at exit
+std::shared_ptr<const Candidate> choose_cached(AlgorithmList algorithms, const Request& request, TunedLookup tuned) {
+  std::shared_ptr<ChoiceCache> cache;
   {
     const std::lock_guard lock(brief_lock());
-    if (auto choice = cache.find(request)) return choice;
+    if (auto choice = current_cache()->find(request)) return choice;
+    cache = current_cache();
   }
-  auto choice = std::make_shared<const Candidate>(choose(algorithms, request));
+  const std::string name = tuned != nullptr && request.pinned.empty() ? tuned(request) : "";
+  auto choice = std::make_shared<const Candidate>(choose(algorithms, request, name));
   const std::lock_guard lock(brief_lock());
-  cache.insert(request, choice);
+  cache->insert(request, choice);
   return choice;
+}
+
+void forget_choices() {
+  auto cache = std::make_shared<ChoiceCache>();
+  const std::lock_guard lock(brief_lock());
+  current_cache().swap(cache);
 }
 
 }  // namespace tilefold

@@ -1,4 +1,5 @@
-// Which algorithm runs a problem: the pinned one, else the lowest estimate within the workspace limit.
+// Which algorithm runs a problem: the pinned one, else the tuned one, else the lowest estimate. Each must keep to the
+// workspace limit.
 #pragma once
 
 #include <limits>
@@ -24,12 +25,22 @@ struct Candidate {
   std::unique_ptr<const Kernel> kernel;  ///< null if it declined
 };
 
+/// Throws, with the names that `device` has, if there is none of this name.
+const Algorithm& find_algorithm(AlgorithmList algorithms, const std::string& name, Device device);
+
 Candidate ask(const Algorithm& algorithm, const Request& request);
 
-/// Throws if the pinned name is unknown, or if no algorithm that may run the problem can.
-Candidate choose(AlgorithmList algorithms, const Request& request);
+/// Throws if the pinned name is unknown, or if no algorithm that may run the problem can. A `tuned` name that is
+/// unknown, or whose algorithm declines, is passed over.
+Candidate choose(AlgorithmList algorithms, const Request& request, const std::string& tuned = {});
 
-/// `choose`, with the most recent choices of the process remembered.
-std::shared_ptr<const Candidate> choose_cached(AlgorithmList algorithms, const Request& request);
+using TunedLookup = std::string (*)(const Request& request);
+
+/// `choose`, with the most recent choices of the process remembered. `tuned` is asked only for a new request.
+std::shared_ptr<const Candidate> choose_cached(AlgorithmList algorithms, const Request& request,
+                                               TunedLookup tuned = nullptr);
+
+/// To be called after a list of algorithms or the tuning has changed.
+void forget_choices();
 
 }  // namespace tilefold

@@ -1,0 +1,95 @@
+// The search: every usable algorithm is checked and timed, and the close ones again.
+#include "tilefold/tune.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "operators/backends.hpp"
+#include "operators/testbed.hpp"
+#include "operators/tuning.hpp"
+
+namespace tilefold {
+namespace {
+
+// Algorithms within this factor of the fastest are timed again, in turns, since a busy machine can slow any one timing.
+constexpr double kCloseFactor = 1.5;
+constexpr int kRounds = 3;
+// The untuned choice stays unless another is faster by this factor, so that noise changes nothing.
+constexpr double kWorthwhileFactor = 1.02;
+
+template <class View>
+void drop_data(View& view) {
+  view.data = nullptr;
+  for (int i = 0; i < view.strides.size(); ++i) view.strides[i] = view.shape[i] > 1 ? std::abs(view.strides[i]) : 1;
+}
+
+ConvTensors without_data(ConvTensors tensors) {
+  drop_data(tensors.x);
+  drop_data(tensors.w);
+  drop_data(tensors.y);
+  if (tensors.bias) drop_data(*tensors.bias);
+  if (tensors.residual) drop_data(*tensors.residual);
+  return tensors;
+}
+
+// A failed algorithm counts as endlessly slow.
+double cost(const Timing& timing) {
+  return timing.failure.empty() && timing.seconds > 0 ? timing.seconds : std::numeric_limits<double>::infinity();
+}
+
+const Timing& fastest(const std::vector<Timing>& timings) {
+  return *std::min_element(timings.begin(), timings.end(),
+                           [](const Timing& a, const Timing& b) { return cost(a) < cost(b); });
+}
+
+std::vector<Timing> race(const Testbed& testbed, const std::vector<Plan>& plans, double seconds) {
+  std::vector<Timing> timings(plans.size());
+  for (int round = 0; round < kRounds; ++round) {
+    const double limit = kCloseFactor * cost(fastest(timings));
+    const auto close = [&](const Timing& timing) { return timing.failure.empty() && cost(timing) <= limit; };
+    if (round > 0 && std::count_if(timings.begin(), timings.end(), close) < 2) break;
+    for (size_t i = 0; i < plans.size(); ++i) {
+      Timing& timing = timings[i];
+      if (!close(timing)) continue;
+      timing.algorithm = plans[i].info().name;
+      try {
+        timing.seconds = std::min(cost(timing), testbed.measure(plans[i], seconds).seconds);
+      } catch (const Error& error) {
+        timing.failure = error.what();
+      }
+    }
+  }
+  return timings;
+}
+
+}  // namespace
+
+TuneResult tune(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context,
+                double seconds) {
+  require(options.algorithm.empty(), "algorithm is \"", options.algorithm, "\", but a pinned layer cannot be tuned");
+  require(seconds >= 0 && seconds <= Testbed::kMostSeconds, "seconds is ", seconds, ", but must be from 0 to ",
+          Testbed::kMostSeconds);
+  const Request request = make_request(op, tensors, options, context);
+  const Device device = request.problem.device;
+  check_tuning_file();
+
+  const Workload workload{op, without_data(tensors), options};
+  const std::string untuned =
+      choose(algorithms_for(device.kind), make_request(op, workload.tensors, options, context)).info.name;
+  const std::vector<Plan> plans = usable_plans(workload, context);
+  compile_together(plans);
+  TuneResult result;
+  result.all = race(Testbed(workload, context), plans, seconds > 0 ? seconds : Testbed::default_seconds(device));
+  for (const Timing& timing : result.all) {
+    if (timing.algorithm == untuned) result.untuned = timing;
+  }
+  const Timing& best = fastest(result.all);
+  if (!best.failure.empty()) {
+    fail(ErrorCode::unsupported, "no algorithm ran this layer right; ", best.algorithm, ": ", best.failure);
+  }
+  result.tuned = cost(best) * kWorthwhileFactor < cost(result.untuned) ? best : result.untuned;
+  record_tuning(request, {result.tuned.algorithm, result.tuned.seconds});
+  return result;
+}
+
+}  // namespace tilefold
