@@ -1,10 +1,21 @@
-find_package(GTest REQUIRED)
+set(TILEFOLD_GOOGLETEST_SOURCE "" CACHE PATH "Build GoogleTest from this folder, as a cross-compilation must")
+if(TILEFOLD_GOOGLETEST_SOURCE)
+  set(gtest ${TILEFOLD_GOOGLETEST_SOURCE}/googletest)
+  add_library(gtest_main STATIC ${gtest}/src/gtest-all.cc ${gtest}/src/gtest_main.cc)
+  target_include_directories(gtest_main SYSTEM PUBLIC ${gtest}/include PRIVATE ${gtest})
+  target_compile_options(gtest_main PRIVATE -O0 -w)
+  target_link_libraries(gtest_main PUBLIC Threads::Threads)
+  add_library(GTest::gtest_main ALIAS gtest_main)
+else()
+  find_package(GTest REQUIRED)
+endif()
 include(GoogleTest)
 
 file(GLOB sources CONFIGURE_DEPENDS support/*.cpp core/*.cpp plan/*.cpp reference/*.cpp cpu/*.cpp cuda/*.cpp
      operators/*.cpp)
 add_executable(tilefold_tests ${sources})
 target_include_directories(tilefold_tests PRIVATE .)
+target_compile_definitions(tilefold_tests PRIVATE TILEFOLD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_compile_options(tilefold_tests PRIVATE -O1)
 target_link_libraries(tilefold_tests PRIVATE tilefold_internal GTest::gtest_main)
 
@@ -16,4 +27,20 @@ if(CUDAToolkit_FOUND)
   target_include_directories(tilefold_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
 
-gtest_discover_tests(tilefold_tests DISCOVERY_MODE PRE_TEST)
+gtest_discover_tests(tilefold_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+
+if(TILEFOLD_BUILD_CLI)
+  find_package(nlohmann_json REQUIRED)
+  file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+  target_sources(tilefold_tests PRIVATE ${cli_sources})
+  set_source_files_properties(${cli_sources} PROPERTIES COMPILE_OPTIONS -O0
+                              COMPILE_DEFINITIONS TILEFOLD_COMMAND="$<TARGET_FILE:tilefold_cli>")
+  target_link_libraries(tilefold_tests PRIVATE nlohmann_json::nlohmann_json)
+  add_dependencies(tilefold_tests tilefold_cli)
+endif()
+
+if(TILEFOLD_INSTALL AND NOT CMAKE_CROSSCOMPILING)
+  add_test(NAME Package.BuildsTheExampleAgainstTheInstalledTree
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/installed_test.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR}
+                   ${PROJECT_SOURCE_DIR}/examples/cpp ${CMAKE_CXX_COMPILER} "${CMAKE_CXX_FLAGS}")
+endif()

@@ -1,0 +1,173 @@
+// The `tilefold` command, run as a user runs it.
+#include <sys/wait.h>
+
+#include <nlohmann/json.hpp>
+
+#include "cuda/driver.hpp"
+#include "support/errors.hpp"
+#include "support/folder.hpp"
+
+namespace tilefold::testing {
+namespace {
+
+using nlohmann::json;
+
+const std::string kUp = R"({"name": "up", "op": "conv_transpose", "x": [1, 8, 5, 5], "w": [8, 4, 4, 4], "stride": 2})";
+const std::string kDown = R"({"name": "down", "op": "conv", "x": [2, 4, 30], "w": [8, 4, 3], "dtype": "bf16"})";
+const std::string kOnCpu = " --device cpu", kQuickly = kOnCpu + " --seconds 0.0001";
+
+class Command : public ::testing::Test {
+ protected:
+  /// Runs in the folder, which is the cache folder too. Returns the exit status.
+  int run(const std::string& arguments) {
+    const std::string line =
+        "cd '" + folder_.path() + "' && TILEFOLD_CACHE_DIR=. '" TILEFOLD_COMMAND "' " + arguments + " >out 2>err";
+    const int status = std::system(line.c_str());
+    out_ = folder_.read("out");
+    err_ = folder_.read("err");
+    return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+  }
+
+  json layers(const std::string& arguments, int status = 0) {
+    EXPECT_EQ(run(arguments + " --json"), status) << arguments << ": " << err_;
+    return json::parse(out_).at("layers");
+  }
+
+  void expect_refusal(const std::string& arguments, const std::string& message) {
+    EXPECT_EQ(run(arguments), 2) << arguments;
+    EXPECT_TRUE(contains(err_, message));
+    EXPECT_EQ(out_, "");
+  }
+
+  Folder folder_;
+  std::string suite_ = folder_.write("suite.jsonl", kUp + "\n" + kDown + "\n"), out_, err_;
+};
+
+TEST_F(Command, BenchChecksAndTimesEachLayer) {
+  json found = layers("bench suite.jsonl --threads 1" + kQuickly);
+  EXPECT_EQ(err_, "");
+  EXPECT_EQ(json::parse(out_)["threads"], 1);
+  ASSERT_EQ(found.size(), 2U);
+  EXPECT_EQ(found[0]["y"], json({1, 4, 12, 12}));
+  EXPECT_EQ(found[0]["flops"], 2 * 25 * 8 * 4 * 16);
+  EXPECT_EQ(found[1]["dtype"], "bfloat16");
+  json result = found[0]["results"].at(0);
+  EXPECT_LT(result["error"].get<double>(), 1e-5);
+  EXPECT_NEAR(result["gflops"].get<double>() * result["seconds"].get<double>() * 1e9, 25600, 1e-3);
+
+  ASSERT_EQ(run("bench suite.jsonl --all --layout channels-first" + kQuickly), 0) << out_;
+  EXPECT_TRUE(contains(out_, "GFLOP/s"));
+  EXPECT_TRUE(contains(out_, "2 ok, 0 skipped, 0 failed"));
+}
+
+TEST_F(Command, OneLayersFailureSetsTheStatusAndStopsNoOther) {
+  folder_.write("mixed.jsonl", R"({"op": "conv", "x": [1, 3, 8], "w": [4, 5, 3]})"
+                               "\n"
+                               R"({"op": "carafe", "x": [1, 8, 4, 4], "kernel_size": 5, "scale_factor": 2})"
+                               "\n" +
+                                   kUp);
+  json found = layers("bench mixed.jsonl" + kQuickly, 1);
+  EXPECT_EQ(found[0]["status"], "failed");
+  EXPECT_TRUE(contains(found[0]["reason"], "needs 5 input channels"));
+  EXPECT_EQ(found[1]["status"], "skipped");
+  EXPECT_EQ(found[2]["status"], "ok");
+}
+
+TEST_F(Command, TakesOneLayerByFlagsAndAPin) {
+  json found = layers("bench --op conv -x 1,4,9,9 -w 6x2x3x3 --groups 2 --stride 2,1 --padding '[[0,2],[1,1]]'" +
+                      kQuickly + " --algorithm reference --precision tf32");
+  EXPECT_EQ(found[0]["y"], json({1, 6, 5, 9}));
+  EXPECT_EQ(found[0]["precision"], "tf32");
+  EXPECT_EQ(found[0]["results"][0]["algorithm"], "reference");
+}
+
+TEST_F(Command, ExplainKeepsToTheWorkspaceLimit) {
+  json results = layers("explain suite.jsonl --filter 'U*' --workspace-limit 1KiB" + kOnCpu).at(0)["results"];
+  int chosen = 0;
+  for (json& result : results) {
+    chosen += result["chosen"] == true ? 1 : 0;
+    EXPECT_TRUE(result.contains("declined") || result["workspace_bytes"] <= 1024) << result;
+  }
+  EXPECT_EQ(chosen, 1);
+}
+
+TEST_F(Command, ExplainsTheBuiltInLayersAndEverySuiteOfTheProject) {
+  EXPECT_EQ(layers("explain" + kOnCpu).size(), 15U);
+  for (const auto& file : std::filesystem::directory_iterator(TILEFOLD_SOURCE_DIR "/bench/workloads")) {
+    if (file.path().extension() != ".jsonl") continue;
+    EXPECT_EQ(run("explain '" + file.path().string() + "'" + kOnCpu), 0) << file << out_ << err_;
+  }
+}
+
+TEST_F(Command, ReadsASuiteAsPeopleSaveIt) {
+  const json clean = layers("explain suite.jsonl" + kOnCpu);
+  folder_.write("saved.jsonl",
+                "\xef\xbb\xbf# layers\r\n\r\n  "
+                R"({"Name": "up", "OP": "Conv_Transpose", "x": [1, 8.0, 5, 5], "w": [8, 4, 4, 4], "stride": [2, 2],)"
+                R"( "padding": "VALID", "groups": null})"
+                " \r\n// more\r\n" +
+                    kDown);
+  EXPECT_EQ(layers("explain saved.jsonl" + kOnCpu), clean);
+  EXPECT_EQ(layers("explain - <saved.jsonl" + kOnCpu), clean);
+}
+
+TEST_F(Command, NamesTheBadLineOfASuite) {
+  for (const auto& [line, message] :
+       std::map<std::string, std::string>{{kUp + ",", "not valid JSON at column"},
+                                          {kUp + "\r" + kUp, "a line ends with CR alone"},
+                                          {"[1]", "found [1], but each line must be one JSON object"},
+                                          {std::string(100000, '['), "the values are nested too deeply"},
+                                          {R"({"op": "conv", "x": [1, 1, 4]})", "w is missing"},
+                                          {R"({"op": "deconv"})", "op is \"deconv\""},
+                                          {R"({"op": "conv", "strides": 2})", "the key \"strides\" is unknown"},
+                                          {R"({"op": "conv", "x": 1, "X": 2})", "the key \"X\" is given twice"},
+                                          {R"({"op": "conv", "x": [1, 1.5, 4], "w": [1, 1, 1]})", "x has 1.5"},
+                                          {R"({"op": "conv", "x": [1e999]})", "a number is too large"},
+                                          {R"({"op": "conv", "name": "\u001b[2J"})", R"(name is "\u001b[2J")"},
+                                          {R"({"version": 2})", "version is 2"}}) {
+    folder_.write("bad.jsonl", kUp + "\n" + line + "\n");
+    expect_refusal("bench bad.jsonl", "bad.jsonl:2: " + message);
+  }
+}
+
+TEST_F(Command, RefusesBadOptions) {
+  expect_refusal("", "bench");
+  expect_refusal("bench missing.jsonl", "cannot read the suite missing.jsonl");
+  expect_refusal("bench .", "is a folder");
+  expect_refusal("bench suite.jsonl --stride 2", "excludes");
+  expect_refusal("bench --filter nothing", "matches no layer");
+  expect_refusal("bench --device tpu", "--device is \"tpu\"");
+  expect_refusal("bench --dtype int4", "dtype is \"int4\"");
+  expect_refusal("bench --layout nhwc8", "--layout is \"nhwc8\"");
+  expect_refusal("bench --algorithm fastest" + kOnCpu, "algorithm is \"fastest\"");
+  expect_refusal("bench --threads 0" + kOnCpu, "thread count is 0");
+  expect_refusal("bench --seconds nan", "--seconds is nan");
+  expect_refusal("bench --workspace-limit -5", "--workspace-limit");
+  expect_refusal("bench --tuning-file missing.json", "there is no such file");
+  if (!cuda::unavailable_reason().empty()) expect_refusal("bench --device cuda", "CUDA is not available");
+}
+
+TEST_F(Command, LaterProcessesFollowWhatTuneKept) {
+  json tuned = layers("tune suite.jsonl" + kQuickly);
+  EXPECT_GE(json::parse(out_)["mean_untuned_over_tuned"].get<double>(), 1);
+  json file = json::parse(folder_.read("tuning.json"));
+  ASSERT_EQ(file["entries"].size(), 2U);
+  EXPECT_EQ(layers("bench suite.jsonl" + kQuickly)[0]["results"][0]["algorithm"], tuned[0]["tuned"]);
+
+  for (json& entry : file["entries"]) entry["algorithm"] = "reference";
+  folder_.write("tuning.json", file.dump(2));
+  EXPECT_EQ(layers("bench suite.jsonl" + kQuickly)[0]["results"][0]["algorithm"], "reference");
+  EXPECT_EQ(layers("bench suite.jsonl --untuned" + kQuickly)[0]["results"][0]["algorithm"], tuned[0]["untuned"]);
+}
+
+TEST_F(Command, ADamagedTuningFileStopsTuneAndOnlyWarnsACall) {
+  folder_.write("tuning.json", "{\"version\": 1, \"entr");
+  expect_refusal("tune suite.jsonl" + kQuickly, "is left as it is");
+  EXPECT_EQ(run("bench suite.jsonl" + kQuickly), 0);
+  EXPECT_TRUE(contains(err_, "warning: the tuning file"));
+  EXPECT_EQ(std::count(err_.begin(), err_.end(), '\n'), 1);
+  EXPECT_EQ(folder_.read("tuning.json"), "{\"version\": 1, \"entr");
+}
+
+}  // namespace
+}  // namespace tilefold::testing

@@ -1,0 +1,117 @@
+#include "plan/tuning_file.hpp"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "support/cases.hpp"
+#include "support/errors.hpp"
+#include "support/folder.hpp"
+
+namespace tilefold::testing {
+namespace {
+
+constexpr const char* kFixture = TILEFOLD_SOURCE_DIR "/tests/fixtures/tuning-v1.json";
+
+const Case kLayer{.op = Operator::conv_transpose,
+                  .x = {2, 16, 5, 6},
+                  .w = {16, 4, 4, 4},
+                  .options = {.stride = {2}, .padding = {1}, .groups = 2},
+                  .y_layout = Layout::channels_first};
+
+TuningKey key_of(const Case& c, int workers = 4, const char* last_algorithm = "second", Device device = {}) {
+  const std::vector<Algorithm> algorithms{{"first", {}}, {last_algorithm, {}}};
+  return tuning_key(device == Device() ? "Example CPU" : "Example GPU", algorithms,
+                    {make_problem(c.op, describe(c, device), c.options), {workers}, "", c.options.workspace_limit});
+}
+
+TEST(TuningFile, Version1StillNamesItsLayers) {
+  const TuningTable table = read_tuning_file(kFixture);
+  EXPECT_EQ(table.at(key_of(kLayer)).algorithm, "second");
+  EXPECT_EQ(table.at(key_of(kLayer)).seconds, 1.25e-5);
+  const Case limited{
+      .x = {1, 3, 100}, .w = {8, 3, 7}, .options = {.dilation = {2}, .workspace_limit = 4096}, .dtype = DType::float16};
+  EXPECT_EQ(table.at(key_of(limited, 132, "second", {DeviceKind::cuda, 1})).algorithm, "first");
+}
+
+TEST(TuningFile, KeysTellApartWhatChangesTheWinner) {
+  const auto same_after = [](const std::function<void(Case&)>& change) {
+    Case c = kLayer;
+    change(c);
+    return key_of(c) == key_of(kLayer);
+  };
+  EXPECT_FALSE(key_of(kLayer, 8) == key_of(kLayer));
+  EXPECT_FALSE(key_of(kLayer, 4, "third") == key_of(kLayer));
+  EXPECT_FALSE(same_after([](Case& c) { c.x[0] = 3; }));
+  EXPECT_FALSE(same_after([](Case& c) { c.x_layout = Layout::channels_first; }));
+  EXPECT_FALSE(same_after([](Case& c) { c.options.precision = Precision::tf32; }));
+  EXPECT_FALSE(same_after([](Case& c) { c.options.workspace_limit = 0; }));
+  EXPECT_TRUE(same_after([](Case& c) { c.options.activation = {ActivationKind::silu}; }));
+  EXPECT_TRUE(same_after([](Case& c) { c.bias = false; }));
+}
+
+TEST(TuningFile, AnUpdateKeepsOtherEntriesAndAnyText) {
+  const Folder folder;
+  const std::string path = folder.path("tuning.json"), link = folder.path("link.json");
+  std::filesystem::copy_file(kFixture, path);
+  std::filesystem::create_symlink(path, link);
+  const TuningKey odd{"a \"GPU\"\\\n", "set", "layer"};
+  update_tuning_file(link, {{odd, {"im2col:\"x\"", 1}}, {key_of(kLayer), {"first", 2}}});
+  const TuningTable table = read_tuning_file(path);
+  EXPECT_EQ(table.size(), 3U);
+  EXPECT_EQ(table.at(odd).algorithm, "im2col:\"x\"");
+  EXPECT_EQ(table.at(key_of(kLayer)).algorithm, "first");
+  EXPECT_TRUE(std::filesystem::is_symlink(link));
+}
+
+TEST(TuningFile, ProcessesThatWriteAtOnceLoseNothing) {
+  constexpr size_t kProcesses = 4, kEntries = 20;
+  const Folder folder;
+  const std::string path = folder.path("new/tuning.json");
+  std::vector<pid_t> children;
+  for (size_t process = 0; process < kProcesses; ++process) {
+    children.push_back(fork());
+    ASSERT_GE(children.back(), 0);
+    if (children.back() != 0) continue;
+    try {
+      for (size_t i = 0; i < kEntries; ++i) {
+        update_tuning_file(path, {{{cat(process), "set", cat(i)}, {"winner", 1}}});
+        if (read_tuning_file(path).size() <= i) _exit(1);
+      }
+    } catch (const Error&) {
+      _exit(2);
+    }
+    _exit(0);
+  }
+  for (const pid_t child : children) {
+    int status = -1;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0);
+  }
+  EXPECT_EQ(read_tuning_file(path).size(), kProcesses * kEntries);
+}
+
+TEST(TuningFile, ADamagedOrLaterFileIsReportedAndKept) {
+  const Folder folder;
+  for (const auto& [text, reason] : std::map<std::string, std::string>{
+           {R"({"version": 1, "entries": [{"dev)", "line 1 ends too soon"},
+           {R"({"version": 2, "tables": {}})", "its version is 2, but this tilefold reads version 1"},
+           {R"({"version": 1, "entries": [{"device": 3}]})", "entry 1 needs \"device\", a string"},
+           {R"({"name": "some other file"})", "needs \"version\""},
+           {std::string(9, '\0'), "not valid JSON"}}) {
+    const std::string path = folder.write("tuning.json", text);
+    EXPECT_TRUE(refuses([&] { read_tuning_file(path); }, reason));
+    EXPECT_TRUE(refuses([&] { update_tuning_file(path, {{key_of(kLayer), {"first", 1}}}); }, path));
+    EXPECT_EQ(folder.read("tuning.json"), text);
+  }
+  EXPECT_TRUE(refuses([&] { read_tuning_file(folder.path()); }, "cannot be read as a file"));
+  EXPECT_TRUE(refuses([&] { update_tuning_file(folder.path("tuning.json/inside"), {}); }, "cannot be locked"));
+}
+
+TEST(TuningFile, AMissingOrEmptyFileHasNoEntries) {
+  const Folder folder;
+  EXPECT_TRUE(read_tuning_file(folder.path("missing.json")).empty());
+  EXPECT_TRUE(read_tuning_file(folder.write("empty.json", "\r\n")).empty());
+}
+
+}  // namespace
+}  // namespace tilefold::testing
