@@ -1,0 +1,86 @@
+# Each target does its own set-up on Debian or Ubuntu: system packages by apt, Python packages into $(VENV).
+#   make run        build the tilefold command, then check and time layers of real decoders on the best device here
+#   make test       the C++ and the Python tests; test-cpp and test-python run one part
+#   make test-arm   the C++ tests, cross-compiled for aarch64 and run under qemu-user
+#   make lint       clang-format, clang-tidy, ruff and mypy; make format applies the formatters
+
+BUILD ?= build
+VENV ?= .venv
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+ARGS ?=
+
+CONFIGURE = cmake -S . -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
+CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error --timeout 600
+PIP_INSTALL = $(VENV)/bin/uv pip install --quiet --python $(VENV)
+WITH_NVRTC = scripts/with-nvrtc.sh $(VENV)
+# Tests neither read nor fill the user's caches.
+OWN_CACHE = TILEFOLD_CACHE_DIR=$(abspath $(BUILD))/cache
+HAS_GPU = $(wildcard /dev/nvidiactl /dev/dxg)
+SOURCES = $(shell find include src cli python tests examples bench -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: run cli test test-cpp test-python test-arm everything lint format clean build-tools test-tools
+.NOTPARALLEL:
+
+run: cli $(if $(HAS_GPU),$(VENV)/bin/uv)
+	$(if $(HAS_GPU),$(WITH_NVRTC)) $(BUILD)/tilefold bench $(ARGS)
+
+cli: build-tools
+	$(CONFIGURE) -B $(BUILD) -DTILEFOLD_BUILD_CLI=ON
+	cmake --build $(BUILD) --parallel $(JOBS) --target tilefold_cli
+
+test: test-cpp test-python
+
+test-cpp: everything
+	$(OWN_CACHE) $(WITH_NVRTC) $(CTEST) --test-dir $(BUILD)
+
+test-python: everything
+	$(OWN_CACHE) PYTHONPATH=$(abspath $(BUILD))/python $(WITH_NVRTC) $(VENV)/bin/python -m pytest -q
+
+everything: test-tools $(VENV)/.installed
+	$(CONFIGURE) -B $(BUILD) -DTILEFOLD_BUILD_CLI=ON -DTILEFOLD_BUILD_TESTS=ON -DTILEFOLD_BUILD_PYTHON=ON \
+	  -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
+	cmake --build $(BUILD) --parallel $(JOBS)
+
+test-arm: test-tools
+	@scripts/apt-install.sh g++-aarch64-linux-gnu qemu-user googletest
+	$(CONFIGURE) -B $(BUILD)-arm --toolchain cmake/aarch64-linux-gnu.cmake -DTILEFOLD_BUILD_TESTS=ON \
+	  -DTILEFOLD_GOOGLETEST_SOURCE=/usr/src/googletest
+	cmake --build $(BUILD)-arm --parallel $(JOBS)
+	$(OWN_CACHE) $(CTEST) --test-dir $(BUILD)-arm
+
+# clang-tidy reads every source of this architecture's build, and the project's headers through them.
+lint: everything
+	@scripts/apt-install.sh clang-format clang-tidy
+	@clang-format --dry-run --Werror $(SOURCES)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	sed -n 's|^ *"file": "$(CURDIR)/\(.*\.cpp\)".*|\1|p' $(BUILD)/compile_commands.json | grep -v -e '^$(VENV)/' -e '^$(BUILD)/' \
+	  | sort -u | xargs -P $(JOBS) -n 1 clang-tidy -p $(BUILD) --quiet --extra-arg=-w --extra-arg=-fno-caret-diagnostics
+	clang-tidy --quiet --extra-arg=-fno-caret-diagnostics examples/cpp/upsample.cpp -- -std=c++20 -Iinclude
+
+format: $(VENV)/.installed
+	@scripts/apt-install.sh clang-format
+	@clang-format -i $(SOURCES)
+	$(VENV)/bin/ruff format .
+
+clean:
+	rm -rf $(BUILD) $(BUILD)-arm
+
+build-tools:
+	@scripts/apt-install.sh g++ cmake ninja-build libcli11-dev nlohmann-json3-dev libfmt-dev
+
+test-tools: build-tools
+	@scripts/apt-install.sh libgtest-dev libopenblas-dev pkg-config python3-dev
+
+$(VENV)/bin/uv:
+	@scripts/apt-install.sh python3-venv ca-certificates
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check uv
+
+$(VENV)/.installed: pyproject.toml | $(VENV)/bin/uv
+	@echo "Installing the Python packages that the tests need; PyTorch is a download of about 3 GB"
+	$(PIP_INSTALL) -r pyproject.toml --extra test nanobind ruff mypy
+	touch $@
