@@ -2,29 +2,42 @@
 
 #include <vector>
 
+#include "core/process.hpp"
+#include "cpu/algorithms.hpp"
+#include "cpu/machine.hpp"
 #include "reference/reference.hpp"
 
-namespace tilefold {
-namespace cpu {
+namespace tilefold::cpu {
+namespace {
 
-AlgorithmList algorithms() {
-  static const auto& list = *new std::vector<Algorithm>{reference::algorithm()};
+const Microkernels& active_isa() {
+  static const Microkernels& isa = capped_isa(environment("TILEFOLD_ISA"));
+  return isa;
+}
+
+}  // namespace
+
+std::vector<Algorithm> algorithms_on(const Microkernels& isa) {
+  std::vector<Algorithm> list;
+  const auto add = [&](std::string name, auto plan) {
+    list.push_back({std::move(name), [&isa, plan](const Problem& p, const Target& t) { return plan(p, isa, t); }});
+  };
+  add("depthwise", plan_depthwise);
+  add("planar", plan_planar);
+  add("pointwise", plan_pointwise);
+  add("direct", plan_direct);
   return list;
 }
 
-Executor& default_executor() {
-  struct Serial final : Executor {
-    [[nodiscard]] int concurrency() const override { return 1; }
-    void run(int count, Job job, void* state) override {
-      for (int i = 0; i < count; ++i) job(state, i);
-    }
-  };
-  static Serial serial;
-  return serial;
+AlgorithmList algorithms() {
+  static const auto& list = *new std::vector<Algorithm>([] {
+    std::vector<Algorithm> all = algorithms_on(active_isa());
+    all.push_back(reference::algorithm());
+    return all;
+  }());
+  return list;
 }
 
-}  // namespace cpu
+const char* isa_name() { return active_isa().name; }
 
-void set_num_threads(int count) { require(count >= 1, "the thread count is ", count, ", but must be at least 1"); }
-
-}  // namespace tilefold
+}  // namespace tilefold::cpu

@@ -1,14 +1,15 @@
 // What the operators see of the CPU back end.
 #pragma once
 
+#include "cpu/pool.hpp"
 #include "plan/algorithm.hpp"
 
 namespace tilefold::cpu {
 
-/// Ends with the reference.
+/// Ends with the reference. Throws if TILEFOLD_ISA names no instruction set.
 AlgorithmList algorithms();
 
-/// The pool that serves calls which bring no executor.
-Executor& default_executor();
+/// The instruction set that those algorithms use: "avx512", "avx2", "neon" or "portable".
+const char* isa_name();
 
 }  // namespace tilefold::cpu

@@ -1,0 +1,89 @@
+#include "cpu/grid.hpp"
+
+#include <cmath>
+
+#include "cpu/tasks.hpp"
+
+namespace tilefold::cpu {
+namespace {
+
+// A worker that is held up delays the end by part of a task, so of two equal cuts the finer is better.
+constexpr double kStraggle = 0.03;
+constexpr int kRefinements = 6;
+
+struct Rated {
+  Grid grid;
+  double work;  // cycles of all tasks together
+};
+
+Rated rate(Grid grid, int workers, const TaskCost& cost) {
+  const Index5 size = grid.largest();
+  double tasks = 1, mean_share = 1;
+  for (int axis = 0; axis < kGridAxes; ++axis) {
+    tasks *= real(grid.parts[axis]);
+    mean_share *= real(grid.extent[axis]) / real(grid.parts[axis] * size[axis]);
+  }
+  const double longest = cost(size);
+  grid.cycles =
+      longest * (1 + (workers > 1 && tasks > 1 ? kStraggle : 0) + (std::ceil(tasks / workers) - 1) * mean_share);
+  return {grid, longest * mean_share * tasks};
+}
+
+}  // namespace
+
+Index5 Grid::largest() const {
+  Index5 size{};
+  for (int axis = 0; axis < kGridAxes; ++axis) size[axis] = ceil_div(extent[axis], parts[axis]);
+  return size;
+}
+
+Box Grid::box(int64_t task) const {
+  Box box;
+  for (int axis = kGridAxes - 1; axis >= 0; --axis) {
+    const int64_t part = task % parts[axis];
+    task /= parts[axis];
+    // Larger and smaller parts alternate, so that every run of tasks has its share of both.
+    const auto start = [&](int64_t i) { return static_cast<int64_t>(__int128_t{extent[axis]} * i / parts[axis]); };
+    box.first[axis] = start(part);
+    box.size[axis] = start(part + 1) - box.first[axis];
+  }
+  return box;
+}
+
+Grid search_grid(const Index5& extent, int workers, const TaskCost& cost) {
+  Rated grown = rate({extent, extent}, workers, cost);
+  Grid best = grown.grid;
+  const auto consider = [&](Grid grid, int axis, int64_t parts) {
+    grid.parts[axis] = parts;
+    const Rated rated = rate(grid, workers, cost);
+    if (rated.grid.cycles < best.cycles) best = rated.grid;
+    return rated;
+  };
+  while (grown.work < kDoesNotFit) {
+    Rated next{{}, kDoesNotFit};
+    double best_gain = -kDoesNotFit;
+    for (int axis = kGridAxes - 1; axis >= 0; --axis) {
+      const int64_t parts = grown.grid.parts[axis];
+      if (parts == 1) continue;
+      const Rated rated = consider(grown.grid, axis, ceil_div(parts, 2));
+      if (const double gain = grown.work - rated.work; gain > best_gain) best_gain = gain, next = rated;
+    }
+    grown = next;
+  }
+  for (int round = 0; round < kRefinements && best.cycles < kDoesNotFit; ++round) {
+    const Grid start = best;
+    for (int axis = 0; axis < kGridAxes; ++axis) {
+      const int64_t parts = start.parts[axis], others = start.tasks() / parts,
+                    rounds = ceil_div(start.tasks(), workers);
+      const int64_t size = ceil_div(extent[axis], parts), filling = rounds * workers / others;
+      for (const int64_t tried : {ceil_div(extent[axis], size + 1), size > 1 ? ceil_div(extent[axis], size - 1) : parts,
+                                  parts * 2 / 3, parts * 3 / 2, parts * 2, filling}) {
+        if (tried >= 1 && tried <= extent[axis] && tried != parts) consider(start, axis, tried);
+      }
+    }
+    if (best.parts == start.parts) break;
+  }
+  return best;
+}
+
+}  // namespace tilefold::cpu

@@ -1,0 +1,26 @@
+// Every microkernel, instantiated for one instruction set.
+#pragma once
+
+#include "cpu/kernels/lanewise.hpp"
+#include "cpu/kernels/moves.hpp"
+#include "cpu/kernels/products.hpp"
+
+namespace tilefold::cpu::kernels {
+
+template <class Isa>
+constexpr Microkernels make_table(const char* name) {
+  return {.name = name,
+          .lanes = Isa::kLanes,
+          .panel_vectors = Isa::kPanelVectors,
+          .panel_rows = rows_for<Isa>(Isa::kPanelVectors),
+          .planar_columns = Isa::kPlanarColumns,
+          .fma_cycles = Isa::kFmaCycles,
+          .load = load<Isa>,
+          .store = store<Isa>,
+          .multiply_panel = multiply_panel<Isa>,
+          .multiply_planar = multiply_planar<Isa>,
+          .multiply_lanewise = multiply_lanewise<Isa>,
+          .spread = spread<Isa>};
+}
+
+}  // namespace tilefold::cpu::kernels

@@ -1,0 +1,65 @@
+// The phases of all three axes, arranged as matrix products.
+//
+// Neighbouring x phases that read the same inputs fold into the columns of one product, ordered (phase, channel). A
+// unit is the products of one z phase and one y phase: together they fill whole rows of the output, which can then be
+// stored in any layout with full vectors. No weight is padded, so no inserted zero is multiplied.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "plan/phases.hpp"
+
+namespace tilefold::cpu {
+
+struct Product {
+  int64_t first_phase = 0;  ///< along x; each further phase uses the next weight along x
+  int64_t phases = 0;
+  int64_t first_tap = 0;  ///< counted over all products
+  int64_t taps = 0;       ///< in z, y, x order; 0 where the outputs are the bias alone
+};
+
+struct Unit {
+  Index3 phase{};      ///< along x, the first one
+  int64_t phases = 0;  ///< along x
+  int64_t first_product = 0;
+  int64_t products = 0;
+};
+
+struct Lowering {
+  /// A unit has at most `unit_phases` x phases. Without `fold`, each phase that has taps is a product of its own.
+  Lowering(const Problem& problem, PhaseForm form, int64_t unit_phases, bool fold);
+
+  [[nodiscard]] std::span<const Product> products_of(const Unit& unit) const {
+    return std::span(products).subspan(unit.first_product, unit.products);
+  }
+
+  [[nodiscard]] const std::vector<Tap>& taps_of(const Unit& unit, const Product& product, int axis) const {
+    return axes[axis].phases[axis == 2 ? product.first_phase : unit.phase[axis]].taps;
+  }
+
+  /// Calls `visit(z, y, x)` with the three Taps of each of the product's taps.
+  template <class Visit>
+  void for_each_tap(const Unit& unit, const Product& product, Visit visit) const {
+    for (const Tap& z : taps_of(unit, product, 0)) {
+      for (const Tap& y : taps_of(unit, product, 1)) {
+        for (const Tap& x : taps_of(unit, product, 2)) visit(z, y, x);
+      }
+    }
+  }
+
+  PhaseForm form;
+  std::array<LoweredAxis, kAxes> axes;
+  std::vector<Unit> units;
+  std::vector<Product> products;
+  int64_t taps = 0;       ///< of all products
+  int64_t most_taps = 0;  ///< of one
+};
+
+/// The forms that differ for this problem.
+std::span<const PhaseForm> phase_forms(const Problem& problem);
+
+/// Why no tuned algorithm can run this problem; null if they can.
+const char* cannot_tile(const Problem& problem);
+
+}  // namespace tilefold::cpu

@@ -1,0 +1,146 @@
+// The contract between the portable drivers and the code that is compiled once per instruction set.
+//
+// Microkernels neither allocate nor start threads, and touch only the elements that their arguments name. Each output
+// element is the result of the same operations in the same order wherever it lies in a tile, which is why results do
+// not depend on the tiling or the thread count. Offsets and steps count elements.
+//
+// This header holds plain data alone. An inline function here would be compiled for AVX-512 too, and the linker would
+// be free to keep that copy for everyone.
+#pragma once
+
+#include <cstdint>
+
+#include "tilefold/options.hpp"
+
+namespace tilefold::cpu {
+
+constexpr int64_t kLineBytes = 64;
+
+/// Element (pixel, channel) of a matrix lies at `pixel * steps.pixel + channel * steps.channel`.
+struct Steps {
+  int64_t pixel;
+  int64_t channel;
+};
+
+/// tile = activation(source), in float. One of the tile's steps is 1.
+struct LoadArgs {
+  DType dtype;
+  const void* source;
+  Steps source_steps;
+  float* tile;
+  Steps tile_steps;
+  int64_t pixels;
+  int64_t channels;
+  Activation activation;  ///< none, relu or leaky_relu
+};
+
+/// y = activation(scale * (tile + residual)), rounded once. One of the tile's steps is 1.
+struct StoreArgs {
+  DType dtype;
+  const float* tile;
+  Steps tile_steps;
+  void* y;
+  Steps y_steps;
+  const void* residual;  ///< null if there is none
+  Steps residual_steps;
+  int64_t pixels;
+  int64_t channels;
+  float scale;
+  Activation activation;
+};
+
+/// Memory that a product brings towards the cache as it goes, for the work that follows it.
+struct Lookahead {
+  const char* weights;  ///< one contiguous range
+  int64_t weight_bytes;
+  const char* const* lines;  ///< scattered cache lines
+  int64_t line_count;
+};
+
+/// One panel of an implicit matrix product, with vectors along the columns:
+///   c[i * c_step + j] = addend[i * addend_step + j] + sum over k of a[rows[i] + steps[k]] * b[k * width + j]
+/// `width` is `columns` rounded up to whole vectors, of which there are at most `panel_vectors`.
+struct PanelArgs {
+  const float* a;
+  const int64_t* rows;
+  int64_t row_count;
+  const int64_t* steps;
+  int64_t depth;
+  const float* b;
+  int64_t columns;
+  const float* addend;  ///< null for none; may be c; whole vectors of it are read
+  int64_t addend_step;
+  float* c;
+  int64_t c_step;
+  Lookahead lookahead;
+};
+
+/// The same product with vectors along the pixels, for at most `planar_columns` columns:
+///   c[j * c_step + i] = (bias ? bias[j] : c[j * c_step + i]) + sum over k of a[i + steps[k]] * b[k * columns + j]
+/// i runs over `vectors` whole vectors.
+struct PlanarArgs {
+  const float* a;
+  int64_t vectors;
+  const int64_t* steps;
+  int64_t depth;
+  const float* b;
+  int64_t columns;
+  const float* bias;
+  float* c;
+  int64_t c_step;
+  Lookahead lookahead;
+};
+
+/// Taps that read neighbouring pixels, so that one load serves them all.
+struct TapRun {
+  int64_t offset;
+  int64_t taps;  ///< 1 to kLongestRun
+};
+constexpr int kLongestRun = 5;
+
+/// One vector of channels that do not mix, along a row of pixels. With the runs' taps numbered k, and t within a run:
+///   c[i * c_step + lane] = addend[i * addend_step + lane] + sum of a[offset + (i + t) * a_step + lane] * b[k][lane]
+struct LanewiseArgs {
+  const float* a;
+  int64_t a_step;
+  int64_t pixels;
+  const TapRun* runs;
+  int64_t run_count;
+  const float* b;
+  const float* addend;
+  int64_t addend_step;
+  float* c;
+  int64_t c_step;
+};
+
+/// For each pixel, `copies` vectors: to[pixel * to_step + copy * lanes + lane] = from[pixel * from_step + index[lane] +
+/// copy]. The indices rise, and `from` has a vector's slack after it.
+struct SpreadArgs {
+  const float* from;
+  int64_t from_step;
+  const int32_t* index;
+  int64_t copies;
+  int64_t pixels;
+  float* to;
+  int64_t to_step;
+};
+
+struct Microkernels {
+  const char* name;
+  int lanes;           ///< floats in a vector
+  int panel_vectors;   ///< the widest panel
+  int panel_rows;      ///< rows that the widest panel holds in registers
+  int planar_columns;  ///< the widest planar panel
+  double fma_cycles;   ///< per vector, at best
+  void (*load)(const LoadArgs&);
+  void (*store)(const StoreArgs&);
+  void (*multiply_panel)(const PanelArgs&);
+  void (*multiply_planar)(const PlanarArgs&);
+  void (*multiply_lanewise)(const LanewiseArgs&);
+  void (*spread)(const SpreadArgs&);
+};
+
+/// Only those of the architecture are defined. `supported_isas` says which may be called.
+extern const Microkernels kAvx512, kAvx2, kNeon, kPortable;
+
+}  // namespace tilefold::cpu

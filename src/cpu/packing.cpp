@@ -1,0 +1,198 @@
+#include "cpu/packing.hpp"
+
+#include <cstdlib>
+#include <utility>
+
+#include "core/element.hpp"
+#include "cpu/grid.hpp"
+
+namespace tilefold::cpu {
+namespace {
+
+struct Loop {
+  int64_t count, from_step, to_step;
+};
+
+// Joins the loops that are one in both the source and the destination, and puts the closest in the source last.
+void simplify(std::array<Loop, 4>& loops) {
+  for (int inner = 3, outer = 2; outer >= 0; --outer) {
+    Loop &a = loops[outer], &b = loops[inner];
+    if (b.count == 1) {
+      std::swap(a, b);
+    } else if (a.count == 1 || a.from_step == b.count * b.from_step) {
+      b.count *= std::exchange(a.count, 1);
+    } else {
+      inner = outer;
+    }
+  }
+  for (Loop& loop : loops) {
+    if (loop.count > 1 && std::abs(loop.from_step) < std::abs(loops[3].from_step)) std::swap(loop, loops[3]);
+  }
+}
+
+}  // namespace
+
+void WeightReader::read(int64_t first_out, int64_t outs, int64_t first_in, int64_t ins, const Index3& first_tap,
+                        const Index3& taps, float* to) const {
+  const Weights& w = problem_.w;
+  std::array<Loop, 4> loops{{{ins, w.in_stride, taps[0] * taps[1] * taps[2] * outs},
+                             {taps[0], w.stride[0], taps[1] * taps[2] * outs},
+                             {taps[1], w.stride[1], taps[2] * outs},
+                             {taps[2], w.stride[2], outs}}};
+  simplify(loops);
+  const auto bytes = static_cast<int64_t>(element_bytes(w.dtype));
+  const int64_t per_group = problem_.out_channels, out_step = per_group == 1 ? w.group_stride : w.out_stride;
+  const bool evenly_spaced = w.group_stride == per_group * out_step;
+  for (int64_t done = 0; done < outs;) {
+    const int64_t group = (first_out + done) / per_group, out = (first_out + done) % per_group;
+    const int64_t run = evenly_spaced ? outs : std::min(outs - done, per_group - out);
+    const char* start = static_cast<const char*>(args_.w) + bytes * w.offset(group, out, first_in, first_tap);
+    for (int64_t i = 0; i < loops[0].count; ++i) {
+      for (int64_t j = 0; j < loops[1].count; ++j) {
+        for (int64_t k = 0; k < loops[2].count; ++k) {
+          isa_.load({w.dtype,
+                     start + bytes * (i * loops[0].from_step + j * loops[1].from_step + k * loops[2].from_step),
+                     {loops[3].from_step, out_step},
+                     to + done + i * loops[0].to_step + j * loops[1].to_step + k * loops[2].to_step,
+                     {loops[3].to_step, 1},
+                     loops[3].count,
+                     run,
+                     {}});
+        }
+      }
+    }
+    done += run;
+  }
+}
+
+void WeightReader::read_bias(int64_t first_out, int64_t outs, float* to) const {
+  const Weights& w = problem_.w;
+  for (int64_t i = 0; i < outs; ++i)
+    to[i] =
+        w.has_bias ? static_cast<float>(load_element(w.bias_dtype, args_.bias, (first_out + i) * w.bias_stride)) : 0;
+}
+
+void WeightReader::copy(const float* from, int64_t from_step, float* to, int64_t to_step, int64_t rows, int64_t columns,
+                        int64_t width) const {
+  isa_.load({DType::float32, from, {from_step, 1}, to, {to_step, 1}, rows, columns, {}});
+  if (columns == width) return;
+  for (int64_t row = 0; row < rows; ++row) std::fill_n(to + row * to_step + columns, width - columns, 0.F);
+}
+
+PackedLayout::PackedLayout(const Problem& problem, const Lowering& lowering, Pieces blocks, Pieces slabs,
+                           PanelShape panels)
+    : blocks(blocks), slabs(slabs), panels(panels), groups(problem.groups * problem.out_channels / blocks.total) {
+  for (int last = 0; last < 2; ++last) {
+    const int64_t channels = blocks.size_of(last * (blocks.count() - 1));
+    offsets_[last].push_back(0);
+    for (const Product& product : lowering.products) {
+      offsets_[last].push_back(offsets_[last].back() +
+                               panels.padded(product.phases * channels) * (1 + slabs.total * product.taps));
+    }
+  }
+  group_floats_ = (blocks.count() - 1) * offsets_[0].back() + offsets_[1].back();
+}
+
+std::string PackedLayout::format(const Lowering& lowering) const {
+  std::string name = "panels";
+  for (const int64_t value : {int64_t{lowering.form == PhaseForm::shifted}, std::ssize(lowering.products), groups,
+                              blocks.size, slabs.size, panels.granule, panels.most_granules}) {
+    name.append(":").append(std::to_string(value));
+  }
+  return name;
+}
+
+// Packs one slab of one block.
+class PackedLayout::Packer {
+ public:
+  Packer(const PackedLayout& layout, const Lowering& lowering, const WeightReader& reader, float* packed, int64_t task)
+      : layout_(layout),
+        lowering_(lowering),
+        reader_(reader),
+        packed_(packed),
+        slab_(task % layout.slabs.count()),
+        block_(task / layout.slabs.count() % layout.blocks.count()),
+        group_(task / layout.slabs.count() / layout.blocks.count()),
+        first_out_(group_ * layout.blocks.total + block_ * layout.blocks.size),
+        outs_(layout.blocks.size_of(block_)),
+        first_in_(slab_ * layout.slabs.size),
+        ins_(layout.slabs.size_of(slab_)) {}
+
+  void pack(const Index3& kernel) {
+    if (slab_ == 0) pack_bias();
+    const int64_t per_in = kernel[0] * kernel[1] * kernel[2] * outs_;
+    if (per_in > WeightReader::kBufferFloats) return pack_tap_by_tap();
+    const Pieces pieces = Pieces::even(ins_, WeightReader::kBufferFloats / per_in, 1);
+    for (int64_t in = 0; in < ins_; in += pieces.size) {
+      const int64_t count = std::min(pieces.size, ins_ - in);
+      reader_.read(first_out_, outs_, first_in_ + in, count, {}, kernel, buffer_);
+      for_each_tap([&](const Product& product, int64_t tap, const Index3& at) {
+        place(product, tap, buffer_ + ((at[0] * kernel[1] + at[1]) * kernel[2] + at[2]) * outs_, per_in, in, count);
+      });
+    }
+  }
+
+ private:
+  [[nodiscard]] float* start_of(const Product& product) const {
+    return packed_ + layout_.offset(group_, block_, &product - lowering_.products.data());
+  }
+
+  void pack_bias() {
+    reader_.read_bias(first_out_, outs_, buffer_);
+    for (const Product& product : lowering_.products) {
+      float* to = start_of(product);
+      for (int64_t phase = 0; phase < product.phases; ++phase) to = std::copy_n(buffer_, outs_, to);
+      std::fill(to, start_of(product) + layout_.panels.padded(product.phases * outs_), 0.F);
+    }
+  }
+
+  // For kernels so large that one input channel's weights overflow the buffer.
+  void pack_tap_by_tap() {
+    for (int64_t in = 0; in < ins_; ++in) {
+      for_each_tap([&](const Product& product, int64_t tap, const Index3& at) {
+        reader_.read(first_out_, outs_, first_in_ + in, 1, at, {1, 1, product.phases}, buffer_);
+        place(product, tap, buffer_, 0, in, 1);
+      });
+    }
+  }
+
+  template <class Visit>
+  void for_each_tap(Visit visit) const {
+    for (const Unit& unit : lowering_.units) {
+      for (const Product& product : lowering_.products_of(unit)) {
+        int64_t tap = 0;
+        lowering_.for_each_tap(unit, product, [&](const Tap& z, const Tap& y, const Tap& x) {
+          visit(product, tap++, Index3{z.index, y.index, x.index});
+        });
+      }
+    }
+  }
+
+  // Deals one tap's columns, for `count` input channels from `in` on, into the product's panels.
+  void place(const Product& product, int64_t tap, const float* from, int64_t from_step, int64_t in, int64_t count) {
+    const int64_t columns = product.phases * outs_;
+    float* slab = start_of(product) + layout_.panels.padded(columns) * (1 + first_in_ * product.taps);
+    layout_.panels.for_each(columns, [&](int64_t first, int64_t own, int64_t width) {
+      reader_.copy(from + first, from_step, slab + first * ins_ * product.taps + (in * product.taps + tap) * width,
+                   product.taps * width, count, own, width);
+    });
+  }
+
+  const PackedLayout& layout_;
+  const Lowering& lowering_;
+  const WeightReader& reader_;
+  float* packed_;
+  int64_t slab_, block_, group_, first_out_, outs_, first_in_, ins_;
+  alignas(kLineBytes) float buffer_[WeightReader::kBufferFloats];
+};
+
+void PackedLayout::pack(const Problem& problem, const Lowering& lowering, const Microkernels& isa,
+                        const PackArgs& args) const {
+  const WeightReader reader(problem, isa, args);
+  const Index3 kernel{problem.axes[0].kernel, problem.axes[1].kernel, problem.axes[2].kernel};
+  run_evenly(*args.context.executor, groups * blocks.count() * slabs.count(), real(floats()), [&](int64_t task) {
+    Packer(*this, lowering, reader, static_cast<float*>(args.packed), task).pack(kernel);
+  });
+}
+
+}  // namespace tilefold::cpu

@@ -1,0 +1,154 @@
+#include "cpu/tiled.hpp"
+
+#include <cmath>
+
+namespace tilefold::cpu {
+namespace {
+
+// The columns of one unit: enough to store whole vectors in any layout, few enough to leave the cache to many rows.
+constexpr int64_t kUnitColumns = 512;
+
+Pieces slabs_for(int64_t channels, int64_t taps, int64_t depth) {
+  constexpr int64_t kLine = kLineBytes / sizeof(float);
+  const int64_t most = std::max<int64_t>(depth / std::max<int64_t>(taps, 1), 1);
+  if (channels <= most * 3 / 2) return {channels, channels};
+  return most >= kLine / 2 ? Pieces::even(channels, round_up(most - kLine / 2 + 1, kLine), kLine)
+                           : Pieces::even(channels, most, 1);
+}
+
+}  // namespace
+
+TiledKernel::TiledKernel(const Problem& problem, const Microkernels& isa, PhaseForm form, const Shape& shape)
+    : problem_(problem),
+      isa_(isa),
+      lowering_(problem, form, kUnitColumns / shape.blocks.size, shape.fold),
+      layout_(problem, lowering_, shape.blocks,
+              shape.in_slabs ? slabs_for(problem.in_channels, lowering_.most_taps, kDepth)
+                             : Pieces{problem.in_channels, problem.in_channels},
+              shape.panels),
+      halo_(lowering_, shape.strided_window),
+      unit_phases_(lowering_.units[0].phases) {
+  const auto& axes = lowering_.axes;
+  grid_.extent = {layout_.groups * layout_.blocks.count() * std::ssize(lowering_.units), problem.batch,
+                  axes[0].positions, axes[1].positions, axes[2].positions};
+  for (const Product& product : lowering_.products) {
+    auto kind =
+        std::ranges::find_if(kinds_, [&](Kind k) { return k.phases == product.phases && k.taps == product.taps; });
+    if (kind == kinds_.end()) kind = kinds_.insert(kind, {0, product.phases, product.taps});
+    kind->count += 1 / real(std::ssize(lowering_.units));
+  }
+}
+
+TiledKernel::Column TiledKernel::column(int64_t index) const {
+  const Pieces& blocks = layout_.blocks;
+  const int64_t units = std::ssize(lowering_.units), group = index / units / blocks.count();
+  const int64_t block = index / units % blocks.count();
+  return {group, block, lowering_.units[index % units], group * blocks.total + block * blocks.size,
+          blocks.size_of(block)};
+}
+
+std::pair<int64_t, int64_t> TiledKernel::inputs_of(const Column& column) const {
+  return {column.group * problem_.in_channels, problem_.in_channels};
+}
+
+double TiledKernel::groups_in(const Index5& size) const {
+  return std::max(1.0, real(size[kColumns]) * real(layout_.groups) / real(grid_.extent[kColumns]));
+}
+
+double TiledKernel::stage_cycles(const Index5& size, bool channels_last, int64_t channels) const {
+  const HaloAxis& x = halo_.axis(2);
+  const double length = real(x.extent(size[kX])) / real(x.segment_count(size[kX]));
+  const Steps steps = row_steps(problem_.x, x.source_step(size[kX]));
+  return halo_.pixels(size) / length * move_cycles(isa_, steps, channels_last, length, real(channels));
+}
+
+double TiledKernel::store_cycles(const Index5& size, bool channels_last) const {
+  const double run = unit_phases_ == lowering_.axes[2].out_step ? real(size[kX]) : 1;
+  double pixels = run * real(unit_phases_), channels = real(layout_.blocks.size);
+  if (channels_last && problem_.y.channel_stride == 1 && problem_.y.stride[2] == layout_.blocks.size)
+    channels *= pixels, pixels = 1;
+  return real(positions_in(size)) / run * move_cycles(isa_, row_steps(problem_.y), channels_last, pixels, channels);
+}
+
+double TiledKernel::weight_bytes(const Index5& size) const {
+  return real(layout_.floats()) * sizeof(float) * real(size[kColumns]) / real(grid_.extent[kColumns]);
+}
+
+double TiledKernel::task_cycles(const Index5& size) const {
+  const Demand need = demand(size);
+  // Row tables and the like take at most as much again as the sums.
+  const double tile_bytes = need.tile_floats * sizeof(float), sum_bytes = need.sum_floats * sizeof(float);
+  if (tile_bytes + 3 * sum_bytes > kMaxScratchBytes - 2 * LineQueue::kCapacity * sizeof(char*)) return kDoesNotFit;
+  const double outputs = real(positions_in(size)) * real(size[kColumns] * unit_phases_) * real(layout_.blocks.size);
+  const double moved = (need.input_floats + outputs) * (problem_.x.dtype == DType::float32 ? 4 : 2);
+  const double weights = weight_bytes(size), footprint = problem_.least_bytes();
+  // The tile shares the cache with the sums, the rows of y and the next tile's input. What overflows is fetched again
+  // for each column, and weights that do not fit beside all this for each task.
+  const double held = tile_bytes + 2 * sum_bytes + std::min(need.input_floats, need.tile_floats) * sizeof(float);
+  const auto overflow = [](double bytes) { return std::clamp(bytes / cache_budget() - 1, 0.0, 1.0); };
+  const double spilled = overflow(held) * (tile_bytes + 2 * sum_bytes) * real(size[kColumns] + 1);
+  const double memory = fetch_cycles(moved + overflow(held + weights) * weights, footprint);
+  return kTaskCycles + overlapped(need.cycles, memory) + fetch_cycles(spilled, 0);
+}
+
+Grid TiledKernel::search(int workers) const {
+  return search_grid(grid_.extent, workers, [this](const Index5& size) { return task_cycles(size); });
+}
+
+void TiledKernel::settle(int workers) {
+  seconds_ = estimated_seconds(grid_.cycles, workers);
+  if (grid_.cycles < kWakeCycles) workers = 1;
+  if (workers != kRatedWorkers) grid_ = search(workers);
+  const Index5 size = grid_.largest();
+  streams_weights_ = weight_bytes(size) > cache_budget() / 2 || grid_.parts[kColumns] > workers;
+  halo_.settle(size);
+  ScratchLayout scratch;
+  lines_ = scratch.add<const char*>(LineQueue::kCapacity);
+  prepare(size, scratch);
+  schedule_ = Schedule(grid_.tasks(), workers, scratch.bytes());
+}
+
+Kernel::Needs TiledKernel::needs() const {
+  const Index5 size = grid_.largest();
+  return {.estimated_seconds = seconds_,
+          .workspace_bytes = schedule_.workspace_bytes(),
+          .packed_bytes = static_cast<size_t>(layout_.floats()) * sizeof(float),
+          .packed_format = layout_.format(lowering_),
+          .detail = cat(isa_.name, lowering_.form == PhaseForm::shifted ? ", shifted phases, " : ", ", grid_.tasks(),
+                        " tasks of ", size[kImages], "x", size[kZ], "x", size[kY], "x", size[kX], " positions by ",
+                        size[kColumns], " blocks of ", unit_phases_ * layout_.blocks.size, " columns")};
+}
+
+void TiledKernel::store_sums(const Work& work, const Column& column, const float* sums, int64_t pitch) const {
+  const int64_t line_pixels = work.box.size[kX] * column.unit.phases;
+  for_each_output(work.box, column, [&](const Row& row, int64_t line, int64_t pixel) {
+    work.io.store(row, sums + (line * line_pixels + pixel) * pitch, {pitch, 1});
+  });
+}
+
+void TiledKernel::run_task(const RunArgs& args, int64_t task, char* scratch) const {
+  Work work{args, {problem_, isa_, args}, scratch, LineQueue(lines_.in(scratch)), grid_.box(task)};
+  const int64_t end = work.box.first[kColumns] + work.box.size[kColumns];
+  for (int64_t index = work.box.first[kColumns]; index < end; ++index) {
+    const Column current = column(index);
+    int64_t terms = 0;
+    for (const Product& product : lowering_.products_of(current.unit))
+      terms += product.taps * problem_.in_channels * layout_.panels.padded(product.phases * current.channels);
+    work.queue.restart(terms);
+    if (layout_.panels.most_granules > 1) {
+      for_each_output(work.box, current, [&](const Row& row, auto...) { work.io.expect_store(row, work.queue); });
+      if (index == end - 1 && task + 1 < grid_.tasks()) {
+        const Box next = grid_.box(task + 1);
+        const auto [first, count] = inputs_of(column(next.first[kColumns]));
+        halo_.for_each_row(next, first, count, [&](const Row& row, int64_t) { work.io.expect_load(row, work.queue); });
+      }
+    }
+    compute(work, current);
+  }
+}
+
+void TiledKernel::run(const RunArgs& args) const {
+  schedule_.run(args, [&](int64_t task, char* scratch) { run_task(args, task, scratch); });
+}
+
+}  // namespace tilefold::cpu

@@ -1,0 +1,105 @@
+// Every algorithm on every instruction set, against the reference, over seeded random geometry.
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <utility>
+
+#include "cpu/harness.hpp"
+
+namespace tilefold::testing {
+namespace {
+
+// TILEFOLD_TEST_SEEDS=5000 makes a longer search.
+uint64_t seed_count(uint64_t usual) {
+  const char* asked = std::getenv("TILEFOLD_TEST_SEEDS");
+  return asked != nullptr ? std::strtoull(asked, nullptr, 10) : usual;
+}
+
+// Checks each subject that takes the case, and that another thread count gives the same bits. Counts them by name.
+void check_case(const Case& c, std::map<std::string, int>& runs) {
+  constexpr int64_t kSamples = 400;
+  static const std::vector<Subject> all = subjects();
+  const Trial trial(c);
+  const int threads = 1 + static_cast<int>(c.seed % 2), other_threads = 3 + static_cast<int>(c.seed % 13);
+  uint64_t turn = c.seed;
+  bool first = true;
+  for (const Subject& subject : all) {
+    const Candidate candidate = ask(subject.algorithm, request_for(c, threads));
+    if (!candidate.kernel) continue;
+    SCOPED_TRACE(cat(subject, ": ", candidate.info.detail, "; ", c));
+    ++runs[subject.algorithm.name];
+    ASSERT_TRUE(execute(*candidate.kernel, trial, threads));
+    ASSERT_TRUE(std::exchange(first, false) ? trial.verify() : trial.verify(kSamples));
+    const std::vector<double> values = trial.y().values();
+    ASSERT_TRUE(std::ranges::none_of(values, [](double v) { return v != v; })) << "left an output unwritten";
+    if (++turn % 3 != 0) continue;
+    const Candidate other = ask(subject.algorithm, request_for(c, other_threads));
+    ASSERT_TRUE(other.kernel) << other.info.declined;
+    ASSERT_EQ(other.info.packed_format, candidate.info.packed_format);
+    ASSERT_TRUE(execute(*other.kernel, trial, other_threads));
+    ASSERT_EQ(std::memcmp(values.data(), trial.y().values().data(), values.size() * sizeof(double)), 0)
+        << "differs on " << other_threads << " threads: " << other.info.detail;
+  }
+}
+
+// Every algorithm whose name starts with one of `wanted` must have met a fair share of the cases.
+void check_space(const CaseSpace& space, uint64_t seeds, std::initializer_list<const char*> wanted,
+                 void (*adjust)(Case&) = nullptr) {
+  std::map<std::string, int> runs;
+  for (uint64_t seed = 0; seed < seed_count(seeds) && !::testing::Test::HasFailure(); ++seed) {
+    Case c = random_case(seed, space);
+    if (adjust != nullptr) adjust(c);
+    check_case(c, runs);
+  }
+  for (const Algorithm& algorithm : cpu::algorithms_on(cpu::kPortable)) {
+    for (const char* prefix : wanted)
+      EXPECT_TRUE(!algorithm.name.starts_with(prefix) || runs[algorithm.name] >= 10) << algorithm.name;
+  }
+}
+
+TEST(CpuAlgorithms, AnyGeometry) {
+  check_space({.most_flops = 3e6}, 150, {"direct", "planar", "depthwise", "col2im", "im2col"});
+}
+
+TEST(CpuAlgorithms, SmallGroups) {
+  check_space({.groups = {2, 5, 16, 37, 70},
+               .in_channels = {1, 1, 1, 2, 3, 4, 8, 16},
+               .out_channels = {1, 1, 1, 2, 3, 4, 8, 15},
+               .kernels = {1, 2, 3, 3, 4, 5, 7, 12},
+               .most_flops = 2e6},
+              50, {"depthwise"});
+}
+
+TEST(CpuAlgorithms, LargeKernelsStridesAndDilations) {
+  check_space({.groups = {1, 1, 2},
+               .in_channels = {1, 2, 5, 17},
+               .out_channels = {1, 1, 3, 20, 70},
+               .kernels = {1, 2, 9, 16, 33, 200, 1100},
+               .strides = {1, 2, 5, 8, 17, 64, 600},
+               .dilations = {1, 1, 1, 4, 50},
+               .longest = {1500, 60, 14},
+               .most_flops = 3e6},
+              50, {"direct", "planar", "col2im", "im2col"});
+}
+
+TEST(CpuAlgorithms, ManyChannels) {
+  check_space({.groups = {1, 1, 2},
+               .in_channels = {130, 300, 1024, 1100},
+               .out_channels = {2, 24, 65, 130, 200},
+               .kernels = {1, 2, 3, 4},
+               .strides = {1, 2},
+               .longest = {30, 8, 4},
+               .most_flops = 8e6},
+              20, {"direct"});
+}
+
+TEST(CpuAlgorithms, Pointwise) {
+  check_space({.kernels = {1}, .strides = {1}, .most_flops = 2e6}, 30, {"pointwise"}, [](Case& c) {
+    c.options.padding = c.options.padding_end = c.options.output_padding = c.options.output_shape = {};
+    c.x[0] += 2;
+  });
+}
+
+}  // namespace
+}  // namespace tilefold::testing

@@ -1,0 +1,58 @@
+// Runs an algorithm of any instruction set that this processor has, not only of the one that the library picked.
+#pragma once
+
+#include <vector>
+
+#include "cpu/algorithms.hpp"
+#include "cpu/machine.hpp"
+#include "plan/choice.hpp"
+#include "support/trial.hpp"
+
+namespace tilefold::testing {
+
+struct Subject {
+  const cpu::Microkernels* isa;
+  Algorithm algorithm;
+};
+
+inline std::ostream& operator<<(std::ostream& out, const Subject& subject) {
+  return out << subject.algorithm.name << " on " << subject.isa->name;
+}
+
+/// Every algorithm on every instruction set.
+inline std::vector<Subject> subjects() {
+  std::vector<Subject> all;
+  for (const cpu::Microkernels* isa : cpu::supported_isas()) {
+    for (const Algorithm& algorithm : cpu::algorithms_on(*isa)) all.push_back({isa, algorithm});
+  }
+  return all;
+}
+
+inline Request request_for(const Case& c, int workers) {
+  return {make_problem(c.op, describe(c), c.options), {.workers = workers}};
+}
+
+/// Packs and runs in guarded buffers of just the sizes asked for, on `threads` pretended threads.
+inline ::testing::AssertionResult execute(const Kernel& kernel, const Trial& trial, int threads) {
+  const Kernel::Needs needs = kernel.needs();
+  const Edge edge = threads % 2 == 0 ? Edge::end : Edge::start;
+  const auto aligned = [](size_t bytes) {
+    return (bytes + kBufferAlignment - 1) / kBufferAlignment * kBufferAlignment;
+  };
+  const GuardedBytes packed(kCpu, aligned(needs.packed_bytes), edge);
+  const GuardedBytes workspace(kCpu, aligned(needs.workspace_bytes), edge);
+  PretendThreads executor(threads);
+  const ConvTensors& tensors = trial.tensors();
+  trial.reset();
+  kernel.pack({tensors.w.data, tensors.bias ? tensors.bias->data : nullptr, packed.host(), {&executor}});
+  kernel.run({tensors.x.data,
+              packed.host(),
+              tensors.residual ? tensors.residual->data : nullptr,
+              tensors.y.data,
+              workspace.host(),
+              {&executor}});
+  if (packed.download() && workspace.download()) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure() << "wrote outside its buffers";
+}
+
+}  // namespace tilefold::testing
