@@ -16,6 +16,9 @@ file(GLOB sources CONFIGURE_DEPENDS support/*.cpp core/*.cpp plan/*.cpp referenc
 add_executable(tilefold_tests ${sources})
 target_include_directories(tilefold_tests PRIVATE .)
 target_compile_definitions(tilefold_tests PRIVATE TILEFOLD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+if(CMAKE_CROSSCOMPILING_EMULATOR)
+  target_compile_definitions(tilefold_tests PRIVATE TILEFOLD_EMULATED)  # property tests may then try fewer seeds
+endif()
 target_compile_options(tilefold_tests PRIVATE -O1)
 target_link_libraries(tilefold_tests PRIVATE tilefold_internal GTest::gtest_main)
 
