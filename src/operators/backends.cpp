@@ -13,7 +13,7 @@ AlgorithmList algorithms_for(DeviceKind kind) {
 
 std::string device_name(Device device) {
   if (device.kind == DeviceKind::cuda) return cuda::device_info(device.index).name;
-  static const std::string& name = *new std::string(processor_name());
+  static const std::string& name = *new std::string(cat(processor_name(), " (", cpu::isa_name(), ")"));
   return name;
 }
 

@@ -7,7 +7,7 @@ namespace tilefold {
 
 AlgorithmList algorithms_for(DeviceKind kind);
 
-/// The model of the CPU or the GPU.
+/// The model of the GPU, or that of the CPU with the instruction set in use.
 std::string device_name(Device device);
 
 /// Validates the call, and finds out what its device is like.

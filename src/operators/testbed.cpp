@@ -106,7 +106,7 @@ std::vector<Plan> usable_plans(const Workload& workload, const Context& context)
   const Request request = make_request(workload.op, workload.tensors, options, context);
   std::vector<Plan> plans;
   for (const Algorithm& algorithm : algorithms_for(request.problem.device.kind)) {
-    if ((algorithm.last_resort && !plans.empty()) || !ask(algorithm, request).kernel) continue;
+    if ((algorithm.name == reference::kName && !plans.empty()) || !ask(algorithm, request).kernel) continue;
     options.algorithm = algorithm.name;
     plans.emplace_back(workload.op, workload.tensors, options, context);
   }

@@ -19,7 +19,7 @@ struct Workload {
   ConvOptions options{};
 };
 
-/// A plan for each algorithm that can run the workload. The last resort is among them only if it is the only one.
+/// A plan for each algorithm that can run the workload. The reference is among them only if it is the only one.
 std::vector<Plan> usable_plans(const Workload& workload, const Context& context = {});
 
 /// Compiles the plans on all of the host's cores. A plan that fails here fails again, and is reported, when it is used.

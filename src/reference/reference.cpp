@@ -154,7 +154,7 @@ Algorithm algorithm() {
   const auto plan = [](const Problem& problem, const Target& target) -> Offer {
     return std::make_unique<const ReferenceKernel>(problem, target);
   };
-  return {.name = "reference", .plan = plan, .last_resort = true};
+  return {.name = kName, .plan = plan, .last_resort = true};
 }
 
 }  // namespace tilefold::reference

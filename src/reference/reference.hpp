@@ -21,6 +21,7 @@ double activate(const Activation& activation, double value);
 /// One element of y, before rounding. `channel` counts over all groups.
 double output_at(const Problem& problem, const Inputs& inputs, int64_t n, int64_t channel, const Index3& at);
 
+constexpr const char* kName = "reference";
 Algorithm algorithm();
 
 }  // namespace tilefold::reference

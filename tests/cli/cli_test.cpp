@@ -44,9 +44,9 @@ class Command : public ::testing::Test {
 };
 
 TEST_F(Command, BenchChecksAndTimesEachLayer) {
-  json found = layers("bench suite.jsonl --threads 1" + kQuickly);
+  json found = layers("bench suite.jsonl --threads 3" + kQuickly);
   EXPECT_EQ(err_, "");
-  EXPECT_EQ(json::parse(out_)["threads"], 1);
+  EXPECT_EQ(json::parse(out_)["threads"], 3);
   ASSERT_EQ(found.size(), 2U);
   EXPECT_EQ(found[0]["y"], json({1, 4, 12, 12}));
   EXPECT_EQ(found[0]["flops"], 2 * 25 * 8 * 4 * 16);

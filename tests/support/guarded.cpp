@@ -39,7 +39,10 @@ GuardedBytes::GuardedBytes(Device device, size_t bytes, Edge edge) : device_(dev
   inner_bytes_ = round_up(static_cast<int64_t>(bytes), static_cast<int64_t>(kPage)) + 2 * band;
   mapping_ = static_cast<char*>(mmap(nullptr, inner_bytes_ + 2 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   inner_ = mapping_ + kPage;
-  if (mapping_ == MAP_FAILED || mprotect(inner_, inner_bytes_, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
+  // qemu-user refuses to protect 0 bytes.
+  if (mapping_ == MAP_FAILED || (inner_bytes_ > 0 && mprotect(inner_, inner_bytes_, PROT_READ | PROT_WRITE) != 0)) {
+    throw std::bad_alloc();
+  }
   std::memset(inner_, kPoison, inner_bytes_);
   data_ = host_ = inner_ + (edge == Edge::start ? band : inner_bytes_ - band - bytes);
   if (!remote) return;
