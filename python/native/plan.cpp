@@ -120,10 +120,12 @@ void bind_plan(nb::module_& module) {
              const auto bias_view = optional_view(bias, "bias");
              check_layer(self.op, view_of(w, "w"), bias_view ? &*bias_view : nullptr, self.options);
            })
-      .def("output", [](const Options& self, const Layout& x, const Layout& w, bool channels_last) {
+      .def("output", [](const Options& self, const Layout& x, const Layout& w, std::optional<bool> channels_last) {
         const TensorView x_view = view_of(x, "x");
         TensorDesc y = output_desc(self.op, x_view, view_of(w, "w"), self.options);
-        if (channels_last) y = {y.dtype, y.shape, MemoryFormat::channels_last, y.device};
+        if (channels_last) {
+          y = {y.dtype, y.shape, *channels_last ? MemoryFormat::channels_last : MemoryFormat::channels_first, y.device};
+        }
         return nb::make_tuple(tuple_of(y.shape), tuple_of(y.strides));
       });
 

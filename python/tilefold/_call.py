@@ -33,7 +33,7 @@ def plan_for(
     bias: Layout | None,
     residual: Layout | None,
     out: Layout | None,
-    channels_last: bool,
+    channels_last: bool | None,
 ) -> Plan:
     """The plan for these layouts. `threads` is 0 on CUDA, and `channels_last` overrules a new output's format."""
     if x[3] != CPU:
@@ -110,13 +110,15 @@ class Weights:
         return packed
 
 
-def prepare(options: _core.Options, weights: Weights, x: Tensor, out: Tensor = None) -> Plan:
+def prepare(
+    options: _core.Options, weights: Weights, x: Tensor, out: Tensor = None, channels_last: bool | None = None
+) -> Plan:
     """The plan that `call` follows for x, with no residual."""
     framework = framework_of(x, "x")
     layout = framework.view(x, "x")[1]
     threads = framework.threads() if layout[3] == CPU else 0
     output = view_beside(framework, out, "out")[1]
-    return plan_for(framework, threads, options, layout, weights.w[1], weights.bias[1], None, output, False)
+    return plan_for(framework, threads, options, layout, weights.w[1], weights.bias[1], None, output, channels_last)
 
 
 def call(
@@ -125,7 +127,7 @@ def call(
     x: Tensor,
     residual: Tensor = None,
     out: Tensor = None,
-    channels_last: bool = False,
+    channels_last: bool | None = None,
 ) -> Tensor:
     framework = framework_of(x, "x")
     x_view = framework.view(x, "x")

@@ -85,8 +85,8 @@ def _number(value: Any, name: str, whole: Any, rule: str) -> float:
         raise ValueError(f"{name} is {whole!r}, but must fit in a float") from None
 
 
-def parse_activation(value: Any, name: str) -> tuple[str, float, float] | None:
-    """The activation's name and its two parameters."""
+def parse_activation(value: Any, name: str) -> tuple[Any, ...] | None:
+    """The activation's name, and then its parameters."""
     if value is None:
         return None
     parts = (value,) if isinstance(value, str) else value
@@ -99,8 +99,12 @@ def parse_activation(value: Any, name: str) -> tuple[str, float, float] | None:
     if len(given) != len(wanted):
         rule = f"must be ({kind!r}, {', '.join(wanted)})" if wanted else "only leaky_relu and clamp take parameters"
         raise ValueError(f"{name} is {value!r}, but {rule}")
-    values = [_number(each, name, value, "its parameters must be numbers") for each in given] + [0.0, 0.0]
-    return kind, values[0], values[1]
+    return kind, *[_number(each, name, value, "its parameters must be numbers") for each in given]
+
+
+def _activation(value: Any, name: str) -> tuple[Any, ...] | None:
+    parsed = parse_activation(value, name)
+    return parsed and (*parsed, 0.0, 0.0)[:3]
 
 
 def _name(value: Any, name: str) -> str | None:
@@ -136,9 +140,9 @@ def make_options(
         integer(groups, "groups"),
         per_axis(output_padding, "output_padding"),
         () if output_shape is None else per_axis(output_shape, "output_shape"),
-        parse_activation(input_activation, "input_activation"),
+        _activation(input_activation, "input_activation"),
         _number(output_scale, "output_scale", output_scale, "must be a number"),
-        parse_activation(activation, "activation"),
+        _activation(activation, "activation"),
         _name(precision, "precision"),
         _name(algorithm, "algorithm"),
         workspace_limit,

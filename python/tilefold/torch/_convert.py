@@ -1,0 +1,109 @@
+"""`convert` and `revert`."""
+
+import inspect
+import warnings
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from . import _classes, _layers, _sequential
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_BASES = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_CHANNELS_LAST = {
+    None: None,
+    torch.preserve_format: None,
+    torch.contiguous_format: False,
+    torch.channels_last: True,
+    torch.channels_last_3d: True,
+}
+
+
+def _passes_on(kind: type, base: type) -> bool:
+    """Whether each method that a subclass overrides names one of PyTorch's, which are what conversion replaces."""
+    for ancestor in kind.__mro__[: kind.__mro__.index(base)]:
+        for name, onward in (("forward", {"forward", "_conv_forward"}), ("_conv_forward", {"_conv_forward"})):
+            code = getattr(inspect.unwrap(vars(ancestor).get(name, object)), "__code__", None)
+            if code is not None and not (onward & set(code.co_names) and base.__name__ not in code.co_names):
+                return False
+    return True
+
+
+def _reason_to_leave(module: nn.Module, base: type) -> str | None:
+    kind = _classes.original_class(module)
+    parameters = list(module.parameters())
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        return "it is a lazy layer that has not run yet"
+    if "forward" in vars(module):
+        return "its forward has been replaced"
+    if not _passes_on(kind, base):
+        return f"{kind.__name__} does the convolution in its own code"
+    for parameter in parameters:
+        if parameter.dtype not in _DTYPES:
+            return f"its parameters are {parameter.dtype}"
+        if parameter.device.type not in ("cpu", "cuda", "meta"):
+            return f"it is on {parameter.device}"
+    if min(module.in_channels, module.out_channels, *module.kernel_size) == 0:
+        return "its weights are empty"
+    return None
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is of type {type(model).__name__}, but must be a torch.nn.Module")
+
+
+def convert(model: Model, *, frozen: bool = False, memory_format: torch.memory_format | None = None) -> Model:
+    """Makes the model's convolution layers run tilefold's kernels, in place, and returns the model.
+
+    It keeps its parameters, hooks and `state_dict` keys. A warning lists the layers left to PyTorch, with the reasons.
+
+    Args:
+        frozen: your promise that the weights will not change. They are then packed once, and in an `nn.Sequential`
+            the batch norm and the activation that follow a layer are folded into it.
+        memory_format: `torch.channels_last` makes every converted layer give channels-last, in any rank, and
+            `torch.contiguous_format` channels-first. By default a layer's output follows its input.
+    """
+    _check_model(model)
+    if not isinstance(frozen, bool):
+        raise TypeError(f"frozen is {frozen!r}, but must be True or False")
+    if memory_format is not None and not isinstance(memory_format, torch.memory_format):
+        raise TypeError(f"memory_format is {memory_format!r}, but must be a torch.memory_format or None")
+    chosen, left = [], []
+    for name, module in model.named_modules():
+        base = next((base for base in _BASES if isinstance(module, base)), None)
+        if base is not None:
+            reason = _reason_to_leave(module, base)
+        else:
+            scripted = isinstance(module, torch.jit.ScriptModule) and module.original_name in {
+                b.__name__ for b in _BASES
+            }
+            reason = "it is compiled to TorchScript" if scripted else None
+        if reason:
+            left.append(f"\n  {name or 'the model'}: {reason}")
+        elif base is not None:
+            chosen.append((module, base))
+    if left:  # before any change, since a warning can be made an error
+        warnings.warn("tilefold leaves these layers to PyTorch:" + "".join(left), stacklevel=2)
+
+    revert(model)
+    for module, base in chosen:
+        _classes.mix_in(module, _layers.ConvTranspose if module.transposed else _layers.Conv, base)
+        module._tilefold = _layers.Settings(frozen, _CHANNELS_LAST[memory_format])
+    for module in model.modules() if frozen else ():
+        if isinstance(module, nn.Sequential) and any(isinstance(child, _layers.Layer) for child in module.children()):
+            _classes.mix_in(module, _sequential.Sequential, nn.Sequential)
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Undoes `convert`, in place, and returns the model."""
+    _check_model(model)
+    for module in model.modules():
+        if isinstance(module, _classes.Converted):
+            _classes.restore(module)
+            vars(module).pop("_tilefold", None)
+    return model

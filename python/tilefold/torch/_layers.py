@@ -1,0 +1,137 @@
+"""What a converted convolution layer does when it is called."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._call import Weights
+from ._classes import Converted
+from ._eager import autocast, autocast_bias, autocast_dtype, convolve, is_plain, run
+from ._geometry import Geometry
+from ._operator import precision_for
+
+
+@dataclass
+class Settings:
+    frozen: bool
+    channels_last: bool | None
+    first: bool = True  # it has not yet run on CUDA
+    kept: dict[Any, Weights] = field(default_factory=dict)  # when frozen: by all that the packed bytes depend on
+
+    def __reduce__(self) -> Any:
+        return Settings, (self.frozen, self.channels_last)  # a copy packs its own weights
+
+
+def _fold(layer: Any, w: Tensor, bias: Tensor | None, norm: Any) -> tuple[Tensor, Tensor]:
+    """The weights and the bias of the layer and the batch norm after it, as one layer, in float32 at least."""
+    wide = torch.promote_types(w.dtype, torch.float32)
+    scale = (norm.running_var.to(wide) + norm.eps).rsqrt()
+    if norm.weight is not None:
+        scale = scale * norm.weight
+    shift = ((0 if bias is None else bias) - norm.running_mean.to(wide)) * scale
+    if norm.bias is not None:
+        shift = shift + norm.bias
+    if layer.transposed:  # w is [group * input][output]
+        scale = scale.view(layer.groups, 1, -1).expand(-1, len(w) // layer.groups, -1).reshape(len(w), -1)
+    scale = scale.view(*scale.shape, *[1] * (w.dim() - scale.dim()))
+    return torch.empty_like(w, dtype=wide).copy_(w).mul_(scale), shift.to(wide)
+
+
+class Layer(Converted):
+    """`self` is also one of PyTorch's convolution modules. Its attributes are read on each call, as PyTorch does."""
+
+    def _tilefold_prepare(self: Any, x: Tensor, output_size: Any = None) -> tuple[Tensor, Geometry]:
+        padding, extra = self.padding, self.output_padding
+        if self.padding_mode != "zeros":
+            if self.transposed:
+                raise ValueError(f"padding_mode is {self.padding_mode!r}, but a transposed layer takes only 'zeros'")
+            x, padding = nn.functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode), 0
+        if output_size is not None:
+            kernel = self.kernel_size
+            extra = tuple(
+                self._output_padding(x, output_size, self.stride, padding, kernel, len(kernel), self.dilation)
+            )
+        return x, Geometry(self.transposed, self.stride, padding, extra, self.dilation, self.groups)
+
+    def _tilefold_first(self: Any, x: Tensor) -> bool:
+        settings = self._tilefold
+        if torch.compiler.is_compiling() or not (settings.first and x.is_cuda):
+            return False
+        settings.first = False
+        return True
+
+    def _tilefold_live(self: Any, x: Tensor, w: Tensor, bias: Tensor | None, output_size: Any = None) -> Tensor:
+        x, geometry = self._tilefold_prepare(x, output_size)
+        return convolve(x, w, bias, geometry, None, self._tilefold.channels_last, self._tilefold_first(x))
+
+    def _tilefold_weights(self: Any, norm: Any, cast: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
+        w, bias = self.weight, self.bias
+        if norm is None:
+            return autocast(w, cast), autocast_bias(bias, cast)
+        folded, bias = _fold(self, w, bias, norm)
+        return folded.to(w.dtype if cast is None or w.dtype == torch.float64 else cast), bias
+
+    def _tilefold_frozen(
+        self: Any, x: Tensor, output_size: Any = None, norm: Any = None, activation: Any = None
+    ) -> Tensor:
+        if x.dim() == len(self.kernel_size) + 1:
+            return self._tilefold_frozen(x.unsqueeze(0), output_size, norm, activation).squeeze(0)
+        settings = self._tilefold
+        x, geometry = self._tilefold_prepare(x, output_size)
+        cast = autocast_dtype(x)
+        if not is_plain(x):
+            return convolve(x, *self._tilefold_weights(norm, cast), geometry, activation, settings.channels_last)
+        # Packed formats tell plans apart only within one set of options.
+        key = (norm, x.get_device(), cast, activation, geometry, x.is_cuda and precision_for(x.dtype, True))
+        try:
+            weights = settings.kept.get(key)
+        except TypeError:  # someone has set an attribute to a list
+            key = (*key[:4], repr(geometry), key[5])
+            weights = settings.kept.get(key)
+        x = autocast(x, cast)
+        if weights is not None:
+            return run(x, weights, geometry, activation, settings.channels_last, False)
+
+        with torch.no_grad():
+            w, bias = self._tilefold_weights(norm, cast)
+        weights = Weights(w.detach(), bias if bias is None else bias.detach(), lasting=True)
+        weights.tensors = (*self.parameters(), *(() if norm is None else norm.parameters()))
+        y = run(x, weights, geometry, activation, settings.channels_last, self._tilefold_first(x))
+        if weights.packed:  # not so in a graph's capture, where the folding has only been recorded
+            settings.kept[key] = weights
+        return y
+
+    def _apply(self: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`to`, `half` and the like. One that changes nothing keeps the packed weights, which a graph may be using."""
+        before = [parameter.detach() for parameter in self.parameters()] if self._tilefold.kept else []
+        result = super()._apply(fn, recurse)  # type: ignore[misc]
+        if any(old.data_ptr() != new.data_ptr() for old, new in zip(before, self.parameters(), strict=False)):
+            self._tilefold.kept.clear()
+        return result
+
+    def _load_from_state_dict(self: Any, *args: Any, **kwargs: Any) -> None:
+        self._tilefold.kept.clear()
+        super()._load_from_state_dict(*args, **kwargs)  # type: ignore[misc]
+
+
+class Conv(Layer):
+    def forward(self: Any, input: Tensor) -> Tensor:
+        if self._tilefold.frozen and type(self)._conv_forward is Conv._conv_forward:
+            return self._tilefold_frozen(input)
+        return self._conv_forward(input, self.weight, self.bias)
+
+    def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        own = self._parameters
+        if self._tilefold.frozen and weight is own.get("weight") and bias is own.get("bias", False):
+            return self._tilefold_frozen(input)
+        return self._tilefold_live(input, weight, bias)  # a subclass may pass weights that depend on the input
+
+
+class ConvTranspose(Layer):
+    def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if self._tilefold.frozen:
+            return self._tilefold_frozen(input, output_size)
+        return self._tilefold_live(input, self.weight, self.bias, output_size)

@@ -1,0 +1,77 @@
+"""Folds the batch norm and the activation that follow a frozen layer into it.
+
+The container decides on each call, and the modules themselves stay as they are. So a shared activation, a slice of the
+container, a hook added later and a batch norm put back into training all do what they did before.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._classes import Converted
+from ._layers import Conv, ConvTranspose, Layer
+from ._rehearsal import has_global_hooks
+
+_NORMS = {nn.BatchNorm1d: 1, nn.BatchNorm2d: 2, nn.BatchNorm3d: 3}
+_ACTIVATIONS: dict[type, Callable[[Any], Any]] = {
+    nn.ReLU: lambda _: "relu",
+    nn.ReLU6: lambda _: "relu6",
+    nn.Hardtanh: lambda module: ("clamp", module.min_val, module.max_val),
+    nn.LeakyReLU: lambda module: ("leaky_relu", module.negative_slope),
+    nn.Sigmoid: lambda _: "sigmoid",
+    nn.Tanh: lambda _: "tanh",
+    nn.SiLU: lambda _: "silu",
+    nn.GELU: lambda module: "gelu" if module.approximate == "none" else None,
+    nn.Hardswish: lambda _: "hardswish",
+}
+
+
+def _unobserved(module: nn.Module) -> bool:
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def _takes_followers(module: Any, x: Any) -> bool:
+    if not (isinstance(module, Layer) and isinstance(x, Tensor)):
+        return False
+    layer: Any = module
+    kind = type(layer)
+    usual = kind.forward is ConvTranspose.forward or (
+        kind.forward is Conv.forward and kind._conv_forward is Conv._conv_forward
+    )
+    return usual and layer._tilefold.frozen and _unobserved(layer) and x.dim() == len(layer.kernel_size) + 2
+
+
+def _folds_into(layer: Any, norm: Any) -> bool:
+    if _NORMS.get(type(norm)) != len(layer.kernel_size) or norm.num_features != layer.out_channels:
+        return False
+    if norm.training:  # its statistics are about to change
+        for key in [key for key in layer._tilefold.kept if key[0] is norm]:
+            layer._tilefold.kept.pop(key, None)
+        return False
+    return norm._buffers["running_var"] is not None and _unobserved(norm)
+
+
+def _as_activation(module: Any) -> Any:
+    describe = _ACTIVATIONS.get(type(module))
+    return describe(module) if describe and _unobserved(module) else None
+
+
+class Sequential(Converted):
+    def forward(self: Any, input: Any) -> Any:
+        modules = list(self)
+        fusing = not torch.compiler.is_compiling() and not has_global_hooks()
+        while modules:
+            module = modules.pop(0)
+            norm = activation = None
+            if fusing and modules and _takes_followers(module, input):
+                if _folds_into(module, modules[0]):
+                    norm = modules.pop(0)
+                if modules and (activation := _as_activation(modules[0])):
+                    modules.pop(0)
+            if norm is None and activation is None:
+                input = module(input)
+            else:
+                input = module._tilefold_frozen(input, None, norm, activation)
+        return input

@@ -1,0 +1,91 @@
+"""tilefold.torch.functional does what torch.nn.functional does."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_close, channels_last, is_channels_last
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import tilefold
+from tilefold.torch import functional
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: x[0], lambda x: x.as_subclass(Tagged)])
+def test_positional_arguments_are_in_pytorchs_order(rank, wrap):
+    x, w, bias = wrap(torch.randn(2, 6, *[7] * rank)), torch.randn(6, 3, *[2] * rank), torch.randn(6)
+    for name, arguments in [
+        (f"conv{rank}d", (2, [1] * rank, 3, 2)),
+        (f"conv{rank}d", (1, "same", 3, 2)),
+        (f"conv{rank}d", (2, "valid", 1, 2)),
+        (f"conv_transpose{rank}d", (4, (0,) * rank, 1, 2, 3)),
+    ]:
+        y = getattr(functional, name)(x, w, bias, *arguments, activation=("leaky_relu", 0.2))
+        assert type(y) is type(x)
+        assert_close(y, F.leaky_relu(getattr(F, name)(x, w, bias, *arguments), 0.2))
+
+
+@pytest.mark.parametrize("function", [functional.conv2d, tilefold.conv])
+@pytest.mark.parametrize("wanted", range(3))
+def test_forward_works_and_backward_is_an_error(function, wanted):
+    tensors = [torch.randn(1, 2, 4, 4), torch.randn(3, 2, 3, 3), torch.randn(3)]
+    tensors[wanted].requires_grad_()
+    y = function(*tensors).relu_()
+    assert_close(y, F.conv2d(*tensors).relu())
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        y.sum().backward()
+    with torch.no_grad():
+        assert not function(*tensors).requires_grad
+
+
+def test_other_ways_to_ask_for_a_gradient_are_errors():
+    x, w = torch.randn(1, 2, 4), torch.randn(3, 2, 3)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no gradients"):
+        functional.conv1d(forward_ad.make_dual(x, x), w)
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        functional.conv1d(x.as_subclass(Tagged), w.requires_grad_()).sum().backward()
+
+
+def test_autocast():
+    x, w, bias = torch.randn(1, 8, 9), torch.randn(8, 4, 3), torch.randn(4)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = functional.conv_transpose1d(x, w, bias)
+        assert functional.conv_transpose1d(x.double(), w.double()).dtype == torch.float64
+    assert y.dtype == torch.bfloat16
+    assert_close(y, F.conv_transpose1d(x.bfloat16().double(), w.bfloat16().double(), bias.double()), 5e-3)
+
+
+def test_meta_tensors_give_shape_and_layout():
+    x, w = channels_last(torch.empty(2, 4, 5, 6, device="meta")), torch.empty(4, 3, 4, 4, device="meta")
+    y = functional.conv_transpose2d(x, w, stride=2, padding=1)
+    assert y.is_meta
+    assert y.shape == (2, 3, 10, 12)
+    assert is_channels_last(y)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)])
+def test_a_trace_computes_on_new_input(trace):
+    w = torch.randn(3, 2, 3)
+    traced = trace(lambda x: functional.conv1d(x, w, activation="relu"), torch.randn(1, 2, 8))
+    x = torch.randn(1, 2, 8)
+    assert_close(traced(x), F.conv1d(x, w).relu())
+
+
+def test_bad_arguments():
+    x, w = torch.ones(1, 2, 5), torch.ones(2, 2, 3)
+    with pytest.raises(ValueError, match="weight has shape"):
+        functional.conv2d(x, w)
+    with pytest.raises(TypeError, match="input is of type ndarray"):
+        functional.conv1d(x.numpy(), w)
+    with pytest.raises(ValueError, match="stride is 2"):
+        functional.conv1d(x, w, stride=2, padding="same")
+    with pytest.raises(ValueError, match="padding is 'same'"):
+        functional.conv_transpose1d(x, w, padding="same")
+    with pytest.raises(TypeError, match=r"stride is 1\.5"):
+        functional.conv1d(x, w, stride=1.5)
