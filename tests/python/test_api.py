@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, channels_last, is_channels_last
 
 import tilefold
+from helpers import assert_close, channels_last, is_channels_last
 
 
 class Foreign:

@@ -6,11 +6,11 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import BOUNDS, assert_close, cases
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilefold
+from helpers import BOUNDS, assert_close, cases
 
 
 @settings(max_examples=300)

@@ -6,9 +6,9 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, is_channels_last
 from torch import nn
 
+from helpers import assert_close, is_channels_last
 from tilefold.torch import convert, revert
 
 both_ways = pytest.mark.parametrize("frozen", [False, True])

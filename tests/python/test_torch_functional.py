@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, channels_last, is_channels_last
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilefold
+from helpers import assert_close, channels_last, is_channels_last
 from tilefold.torch import functional
 
 

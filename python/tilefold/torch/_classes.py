@@ -1,7 +1,7 @@
 """Converting a module changes its class and nothing else, so that its parameters, hooks and keys stay as they are.
 
-The new class has tilefold's methods just before PyTorch's in its resolution order. A user's subclass therefore keeps its
-own `forward`, and reaches tilefold through `super().forward` or `_conv_forward`.
+The new class has tilefold's methods just before PyTorch's in its resolution order. A user's subclass therefore keeps
+its own `forward`, and reaches tilefold through `super().forward` or `_conv_forward`.
 """
 
 import functools

@@ -26,18 +26,17 @@ class Settings:
 
 
 def _fold(layer: Any, w: Tensor, bias: Tensor | None, norm: Any) -> tuple[Tensor, Tensor]:
-    """The weights and the bias of the layer and the batch norm after it, as one layer, in float32 at least."""
-    wide = torch.promote_types(w.dtype, torch.float32)
-    scale = (norm.running_var.to(wide) + norm.eps).rsqrt()
+    """The weights and the bias of the layer and the batch norm after it, as one layer in float32."""
+    scale = (norm.running_var.float() + norm.eps).rsqrt()
     if norm.weight is not None:
         scale = scale * norm.weight
-    shift = ((0 if bias is None else bias) - norm.running_mean.to(wide)) * scale
+    shift = ((0 if bias is None else bias) - norm.running_mean.float()) * scale
     if norm.bias is not None:
         shift = shift + norm.bias
     if layer.transposed:  # w is [group * input][output]
         scale = scale.view(layer.groups, 1, -1).expand(-1, len(w) // layer.groups, -1).reshape(len(w), -1)
     scale = scale.view(*scale.shape, *[1] * (w.dim() - scale.dim()))
-    return torch.empty_like(w, dtype=wide).copy_(w).mul_(scale), shift.to(wide)
+    return torch.empty_like(w, dtype=torch.float32).copy_(w).mul_(scale), shift.float()
 
 
 class Layer(Converted):
@@ -72,7 +71,7 @@ class Layer(Converted):
         if norm is None:
             return autocast(w, cast), autocast_bias(bias, cast)
         folded, bias = _fold(self, w, bias, norm)
-        return folded.to(w.dtype if cast is None or w.dtype == torch.float64 else cast), bias
+        return folded.to(cast or w.dtype), bias
 
     def _tilefold_frozen(
         self: Any, x: Tensor, output_size: Any = None, norm: Any = None, activation: Any = None

@@ -33,7 +33,7 @@ def _unobserved(module: nn.Module) -> bool:
 
 
 def _takes_followers(module: Any, x: Any) -> bool:
-    if not (isinstance(module, Layer) and isinstance(x, Tensor)):
+    if not (isinstance(module, Layer) and isinstance(x, Tensor)) or x.dtype is torch.float64:  # slopes are float32
         return False
     layer: Any = module
     kind = type(layer)

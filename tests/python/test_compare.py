@@ -1,0 +1,109 @@
+"""bench/compare.py: its suites, its checks and its reports."""
+
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+import compare
+from harness import cpu, operands
+from harness.report import markdown
+from harness.results import Results, Row
+from harness.suite import read_suite
+
+WORKLOADS = Path(compare.__file__).with_name("workloads")
+LINES = [
+    {"name": "up", "op": "conv_transpose", "x": [1, 4, 9], "w": [4, 2, 4], "stride": 2, "output_padding": [1]},
+    {"name": "down", "op": "conv", "x": [1, 4, 6, 7], "w": [8, 2, 3, 2], "padding": [1, 0], "groups": 2},
+    {"name": "neck", "op": "carafe"},
+]
+
+
+@pytest.fixture
+def suite(tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "TURN_SECONDS", 1e-4)
+    monkeypatch.setattr(cpu, "ROUNDS", 1)
+    monkeypatch.setattr(cpu, "keep_freed_memory", lambda: None)
+    path = tmp_path / "suite.jsonl"
+    path.write_text("\r\n\r\n".join(map(json.dumps, LINES)), encoding="utf-8-sig")
+    return path
+
+
+def run(suite, *options):
+    status = compare.main([str(suite), "--device", "cpu", "--json", str(suite.with_name("new.json")), *options])
+    return status, Results.load(suite.with_name("new.json"))
+
+
+def test_run_reuse_and_redraw(suite, capsys):
+    pytest.importorskip("onnxruntime"), pytest.importorskip("matplotlib")
+    status, results = run(suite, "--peers", "pytorch", "onnxruntime", "--packing", "--dtype", "fp32/channels-first")
+    assert (status, results.skipped) == (0, ["neck"])
+    assert [row.flops for row in results.rows] == [2 * 9 * 32, 2 * 36 * 96]
+    for row in results.rows:
+        assert set(row.peers) == {"PyTorch channels-first", "ONNX Runtime"}
+        assert min(row.seconds, row.packing_seconds) > 0
+    tables, saved, chart = capsys.readouterr().out, suite.with_name("old.json"), suite.with_name("chart.svg")
+    results.save(saved)
+    assert compare.main(["--redraw", str(saved), "--chart", str(chart)]) == 0
+    assert capsys.readouterr().out == tables
+    assert "down" in ElementTree.parse(chart).getroot().itertext()
+
+    _, again = run(suite, "--peers", "--layout", "channels-first", "--reuse-peers", str(saved), "--reuse-for", "up")
+    assert [row.peers for row in again.rows] == [results.rows[0].peers, {}]
+    assert "from an earlier run: up." in capsys.readouterr().out
+
+
+def test_a_wrong_output_is_not_timed_and_the_run_goes_on(suite, monkeypatch):
+    right = operands.Ours.prepared
+    monkeypatch.setattr(operands.Ours, "prepared", lambda self, x, y: right(self, x, y) + (x.dim() == 3))
+    status, results = run(suite, "--peers", "pytorch")
+    wrong, good = results.rows
+    assert (status, wrong.seconds, good.failure) == (1, None, "")
+    assert "wrong output" in wrong.failure
+
+
+@pytest.mark.parametrize("value", [1.005, float("nan")])
+def test_one_wrong_element_fails_the_check(value):
+    y = torch.ones(10**6)
+    y[-1] = value
+    with pytest.raises(ArithmeticError, match="wrong output"):
+        operands.check(y, torch.ones(10**6), 1e-5)
+
+
+def test_means_are_against_each_set_of_peers():
+    peers = [{"PyTorch channels-last": 2, "PyTorch channels-first": 5, "ncnn": 0.5}, {"ONNX Runtime": 8, "ncnn": 18}]
+    names = ["a|<b>", "c"]
+    rows = [Row(names[i], "conv", "fp32/channels-last", "", 1, 1, 0.5, 1, peers=peers[i]) for i in range(2)]
+    text = " ".join(markdown(Results("", "", {}, {"fp32": 1}, 1, [], rows)).split())
+    assert r"| PyTorch, ONNX Runtime | 2 of 2 | 4.00x | 2.00x a\|\<b> | 2.00x |" in text
+    assert "| PyTorch, ncnn, ONNX Runtime | 2 of 2 | 2.00x | 0.50x" in text
+
+
+def test_layer_filter():
+    layers, skipped = read_suite(WORKLOADS / "gpu.jsonl", ["conv"])
+    assert ({layer.op for layer in layers}, skipped) == ({"conv"}, [])
+    layers, skipped = read_suite(WORKLOADS / "cpu.jsonl", ["UNET.up?", "fpn.p3"])
+    assert ([layer.name for layer in layers], skipped) == (["unet.up1", "unet.up4"], ["fpn.p3"])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("[1]", "a line must be a JSON object"),
+        ('{"name": "a", "op": "conv"}', "'x' is missing"),
+        (json.dumps(LINES[1] | {"stride": [1, 0]}), "stride is"),
+        (json.dumps(LINES[0]), "name is 'up'"),
+    ],
+)
+def test_bad_suite(tmp_path, line, message):
+    (tmp_path / "bad.jsonl").write_text(json.dumps(LINES[0]) + "\n" + line)
+    with pytest.raises(ValueError, match=f"bad.jsonl:2: {message}"):
+        read_suite(tmp_path / "bad.jsonl")
+
+
+def test_results_of_another_version_are_refused(tmp_path):
+    (tmp_path / "a.json").write_text('{"version": 99}')
+    with pytest.raises(ValueError, match="version is 99"):
+        Results.load(tmp_path / "a.json")

@@ -1,0 +1,89 @@
+"""The examples' logic, on small models with random weights."""
+
+import shutil
+import wave
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import classify
+import speak
+from helpers import assert_close
+from vocoder import Decoder, Layer
+
+
+def random_voice():
+    def layer(*shape, stride=1, padding=0, dilation=1):
+        w = torch.randn(shape) / (shape[1] * shape[2]) ** 0.5
+        return Layer(w.numpy(), torch.randn(shape[1 if stride > 1 else 0]).numpy() / 4, stride, padding, dilation)
+
+    layers = {"conv_pre": layer(16, 6, 7, padding=3), "conv_post": layer(1, 2, 7, padding=3)._replace(bias=None)}
+    for stage, width in enumerate([8, 4, 2]):
+        layers[f"ups.{stage}"] = layer(2 * width, width, 8, stride=4, padding=2)
+        for block, reach in enumerate([1, 2, 3]):
+            for step, dilation in enumerate([1, 3]):
+                options = {"padding": reach * dilation, "dilation": dilation}
+                layers[f"resblocks.{3 * stage + block}.convs.{step}"] = layer(width, width, 2 * reach + 1, **options)
+    return layers
+
+
+def unfused_hifigan(layers, x):
+    def apply(name, x):
+        w, bias, stride, padding, dilation = layers[name]
+        function = F.conv_transpose1d if name.startswith("ups") else F.conv1d
+        tensors = (None if each is None else torch.from_numpy(each).double() for each in (w, bias))
+        return function(x, *tensors, stride, padding, dilation=dilation)
+
+    def block(index, x):
+        for step in range(2):
+            x = x + apply(f"resblocks.{index}.convs.{step}", F.leaky_relu(x, 0.1))
+        return x
+
+    x = apply("conv_pre", x)
+    for stage in range(3):
+        x = apply(f"ups.{stage}", F.leaky_relu(x, 0.1))
+        x = sum(block(3 * stage + i, x) for i in range(3)) / 3
+    return apply("conv_post", F.leaky_relu(x)).tanh()
+
+
+@pytest.mark.parametrize("place", [np.asarray, torch.tensor])
+def test_fused_decoder_is_hifigan(place):
+    layers, latent = random_voice(), torch.randn(1, 6, 5)
+    decoder = Decoder(layers, place)
+    assert_close(decoder(decoder.arrange(latent.numpy())), unfused_hifigan(layers, latent.double()))
+
+
+def test_clauses_keep_their_marks_and_numbers_stay_whole():
+    assert speak.clauses(' Well,\r\n"it is 3.5!" Yes') == [("Well", ","), ('"it is 3.5', "!"), ("Yes", "")]
+    assert speak.clauses(" ") == []
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
+def test_text_is_never_an_option_of_espeak():
+    assert speak.phonemes_of("--version", "en") == speak.phonemes_of("version", "en") != ""
+
+
+def test_phoneme_ids():
+    table = {"_": [0], "^": [1], "$": [2], "a": [14], ".": [10]}
+    assert speak.phoneme_ids("a€.", table) == [1, 0, 14, 0, 10, 0, 2]
+    for phonemes in ("", "a" * (speak.MAX_PHONEMES + 1)):
+        with pytest.raises(ValueError, match=f"has {len(phonemes)} phonemes"):
+            speak.phoneme_ids(phonemes, table)
+
+
+def test_wav_file(tmp_path):
+    speak.write_wav(tmp_path / "a.wav", np.array([0, 0.25, -2], np.float32), 22050)
+    with wave.open(str(tmp_path / "a.wav")) as wav:
+        assert (wav.getnchannels(), wav.getframerate()) == (1, 22050)
+        assert np.frombuffer(wav.readframes(9), np.int16).tolist() == [0, 8192, -32767]
+
+
+def test_classify_lists_pytorchs_top_five(capsys):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(32, 20)).eval()
+    x = torch.randn(1, 3, 4, 4)
+    assert classify.compare(model, x, "class {}".format)
+    listed = [int(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if "class" in line]
+    assert listed == model(x)[0].topk(5).indices.tolist()
