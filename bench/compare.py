@@ -100,7 +100,7 @@ def new_row(layer: Layer, config: Config, results: Results) -> Row:
 
 
 def reusable_rows(args: argparse.Namespace, machine: str) -> dict[tuple[str, str, str], Row]:
-    rows = {}
+    rows: dict[tuple[str, str, str], Row] = {}
     for path in args.reuse_peers:
         earlier = Results.load(path)
         if earlier.machine != machine:

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from .operands import Tensor, arranged, pytorch_call
+from .operands import arranged, pytorch_call
 from .suite import LAYOUTS, Config, Layer
 
 # The call to time, and how to turn what it returns into a tensor.

@@ -9,8 +9,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .operands import Operands, Ours, Tensor, cudnn_flags, pytorch_call
+from .operands import Operands, Ours, cudnn_flags, pytorch_call
 from .results import Row
 from .suite import LAYOUTS, Config, Layer, matches
 

@@ -5,14 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import tilefold
 from tilefold._call import Plan, prepare
 
 from .results import Row
 from .suite import Config, Layer
-
-Tensor = torch.Tensor
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: Any, channels_last: bool) -> Tensor:
@@ -86,7 +85,7 @@ class Ours:
         self._w = arranged(operands.w, config.channels_last)
         self._options = layer.geometry | {"activation": "relu", "precision": config.precision, "algorithm": algorithm}
         self._function: Any = tilefold.conv_transpose if layer.transposed else tilefold.conv
-        kind = tilefold.ConvTranspose if layer.transposed else tilefold.Conv
+        kind: Any = tilefold.ConvTranspose if layer.transposed else tilefold.Conv
         self._layer = kind(self._w, operands.bias, **self._options)
 
     def prepared(self, x: Tensor, y: Tensor) -> Tensor:

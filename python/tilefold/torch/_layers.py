@@ -82,7 +82,8 @@ class Layer(Converted):
         x, geometry = self._tilefold_prepare(x, output_size)
         cast = autocast_dtype(x)
         if not is_plain(x):
-            return convolve(x, *self._tilefold_weights(norm, cast), geometry, activation, settings.channels_last)
+            w, bias = self._tilefold_weights(norm, cast)
+            return convolve(x, w, bias, geometry, activation, settings.channels_last)
         # Packed formats tell plans apart only within one set of options.
         key = (norm, x.get_device(), cast, activation, geometry, x.is_cuda and precision_for(x.dtype, True))
         try:

@@ -127,7 +127,7 @@ def rehearse_caller(device: torch.device) -> None:
     if has_global_hooks() or current() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
         return
     for model, args, kwargs in _calls_in_progress():
-        if model._modules and type(model).__hash__ and model not in _rehearsed:
+        if model._modules and model not in _rehearsed:
             _rehearsed.add(model)
             rehearse(model, args, kwargs, device)
             return
