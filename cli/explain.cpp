@@ -10,7 +10,9 @@ int run_explain(const Arguments& arguments) {
   for (SelectedLayer& layer : selection.layers) {
     Json results = Json::array();
     layer.attempt([&] {
-      const auto& [op, tensors, options] = layer.workload;
+      const Operator op = layer.workload.op;
+      const ConvTensors& tensors = layer.workload.tensors;
+      const ConvOptions& options = layer.workload.options;
       report.line(fmt::format("{}: {}, {}, x {}, w {}, y {}, {:.3g} GFLOP", layer.name, cat(op),
                               cat(layer.problem.precision), cat(tensors.x.shape), cat(tensors.w.shape),
                               cat(tensors.y.shape), layer.problem.flops() * 1e-9));

@@ -178,15 +178,39 @@ reference::Deviation Testbed::deviation() const {
 }
 
 Measurement Testbed::measure(const Plan& plan, double budget_seconds) const {
+  const Step pack = [&](const ConvTensors& tensors, Buffer packed, Buffer, const Context& context) {
+    plan.pack(tensors, packed, context);
+  };
+  const Step run = [&](const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context) {
+    plan.run(tensors, packed, workspace, context);
+  };
+  return measure_steps(plan.info().packed_bytes, plan.info().workspace_bytes, pack, run, budget_seconds);
+}
+
+Measurement Testbed::measure(const Kernel& kernel, double budget_seconds) const {
+  const Step pack = [&](const ConvTensors& tensors, Buffer packed, Buffer, const Context& context) {
+    kernel.pack(
+        {tensors.w.data, tensors.bias ? tensors.bias->data : nullptr, packed.data, complete(context, problem_.device)});
+  };
+  const Step run = [&](const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context) {
+    kernel.run({tensors.x.data, packed.data, tensors.residual ? tensors.residual->data : nullptr, tensors.y.data,
+                workspace.data, complete(context, problem_.device)});
+  };
+  const Kernel::Needs needs = kernel.needs();
+  return measure_steps(needs.packed_bytes, needs.workspace_bytes, pack, run, budget_seconds);
+}
+
+Measurement Testbed::measure_steps(size_t packed_bytes, size_t workspace_bytes, const Step& pack_step,
+                                   const Step& run_step, double budget_seconds) const {
   const Device device = problem_.device;
-  check_fits(device, held_bytes_ + plan.info().packed_bytes + plan.info().workspace_bytes);
-  const Memory packed(device, plan.info().packed_bytes), workspace(device, plan.info().workspace_bytes);
+  check_fits(device, held_bytes_ + packed_bytes + workspace_bytes);
+  const Memory packed(device, packed_bytes), workspace(device, workspace_bytes);
   poison(device, packed.buffer());
   poison(device, workspace.buffer());
   poison(device, {y_.data(), static_cast<size_t>(slot_bytes(tensors_.y))});
-  const Launch pack = [&](int64_t, const Context& context) { plan.pack(tensors_, packed.buffer(), context); };
+  const Launch pack = [&](int64_t, const Context& context) { pack_step(tensors_, packed.buffer(), {}, context); };
   const Launch run = [&](int64_t set, const Context& context) {
-    plan.run(tensors_of_set(set), packed.buffer(), workspace.buffer(), context);
+    run_step(tensors_of_set(set), packed.buffer(), workspace.buffer(), context);
   };
   // On CUDA these go on the default stream, as do the copies before and after them.
   pack(0, context_);

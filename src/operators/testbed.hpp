@@ -44,8 +44,16 @@ class Testbed {
   /// runs are replayed from a graph, and take turns over sets of tensors that together exceed the L2 cache.
   /// Throws if the result is wrong.
   [[nodiscard]] Measurement measure(const Plan& plan, double budget_seconds) const;
+  /// The same for a kernel of `problem()` that no algorithm offered, such as a tiling that a cost model is fitted to.
+  [[nodiscard]] Measurement measure(const Kernel& kernel, double budget_seconds) const;
+
+  [[nodiscard]] const Problem& problem() const { return problem_; }
 
  private:
+  using Step = std::function<void(const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context)>;
+
+  [[nodiscard]] Measurement measure_steps(size_t packed_bytes, size_t workspace_bytes, const Step& pack_step,
+                                          const Step& run_step, double budget_seconds) const;
   [[nodiscard]] ConvTensors tensors_of_set(int64_t set) const;
   [[nodiscard]] reference::Deviation deviation() const;
 

@@ -30,6 +30,12 @@ TEST(Testbed, ChecksAndTimesOnTheGpu) {
   measure_past_the_block(kGpu);
 }
 
+TEST(Testbed, MeasuresAKernelWithoutAPlan) {
+  const Testbed testbed({kCase.op, describe(kCase), {}});
+  const Candidate candidate = choose(algorithms_for(DeviceKind::cpu), {testbed.problem(), {}});
+  EXPECT_LT(testbed.measure(*candidate.kernel, kBrief).deviation.norm, 1e-5);
+}
+
 TEST(Testbed, RefusesToTimeAWrongResult) {
   const Testbed testbed({kCase.op, describe(kCase), {}});
   const Plan scaled(kCase.op, describe(kCase), {.output_scale = 1.001F});
