@@ -12,6 +12,8 @@ Offer plan_direct(const Problem& problem, const Microkernels& isa, const Target&
 Offer plan_pointwise(const Problem& problem, const Microkernels& isa, const Target& target);
 Offer plan_planar(const Problem& problem, const Microkernels& isa, const Target& target);
 Offer plan_depthwise(const Problem& problem, const Microkernels& isa, const Target& target);
+/// With tiles of `outputs` positions along x.
+Offer plan_winograd(const Problem& problem, const Microkernels& isa, const Target& target, int outputs);
 
 /// The built-in algorithms on one instruction set, most specialised first, without the reference.
 std::vector<Algorithm> algorithms_on(const Microkernels& isa);

@@ -19,11 +19,13 @@ const Microkernels& active_isa() {
 
 std::vector<Algorithm> algorithms_on(const Microkernels& isa) {
   std::vector<Algorithm> list;
-  const auto add = [&](std::string name, auto plan) {
-    list.push_back({std::move(name), [&isa, plan](const Problem& p, const Target& t) { return plan(p, isa, t); }});
+  const auto add = [&](std::string name, auto plan, auto... more) {
+    list.push_back(
+        {std::move(name), [=, &isa](const Problem& p, const Target& t) { return plan(p, isa, t, more...); }});
   };
   add("depthwise", plan_depthwise);
   add("planar", plan_planar);
+  for (int outputs = 2; outputs <= kMostOutputs; ++outputs) add(cat("winograd:", outputs), plan_winograd, outputs);
   add("pointwise", plan_pointwise);
   add("direct", plan_direct);
   return list;

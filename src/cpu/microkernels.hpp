@@ -125,6 +125,31 @@ struct SpreadArgs {
   int64_t to_step;
 };
 
+/// Winograd's F(outputs, taps) works on outputs + taps - 1 points.
+constexpr int kMostOutputs = 6, kMostTaps = 5, kMostPoints = 8;
+
+/// One of its three small matrices, applied along one axis. `to[p]` gets row p of the matrix times the vector of all
+/// `from`, at each offset that the two loops and `floats` make. `to` may be `from`.
+struct TransformArgs {
+  struct Loop {
+    int64_t count, from_step, to_step;
+  };
+  const float* from[kMostPoints];
+  float* to[kMostPoints];
+  Loop outer, inner;
+  int64_t floats;     ///< contiguous, in whole vectors
+  const float* bias;  ///< `floats` values to add to each result of the output transform; or null
+};
+
+using Transform = void (*)(const TransformArgs&);
+
+/// With a single tap, the points are the outputs themselves.
+struct Transforms {
+  Transform input;    ///< points to points
+  Transform weights;  ///< taps to points
+  Transform output;   ///< points to outputs
+};
+
 struct Microkernels {
   const char* name;
   int lanes;           ///< floats in a vector
@@ -138,6 +163,7 @@ struct Microkernels {
   void (*multiply_planar)(const PlanarArgs&);
   void (*multiply_lanewise)(const LanewiseArgs&);
   void (*spread)(const SpreadArgs&);
+  Transforms (*winograd)(int outputs, int taps);
 };
 
 /// Only those of the architecture are defined. `supported_isas` says which may be called.

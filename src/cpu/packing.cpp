@@ -72,6 +72,11 @@ void WeightReader::read_bias(int64_t first_out, int64_t outs, float* to) const {
         w.has_bias ? static_cast<float>(load_element(w.bias_dtype, args_.bias, (first_out + i) * w.bias_stride)) : 0;
 }
 
+void WeightReader::repeat(const float* values, int64_t count, int64_t times, float* to, int64_t width) {
+  for (int64_t i = 0; i < times; ++i) std::copy_n(values, count, to + i * count);
+  std::fill(to + times * count, to + width, 0.F);
+}
+
 void WeightReader::copy(const float* from, int64_t from_step, float* to, int64_t to_step, int64_t rows, int64_t columns,
                         int64_t width) const {
   isa_.load({DType::float32, from, {from_step, 1}, to, {to_step, 1}, rows, columns, {}});
@@ -140,9 +145,8 @@ class PackedLayout::Packer {
   void pack_bias() {
     reader_.read_bias(first_out_, outs_, buffer_);
     for (const Product& product : lowering_.products) {
-      float* to = start_of(product);
-      for (int64_t phase = 0; phase < product.phases; ++phase) to = std::copy_n(buffer_, outs_, to);
-      std::fill(to, start_of(product) + layout_.panels.padded(product.phases * outs_), 0.F);
+      WeightReader::repeat(buffer_, outs_, product.phases, start_of(product),
+                           layout_.panels.padded(product.phases * outs_));
     }
   }
 

@@ -60,6 +60,8 @@ class WeightReader {
             float* to) const;
   /// Zeros if the layer has no bias.
   void read_bias(int64_t first_out, int64_t outs, float* to) const;
+  /// Writes `count` values `times` over, then zeros up to `width`.
+  static void repeat(const float* values, int64_t count, int64_t times, float* to, int64_t width);
   /// Copies `rows` rows of `columns` floats, and pads each with zeros to `width`.
   void copy(const float* from, int64_t from_step, float* to, int64_t to_step, int64_t rows, int64_t columns,
             int64_t width) const;

@@ -94,6 +94,18 @@ TEST(CpuAlgorithms, ManyChannels) {
               20, {"direct"});
 }
 
+TEST(CpuAlgorithms, WinogradGeometry) {
+  check_space({.groups = {1, 1, 1, 2},
+               .in_channels = {8, 9, 16, 24, 70},
+               .out_channels = {2, 5, 16, 21, 72},
+               .kernels = {1, 2, 3, 3, 3, 4, 4, 5, 7, 11, 20},
+               .strides = {1, 1, 1, 2, 2, 3, 9},
+               .dilations = {1, 1, 1, 2, 3, 11},
+               .longest = {400, 30, 10},
+               .most_flops = 1e7},
+              80, {"winograd"});
+}
+
 TEST(CpuAlgorithms, Pointwise) {
   check_space({.kernels = {1}, .strides = {1}, .most_flops = 2e6}, 30, {"pointwise"}, [](Case& c) {
     c.options.padding = c.options.padding_end = c.options.output_padding = c.options.output_shape = {};

@@ -4,6 +4,7 @@
 #include "cpu/kernels/lanewise.hpp"
 #include "cpu/kernels/moves.hpp"
 #include "cpu/kernels/products.hpp"
+#include "cpu/kernels/transforms.hpp"
 
 namespace tilefold::cpu::kernels {
 
@@ -20,7 +21,8 @@ constexpr Microkernels make_table(const char* name) {
           .multiply_panel = multiply_panel<Isa>,
           .multiply_planar = multiply_planar<Isa>,
           .multiply_lanewise = multiply_lanewise<Isa>,
-          .spread = spread<Isa>};
+          .spread = spread<Isa>,
+          .winograd = find_transforms<Isa>};
 }
 
 }  // namespace tilefold::cpu::kernels
