@@ -23,7 +23,7 @@ from vocoder import Decoder, Layer
 
 REPOSITORY, VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 # The most that a sample may differ from ONNX Runtime's, at a full scale of 1. fp16 rounds after each of 11 layers.
-TOLERANCES = {"cpu": 1e-4, "cuda": 2e-2}
+TOLERANCES = {"cpu": 1e-4, "cuda": 1e-2}
 MAX_PHONEMES = 2000  # about two minutes: the voice's attention needs memory for the square of this
 
 

@@ -5,6 +5,7 @@
 #include "core/problem.hpp"
 #include "core/text.hpp"
 #include "openmp.hpp"
+#include "tilefold/tune.hpp"
 
 namespace tilefold::python {
 namespace {
@@ -80,6 +81,15 @@ class BoundPlan {
               context(stream));
   }
 
+  /// The seconds of each algorithm that ran these tensors right.
+  std::vector<std::tuple<std::string, double>> tune(const Options& layer) {
+    std::vector<std::tuple<std::string, double>> times;
+    for (const Timing& timing : tilefold::tune(layer.op, tensors_, layer.options, context(0)).all) {
+      if (timing.failure.empty()) times.emplace_back(timing.algorithm, timing.seconds);
+    }
+    return times;
+  }
+
  private:
   Context context(Address stream) { return {openmp_.concurrency() > 0 ? &openmp_ : nullptr, pointer(stream)}; }
 
@@ -140,6 +150,7 @@ void bind_plan(nb::module_& module) {
       .def(
           "compile", [](const BoundPlan& self) { self.plan().compile(); }, Unlocked())
       .def("pack", &BoundPlan::pack, Unlocked())
+      .def("tune", &BoundPlan::tune, Unlocked())
       .def("run", &BoundPlan::run, Unlocked());
 }
 

@@ -111,14 +111,19 @@ class Weights:
 
 
 def prepare(
-    options: _core.Options, weights: Weights, x: Tensor, out: Tensor = None, channels_last: bool | None = None
+    options: _core.Options,
+    weights: Weights,
+    x: Tensor,
+    residual: Tensor = None,
+    out: Tensor = None,
+    channels_last: bool | None = None,
 ) -> Plan:
-    """The plan that `call` follows for x, with no residual."""
+    """The plan that `call` follows."""
     framework = framework_of(x, "x")
     layout = framework.view(x, "x")[1]
     threads = framework.threads() if layout[3] == CPU else 0
-    output = view_beside(framework, out, "out")[1]
-    return plan_for(framework, threads, options, layout, weights.w[1], weights.bias[1], None, output, channels_last)
+    others = view_beside(framework, residual, "residual")[1], view_beside(framework, out, "out")[1]
+    return plan_for(framework, threads, options, layout, weights.w[1], weights.bias[1], *others, channels_last)
 
 
 def call(

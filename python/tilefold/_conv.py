@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from . import _core
-from ._call import Weights, call, on_stream
+from ._call import Weights, call, on_stream, plan_for, prepare
 from ._frameworks import Tensor
 from ._options import Activation, Padding, PerAxis, integer, make_options
 
@@ -128,6 +128,15 @@ class _Layer:
         with on_stream(stream, x, "x"):
             return call(self._options, self._weights, x, residual, out)
 
+    def tune(self, x: Tensor, *, residual: Tensor | None = None, out: Tensor | None = None) -> dict[str, float]:
+        """Times each usable algorithm on tensors like these, and returns their seconds, fastest first.
+
+        The winner is kept in the tuning file, so later calls of this shape use it, in other processes too.
+        """
+        times = prepare(self._options, self._weights, x, residual, out).native.tune(self._options)
+        plan_for.cache_clear()
+        return dict(sorted(times, key=lambda each: each[1]))
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Layer":
         return self  # nothing that a user can see of it ever changes
 
@@ -213,6 +222,4 @@ class ConvTranspose(_Layer):
 
 def set_num_threads(n: int) -> None:
     """Sizes tilefold's own pool of threads. Calls on PyTorch tensors follow `torch.set_num_threads` instead."""
-    if not 1 <= integer(n, "n") < 2**31:
-        raise ValueError(f"n is {n}, but must be from 1 to {2**31 - 1}")
-    _core.set_num_threads(int(n))
+    _core.set_num_threads(integer(n, "n", bits=32))

@@ -27,7 +27,7 @@ _DEFAULT_SLOPE = 0.01  # PyTorch's and ONNX's
 _interned = functools.lru_cache(maxsize=1024)(_core.Options)
 
 
-def integer(value: Any, name: str, rule: str = "an int", whole: Any = None) -> int:
+def integer(value: Any, name: str, rule: str = "an int", whole: Any = None, bits: int = 64) -> int:
     """`value` as an int. `whole` is the argument that it is a part of."""
     if type(value) is not int:
         try:
@@ -36,8 +36,8 @@ def integer(value: Any, name: str, rule: str = "an int", whole: Any = None) -> i
             value = operator.index(value)
         except TypeError:
             raise TypeError(f"{name} is {value if whole is None else whole!r}, but must be {rule}") from None
-    if not -(2**63) <= value < 2**63:
-        raise ValueError(f"{name} is {value if whole is None else whole!r}, but must fit in 64 bits")
+    if value.bit_length() >= bits:
+        raise ValueError(f"{name} is {value if whole is None else whole!r}, but must fit in {bits} bits")
     return value
 
 

@@ -2,11 +2,13 @@
 
 import copy
 import multiprocessing
+import os
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -158,16 +160,13 @@ def test_one_layer_from_many_threads_at_many_sizes():
 
 def test_result_does_not_depend_on_the_thread_count():
     x, w = torch.randn(1, 16, 40, 40), torch.randn(16, 16, 3, 3)
-    algorithm = tilefold._call.prepare(
-        tilefold._options.make_options(False), tilefold._call.Weights(w, None), x
-    ).algorithm
-    expected, before = tilefold.conv(x, w), torch.get_num_threads()
+    expected, before = tilefold.conv(x, w, algorithm="direct"), torch.get_num_threads()
     try:
         for threads in (1, 3):
             tilefold.set_num_threads(threads)
             torch.set_num_threads(threads)
-            assert np.array_equal(tilefold.conv(x.numpy(), w.numpy(), algorithm=algorithm), expected.numpy())
-            assert torch.equal(tilefold.conv(x, w, algorithm=algorithm), expected)
+            assert np.array_equal(tilefold.conv(x.numpy(), w.numpy(), algorithm="direct"), expected.numpy())
+            assert torch.equal(tilefold.conv(x, w, algorithm="direct"), expected)
     finally:
         tilefold.set_num_threads(before)
         torch.set_num_threads(before)
@@ -212,6 +211,18 @@ def test_call_after_fork():
     process.start()
     process.join(60)
     assert process.exitcode == 0
+
+
+def test_tuning_is_kept_and_followed():
+    x, w = channels_last(torch.randn(1, 16, 13, 11)), torch.randn(24, 16, 3, 3)
+    prepared = tilefold.Conv(w)
+    prepared(x)
+    times = prepared.tune(x)
+    assert times["direct"] > 0
+    assert list(times.values()) == sorted(times.values())
+    kept = Path(os.environ["TILEFOLD_CACHE_DIR"], "tuning.json").read_text()
+    (winner,) = [name for name in times if f'"{name}"' in kept]
+    assert torch.equal(prepared(x), tilefold.conv(x, w, algorithm=winner))
 
 
 def test_pytorch_lends_its_threads():

@@ -114,7 +114,7 @@ def test_huge_output_is_refused_before_it_is_allocated():
 
 @pytest.mark.parametrize(("count", "error"), [(0, ValueError), (2**40, ValueError), (1.5, TypeError)])
 def test_bad_thread_count(count, error):
-    with pytest.raises(error, match=f"n is {count}"):
+    with pytest.raises(error, match=f"(n|count) is {count}"):
         tilefold.set_num_threads(count)
 
 

@@ -14,10 +14,10 @@ from torch.nn.utils import parametrize
 class Converted:
     _tilefold_original: type
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
         # The class is made at run time, so pickle cannot find it by name.
         kind = parametrize.type_before_parametrizations(self)
-        return _blank, (kind._tilefold_original, kind._tilefold_mixin, kind._tilefold_base), self.__getstate__()  # type: ignore[attr-defined]
+        return _blank, (kind._tilefold_original, kind._tilefold_mixin, kind._tilefold_base), self.__getstate__()
 
 
 def _blank(original: type, mixin: type, base: type) -> Any:
