@@ -52,11 +52,11 @@ class Gpu:
 
     def peak_flops(self, config: Config) -> float:
         """cuBLAS on zeros, which draw too little power to lower the clock."""
-        torch.backends.cuda.matmul.fp32_precision = "tf32" if config.precision == "tf32" else "ieee"
+        torch.backends.cuda.matmul.allow_tf32 = config.precision == "tf32"
         dtype = torch.float16 if config.precision == "mixed" else getattr(torch, config.dtype)
         a = torch.zeros(8192, 8192, dtype=dtype, device="cuda")
         seconds = time_graph([lambda: a @ a.T])
-        torch.backends.cuda.matmul.fp32_precision = "ieee"
+        torch.backends.cuda.matmul.allow_tf32 = False
         return 2 * len(a) ** 3 / seconds
 
     def bytes_per_second(self) -> float:

@@ -35,7 +35,9 @@ nb::tuple import_capsule(nb::handle capsule, const char* name, bool writable) {
   nb::ndarray<nb::ro> array;
   if (writable) {
     nb::ndarray<> mutable_array;
-    require(nb::try_cast(capsule, mutable_array, false), name, " is read-only, but must be writable");
+    // Before version 1 a producer could not say that its tensors are immutable, as JAX's are.
+    require(PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") != 0 && nb::try_cast(capsule, mutable_array, false),
+            name, " is read-only or from before DLPack 1.0, but must be writable");
     array = nb::ndarray<nb::ro>(mutable_array);
   } else {
     require(nb::try_cast(capsule, array, false), name, " gave no DLPack tensor of version 0 or 1");

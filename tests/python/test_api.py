@@ -69,6 +69,15 @@ def test_any_dlpack_tensor(layer, kind, dtype):
         assert torch.equal(y.tensor, tilefold.conv(x, w, bias))
 
 
+def test_dlpack_out_must_say_that_it_is_writable(layer):
+    x, w, bias, expected = layer
+    out = torch.zeros(expected.shape)
+    with pytest.raises(ValueError, match="out is read-only"):
+        tilefold.conv(x, w, bias, padding=1, out=OldForeign(out))
+    tilefold.conv(x, w, bias, padding=1, out=Foreign(out))
+    assert_close(out, expected)
+
+
 def test_numpy_bfloat16(layer):
     ml_dtypes = pytest.importorskip("ml_dtypes")
     x, w = (tensor.numpy().astype(ml_dtypes.bfloat16) for tensor in layer[:2])

@@ -1,6 +1,7 @@
 """The Python side on a GPU: streams, graphs, allocators and the other frameworks."""
 
 import copy
+import gc
 import os
 
 import numpy as np
@@ -73,6 +74,7 @@ def test_a_first_call_can_be_captured(layer, kind):
 
 def test_memory_comes_from_pytorch_and_goes_back(layer):
     x, w, bias, _ = layer
+    gc.collect()
     before = torch.cuda.memory_allocated()
     prepared = tilefold.Conv(w, bias)
     y = prepared(x)

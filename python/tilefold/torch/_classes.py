@@ -48,5 +48,10 @@ def mix_in(module: nn.Module, mixin: type, base: type) -> None:
     _set_class(module, _converted_class(original_class(module), mixin, base))
 
 
-def restore(module: nn.Module) -> None:
-    _set_class(module, original_class(module))
+def restore(module: nn.Module) -> bool:
+    """Returns whether the module had a class that `mix_in` gave it."""
+    original = original_class(module)
+    if original is parametrize.type_before_parametrizations(module):
+        return False
+    _set_class(module, original)
+    return True

@@ -103,7 +103,6 @@ def revert(model: Model) -> Model:
     """Undoes `convert`, in place, and returns the model."""
     _check_model(model)
     for module in model.modules():
-        if isinstance(module, _classes.Converted):
-            _classes.restore(module)
+        if _classes.restore(module):
             vars(module).pop("_tilefold", None)
     return model
