@@ -1,2 +1,12 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-target_sources(tilefold PRIVATE ${sources})
+# The device sources are embedded as text, for NVRTC to compile at run time.
+file(GLOB kernels CONFIGURE_DEPENDS kernels/*)
+set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded_sources.cpp)
+add_custom_command(OUTPUT ${embedded}
+  COMMAND ${CMAKE_COMMAND} -DFOLDER=${CMAKE_CURRENT_SOURCE_DIR}/kernels -DOUTPUT=${embedded}
+          -P ${CMAKE_CURRENT_SOURCE_DIR}/embed.cmake
+  DEPENDS ${kernels} embed.cmake VERBATIM)
+add_custom_target(tilefold_embed DEPENDS ${embedded})
+add_dependencies(tilefold tilefold_embed)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp halo/*.cpp)
+target_sources(tilefold PRIVATE ${sources} ${embedded})

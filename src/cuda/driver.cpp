@@ -9,6 +9,7 @@ namespace {
 struct Loaded {
   Driver driver;
   std::string failure;
+  int version = 0;
 };
 
 const char* describe(const Driver& driver, Result result) {
@@ -37,6 +38,7 @@ const Loaded& loaded() {
   static const Loaded& once = *[] {
     auto* result = new Loaded;
     result->failure = load(result->driver);
+    if (result->failure.empty()) result->driver.version(&result->version);
     return result;
   }();
   return once;
@@ -50,6 +52,8 @@ const Driver& driver() {
   if (!loaded().failure.empty()) fail(ErrorCode::device, "CUDA is not available: ", loaded().failure);
   return loaded().driver;
 }
+
+int driver_version() { return loaded().version; }
 
 void check(Result result, const char* action) {
   if (result == 0) return;

@@ -16,7 +16,9 @@ constexpr int kAttributeMultiprocessors = 16, kAttributeMajor = 75, kAttributeMi
 constexpr int kFunctionMaxDynamicShared = 8;
 constexpr int kCaptureThreadLocal = 1, kCaptureRelaxed = 2;
 constexpr unsigned kStreamNonBlocking = 1;
-constexpr int kLaunchClusterDimension = 4, kLaunchProgrammaticSerialization = 6;
+constexpr int kLaunchProgrammaticSerialization = 6;
+constexpr int kMapFloat16 = 6, kMapFloat32 = 7, kMapBFloat16 = 9, kMapTFloat32 = 11, kMapPromote128 = 2;
+constexpr int kMapSwizzle32 = 1, kMapSwizzle64 = 2, kMapSwizzle128 = 3;
 constexpr int kPoolReleaseThreshold = 4;
 
 struct alignas(8) LaunchAttribute {
@@ -50,6 +52,7 @@ struct alignas(64) TensorMap {
 // X(member, exported name, parameters)
 #define TILEFOLD_DRIVER_FUNCTIONS(X)                                                                                  \
   X(init, cuInit, (unsigned))                                                                                         \
+  X(version, cuDriverGetVersion, (int*))                                                                              \
   X(error_string, cuGetErrorString, (Result, const char**))                                                           \
   X(device_count, cuDeviceGetCount, (int*))                                                                           \
   X(device_get, cuDeviceGet, (int*, int))                                                                             \
@@ -102,6 +105,9 @@ const std::string& unavailable_reason();
 
 /// Throws a `device` error that gives that reason, if there is one.
 const Driver& driver();
+
+/// The CUDA version that the driver supports, as 1000 * major + 10 * minor; 0 if there is no driver.
+int driver_version();
 
 /// Throws unless `result` is success. `action` completes "CUDA could not ...".
 void check(Result result, const char* action);

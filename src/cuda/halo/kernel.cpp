@@ -1,0 +1,204 @@
+#include "cuda/halo/kernel.hpp"
+
+#include <numeric>
+
+#include "cuda/folded_kernel.hpp"
+#include "cuda/halo/cost.hpp"
+#include "cuda/operands.hpp"
+
+namespace tilefold::cuda {
+namespace {
+
+static_assert(sizeof(TensorMap) + sizeof(HaloArguments) <= 4096);
+
+// wgmma names each of its registers, so there is one spelling for each width.
+void define_wgmma(Program& program, int panel, Type operand) {
+  const int sums = panel / 2;
+  std::string registers, operands;
+  for (int i = 0; i < sums; ++i) {
+    registers.append(i > 0 ? ",%" : "%").append(std::to_string(i));
+    operands.append(i > 0 ? "," : "").append("\"+f\"(d[").append(std::to_string(i)).append("])");
+  }
+  const char* types = operand == kTFloat32   ? "k8.f32.tf32.tf32"
+                      : operand == kBFloat16 ? "k16.f32.bf16.bf16"
+                                             : "k16.f32.f16.f16";
+  program.define("WGMMA_SUMS(d)", operands);
+  program.define("WGMMA_TEXT", cat("\"{.reg .b64 a, b; mov.b64 a, {%", sums, ",%", sums + 1, "}; mov.b64 b, {%",
+                                   sums + 2, ",%", sums + 3, "}; wgmma.mma_async.sync.aligned.m64n", panel, types, " {",
+                                   registers, "}, a, b, 1, 1, 1", operand == kTFloat32 ? "" : ", 0, 0", ";}\""));
+}
+
+// All of a tensor map but its address.
+class InputMap {
+ public:
+  InputMap(const Problem& problem, const HaloPlan& plan) {
+    const Lowering& lowering = *plan.folding.lowering;
+    const Reduction& reduction = plan.reduction;
+    const bool copied = plan.input == InputPath::relayout;
+    type_ = reduction.operand == kTFloat32 ? kMapTFloat32 : reduction.operand == kBFloat16 ? kMapBFloat16 : kMapFloat16;
+    swizzle_ = reduction.row_bytes == 128 ? kMapSwizzle128 : reduction.row_bytes == 64 ? kMapSwizzle64 : kMapSwizzle32;
+    const int64_t size = reduction.row_bytes / reduction.chunk;
+    int64_t dense = lowering.groups * (copied ? reduction.chunks * reduction.chunk : lowering.in_channels);
+    extents_[0] = dense;
+    box_[0] = reduction.chunk;
+    // The map's axes are channels, x, y, z, n, or with n second if a tile's images are innermost.
+    for (int axis = 3; axis >= 0; --axis) {
+      const int place = !plan.shape.images_inner ? 4 - axis : axis == 0 ? 1 : 5 - axis;
+      const int64_t extent = axis == 0 ? problem.batch : problem.axes[axis - 1].in;
+      const int64_t stride = copied ? dense : axis == 0 ? problem.x.batch_stride : problem.x.stride[axis - 1];
+      extents_[place] = extent;
+      strides_[place - 1] = extent == 1 ? 16 : stride * size;
+      steps_[place] = axis == 0 ? 1 : lowering.in_step[axis - 1];
+      box_[place] = plan.shape.box[axis] / (axis == 3 ? plan.shape.copies : 1) * steps_[place];
+      dense *= extent;
+    }
+  }
+
+  [[nodiscard]] TensorMap at(const void* address) const {
+    TensorMap map;
+    check(driver().encode_tensor_map(&map, type_, 5, address, extents_.data(), strides_.data(), box_.data(),
+                                     steps_.data(), 0, swizzle_, kMapPromote128, 0),
+          "describe the input to the copy engine");
+    return map;
+  }
+
+ private:
+  int type_, swizzle_;
+  std::array<uint64_t, 5> extents_{};
+  std::array<uint64_t, 4> strides_{};
+  std::array<uint32_t, 5> box_{}, steps_{1};
+};
+
+void list_windows(const HaloPlan& plan, HaloArguments& a) {
+  const Index3& in_step = plan.folding.lowering->in_step;
+  u16 windows = 0, steps = 0;
+  for (size_t index = 0; index < plan.folding.classes.size(); ++index) {
+    const std::vector<Slot>& slots = plan.folding.classes[index];
+    for (const Windows::One& one : plan.windows.of_class[index]) {
+      Window& window = a.windows[windows++];
+      for (int i = 0; i < kAxes; ++i) window.origin[i] = static_cast<short>(one.origin[i]);
+      std::fill_n(window.bounds, kMaxPanels + 1, steps);
+      for (const int slot : one.slots) {
+        Index4 pixel{};
+        for (int i = 0; i < kAxes; ++i) pixel[i + 1] = (slots[slot].offset[i] - one.origin[i]) / in_step[i];
+        a.steps[steps++] = static_cast<u32>(slot << 16 | plan.shape.row_of(pixel) * plan.reduction.row_bytes / 16);
+        std::fill(window.bounds + slots[slot].panel + 1, window.bounds + kMaxPanels + 1, steps);
+      }
+    }
+    a.first_window[index + 1] = windows;
+    a.slot_count[index] = static_cast<u16>(slots.size());
+  }
+}
+
+class HaloKernel final : public FoldedKernel {
+ public:
+  HaloKernel(const Problem& problem, const Target& target, const HaloPlan& plan)
+      : FoldedKernel(problem, target, plan.folding, plan.reduction), plan_(plan), map_(problem, plan) {
+    const TileShape& shape = plan.shape;
+    HaloArguments& a = arguments_;
+    a.tensors = folded_tensors();
+    a.items = static_cast<int>(plan.items());
+    a.splits = divisor(plan.splits);
+    a.rotation = divisor(std::max<int64_t>(1, plan.grid(target) / (plan.folding.tiles_across() * plan.splits)));
+    a.chunks_per_split = static_cast<int>(ceil_div(plan.reduction.chunks, plan.splits));
+    for (int i = 0; i < 4; ++i) a.tile[i] = static_cast<int>(shape.tile[i]);
+    for (int i = 0; i < kAxes; ++i) {
+      a.tiles[i] = divisor(ceil_div(plan.folding.lowering->positions[i], shape.tile[i + 1]));
+      a.box[i] = divisor(shape.box[i + 1]);
+    }
+    a.inner_images = divisor(shape.images_inner ? shape.box[0] : 1);
+    a.rows = divisor(shape.rows());
+    a.copies = static_cast<int>(shape.copies);
+    a.copy_rows = static_cast<int>(shape.rows() / shape.copies);
+    for (int b = 0; b < plan.item_blocks(); ++b) a.block_row[b] = static_cast<int>(shape.block_row(b));
+    a.octet_pitch = static_cast<int>(shape.octet_pitch());
+    a.stages = divisor(plan.stages);
+    a.stage_bytes = static_cast<int>(plan.stage_bytes());
+    a.weight_stages = plan.weight_stages;
+    a.stagger_cycles = plan.stagger_cycles;
+    a.classes = table().classes;
+    list_windows(plan, a);
+  }
+
+  [[nodiscard]] Needs needs() const override {
+    constexpr std::array kPaths{"TMA", "gathered", "relaid"};
+    Needs needs = folded_needs();
+    needs.estimated_seconds = cycles(demands_of(problem(), target(), plan_)) / kCyclesPerSecond;
+    needs.workspace_bytes = static_cast<size_t>(plan_.copy_bytes(problem()) + plan_.partial_bytes());
+    needs.detail += cat("; ", kPaths[static_cast<size_t>(plan_.input)], " input, ",
+                        plan_.stream ? "streamed" : "resident", " weights, ", plan_.consumers, "x", plan_.blocks,
+                        " blocks", plan_.split ? cat(", ", plan_.splits, " splits") : "", "; tile ",
+                        Dims(plan_.shape.tile), " in ", Dims(plan_.shape.box),
+                        plan_.shape.images_inner ? " by images" : "", plan_.shape.block == Index4{} ? " in order" : "",
+                        ", ", plan_.windows.of_class[0].size(), " windows, rings ", plan_.stages, "+",
+                        plan_.weight_stages, plan_.stagger_cycles > 0 ? cat(", stagger ", plan_.stagger_cycles) : "");
+    return needs;
+  }
+
+  [[nodiscard]] Program program() const override {
+    Program program = folded_program("halo.cu");
+    program.set("STREAM", plan_.stream);
+    program.set("GATHER", plan_.input == InputPath::gather);
+    program.set("CONSUMERS", plan_.consumers);
+    program.set("BLOCKS", plan_.blocks);
+    program.define("SPLIT", plan_.split ? "1" : "0");
+    program.define("RELAYOUT", plan_.input == InputPath::relayout ? "1" : "0");
+    define_wgmma(program, plan_.folding.choice.panel, plan_.reduction.operand);
+    if (plan_.split) program.entries.push_back(Entry::reduce);
+    if (plan_.input == InputPath::relayout) program.entries.push_back(Entry::relayout);
+    return program;
+  }
+
+  void run(const RunArgs& args) const override {
+    const DeviceScope scope(problem().device.index);
+    const bool gathers = plan_.input == InputPath::gather, copies = plan_.input == InputPath::relayout;
+    HaloArguments a = arguments_;
+    bind(a.tensors, args);
+    if (plan_.split)
+      a.partial_sums = reinterpret_cast<float*>(static_cast<char*>(args.workspace) + plan_.copy_bytes(problem()));
+    const TensorMap map = gathers ? TensorMap{} : map_.at(copies ? args.workspace : args.x);
+    if (copies) relay_input(a.tensors, args);
+    launch(Entry::convolve, {plan_.grid(target()), (plan_.consumers + (gathers ? 2 : 1)) * 128, plan_.shared_bytes()},
+           args.context, map, a);
+    if (!plan_.split) return;
+    const Folding::Choice& columns = plan_.folding.choice;
+    const int slices = plan_.item_blocks() * columns.panels * columns.panel / std::gcd(columns.panel, 32);
+    launch(Entry::reduce, {.blocks = plan_.items() / plan_.splits, .blocks_y = slices}, args.context, a);
+  }
+
+ private:
+  void relay_input(const Tensors& tensors, const RunArgs& args) const {
+    const int64_t pixels = problem().batch * problem().in_pixels();
+    const RelayoutArguments a{tensors,
+                              args.workspace,
+                              {divisor(tensors.in[0]), divisor(tensors.in[1]), divisor(tensors.in[2])},
+                              static_cast<int>(pixels)};
+    const int64_t warps = ceil_div(pixels, 32) * plan_.folding.lowering->groups * plan_.reduction.chunks;
+    launch(Entry::relayout, {ceil_div(warps, 4)}, args.context, a);
+  }
+
+  HaloPlan plan_;
+  InputMap map_;
+  HaloArguments arguments_{};
+};
+
+}  // namespace
+
+std::unique_ptr<const DeviceKernel> make_halo_kernel(const Problem& problem, const Target& target,
+                                                     const HaloPlan& plan) {
+  return std::make_unique<const HaloKernel>(problem, target, plan);
+}
+
+Algorithm halo_algorithm() {
+  return {"halo:wgmma", [](const Problem& problem, const Target& target) -> Offer {
+            if (target.compute_capability != 90)
+              return decline("needs sm_90, but this GPU is sm_", target.compute_capability);
+            if (const char* reason = beyond_tuned_kernels(problem)) return decline(reason);
+            if (problem.precision == Precision::fp32) return decline(kStrictFloat);
+            const std::optional<HaloPlan> plan = plan_halo(problem, target);
+            if (!plan) return decline("no tiling of these taps and channels fits its tables and shared memory");
+            return make_halo_kernel(problem, target, *plan);
+          }};
+}
+
+}  // namespace tilefold::cuda

@@ -1,0 +1,240 @@
+#include "cuda/halo/plan.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <tuple>
+
+#include "cuda/halo/cost.hpp"
+#include "cuda/operands.hpp"
+
+namespace tilefold::cuda {
+namespace {
+
+constexpr int64_t kBarrierBytes = 1024, kMostStages = 16, kMostWorkspace = (int64_t{64} << 20) - 256;
+// Input in flight beyond this no longer hides latency, and only spreads the blocks' accesses over more of memory.
+constexpr int64_t kRingBytes = 90 << 10, kFewestUsefulStages = 4;
+constexpr int64_t kLargestBox = 256, kLargestTmaStep = 8;
+
+std::vector<Folding::Choice> column_choices(const Problem& problem, const Lowering& lowering) {
+  constexpr double kMostWaste = 1.35;
+  const int64_t columns = lowering.columns;
+  std::vector<Folding::Choice> choices;
+  for (const bool inner : phase_orders(problem)) {
+    const auto add = [&](int64_t panel, int panels) {
+      const Folding::Choice choice{static_cast<int>(panel), panels, static_cast<int>(panel), inner};
+      const bool tight = static_cast<double>(round_up(columns, panel * panels)) <=
+                         kMostWaste * static_cast<double>(round_up(columns, 8));
+      if (tight && panel * panels <= 256 && std::find(choices.begin(), choices.end(), choice) == choices.end())
+        choices.push_back(choice);
+    };
+    for (const int64_t multiple : {8, 16, 32}) add(round_up(columns, multiple), 1);
+    for (const int64_t panel : {128, 256, 192, 96, 64, 32, 16}) {
+      if (panel >= columns) continue;
+      if (panel > 16 || columns < 64) add(panel, 1);
+      if (lowering.taps_of_phase.empty() || panel < std::min<int64_t>(lowering.out_channels, 64)) continue;
+      add(panel, 2);
+      add(panel, 4);
+    }
+  }
+  return choices;
+}
+
+bool tma_reads_in_place(const Problem& p, const Lowering& l, const Reduction& r) {
+  constexpr int64_t kLargestStride = int64_t{1} << 37;
+  const auto fits = [](int64_t extent, int64_t stride) {
+    return extent == 1 || (stride > 0 && stride < kLargestStride);
+  };
+  for (int i = 0; i < kAxes; ++i) {
+    if (!fits(p.axes[i].in, p.x.stride[i])) return false;
+  }
+  // A chunk that ran on into the next group would multiply that group's NaNs by zero weights.
+  return r.plain && fits(p.batch, p.x.batch_stride) && (l.groups == 1 || l.in_channels % r.chunk == 0);
+}
+
+bool tma_takes(const Lowering& l, const TileShape& s) {
+  for (int i = 0; i < kAxes; ++i) {
+    if (l.in_step[i] > kLargestTmaStep || s.box[i + 1] / (i == 2 ? s.copies : 1) * l.in_step[i] > kLargestBox)
+      return false;
+  }
+  return true;
+}
+
+// Each loop below sets its part of one plan, from the outside in.
+class Search {
+ public:
+  using Visit = std::function<double(const HaloPlan&)>;
+
+  Search(const Problem& problem, const Target& target, const HaloPlan* like, const Visit& visit)
+      : problem_(problem), target_(target), like_(like), visit_(visit), operand_(tensor_core_type(problem.precision)) {}
+
+  void over_foldings() {
+    for (const auto& lowering : lowerings_of(problem_)) {
+      if (like_ != nullptr && lowering->choice != like_->folding.lowering->choice) continue;
+      shapes_.clear();
+      for (const Folding::Choice& choice : column_choices(problem_, *lowering)) {
+        if (like_ != nullptr && choice != like_->folding.choice) continue;
+        std::optional<Folding> folding = fold(problem_, lowering, choice);
+        if (!folding) continue;
+        plan_.folding = std::move(*folding);
+        over_windows();
+      }
+    }
+  }
+
+ private:
+  void over_windows() {
+    const Lowering& lowering = *plan_.folding.lowering;
+    for (int apart = 0; apart <= kAxes; ++apart) {
+      std::optional<Windows> windows = make_windows(plan_.folding, apart);
+      if (!windows) continue;
+      plan_.windows = std::move(*windows);
+      for (const int row_bytes : row_widths(lowering, operand_)) {
+        plan_.reduction = Reduction(problem_, lowering, operand_, row_bytes);
+        if (like_ != nullptr && row_bytes != like_->reduction.row_bytes) continue;
+        const bool in_place = tma_reads_in_place(problem_, lowering, plan_.reduction);
+        if (in_place) over_roles(InputPath::tma);
+        if (!in_place || *std::max_element(lowering.in_step.begin(), lowering.in_step.end()) > kLargestTmaStep)
+          over_roles(InputPath::gather);
+        if (!in_place && lowering.choice.folded_axes == 0) over_roles(InputPath::relayout);
+      }
+    }
+  }
+
+  void over_roles(InputPath input) {
+    plan_.input = input;
+    if (!within_workspace(plan_.copy_bytes(problem_))) return;
+    for (const auto& [stream, consumers] : {std::pair{false, 2}, {true, 2}, {true, 3}}) {
+      // A block of 512 threads starts with 128 registers each, and one wgmma must fit in those.
+      const bool crowded = input == InputPath::gather || consumers == 3;
+      if ((crowded && plan_.folding.choice.panel > 128) || (input == InputPath::gather && consumers == 3)) continue;
+      if (!stream && plan_.folding.tiles_across() > target_.workers) continue;
+      plan_.stream = stream;
+      plan_.consumers = consumers;
+      for (plan_.blocks = 1; plan_.blocks <= 4 && plan_.sums_per_thread() <= (crowded ? 128 : 192); ++plan_.blocks) {
+        const auto roles = [](const HaloPlan& p) { return std::tie(p.input, p.stream, p.consumers, p.blocks); };
+        if (like_ != nullptr && roles(plan_) != roles(*like_)) continue;
+        if (!stream && plan_.weight_bytes() > target_.shared_bytes) break;
+        if (least_cycles(problem_, target_, plan_) <= cutoff_) over_shapes();
+      }
+    }
+  }
+
+  void over_shapes() {
+    const Lowering& lowering = *plan_.folding.lowering;
+    const auto [known, is_new] =
+        shapes_.try_emplace({plan_.windows.apart_axes, plan_.windows.halo, plan_.item_blocks()});
+    if (is_new) known->second = tile_shapes(problem_, lowering, plan_.windows, plan_.item_blocks());
+    for (const TileShape& shape : known->second) {
+      plan_.shape = shape;
+      if ((plan_.input != InputPath::gather && !tma_takes(lowering, shape)) || !size_rings()) continue;
+      const double stages = static_cast<double>(shape.count) * static_cast<double>(plan_.folding.tiles_across());
+      if (stages > kMostIndices || stages * plan_.windows.mean_count * static_cast<double>(plan_.reduction.chunks) >
+                                       kMostIndices * target_.workers / 4)
+        continue;
+      offer(false, 1);
+      if (!plan_.stream) continue;
+      const int64_t chunks = plan_.reduction.chunks,
+                    room = target_.workers / (shape.count * plan_.folding.tiles_across());
+      if (like_ != nullptr) offer(true, 1);
+      for (int64_t most = std::min(room, chunks); most >= 2; most /= 2)
+        offer(true, ceil_div(chunks, ceil_div(chunks, most)));
+    }
+  }
+
+  // Streamed weights and the input share the memory so that both rings reach about as many steps ahead.
+  bool size_rings() {
+    const int64_t stage = plan_.stage_bytes(), room = target_.shared_bytes - kBarrierBytes;
+    if (!plan_.stream) {
+      plan_.weight_stages = 1;
+      plan_.stages = static_cast<int>(std::min((room - plan_.weight_bytes()) / stage,
+                                               std::clamp(kRingBytes / stage, kFewestUsefulStages, kMostStages)));
+      return plan_.stages >= 2;
+    }
+    const double steps_per_stage =
+        static_cast<double>(plan_.folding.slots) / static_cast<double>(plan_.folding.tiles) / plan_.windows.mean_count;
+    double best = 0;
+    for (int stages = 2; stages <= kMostStages; ++stages) {
+      const int64_t weight_stages = std::min(kMostStages, (room - stages * stage) / plan_.block_bytes());
+      const double ahead = std::min((stages - 1) * steps_per_stage, static_cast<double>(weight_stages - 1));
+      if (weight_stages < 3 || ahead <= best) break;
+      best = ahead;
+      plan_.stages = stages;
+      plan_.weight_stages = static_cast<int>(weight_stages);
+    }
+    return best > 0;
+  }
+
+  void offer(bool split, int64_t splits) {
+    plan_.split = split;
+    plan_.splits = splits;
+    if (like_ != nullptr && split != like_->split) return;
+    if (within_workspace(plan_.copy_bytes(problem_) + plan_.partial_bytes())) cutoff_ = visit_(plan_);
+  }
+
+  [[nodiscard]] bool within_workspace(int64_t bytes) const {
+    return bytes <= kMostWorkspace && static_cast<size_t>(bytes) <= target_.workspace_limit;
+  }
+
+  const Problem& problem_;
+  const Target& target_;
+  const HaloPlan* like_;
+  const Visit& visit_;
+  Type operand_;
+  HaloPlan plan_;
+  double cutoff_ = std::numeric_limits<double>::infinity();
+  std::map<std::tuple<int, Index3, int>, std::vector<TileShape>> shapes_;
+};
+
+std::optional<HaloPlan> cheapest(const Problem& problem, const Target& target, const HaloPlan* like) {
+  std::optional<HaloPlan> best;
+  double lowest = std::numeric_limits<double>::infinity();
+  for_each_halo_plan(problem, target, like, [&](const HaloPlan& plan) {
+    const double estimate = cycles(demands_of(problem, target, plan));
+    if (estimate < lowest) {
+      lowest = estimate;
+      best = plan;
+    }
+    return lowest;
+  });
+  return best;
+}
+
+}  // namespace
+
+// With resident weights a block must meet the same column tile in every round.
+int64_t HaloPlan::grid(const Target& target) const {
+  const int64_t across = stream ? 1 : folding.tiles_across();
+  return std::min(items(), target.workers / across * across);
+}
+
+int64_t HaloPlan::weight_bytes() const {
+  return block_bytes() * (stream ? weight_stages : static_cast<int64_t>(folding.most_slots) * reduction.chunks);
+}
+
+int64_t HaloPlan::shared_bytes() const { return kBarrierBytes + stages * stage_bytes() + weight_bytes(); }
+
+int64_t HaloPlan::copy_bytes(const Problem& problem) const {
+  if (input != InputPath::relayout) return 0;
+  return round_up(
+      problem.batch * problem.in_pixels() * folding.lowering->groups * reduction.chunks * reduction.row_bytes, 128);
+}
+
+int64_t HaloPlan::partial_bytes() const { return split ? items() * consumers * 128 * sums_per_thread() * 4 : 0; }
+
+void for_each_halo_plan(const Problem& problem, const Target& target, const HaloPlan* like,
+                        const std::function<double(const HaloPlan&)>& visit) {
+  Search(problem, target, like, visit).over_foldings();
+}
+
+std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target) {
+  const Problem standing = size_class_of(problem, target);
+  if (standing != problem) {
+    if (const std::optional<HaloPlan> like = cheapest(standing, target, nullptr)) {
+      if (std::optional<HaloPlan> plan = cheapest(problem, target, &*like)) return plan;
+    }
+  }
+  return cheapest(problem, target, nullptr);
+}
+
+}  // namespace tilefold::cuda

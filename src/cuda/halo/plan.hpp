@@ -1,0 +1,50 @@
+// The choices of kernels/halo.cu for one problem, and the search over them.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "cuda/halo/tiles.hpp"
+
+namespace tilefold::cuda {
+
+enum class InputPath {
+  tma,       ///< the copy engine reads x in place
+  gather,    ///< producer warps read x in place, in any layout, and convert it
+  relayout,  ///< a first kernel copies x into the workspace, for the copy engine to read
+};
+
+struct HaloPlan {
+  // Compiled in.
+  Folding folding;
+  Reduction reduction;
+  InputPath input = InputPath::tma;
+  bool stream = false, split = false;
+  int consumers = 2, blocks = 1;
+  // Arguments.
+  Windows windows;
+  TileShape shape;
+  int64_t splits = 1;
+  int stages = 0, weight_stages = 0, stagger_cycles = 0;
+
+  [[nodiscard]] int item_blocks() const { return stream ? consumers * blocks : blocks; }
+  [[nodiscard]] int sums_per_thread() const { return blocks * folding.choice.panels * folding.choice.panel / 2; }
+  [[nodiscard]] int64_t items() const { return shape.count * folding.tiles_across() * splits; }
+  [[nodiscard]] int64_t grid(const Target& target) const;
+  [[nodiscard]] int64_t stage_bytes() const { return round_up(shape.stage_rows * reduction.row_bytes, 128); }
+  [[nodiscard]] int64_t block_bytes() const { return int64_t{folding.choice.panel} * reduction.row_bytes; }
+  [[nodiscard]] int64_t weight_bytes() const;
+  [[nodiscard]] int64_t shared_bytes() const;
+  [[nodiscard]] int64_t copy_bytes(const Problem& problem) const;
+  [[nodiscard]] int64_t partial_bytes() const;
+};
+
+/// Shows each valid plan to `visit`, which returns the cycles above which it wants to see no more. With `like`, only
+/// plans with the same compiled-in choices. The problem must be within `beyond_tuned_kernels`.
+void for_each_halo_plan(const Problem& problem, const Target& target, const HaloPlan* like,
+                        const std::function<double(const HaloPlan&)>& visit);
+
+/// The plan with the lowest estimate.
+std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target);
+
+}  // namespace tilefold::cuda

@@ -1,0 +1,128 @@
+// The kernels' arguments. Both the host compiler and NVRTC read this file, so it includes nothing.
+// Arrays of three run over z, y, x; arrays of four over n, z, y, x.
+#pragma once
+
+namespace tilefold::cuda {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+/// Element types as kernels name them. The first four are in DType's order.
+enum Type { kFloat32, kFloat16, kBFloat16, kFloat64, kTFloat32 };
+
+/// Division of numbers below 2^31 as a multiply and a shift.
+struct Divisor {
+  u32 value, multiplier, shift;
+};
+
+struct Strides {
+  i64 n, c, z, y, x;
+};
+
+struct Tensors {
+  const void* x;
+  const char* packed;
+  const void* residual;
+  void* y;
+  Strides x_strides, residual_strides, y_strides;
+  int batch, in[3], out[3];
+  int shift[3];  ///< phase r of position q is output q * step + r - shift
+  float input_slope, scale, alpha, beta;
+};
+
+struct Geometry {
+  int kernel[3], stride[3], dilation[3];
+  i64 pad[3];
+};
+
+/// The caller's weights and bias, and where they go.
+struct WeightSource {
+  const void* w;
+  const void* bias;
+  char* packed;
+  i64 group_stride, out_stride, in_stride, stride[3], bias_stride;
+  int bias_type;
+};
+
+// The tables below travel as kernel arguments, which may take 4 KiB in all.
+constexpr int kMaxListedTiles = 128, kMaxClasses = 32, kMaxSlots = 352, kMaxWindows = 64, kMaxPanels = 4,
+              kMaxBlocks = 12;
+
+/// Column tiles that read the same taps form a class. Not filled if there is only one.
+struct TileClasses {
+  u8 of_tile[kMaxListedTiles];
+  u16 slots_before[kMaxListedTiles];  ///< in the packed weights of one group
+};
+
+/// One panel's weights for one input offset.
+struct Slot {
+  short offset[3], panel;
+};
+
+struct SlotTable {
+  TileClasses classes;
+  u16 first[kMaxClasses + 1];
+  Slot slots[kMaxSlots];
+};
+
+struct PackArguments {
+  WeightSource source;
+  Geometry geometry;
+  int shift[3];
+  SlotTable table;
+};
+
+struct TiledArguments {
+  Tensors tensors;
+  Divisor positions[3];
+  SlotTable table;
+};
+
+/// One box of input, and the steps that read it: panel p's are [bounds[p], bounds[p + 1]).
+struct Window {
+  short origin[3];
+  u16 bounds[kMaxPanels + 1];
+};
+
+struct HaloArguments {
+  Tensors tensors;
+  float* partial_sums;
+  int items;  ///< pixel tiles times column tiles times splits
+  Divisor splits, rotation, tiles[3];
+  int chunks_per_split;
+  int tile[4];
+  /// A stage's rows run over [n / inner_images][z][y][x][n % inner_images].
+  Divisor inner_images, box[3], rows;
+  int copies, copy_rows;  ///< TMA copies at most 256 pixels along x at a time
+  int block_row[kMaxBlocks], octet_pitch;
+  Divisor stages;
+  int stage_bytes, weight_stages, stagger_cycles;
+  TileClasses classes;
+  u16 first_window[kMaxClasses + 1], slot_count[kMaxClasses];
+  Window windows[kMaxWindows];
+  u32 steps[kMaxSlots];  ///< slot << 16 | the tap's offset in the stage / 16 bytes
+};
+
+struct RelayoutArguments {
+  Tensors tensors;
+  void* copy;
+  Divisor extents[3];
+  int pixels;
+};
+
+struct DirectArguments {
+  Tensors tensors;
+  Divisor tiles[3];
+  int threads;
+};
+
+struct GeneralArguments {
+  Tensors tensors;
+  Geometry geometry;
+  i64 groups, in_channels, out_channels;
+};
+
+}  // namespace tilefold::cuda

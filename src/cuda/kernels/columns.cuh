@@ -1,0 +1,142 @@
+// The columns of the matrix product, and how an accumulator fragment begins and ends.
+//
+// A column is an output channel in one phase: [phase][channel] or, so that a channels-first output gets contiguous
+// stores, [phase / INNER][channel][phase % INNER] with INNER = OUT_STEP_X. A tile is PANELS panels of PANEL columns.
+//
+// A fragment is the 16 rows that a warp holds, in the layout that mma and wgmma share: register 4j + 2h + e is row
+// lane / 4 + 8h, column 8j + 2 * (lane % 4) + e. The packer permutes columns so that each thread's values come in runs
+// of RUN that are adjacent in y; one store writes a run, with no shuffle.
+//
+// Constants: CIN and COUT channels in each of GROUPS groups, OUT_STEP_*, INNER, PANEL, PANELS, RUN, RESIDUAL_RUN (0 for
+// no residual, else 1 or RUN), Y_UNIT (y's channel stride is 1), DEPTH of the reduction for one tap, ROW_BYTES of it in
+// a chunk, the OPERAND type, SLOTS in one group's tiles, ONE_CLASS.
+#pragma once
+
+#include "element.cuh"
+
+constexpr int COLUMNS = OUT_STEP_Z * OUT_STEP_Y * OUT_STEP_X * COUT, TILE_COLUMNS = PANEL * PANELS;
+constexpr int COLUMN_TILES = (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
+constexpr int UNIT = 16 / bytes_of(OPERAND);  // elements in 16 bytes
+constexpr int ROW_UNITS = ROW_BYTES / 16, CHUNK = ROW_UNITS * UNIT, CHUNKS = (DEPTH + CHUNK - 1) / CHUNK;
+
+// Packed weights: [group][tile][slot][chunk] of blocks [unit][column][16 bytes], which is wgmma's unswizzled layout.
+// Then the bias in fp32: [group][tile][panel][8 columns].
+constexpr int BLOCK_BYTES = PANEL * ROW_BYTES;
+constexpr i64 WEIGHT_BYTES = i64(GROUPS) * SLOTS * CHUNKS * BLOCK_BYTES;
+
+struct ColumnTile {
+  int group, tile, tile_class;
+  i64 weights;  // bytes into the packed weights
+};
+
+DEV ColumnTile column_tile(u32 index, const TileClasses& classes) {
+  const int group = GROUPS == 1 ? 0 : index / COLUMN_TILES, tile = index % COLUMN_TILES;
+  const int before = ONE_CLASS ? tile * (SLOTS / COLUMN_TILES) : classes.slots_before[tile];
+  return {group, tile, ONE_CLASS ? 0 : classes.of_tile[tile], (i64(group) * SLOTS + before) * CHUNKS * BLOCK_BYTES};
+}
+
+// The column of the layer that column `a` of the product computes.
+DEV u32 permuted(u32 a) {
+  const u32 quad = a % 8 / 2, i = a / 8 * 2 + a % 2;
+  return i / RUN * 4 * RUN + quad * RUN + i % RUN;
+}
+
+struct Column {
+  int channel, z, y, x;
+  bool real;
+};
+
+DEV Column decode_column(u32 j) {
+  const u32 phase = j / (COUT * INNER) * INNER + j % INNER;
+  return {int(j / INNER % COUT), int(OUT_STEP_Z == 1 ? 0 : phase / (OUT_STEP_Y * OUT_STEP_X)),
+          int(phase / OUT_STEP_X % OUT_STEP_Y), int(phase % OUT_STEP_X), COLUMNS % TILE_COLUMNS == 0 || j < COLUMNS};
+}
+
+// WIDTH columns from `first`, a multiple of WIDTH, for the thread's two rows.
+template <int WIDTH>
+class Fragment {
+ public:
+  // `positions` are input-side positions q. A row that stands for no pixel has n = -1.
+  DEV Fragment(const Tensors& t, int group, u32 first, const Point (&positions)[2]) : t(t), group(group), first(first) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const Point& q = positions[h];
+      pixel[h] = {q.n, q.z * OUT_STEP_Z - t.shift[0], q.y * OUT_STEP_Y - t.shift[1], q.x * OUT_STEP_X - t.shift[2]};
+    }
+  }
+
+  // Sets the sums to the bias plus the residual. `offset` counts columns from `first`.
+  template <int REGISTERS>
+  DEV void begin(float (&sums)[REGISTERS], int offset, bool ok = true) const {
+    const float* bias = reinterpret_cast<const float*>(t.packed + WEIGHT_BYTES) +
+                        i64(group) * COLUMN_TILES * TILE_COLUMNS + first + offset + threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int j = 0; j < REGISTERS / 4; ++j) {
+      const float2 pair = ok ? *reinterpret_cast<const float2*>(bias + 8 * j) : float2{};
+      sums[4 * j] = sums[4 * j + 2] = pair.x;
+      sums[4 * j + 1] = sums[4 * j + 3] = pair.y;
+    }
+    if constexpr (RESIDUAL_RUN > 0) {
+      constexpr int LOADED = most(RESIDUAL_RUN, 1);
+#pragma unroll
+      for (int i = 0; i < REGISTERS / 2; i += LOADED) {
+        const Column c = column(offset + i / RUN * 4 * RUN, i % RUN);
+#pragma unroll
+        for (int h = 0; h < 2; ++h) {
+          const auto bits = load_if<LOADED * SIZE>(ok && inside(h, c),
+                                                   address(t.residual, t.residual_strides, t.residual_strides.c, h, c));
+#pragma unroll
+          for (int e = 0; e < LOADED; ++e) sums[slot(i + e, h)] += widen<TYPE>(bits, e);
+        }
+      }
+    }
+  }
+
+  template <int REGISTERS>
+  DEV void store(const float (&sums)[REGISTERS], int offset) const {
+#pragma unroll
+    for (int i = 0; i < REGISTERS / 2; i += RUN) {
+      const Column c = column(offset + 4 * i, 0);
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        float run[RUN];
+#pragma unroll
+        for (int e = 0; e < RUN; ++e) run[e] = sums[slot(i + e, h)];
+        store_if(inside(h, c), address(t.y, t.y_strides, Y_UNIT ? 1 : t.y_strides.c, h, c), finish(t, run));
+      }
+    }
+  }
+
+ private:
+  // The register of the thread's i-th column in row h.
+  static DEV constexpr int slot(int i, int h) { return i / 2 * 4 + 2 * h + i % 2; }
+
+  // Element e of this thread's run among the four that start at `offset`. Columns within a span differ only in the
+  // channel and the inner phase, so most of the decoding is shared or constant.
+  DEV Column column(int offset, int e) const {
+    constexpr int SPAN = gcd(COUT * INNER, WIDTH);
+    const u32 mine = threadIdx.x % 4 * RUN + e;
+    if constexpr (SPAN % (4 * RUN) != 0 || SPAN % INNER != 0) return decode_column(first + offset + mine);
+    Column c = decode_column(first + offset / SPAN * SPAN);
+    const u32 whole = offset % SPAN / INNER, rest = offset % SPAN % INNER + mine;
+    c.channel += whole + rest / INNER;
+    c.x += rest % INNER;
+    return c;
+  }
+
+  DEV bool inside(int h, const Column& c) const {
+    const Point& p = pixel[h];
+    return c.real & within(p.n, t.batch) & within(p.z + c.z, t.out[0]) & within(p.y + c.y, t.out[1]) &
+           within(p.x + c.x, t.out[2]);
+  }
+
+  DEV char* address(const void* base, const Strides& s, i64 channel_stride, int h, const Column& c) const {
+    const char* row = advance(base, offset_of(pixel[h], s) + i64(group) * COUT * channel_stride);
+    return advance(row, c.z * s.z + c.y * s.y + c.x * s.x + c.channel * channel_stride);
+  }
+
+  const Tensors& t;
+  int group;
+  u32 first;
+  Point pixel[2];
+};

@@ -1,0 +1,171 @@
+// Direct convolution on the CUDA cores, for depthwise layers, small groups and thin layers.
+//
+// A thread holds TILE_Y x TILE_X outputs of LANES channels in registers. It loads each input of their window once, from
+// global memory through the L1 cache, and applies every tap to it. The loops over x and y are unrolled from the host's
+// tables, which already hold the stride, the dilation and the phases:
+//   SOURCE_X[output][tap]   which of the WINDOW_X inputs it reads, or -1
+//   OFFSET_X[input]         that input's place from the tile's first
+// Tiles come in SPREAD_X interleaved ones, so that a dilated kernel's outputs share their inputs. z is a run-time loop,
+// and so is y unless UNROLL_Y.
+//
+// DEPTHWISE: a thread's channels each read their own input channel. Otherwise they share a group, and its CIN inputs.
+// CHANNELS_FASTEST says which way adjacent threads go. X_RUN and Y_RUN: the channels are one load, or one store.
+// X_STEP and Y_STEP: the strides along x where they do not change with the image, else 0.
+#include "dense_pack.cuh"
+
+constexpr int CHANNELS = GROUPS * COUT, VECTORS = CHANNELS / LANES, TAPS = KERNEL_Z * KERNEL_Y * KERNEL_X;
+constexpr int TAPS_Y = UNROLL_Y ? KERNEL_Y : 1, INPUT_LANES = DEPTHWISE ? LANES : 1;
+
+using Sums = float[TILE_Y][TILE_X][LANES];
+
+DEV i64 x_step(const Tensors& t) { return X_STEP ? X_STEP : t.x_strides.x; }
+
+// The input that `tap` brings to `output`, or -1.
+template <int STRIDE, int DILATION, int PAD>
+DEV int source(int output, int tap) {
+  if constexpr (!TRANSPOSED) return output * STRIDE + tap * DILATION - PAD;
+  const int scaled = output + PAD - tap * DILATION;
+  return scaled % STRIDE == 0 ? scaled / STRIDE : -1;
+}
+
+template <int TILE, int SPREAD>
+DEV int first_output(u32 tile) {
+  return tile / SPREAD * TILE * SPREAD + tile % SPREAD;
+}
+
+template <int STRIDE>
+DEV int first_input(int output) {
+  return TRANSPOSED ? output / STRIDE : output * STRIDE;
+}
+
+DEV void load_floats(float (&values)[LANES], const float* from) {
+  constexpr int RUN = gcd(LANES, 4);
+#pragma unroll
+  for (int i = 0; i < LANES; i += RUN) {
+    const auto bits = load_if<RUN * 4>(true, from + i);
+#pragma unroll
+    for (int e = 0; e < RUN; ++e) values[i + e] = widen<kFloat32>(bits, e);
+  }
+}
+
+// Every index is a constant from the start: left to loop unrolling, this takes many times as long to compile.
+DEV void apply_row(float (&sums)[TILE_X][LANES], const float (&inputs)[WINDOW_X][INPUT_LANES],
+                   const float (&weights)[KERNEL_X][LANES]) {
+  static_for<KERNEL_X * TILE_X * LANES>([&](auto index) {
+    constexpr int e = index.value % LANES, ox = index.value / LANES % TILE_X, jx = index.value / LANES / TILE_X,
+                  from = SOURCE_X[ox * KERNEL_X + jx];
+    if constexpr (from >= 0) sums[ox][e] = __fmaf_rn(inputs[from][DEPTHWISE ? e : 0], weights[jx][e], sums[ox][e]);
+  });
+}
+
+// Applies the unrolled taps to the window whose first input is at (y, x) of `plane`.
+DEV void accumulate(Sums& sums, const Tensors& t, const char* plane, int y, int x, const float* filter) {
+  float weights[TAPS_Y][KERNEL_X][LANES];
+  static_for<TAPS_Y * KERNEL_X>(
+      [&](auto j) { load_floats(weights[j.value / KERNEL_X][j.value % KERNEL_X], filter + j.value * CHANNELS); });
+  static_for<WINDOW_Y>([&](auto row) {
+    constexpr int dy = OFFSET_Y[row.value];
+    const char* line = advance(plane, (y + dy) * t.x_strides.y + x * x_step(t));
+    float inputs[WINDOW_X][INPUT_LANES];
+    static_for<WINDOW_X>([&](auto column) {
+      constexpr int dx = OFFSET_X[column.value];
+      const bool ok = within(y + dy, t.in[1]) & within(x + dx, t.in[2]);
+#pragma unroll
+      for (int i = 0; i < INPUT_LANES; i += X_RUN) {
+        const auto bits = load_if<X_RUN * SIZE>(ok, advance(line, dx * x_step(t) + i * t.x_strides.c));
+#pragma unroll
+        for (int e = 0; e < X_RUN; ++e)
+          inputs[column.value][i + e] = activate<INPUT_ACTIVATION>(widen<TYPE>(bits, e), t.input_slope);
+      }
+    });
+    static_for<TILE_Y * TAPS_Y>([&](auto pair) {
+      constexpr int oy = pair.value / TAPS_Y, jy = pair.value % TAPS_Y;
+      if constexpr (SOURCE_Y[pair.value] == decltype(row)::value) apply_row(sums[oy], inputs, weights[jy]);
+    });
+  });
+}
+
+DEV void add_residual(Sums& sums, const Tensors& t, const Point& p, int channel) {
+  const Strides& s = t.residual_strides;
+  const char* corner = advance(t.residual, offset_of(p, s) + channel * s.c);
+#pragma unroll
+  for (int i = 0; i < TILE_Y * TILE_X; ++i) {
+    const int dy = i / TILE_X * SPREAD_Y, dx = i % TILE_X * SPREAD_X;
+#pragma unroll
+    for (int e = 0; e < LANES; ++e) {
+      const auto bits =
+          load_if<SIZE>(p.y + dy < t.out[1] && p.x + dx < t.out[2], advance(corner, dy * s.y + dx * s.x + e * s.c));
+      sums[i / TILE_X][i % TILE_X][e] += widen<TYPE>(bits, 0);
+    }
+  }
+}
+
+DEV void store(const Sums& sums, const Tensors& t, const Point& p, int channel) {
+  constexpr int ALONG_X = Y_STEP == 1 && SPREAD_X == 1 ? gcd(TILE_X, 16 / SIZE) : 1;
+  const Strides& s = t.y_strides;
+#pragma unroll
+  for (int oy = 0; oy < TILE_Y; ++oy) {
+    const bool row_inside = p.y + oy * SPREAD_Y < t.out[1];
+#pragma unroll
+    for (int lane = 0; lane < LANES; lane += Y_RUN) {
+      char* line = advance(t.y, offset_of(p, s) + oy * SPREAD_Y * s.y + (channel + lane) * s.c);
+      if (ALONG_X > 1 && u64(line) % (ALONG_X * SIZE) == 0 && p.x + TILE_X <= t.out[2]) {
+#pragma unroll
+        for (int ox = 0; ox < TILE_X; ox += ALONG_X) {
+          float run[ALONG_X];
+#pragma unroll
+          for (int e = 0; e < ALONG_X; ++e) run[e] = sums[oy][ox + e][lane];
+          store_if(row_inside, advance(line, ox), finish(t, run));
+        }
+        continue;
+      }
+#pragma unroll
+      for (int ox = 0; ox < TILE_X; ++ox) {
+        float run[Y_RUN];
+#pragma unroll
+        for (int e = 0; e < Y_RUN; ++e) run[e] = sums[oy][ox][lane + e];
+        store_if(row_inside && p.x + ox * SPREAD_X < t.out[2], advance(line, ox * SPREAD_X * (Y_STEP ? Y_STEP : s.x)),
+                 finish(t, run));
+      }
+    }
+  }
+}
+
+KERNEL __launch_bounds__(128, RESIDENT_BLOCKS) convolve(const __grid_constant__ DirectArguments a) {
+  const Tensors& t = a.tensors;
+  const u32 thread = blockIdx.x * 128 + threadIdx.x;
+  Point p = unflatten(CHANNELS_FASTEST ? thread / VECTORS : thread, a.tiles);
+  const int channel = (CHANNELS_FASTEST ? thread : u32(p.n)) % VECTORS * LANES;
+  if (!CHANNELS_FASTEST) p.n = u32(p.n) / VECTORS;
+  p.y = first_output<TILE_Y, SPREAD_Y>(p.y);
+  p.x = first_output<TILE_X, SPREAD_X>(p.x);
+  follow_previous_kernel();
+  if (thread >= a.threads) return;
+
+  const float* packed = reinterpret_cast<const float*>(t.packed) + channel;
+  Sums sums;
+  load_floats(sums[0][0], packed);
+#pragma unroll
+  for (int i = LANES; i < TILE_Y * TILE_X * LANES; ++i)
+    sums[i / LANES / TILE_X][i / LANES % TILE_X][i % LANES] = sums[0][0][i % LANES];
+
+  const Strides& s = t.x_strides;
+  const char* image = advance(t.x, p.n * s.n + channel / COUT * CIN * s.c);
+#pragma unroll 1
+  for (int jz = 0; jz < KERNEL_Z; ++jz) {
+    const int z = source<STRIDE_Z, DILATION_Z, PAD_Z>(p.z, jz);
+    if (!within(z, t.in[0])) continue;
+#pragma unroll 1
+    for (int jy = 0; jy < KERNEL_Y; jy += TAPS_Y) {
+      const int y = UNROLL_Y ? first_input<STRIDE_Y>(p.y) : source<STRIDE_Y, DILATION_Y, PAD_Y>(p.y, jy);
+      if (!UNROLL_Y && !within(y, t.in[1])) continue;
+#pragma unroll 1
+      for (int c = 0; c < CIN; ++c) {
+        accumulate(sums, t, advance(image, z * s.z + c * s.c), y, first_input<STRIDE_X>(p.x),
+                   packed + i64(1 + c * TAPS + (jz * KERNEL_Y + jy) * KERNEL_X) * CHANNELS);
+      }
+    }
+  }
+  if constexpr (RESIDUAL) add_residual(sums, t, p, channel);
+  store(sums, t, p, channel);
+}

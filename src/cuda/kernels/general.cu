@@ -1,0 +1,74 @@
+// The kernel behind all others: any geometry, layout, type and size, one output to a thread. Nothing but the types and
+// the epilogue is compiled in. Constants: TRANSPOSED, RESIDUAL, CHANNELS_FASTEST among the threads.
+#include "dense_pack.cuh"
+
+// The taps that reach one output on one axis: `count` of them from `tap`, which reads `input`.
+struct Reach {
+  i64 tap, input, tap_step, input_step, count;
+};
+
+DEV Reach reach(const Geometry& g, int axis, i64 output, i64 extent) {
+  const i64 stride = g.stride[axis], dilation = g.dilation[axis], last_tap = g.kernel[axis] - 1;
+  const auto smaller = [](i64 a, i64 b) { return a < b ? a : b; };
+  const auto taps_to_cover = [&](i64 distance) { return distance <= 0 ? 0 : (distance + dilation - 1) / dilation; };
+  if constexpr (!TRANSPOSED) {
+    const i64 start = output * stride - g.pad[axis], tap = taps_to_cover(-start);
+    return {tap, start + tap * dilation, 1, dilation, smaller(last_tap + 1, taps_to_cover(extent - start)) - tap};
+  }
+  const i64 landing = output + g.pad[axis], last = smaller(last_tap, landing / dilation);
+  int common = stride;
+  for (int other = dilation; other != 0;) {
+    const int rest = common % other;
+    common = other, other = rest;
+  }
+  i64 tap = taps_to_cover(landing - (extent - 1) * stride);
+  if (dilation == 1) tap += (landing - tap) % stride;
+  while (tap <= last && (landing - tap * dilation) % stride != 0) ++tap;
+  const i64 period = stride / common;
+  return {tap, (landing - tap * dilation) / stride, period, -dilation / common,
+          tap > last ? 0 : (last - tap) / period + 1};
+}
+
+KERNEL __launch_bounds__(256) convolve(const GeneralArguments a) {
+  const Tensors& t = a.tensors;
+  const Geometry& g = a.geometry;
+  const i64 channels = a.groups * a.out_channels, pixels = i64(t.out[0]) * t.out[1] * t.out[2];
+  const i64 taps = i64(g.kernel[0]) * g.kernel[1] * g.kernel[2];
+  const Real* packed = reinterpret_cast<const Real*>(t.packed);
+  follow_previous_kernel();
+  for (i64 i = i64(blockIdx.x) * 256 + threadIdx.x; i < t.batch * channels * pixels; i += i64(gridDim.x) * 256) {
+    const i64 channel = CHANNELS_FASTEST ? i % channels : i / pixels % channels,
+              pixel = CHANNELS_FASTEST ? i / channels % pixels : i % pixels;
+    const Point p = {int(i / pixels / channels), int(pixel / t.out[2] / t.out[1]), int(pixel / t.out[2] % t.out[1]),
+                     int(pixel % t.out[2])};
+    const Reach z = reach(g, 0, p.z, t.in[0]), y = reach(g, 1, p.y, t.in[1]), x = reach(g, 2, p.x, t.in[2]);
+    // Runs of 64 products are summed in `Real`, and the runs in double, so that no length of sum breaks the bound.
+    double sum = packed[channel];
+    Real run = 0;
+    u32 terms = 0;
+    for (i64 jz = 0; jz < z.count; ++jz) {
+      for (i64 jy = 0; jy < y.count; ++jy) {
+        for (i64 jx = 0; jx < x.count; ++jx) {
+          const Point from = {p.n, int(z.input + jz * z.input_step), int(y.input + jy * y.input_step),
+                              int(x.input + jx * x.input_step)};
+          const i64 tap = ((z.tap + jz * z.tap_step) * g.kernel[1] + y.tap + jy * y.tap_step) * g.kernel[2] + x.tap +
+                          jx * x.tap_step;
+          const i64 at = offset_of(from, t.x_strides) + channel / a.out_channels * a.in_channels * t.x_strides.c;
+          for (i64 c = 0; c < a.in_channels; ++c) {
+            run += activate<INPUT_ACTIVATION>(load_real(TYPE, t.x, at + c * t.x_strides.c), t.input_slope) *
+                   packed[(c * taps + tap + 1) * channels + channel];
+            if (++terms % 64 == 0) sum += run, run = 0;
+          }
+        }
+      }
+    }
+    sum += run;
+    if (RESIDUAL) sum += load_real(TYPE, t.residual, offset_of(p, t.residual_strides) + channel * t.residual_strides.c);
+    char* to = advance(t.y, offset_of(p, t.y_strides) + channel * t.y_strides.c);
+    if constexpr (TYPE == kFloat64) {
+      *reinterpret_cast<double*>(to) = activate<ACTIVATION>(sum * t.scale, t.alpha, t.beta);
+    } else {
+      store_if(true, to, finish(t, {float(sum)}));
+    }
+  }
+}

@@ -1,0 +1,101 @@
+// The producers of halo.cu, which fill its two rings.
+#pragma once
+
+#include "halo_work.cuh"
+
+// One thread.
+DEV void load_input_by_tma(const HaloArguments& a, const TensorMap* map, Ring ring) {
+  for (u32 index = blockIdx.x; index < a.items; index += gridDim.x) {
+    const Item item = locate(a, index);
+    for_each_stage(a, item, [&](const Window&, const Point& p, int chunk) {
+      const int channel = (item.columns.group * CHUNKS + chunk) * CHUNK;
+      ring.wait_empty();
+      barrier_expect(ring.full(), a.copies * a.copy_rows * ROW_BYTES);
+      if (a.inner_images.value > 1) {
+        tma_load(ring.data(), map, ring.full(), channel, p.n, p.x, p.y, p.z);
+      } else {
+#pragma unroll 1
+        for (int row = 0; row < a.copies * a.copy_rows; row += a.copy_rows) {
+          tma_load(ring.data() + row * ROW_BYTES, map, ring.full(), channel, p.x + row * IN_STEP_X, p.y, p.z, p.n);
+        }
+      }
+      ring.next();
+    });
+  }
+}
+
+// GATHER_WARPS warps. A task is 32 lanes times BATCH pieces, all in flight at once. Tasks are dealt round the warps
+// across stages, so that small stages are loaded several at a time.
+DEV void load_input_by_gather(const HaloArguments& a, Ring ring, int warp) {
+  constexpr int UNITS = ALONG_ROWS ? least(ROW_UNITS, 32 / UNIT) : 1, PIECES = ROW_UNITS / UNITS;
+  constexpr int LIVE_REGISTERS = CHUNKS * PIECES == 1 ? least(Piece<UNITS>::REGISTERS, DEPTH) : Piece<UNITS>::REGISTERS;
+  constexpr int BATCH = most(1, least(6, 32 / LIVE_REGISTERS));
+  const int tasks = (a.rows.value * PIECES + 32 * BATCH - 1) / (32 * BATCH);
+  int task = warp;
+  for (u32 index = blockIdx.x; index < a.items; index += gridDim.x) {
+    const Item item = locate(a, index);
+    for_each_stage(a, item, [&](const Window&, const Point& start, int chunk) {
+#pragma unroll 1
+      for (; task < tasks; task += GATHER_WARPS) {
+        Piece<UNITS> pieces[BATCH];
+        u32 at[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+          const u32 mine = (task * BATCH + i) * 32 + threadIdx.x % 32;
+          u32 piece = mine, row = mine / PIECES;
+          if constexpr (ALONG_ROWS && PIECES > 1) {
+            row = peel(piece, a.rows);
+          } else {
+            piece = mine % PIECES;
+          }
+          const bool real = mine < a.rows.value * PIECES;
+          const Point p = row_in_box(a, row);
+          pieces[i].load(a.tensors,
+                         {real ? start.n + p.n : -1, start.z + p.z * IN_STEP_Z, start.y + p.y * IN_STEP_Y,
+                          start.x + p.x * IN_STEP_X},
+                         item.columns.group, (CHUNKS == 1 ? 0 : chunk * CHUNK) + piece * UNITS * UNIT);
+          at[i] = real ? ring.data() + row * ROW_BYTES + piece * UNITS * 16 : 0;
+        }
+        ring.wait_empty();
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+#pragma unroll
+          for (int u = 0; u < UNITS; ++u) {
+            if (at[i] != 0) store_shared(swizzled<ROW_BYTES>(at[i] + u * 16), pieces[i].unit(a.tensors, u));
+          }
+        }
+      }
+      task -= tasks;
+      ring.wait_empty();
+      fence_async();
+      __syncwarp();
+      barrier_arrive(ring.full());
+      ring.next();
+    });
+  }
+}
+
+// One thread.
+DEV void load_weights(const HaloArguments& a, Ring ring) {
+  if constexpr (!STREAM) {
+    const ColumnTile columns = locate(a, blockIdx.x).columns;
+    const u32 bytes = a.slot_count[columns.tile_class] * CHUNKS * BLOCK_BYTES;
+    barrier_expect(ring.full(), bytes);
+    if (bytes > 0) bulk_load(ring.data(), a.tensors.packed + columns.weights, bytes, ring.full());
+    return;
+  }
+  for (u32 index = blockIdx.x; index < a.items; index += gridDim.x) {
+    const Item item = locate(a, index);
+    const char* weights = a.tensors.packed + item.columns.weights;
+    for_each_stage(a, item, [&](const Window& window, const Point&, int chunk) {
+#pragma unroll 1
+      for (int step = window.bounds[0]; step < window.bounds[PANELS]; ++step) {
+        ring.wait_empty();
+        barrier_expect(ring.full(), BLOCK_BYTES);
+        bulk_load(ring.data(), weights + (i64(a.steps[step] >> 16) * CHUNKS + chunk) * BLOCK_BYTES, BLOCK_BYTES,
+                  ring.full());
+        ring.next();
+      }
+    });
+  }
+}

@@ -1,0 +1,81 @@
+#include "cuda/module.hpp"
+
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "core/process.hpp"
+#include "cuda/kernel_cache.hpp"
+#include "cuda/nvrtc.hpp"
+
+namespace tilefold::cuda {
+namespace {
+
+using Functions = LoadedKernel::Functions;
+
+constexpr std::array kEntryNames{"pack", "convolve", "reduce", "relayout"};
+// Graphs can hold an overlapped launch from CUDA 12.3 on.
+constexpr int kOverlapDriver = 12030, kOverlapCapability = 90;
+
+Functions load(const Program& program, const std::string& key, int device) {
+  const DeviceScope scope(device);
+  const OutsideCapture outside;
+  const KernelCache cache(cache_directory());
+  Handle module = nullptr;
+  // A sound file may still come from a compiler that is newer than this driver.
+  const std::optional<std::string> cached = cache.find(key);
+  if (!cached || driver().load_module(&module, cached->data()) != 0) {
+    const std::string cubin = compile(program).cubin;
+    check(driver().load_module(&module, cubin.data()), "load a compiled kernel");
+    cache.store(key, cubin);
+  }
+  Functions functions{};
+  for (const Entry entry : program.entries) {
+    const auto index = static_cast<size_t>(entry);
+    check(driver().get_function(&functions[index], module, kEntryNames[index]), "find a kernel");
+  }
+  check(driver().set_function_attribute(functions[static_cast<size_t>(Entry::convolve)], kFunctionMaxDynamicShared,
+                                        device_info(device).target.shared_bytes),
+        "give a kernel its shared memory");
+  return functions;
+}
+
+// Threads that want one program wait for the first; different programs compile side by side.
+const Functions& functions_of(const Program& program, int device) {
+  struct Loaded {
+    std::mutex loading;
+    std::optional<Functions> functions;
+  };
+  static auto& all = *new std::map<std::pair<int, std::string>, Loaded>;
+  const std::string key = key_of(program);
+  std::unique_lock table(brief_lock());
+  Loaded& loaded = all[{device, key}];
+  table.unlock();
+  const std::lock_guard lock(loaded.loading);
+  if (!loaded.functions) loaded.functions = load(program, key, device);
+  return *loaded.functions;
+}
+
+}  // namespace
+
+void LoadedKernel::compile() const {
+  if (functions_ == nullptr) functions_ = &functions_of(program(), problem_.device.index);
+}
+
+void LoadedKernel::launch_with(Entry entry, const Grid& grid, const Context& context, const void** arguments) const {
+  compile();
+  const DeviceScope scope(problem_.device.index);
+  // The kernel may start before the one ahead of it has ended: see follow_previous_kernel().
+  LaunchAttribute overlap{kLaunchProgrammaticSerialization, 0, {1}};
+  const bool overlaps = target_.compute_capability >= kOverlapCapability && driver_version() >= kOverlapDriver;
+  const LaunchConfig config{{static_cast<unsigned>(grid.blocks), static_cast<unsigned>(grid.blocks_y), 1},
+                            {static_cast<unsigned>(grid.threads), 1, 1},
+                            static_cast<unsigned>(grid.shared_bytes),
+                            context.stream,
+                            &overlap,
+                            overlaps ? 1U : 0U};
+  check(driver().launch(&config, (*functions_)[static_cast<size_t>(entry)], const_cast<void**>(arguments), nullptr),
+        "launch a kernel");
+}
+
+}  // namespace tilefold::cuda

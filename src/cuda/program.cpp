@@ -1,0 +1,35 @@
+#include "cuda/program.hpp"
+
+#include <utility>
+
+namespace tilefold::cuda {
+
+Program::Program(std::string source, const Problem& problem, const Target& target)
+    : source(std::move(source)),
+      architecture(cat("sm_", target.compute_capability, target.compute_capability == 90 ? "a" : "")) {
+  set("TYPE", static_cast<int>(problem.x.dtype));
+  set("TRANSPOSED", problem.transposed);
+  set("INPUT_ACTIVATION", static_cast<int>(problem.epilogue.input_activation.kind));
+  set("ACTIVATION", static_cast<int>(problem.epilogue.activation.kind));
+  set("SCALED", problem.epilogue.output_scale != 1);
+}
+
+void Program::set(std::string_view name, int64_t value) {
+  constants.append("constexpr int ").append(name).append(" = ").append(std::to_string(value)).append(";\n");
+}
+
+void Program::set_axes(std::string_view name, const Index3& values) {
+  for (int axis = 0; axis < kAxes; ++axis) set(std::string(name).append({'_', "ZYX"[axis]}), values[axis]);
+}
+
+void Program::set_table(std::string_view name, std::span<const int64_t> values) {
+  constants.append("__device__ constexpr int ").append(name).append("[] = {");
+  for (const int64_t value : values) constants.append(std::to_string(value)).append(",");
+  constants.append("};\n");
+}
+
+void Program::define(std::string_view name, std::string_view text) {
+  constants.append("#define ").append(name).append(" ").append(text).append("\n");
+}
+
+}  // namespace tilefold::cuda

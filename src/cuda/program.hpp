@@ -1,0 +1,38 @@
+// One device source with one layer's constants: the unit that is compiled, cached and loaded.
+#pragma once
+
+#include <initializer_list>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "plan/algorithm.hpp"
+
+namespace tilefold::cuda {
+
+/// The functions that a source may define. All define the first two.
+enum class Entry { pack, convolve, reduce, relayout };
+
+struct Program {
+  /// Starts with the constants of element.cuh.
+  Program(std::string source, const Problem& problem, const Target& target);
+
+  void set(std::string_view name, int64_t value);
+  /// Sets name_Z, name_Y and name_X.
+  void set_axes(std::string_view name, const Index3& values);
+  void set_table(std::string_view name, std::span<const int64_t> values);
+  void define(std::string_view name, std::string_view text);
+
+  std::string source;
+  std::string architecture;  ///< as in "sm_90a"
+  std::string constants;     ///< the text of constants.hpp
+  std::vector<Entry> entries{Entry::pack, Entry::convolve};
+};
+
+/// A kernel of this back end. Its program is open to tests, which compile it without a device.
+class DeviceKernel : public Kernel {
+ public:
+  [[nodiscard]] virtual Program program() const = 0;
+};
+
+}  // namespace tilefold::cuda

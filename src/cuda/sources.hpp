@@ -1,0 +1,16 @@
+// The files of kernels/, which the build embeds as text.
+#pragma once
+
+#include <span>
+
+namespace tilefold::cuda {
+
+struct Source {
+  const char* name;
+  const char* text;
+};
+
+std::span<const Source> embedded_sources();
+const char* sources_digest();
+
+}  // namespace tilefold::cuda

@@ -1,0 +1,141 @@
+// Every kernel against the reference on a GPU, in the variants that the cost model would pass over too.
+#include <cmath>
+
+#include "cuda/backend.hpp"
+#include "cuda/support.hpp"
+#include "cuda/variants.hpp"
+
+namespace tilefold::testing {
+namespace {
+
+using cuda::HaloPlan;
+using cuda::InputPath;
+
+constexpr uint64_t kCases = 32;
+
+// A few multiprocessors make a small layer go round the persistent loops and the rings many times.
+Target this_gpu(int workers = 0) {
+  Target target = cuda::device_info(0).target;
+  if (workers > 0) target.workers = workers;
+  return target;
+}
+
+// The first of the cases `index`, `index` + kCases, ... for which `make` gives a kernel.
+using Maker = std::function<std::unique_ptr<const Kernel>(const Problem&, uint64_t seed)>;
+void check_cases(const CaseSpace& space, uint64_t first_seed, const Maker& make) {
+  side_by_side(kCases, [&](uint64_t index) {
+    for (uint64_t seed = first_seed + index; seed < first_seed + 200 * kCases; seed += kCases) {
+      const Case c = random_case(seed, space);
+      if (!make(problem_of(c), seed)) continue;
+      const Trial trial(c, kGpu);
+      if (const auto kernel = make(make_problem(c.op, trial.tensors(), c.options), seed)) {
+        EXPECT_TRUE(kernel_passes(trial, *kernel)) << c;
+        return;
+      }
+    }
+    ADD_FAILURE() << "no case suits this kernel";
+  });
+}
+
+struct HaloKind {
+  const char* name;
+  std::function<bool(const HaloPlan&)> wanted;
+};
+
+class Halo : public ::testing::TestWithParam<HaloKind> {};
+
+TEST_P(Halo, MatchesTheReference) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  if (this_gpu().compute_capability != 90) GTEST_SKIP() << "needs sm_90";
+  const std::string_view name = GetParam().name;
+  CaseSpace space = tensor_core_space();
+  if (name == "ImagesInner") space.batches = {8, 11, 16, 35};
+  check_cases(space, name.size() * 10000, [&](const Problem& problem, uint64_t seed) -> std::unique_ptr<const Kernel> {
+    const Target target = this_gpu(name == "Split" || seed % 4 == 0 ? 0 : static_cast<int>(2 + seed % 7));
+    const auto plan = any_halo_plan(problem, target, seed, GetParam().wanted);
+    return plan ? make_halo_kernel(problem, target, *plan) : nullptr;
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Cuda, Halo,
+    ::testing::Values(
+        HaloKind{"Resident", [](const HaloPlan& p) { return p.input == InputPath::tma && !p.stream; }},
+        HaloKind{"StreamedWeights", [](const HaloPlan& p) { return p.input == InputPath::tma && p.stream; }},
+        HaloKind{"Gather", [](const HaloPlan& p) { return p.input == InputPath::gather; }},
+        HaloKind{"FoldedTaps", [](const HaloPlan& p) { return p.folding.lowering->choice.folded_axes > 0; }},
+        HaloKind{"Relaid", [](const HaloPlan& p) { return p.input == InputPath::relayout; }},
+        HaloKind{"SeveralPanels", [](const HaloPlan& p) { return p.folding.choice.panels > 1; }},
+        HaloKind{"ImagesInner", [](const HaloPlan& p) { return p.shape.images_inner; }},
+        HaloKind{"Split", [](const HaloPlan& p) { return p.split; }}),
+    [](const auto& info) { return info.param.name; });
+
+void check_variants(cuda::VariantLister list, const CaseSpace& space) {
+  check_cases(space, 0, [&](const Problem& problem, uint64_t seed) -> std::unique_ptr<const Kernel> {
+    const Target target = this_gpu();
+    if (target.compute_capability < 80 && list == cuda::mma_variants && problem.precision != Precision::fp16)
+      return nullptr;
+    const std::vector<cuda::Variant> variants = list(problem, problem, target);
+    return variants.empty() ? nullptr : variants[std::mt19937_64(seed)() % variants.size()].make();
+  });
+}
+
+TEST(CudaKernels, MmaMatchesTheReference) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  check_variants(cuda::mma_variants, tensor_core_space());
+}
+
+TEST(CudaKernels, FmaMatchesTheReference) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  check_variants(cuda::fma_variants, {});
+}
+
+TEST(CudaKernels, DirectMatchesTheReference) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  check_variants(
+      cuda::direct_variants,
+      {.groups = {1, 3, 8, 16, 19, 24, 64}, .in_channels = {1, 1, 1, 1, 2, 3}, .out_channels = {1, 1, 1, 1, 2, 3, 8}});
+}
+
+TEST(CudaKernels, GeneralMatchesTheReference) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  side_by_side(kCases, [](uint64_t seed) {
+    Case c = random_case(seed, {.dtypes = {DType::float32, DType::float16, DType::bfloat16, DType::float64}});
+    c.options.algorithm = "general:cuda";
+    EXPECT_TRUE(passes(c, kGpu));
+  });
+}
+
+TEST(CudaKernels, DefaultChoiceMatchesTheReferenceOnLargerLayers) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  CaseSpace space = tensor_core_space();
+  space.groups = {1, 1, 1, 1, 1, 4};
+  space.in_channels = {3, 21, 32, 64, 128, 200, 512};
+  space.out_channels = {1, 3, 21, 32, 64, 128, 200, 320};
+  space.longest = {3000, 70, 20};
+  space.most_flops = 2e9;
+  side_by_side(kCases, [&](uint64_t seed) {
+    const Case c = random_case(seed, space);
+    const Trial trial(c, kGpu);
+    const Plan plan(c.op, trial.tensors(), c.options);
+    ASSERT_TRUE(trial.run(plan));
+    EXPECT_TRUE(trial.verify(4000)) << plan.info().name << ": " << plan.info().detail;
+  });
+}
+
+TEST(CudaKernels, NanSurvivesEveryActivation) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  side_by_side(18, [](uint64_t i) {
+    Case c{.x = {1, 16, 40}, .w = {16, 16, 1}, .dtype = i % 2 == 0 ? DType::float16 : DType::float32};
+    c.options.activation = {static_cast<ActivationKind>(1 + i / 2), 0.1F, 2};
+    c.options.input_activation = {i % 3 == 0 ? ActivationKind::relu : ActivationKind::none};
+    const Trial trial(c, kGpu);
+    trial.x().fill([n = 0]() mutable { return n++ == 7 ? std::nan("") : 0.5; });
+    ASSERT_TRUE(trial.run(Plan(c.op, trial.tensors(), c.options)));
+    EXPECT_TRUE(trial.verify());
+    EXPECT_TRUE(std::isnan(trial.y().values()[7]));
+  });
+}
+
+}  // namespace
+}  // namespace tilefold::testing

@@ -1,0 +1,79 @@
+// What the CUDA tests share: targets that need no device, and a way to run kernels that no Plan would choose.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <thread>
+
+#include "cuda/device.hpp"
+#include "cuda/halo/kernel.hpp"
+#include "support/trial.hpp"
+
+namespace tilefold::testing {
+
+constexpr Target kT4{40, 75, 64 << 10}, kA100{108, 80, 163 << 10}, kA10{72, 86, 99 << 10}, kL4{58, 89, 99 << 10},
+    kH100{132, 90, 227 << 10}, kB200{148, 100, 227 << 10}, kRtx5090{170, 120, 99 << 10};
+
+inline Problem problem_of(const Case& c) { return make_problem(c.op, describe(c, kGpu), c.options); }
+
+/// Cases that tensor cores may run.
+inline CaseSpace tensor_core_space() {
+  return {.dtypes = {DType::float16, DType::float16, DType::bfloat16, DType::float32},
+          .float32_precisions = {Precision::tf32, Precision::mixed}};
+}
+
+/// Runs `check(i)` for each i below `count` on all cores, since each one compiles a kernel.
+inline void side_by_side(uint64_t count, const std::function<void(uint64_t)>& check) {
+  std::atomic<uint64_t> next = 0;
+  std::vector<std::jthread> threads;
+  for (unsigned i = 0; i < std::thread::hardware_concurrency(); ++i) {
+    threads.emplace_back([&] {
+      for (uint64_t mine = next++; mine < count; mine = next++) EXPECT_NO_THROW(check(mine)) << "case " << mine;
+    });
+  }
+}
+
+/// One of the halo plans that satisfy `wanted`, drawn evenly.
+inline std::optional<cuda::HaloPlan> any_halo_plan(const Problem& problem, const Target& target, uint64_t seed,
+                                                   const std::function<bool(const cuda::HaloPlan&)>& wanted) {
+  std::mt19937_64 random(seed);
+  std::optional<cuda::HaloPlan> drawn;
+  uint64_t seen = 0;
+  cuda::for_each_halo_plan(problem, target, nullptr, [&](const cuda::HaloPlan& plan) {
+    if (wanted(plan) && random() % ++seen == 0) drawn = plan;
+    return std::numeric_limits<double>::infinity();
+  });
+  return drawn;
+}
+
+/// Packs and runs in guarded buffers, twice. The results must be right, and the same to the bit.
+inline ::testing::AssertionResult kernel_passes(const Trial& trial, const Kernel& kernel,
+                                                int64_t samples = std::numeric_limits<int64_t>::max()) {
+  const Kernel::Needs needs = kernel.needs();
+  const ConvTensors& t = trial.tensors();
+  const GuardedBytes packed(kGpu, needs.packed_bytes, Edge::start), workspace(kGpu, needs.workspace_bytes, Edge::start);
+  const auto run = [&] {
+    trial.reset();
+    kernel.pack({t.w.data, t.bias ? t.bias->data : nullptr, packed.buffer().data, {}});
+    kernel.run({t.x.data,
+                packed.buffer().data,
+                t.residual ? t.residual->data : nullptr,
+                t.y.data,
+                workspace.buffer().data,
+                {}});
+  };
+  try {
+    run();
+    if (auto result = trial.verify(samples); !result) return result << "; " << needs.detail;
+    const std::vector<double> first = trial.y().values();
+    run();
+    if (!trial.y().fetch() || first != trial.y().values())
+      return ::testing::AssertionFailure() << "a second run differs; " << needs.detail;
+    if (packed.download() && workspace.download()) return ::testing::AssertionSuccess();
+    return ::testing::AssertionFailure() << "wrote outside its buffers; " << needs.detail;
+  } catch (const Error& error) {
+    return ::testing::AssertionFailure() << error.what() << "; " << needs.detail;
+  }
+}
+
+}  // namespace tilefold::testing
