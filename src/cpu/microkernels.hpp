@@ -125,6 +125,16 @@ struct SpreadArgs {
   int64_t to_step;
 };
 
+/// to[i * to_step + j] += from[i * from_step + j], row after row, since the rows of `to` may overlap.
+struct AccumulateArgs {
+  const float* from;
+  int64_t from_step;
+  float* to;
+  int64_t to_step;
+  int64_t rows;
+  int64_t columns;
+};
+
 /// Winograd's F(outputs, taps) works on outputs + taps - 1 points.
 constexpr int kMostOutputs = 6, kMostTaps = 5, kMostPoints = 8;
 
@@ -163,6 +173,7 @@ struct Microkernels {
   void (*multiply_planar)(const PlanarArgs&);
   void (*multiply_lanewise)(const LanewiseArgs&);
   void (*spread)(const SpreadArgs&);
+  void (*accumulate)(const AccumulateArgs&);
   Transforms (*winograd)(int outputs, int taps);
 };
 

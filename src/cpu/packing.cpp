@@ -77,9 +77,9 @@ void WeightReader::repeat(const float* values, int64_t count, int64_t times, flo
   std::fill(to + times * count, to + width, 0.F);
 }
 
-void WeightReader::copy(const float* from, int64_t from_step, float* to, int64_t to_step, int64_t rows, int64_t columns,
-                        int64_t width) const {
-  isa_.load({DType::float32, from, {from_step, 1}, to, {to_step, 1}, rows, columns, {}});
+void copy_padded(const Microkernels& isa, const float* from, int64_t from_step, float* to, int64_t to_step,
+                 int64_t rows, int64_t columns, int64_t width) {
+  isa.load({DType::float32, from, {from_step, 1}, to, {to_step, 1}, rows, columns, {}});
   if (columns == width) return;
   for (int64_t row = 0; row < rows; ++row) std::fill_n(to + row * to_step + columns, width - columns, 0.F);
 }
@@ -177,8 +177,9 @@ class PackedLayout::Packer {
     const int64_t columns = product.phases * outs_;
     float* slab = start_of(product) + layout_.panels.padded(columns) * (1 + first_in_ * product.taps);
     layout_.panels.for_each(columns, [&](int64_t first, int64_t own, int64_t width) {
-      reader_.copy(from + first, from_step, slab + first * ins_ * product.taps + (in * product.taps + tap) * width,
-                   product.taps * width, count, own, width);
+      copy_padded(reader_.isa(), from + first, from_step,
+                  slab + first * ins_ * product.taps + (in * product.taps + tap) * width, product.taps * width, count,
+                  own, width);
     });
   }
 

@@ -46,6 +46,10 @@ struct PanelShape {
   }
 };
 
+/// Copies `rows` rows of `columns` floats, and pads each with zeros to `width`.
+void copy_padded(const Microkernels& isa, const float* from, int64_t from_step, float* to, int64_t to_step,
+                 int64_t rows, int64_t columns, int64_t width);
+
 /// Reads a layer's weights and bias as float, whatever their type and strides. Output channels count over all groups.
 class WeightReader {
  public:
@@ -55,6 +59,7 @@ class WeightReader {
   WeightReader(const Problem& problem, const Microkernels& isa, const PackArgs& args)
       : problem_(problem), isa_(isa), args_(args) {}
 
+  [[nodiscard]] const Microkernels& isa() const { return isa_; }
   /// Fills to[in][z][y][x][out] for a box of the weights.
   void read(int64_t first_out, int64_t outs, int64_t first_in, int64_t ins, const Index3& first_tap, const Index3& taps,
             float* to) const;
@@ -62,9 +67,6 @@ class WeightReader {
   void read_bias(int64_t first_out, int64_t outs, float* to) const;
   /// Writes `count` values `times` over, then zeros up to `width`.
   static void repeat(const float* values, int64_t count, int64_t times, float* to, int64_t width);
-  /// Copies `rows` rows of `columns` floats, and pads each with zeros to `width`.
-  void copy(const float* from, int64_t from_step, float* to, int64_t to_step, int64_t rows, int64_t columns,
-            int64_t width) const;
 
  private:
   const Problem& problem_;

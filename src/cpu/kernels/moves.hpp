@@ -174,4 +174,17 @@ void store(const StoreArgs& args) {
   args.dtype == DType::float16 ? store_as<Isa, DType::float16>(args) : store_as<Isa, DType::bfloat16>(args);
 }
 
+template <class Isa>
+void accumulate(const AccumulateArgs& given) {
+  const AccumulateArgs args = given;
+  const int64_t rest = args.columns % Isa::kLanes, whole = args.columns - rest;
+  for (int64_t i = 0; i < args.rows; ++i) {
+    const float* from = args.from + i * args.from_step;
+    float* to = args.to + i * args.to_step;
+    for (int64_t j = 0; j < whole; j += Isa::kLanes) Isa::store(to + j, Isa::load(to + j) + Isa::load(from + j));
+    if (rest > 0)
+      Isa::store_first(to + whole, Isa::load_first(to + whole, rest) + Isa::load_first(from + whole, rest), rest);
+  }
+}
+
 }  // namespace tilefold::cpu::kernels

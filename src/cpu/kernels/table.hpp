@@ -22,6 +22,7 @@ constexpr Microkernels make_table(const char* name) {
           .multiply_planar = multiply_planar<Isa>,
           .multiply_lanewise = multiply_lanewise<Isa>,
           .spread = spread<Isa>,
+          .accumulate = accumulate<Isa>,
           .winograd = find_transforms<Isa>};
 }
 

@@ -119,8 +119,8 @@ class WeightLayout::Packer {
       if (lacks) {
         std::fill_n(to, part.ins * part.width, 0.F);
       } else {
-        reader_.copy(source + at * outs_ + part.first_column, per_in_, to, part.width, part.ins, part.columns,
-                     part.width);
+        copy_padded(isa_, source + at * outs_ + part.first_column, per_in_, to, part.width, part.ins, part.columns,
+                    part.width);
       }
       to += part.ins * part.width;
     });

@@ -1,0 +1,273 @@
+// GEMM + col2im, for transposed layers with large kernels.
+//
+// Each input pixel is multiplied by a whole row of the kernel at once, giving (x tap, channel) columns that are then
+// added into the output tile. So the vectors are full even with one output channel and a small stride, and no padding
+// is multiplied. A task owns a box of outputs, and each output gets its terms in the order of the kernel's rows and
+// then of the input's pixels, whatever the box.
+#include <numeric>
+
+#include "cpu/algorithms.hpp"
+#include "cpu/cost.hpp"
+#include "cpu/packing.hpp"
+#include "cpu/tensor_io.hpp"
+
+namespace tilefold::cpu {
+namespace {
+
+constexpr int64_t kBlockChannels = 64, kUnitColumns = 256, kSlabChannels = 512;
+// An output's terms are added one by one, and more of them than this would round too badly.
+constexpr int64_t kMostTerms = 1024;
+
+// The layer whose phases are this one's taps, and whose packed weights are therefore the ones wanted here.
+Problem spread_out(Problem problem) {
+  for (Axis& axis : problem.axes) axis = {.in = 1, .out = axis.kernel, .kernel = axis.kernel, .stride = axis.kernel};
+  return problem;
+}
+
+struct Range {
+  int64_t first, count;
+};
+
+// The inputs that taps [first_tap, last_tap] bring into a range of outputs.
+Range inputs_for(const Axis& axis, Range outputs, int64_t first_tap, int64_t last_tap) {
+  const int64_t start = outputs.first + axis.pad;
+  const int64_t first = std::max<int64_t>(ceil_div(start - last_tap * axis.dilation, axis.stride), 0);
+  const int64_t end = std::min(ceil_div(start + outputs.count - first_tap * axis.dilation, axis.stride), axis.in);
+  return {first, std::max<int64_t>(end - first, 0)};
+}
+
+class Col2imKernel final : public Kernel {
+ public:
+  Col2imKernel(const Problem& problem, const Microkernels& isa)
+      : problem_(problem),
+        isa_(isa),
+        blocks_(Pieces::even(problem.out_channels, kBlockChannels, isa.lanes)),
+        taps_(spread_out(problem), PhaseForm::aligned, kUnitColumns / blocks_.size, true),
+        layout_(problem, taps_, blocks_, Pieces::even(problem.in_channels, kSlabChannels, 1),
+                {isa.lanes, isa.panel_vectors}),
+        pitch_(spread_pitch(problem.in_channels)) {}
+
+  /// Returns false if no task fits.
+  bool settle(int workers) {
+    const auto& axes = problem_.axes;
+    const Index5 extent{problem_.groups * blocks_.count(), problem_.batch, axes[0].out, axes[1].out, axes[2].out};
+    const TaskCost cost = [this](const Index5& size) { return task_cycles(size); };
+    grid_ = search_grid(extent, kRatedWorkers, cost);
+    if (grid_.cycles == kDoesNotFit) return false;
+    seconds_ = estimated_seconds(grid_.cycles, workers);
+    if (workers != kRatedWorkers) grid_ = search_grid(extent, workers, cost);
+    const Index5 size = grid_.largest();
+    const int64_t pixels = size[kImages] * most_inputs(size, 0) * most_inputs(size, 1) * most_inputs(size, 2);
+    for (int64_t k = 0; k < layout_.slabs.size; ++k) steps_.push_back(k);
+    line_ = size[kX] + 2 * reach(2);
+    ScratchLayout scratch;
+    tile_ = scratch.add<float>(pixels * pitch_);
+    rows_ = scratch.add<int64_t>(pixels);
+    columns_ = scratch.add<float>(pixels * unit_columns());
+    sums_ = scratch.add<float>(positions_in(size) / size[kX] * line_ * blocks_.size);
+    schedule_ = Schedule(grid_.tasks(), workers, scratch.bytes());
+    return true;
+  }
+
+  [[nodiscard]] Needs needs() const override {
+    const Index5 size = grid_.largest();
+    return {.estimated_seconds = seconds_,
+            .workspace_bytes = schedule_.workspace_bytes(),
+            .packed_bytes = static_cast<size_t>(layout_.floats()) * sizeof(float),
+            .packed_format = "col2im:" + layout_.format(taps_),
+            .detail = cat(isa_.name, ", ", grid_.tasks(), " tasks of ", size[kImages], "x", size[kZ], "x", size[kY],
+                          "x", size[kX], " outputs by ", size[kColumns], " blocks of ", blocks_.size, " channels")};
+  }
+
+  void pack(const PackArgs& args) const override { layout_.pack(problem_, taps_, isa_, args); }
+
+  void run(const RunArgs& args) const override {
+    schedule_.run(args, [&](int64_t task, char* scratch) {
+      Work work{{problem_, isa_, args}, static_cast<const float*>(args.packed), scratch, grid_.box(task), {}};
+      for (int i = 0; i < kAxes; ++i)
+        work.inputs[i] = inputs_for(problem_.axes[i], outputs(work.box, i), 0, problem_.axes[i].kernel - 1);
+      for (int64_t i = 0; i < work.box.size[kColumns]; ++i) {
+        const int64_t column = work.box.first[kColumns] + i, group = column / blocks_.count();
+        if (i == 0 || column % blocks_.count() == 0) stage(work, group);
+        compute(work, group, column % blocks_.count());
+      }
+    });
+  }
+
+ private:
+  struct Work {
+    TensorIo io;
+    const float* packed;
+    char* scratch;
+    Box box;
+    std::array<Range, kAxes> inputs;
+  };
+
+  static Range outputs(const Box& box, int axis) { return {box.first[kZ + axis], box.size[kZ + axis]}; }
+  [[nodiscard]] int64_t reach(int axis) const {
+    return (problem_.axes[axis].kernel - 1) * problem_.axes[axis].dilation;
+  }
+  [[nodiscard]] int64_t unit_columns() const { return layout_.panels.padded(taps_.units[0].phases * blocks_.size); }
+  [[nodiscard]] int64_t most_inputs(const Index5& size, int axis) const {
+    return std::min(problem_.axes[axis].in, ceil_div(size[kZ + axis] + reach(axis), problem_.axes[axis].stride));
+  }
+
+  [[nodiscard]] double task_cycles(const Index5& size) const {
+    constexpr double kFloat = sizeof(float), kAddCycles = 6;
+    const auto& axes = problem_.axes;
+    const double width = real(most_inputs(size, 2)), channels = real(blocks_.size), columns = real(size[kColumns]);
+    const double staged_lines = real(size[kImages]) * real(most_inputs(size, 0)) * real(most_inputs(size, 1));
+    const double out_lines = real(positions_in(size)) / real(size[kX]), line = real(size[kX]) + 2 * real(reach(2));
+    const double held =
+        (staged_lines * width * real(pitch_ + unit_columns() + 2) + out_lines * line * channels) * kFloat;
+    if (held > kMaxScratchBytes - 4096) return kDoesNotFit;
+    const double lines = std::max(1.0, std::min(staged_lines, out_lines / real(axes[0].stride * axes[1].stride)));
+    const int64_t vectors = unit_columns() / isa_.lanes, panels = ceil_div(vectors, isa_.panel_vectors);
+    const double slabs = real(layout_.slabs.count()), units = real(std::ssize(taps_.units));
+    const double products = real(panels) * slabs *
+                            product_cycles(isa_, lines * width, real(vectors) / real(panels), real(layout_.slabs.size));
+    const double runs =
+        axes[2].dilation == 1 ? real(vectors) : real(taps_.units[0].phases * ceil_div(blocks_.size, isa_.lanes));
+    const double store = 2 * out_lines * move_cycles(isa_, row_steps(problem_.y), true, real(size[kX]), channels);
+    const double stagings = std::max(1.0, columns / real(blocks_.count()));
+    const double stage =
+        stagings * staged_lines * move_cycles(isa_, row_steps(problem_.x), true, width, real(problem_.in_channels));
+    const double weights = columns * units * real(unit_columns() * problem_.in_channels) * kFloat;
+    const double moved =
+        (stagings * staged_lines * width * real(pitch_) + columns * real(positions_in(size)) * channels) * kFloat;
+    const double spilled = std::clamp((held + weights) / cache_budget() - 1, 0.0, 1.0) * (weights + held * columns);
+    return kTaskCycles + stage + columns * (units * (products + lines * width * (runs + 1) * kAddCycles) + store) +
+           fetch_cycles(moved + spilled, problem_.least_bytes());
+  }
+
+  // Calls `visit(image, z, y)` for each line of two ranges, with the image counted within the box.
+  template <class Visit>
+  static void for_each_line(const Box& box, Range along_z, Range along_y, Visit visit) {
+    for (int64_t n = 0; n < box.size[kImages]; ++n) {
+      for (int64_t z = along_z.first; z < along_z.first + along_z.count; ++z) {
+        for (int64_t y = along_y.first; y < along_y.first + along_y.count; ++y) visit(n, z, y);
+      }
+    }
+  }
+
+  static int64_t line_index(Range along_z, Range along_y, int64_t n, int64_t z, int64_t y) {
+    return (n * along_z.count + z - along_z.first) * along_y.count + y - along_y.first;
+  }
+
+  void stage(const Work& work, int64_t group) const {
+    const Range along_z = work.inputs[0], along_y = work.inputs[1], along_x = work.inputs[2];
+    for_each_line(work.box, along_z, along_y, [&](int64_t n, int64_t z, int64_t y) {
+      work.io.load({work.box.first[kImages] + n,
+                    {z, y, along_x.first},
+                    along_x.count,
+                    1,
+                    group * problem_.in_channels,
+                    problem_.in_channels},
+                   tile_.in(work.scratch) + line_index(along_z, along_y, n, z, y) * along_x.count * pitch_,
+                   {pitch_, 1});
+    });
+  }
+
+  // The place of output x = `box.first[kX] - reach` in a line of sums.
+  [[nodiscard]] float* sums_at(const Work& work, int64_t n, int64_t z, int64_t y, int64_t channels) const {
+    return sums_.in(work.scratch) + line_index(outputs(work.box, 0), outputs(work.box, 1), n, z, y) * line_ * channels;
+  }
+
+  // Multiplies the inputs by some x taps of one row of the kernel, and adds the columns to the sums.
+  void add_unit(const Work& work, const Unit& unit, const float* weights, int64_t channels) const {
+    const auto& axes = problem_.axes;
+    const Range along_z = inputs_for(axes[0], outputs(work.box, 0), unit.phase[0], unit.phase[0]);
+    const Range along_y = inputs_for(axes[1], outputs(work.box, 1), unit.phase[1], unit.phase[1]);
+    const Range along_x = inputs_for(axes[2], outputs(work.box, 2), unit.phase[2], unit.phase[2] + unit.phases - 1);
+    int64_t *rows = rows_.in(work.scratch), count = 0;
+    for_each_line(work.box, along_z, along_y, [&](int64_t n, int64_t z, int64_t y) {
+      const int64_t start =
+          line_index(work.inputs[0], work.inputs[1], n, z, y) * work.inputs[2].count - work.inputs[2].first;
+      for (int64_t x = along_x.first; x < along_x.first + along_x.count; ++x) rows[count++] = (start + x) * pitch_;
+    });
+    if (count == 0) return;
+    const int64_t step = layout_.panels.padded(unit.phases * channels);
+    float* columns = columns_.in(work.scratch);
+    weights += step;
+    for (int64_t slab = 0; slab < layout_.slabs.count(); ++slab) {
+      const int64_t depth = layout_.slabs.size_of(slab);
+      layout_.panels.for_each(step, [&](int64_t first, int64_t, int64_t width) {
+        const float* next = weights + depth * width;
+        isa_.multiply_panel(
+            {tile_.in(work.scratch) + slab * layout_.slabs.size,
+             rows,
+             count,
+             steps_.data(),
+             depth,
+             weights,
+             width,
+             slab == 0 ? nullptr : columns + first,
+             step,
+             columns + first,
+             step,
+             {reinterpret_cast<const char*>(next), depth * width * int64_t{sizeof(float)}, nullptr, 0}});
+        weights = next;
+      });
+    }
+    const auto landing = [&](int axis, int64_t input) {
+      return input * axes[axis].stride + unit.phase[axis] * axes[axis].dilation - axes[axis].pad;
+    };
+    const int64_t run = axes[2].dilation == 1 ? unit.phases : 1;
+    for_each_line(work.box, along_z, along_y, [&](int64_t n, int64_t z, int64_t y) {
+      float* to = sums_at(work, n, landing(0, z), landing(1, y), channels) +
+                  (landing(2, along_x.first) - work.box.first[kX] + reach(2)) * channels;
+      for (int64_t tap = 0; tap < unit.phases; tap += run) {
+        isa_.accumulate({columns + tap * channels, step, to + tap * axes[2].dilation * channels,
+                         axes[2].stride * channels, along_x.count, run * channels});
+      }
+      columns += along_x.count * step;
+    });
+  }
+
+  void compute(const Work& work, int64_t group, int64_t block) const {
+    const Box& box = work.box;
+    const int64_t channels = blocks_.size_of(block);
+    copy_padded(isa_, work.packed + layout_.offset(group, block, 0), 0, sums_.in(work.scratch), channels,
+                positions_in(box.size) / box.size[kX] * line_, channels, channels);
+    for (const Unit& unit : taps_.units)
+      add_unit(work, unit, work.packed + layout_.offset(group, block, unit.first_product), channels);
+    for_each_line(box, outputs(box, 0), outputs(box, 1), [&](int64_t n, int64_t z, int64_t y) {
+      work.io.store({box.first[kImages] + n,
+                     {z, y, box.first[kX]},
+                     box.size[kX],
+                     1,
+                     group * blocks_.total + block * blocks_.size,
+                     channels},
+                    sums_at(work, n, z, y, channels) + reach(2) * channels, {channels, 1});
+    });
+  }
+
+  Problem problem_;
+  const Microkernels& isa_;
+  Pieces blocks_;
+  Lowering taps_;
+  PackedLayout layout_;
+  int64_t pitch_, line_ = 0;  // floats of a staged pixel; pixels in a line of sums, with its margins
+  Grid grid_;
+  double seconds_ = 0;
+  std::vector<int64_t> steps_;
+  Schedule schedule_;
+  ScratchLayout::Part<float> tile_, columns_, sums_;
+  ScratchLayout::Part<int64_t> rows_;
+};
+
+}  // namespace
+
+Offer plan_col2im(const Problem& problem, const Microkernels& isa, const Target& target) {
+  if (const char* reason = cannot_tile(problem)) return reason;
+  if (!problem.transposed) return "needs a transposed convolution";
+  int64_t terms = 1;
+  for (const Axis& axis : problem.axes)
+    terms *= ceil_div(axis.kernel, axis.stride / std::gcd(axis.stride, axis.dilation));
+  if (terms == 1 || terms > kMostTerms) return decline("needs from 2 to ", kMostTerms, " taps to meet in an output");
+  auto kernel = std::make_unique<Col2imKernel>(problem, isa);
+  if (!kernel->settle(target.workers)) return "the inputs of one output do not fit in a thread's scratch memory";
+  return kernel;
+}
+
+}  // namespace tilefold::cpu
