@@ -76,7 +76,8 @@ class Bench:
         return self.model(converted=False)
 
     def memory(self) -> Figures:
-        figures = {"host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10}
+        resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+        figures = {"host": resident_pages * resource.getpagesize() / 2**20}
         if self.cuda:
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info()

@@ -38,9 +38,7 @@ def _draw_panel(axes: Any, rows: Sequence[Row], title: str) -> None:
     axes.tick_params(axis="y", length=0)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.set_title(
-        title + (f": {statistics.geometric_mean(ratios):.2f}x, geometric mean" if ratios else ""), loc="left"
-    )
+    axes.set_title(title + (f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x" if ratios else ""), loc="left")
 
 
 def draw(results: Results, path: Path) -> None:
@@ -50,7 +48,7 @@ def draw(results: Results, path: Path) -> None:
         raise ValueError("there is no layer to draw")
     tallest = max(sum(row.op == op for row in rows) for rows in configs.values() for op in operators)
     with matplotlib.rc_context(STYLE):
-        figure = Figure((11, (0.19 * tallest + 0.8) * len(configs) + 0.6), layout="constrained")
+        figure = Figure((11, (0.19 * tallest + 1) * len(configs) + 0.6), layout="constrained")
         grid = figure.subplots(len(configs), len(operators), squeeze=False)
         for panels, (config, rows) in zip(grid, configs.items(), strict=True):
             for axes, op in zip(panels, operators, strict=True):
