@@ -24,6 +24,7 @@ ACTIVATIONS = {
     "hardswish": F.hardswish,
 }
 
+needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from helpers import needs_jit_trace
 
 import tilefold
 
@@ -119,6 +120,7 @@ def test_bad_thread_count(count, error):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@needs_jit_trace
 def test_tracing_is_refused_rather_than_recorded_wrongly():
     w = torch.ones(2, 2, 1)
     with pytest.raises(RuntimeError, match="cannot record"):

@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilefold
-from helpers import assert_close, channels_last, is_channels_last
+from helpers import assert_close, channels_last, is_channels_last, needs_jit_trace
 from tilefold.torch import functional
 
 
@@ -69,7 +69,10 @@ def test_meta_tensors_give_shape_and_layout():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)])
+@pytest.mark.parametrize(
+    "trace",
+    [pytest.param(getattr(torch.jit, "trace", None), marks=needs_jit_trace), lambda function, x: make_fx(function)(x)],
+)
 def test_a_trace_computes_on_new_input(trace):
     w = torch.randn(3, 2, 3)
     traced = trace(lambda x: functional.conv1d(x, w, activation="relu"), torch.randn(1, 2, 8))
