@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from helpers import needs_jit_trace
 
 import tilefold
+from helpers import needs_jit_trace
 
 
 def ones(*shape, dtype=np.float32):
