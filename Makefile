@@ -59,7 +59,8 @@ lint: everything
 	$(VENV)/bin/mypy
 	sed -n 's|^ *"file": "$(CURDIR)/\(.*\.cpp\)".*|\1|p' $(BUILD)/compile_commands.json | grep -v -e '^$(VENV)/' -e '^$(BUILD)/' \
 	  | sort -u | xargs -P $(JOBS) -n 1 clang-tidy -p $(BUILD) --quiet --extra-arg=-w --extra-arg=-fno-caret-diagnostics
-	clang-tidy --quiet --extra-arg=-fno-caret-diagnostics examples/cpp/upsample.cpp -- -std=c++20 -Iinclude
+	clang-tidy --quiet --extra-arg=-fno-caret-diagnostics examples/cpp/*.cpp -- -std=c++20 -Iinclude \
+	  $$(pkg-config --cflags openblas)
 
 format: $(VENV)/.installed
 	@scripts/apt-install.sh clang-format

@@ -30,7 +30,7 @@ if(CUDAToolkit_FOUND)
   target_include_directories(tilefold_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
 
-gtest_discover_tests(tilefold_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+gtest_discover_tests(tilefold_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 
 if(TILEFOLD_BUILD_CLI)
   find_package(nlohmann_json REQUIRED)

@@ -1,6 +1,15 @@
 cmake_minimum_required(VERSION 3.22)
-project(upsample LANGUAGES CXX)
+project(tilefold_examples LANGUAGES CXX)
 
 find_package(tilefold 0.1 REQUIRED)
 add_executable(upsample upsample.cpp)
 target_link_libraries(upsample PRIVATE tilefold::tilefold)
+
+find_package(PkgConfig)
+if(PkgConfig_FOUND)
+  pkg_check_modules(openblas IMPORTED_TARGET openblas)
+endif()
+if(openblas_FOUND)
+  add_executable(openblas_gemm openblas_gemm.cpp)
+  target_link_libraries(openblas_gemm PRIVATE tilefold::tilefold PkgConfig::openblas)
+endif()

@@ -4,6 +4,7 @@
 #include "tilefold/context.hpp"
 #include "tilefold/conv.hpp"
 #include "tilefold/error.hpp"
+#include "tilefold/gemm.hpp"
 #include "tilefold/options.hpp"
 #include "tilefold/plan.hpp"
 #include "tilefold/tensor.hpp"

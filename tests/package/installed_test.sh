@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the library, moves the installed tree, and builds the example against it through CMake and pkg-config.
+# Installs the library, moves the installed tree, and builds the examples against it through CMake and pkg-config.
 set -euo pipefail
 cmake=$1 build=$2 example=$3 compiler=$4 flags=$5
 work=$(mktemp -d)
@@ -14,6 +14,7 @@ printf '9 15 21 18\n18 28 36 30\n30 44 52 42\n27 39 45 36\n' >expected
   -DCMAKE_CXX_FLAGS="$flags"
 "$cmake" --build by-cmake
 by-cmake/upsample | diff expected -
+if pkg-config --exists openblas; then by-cmake/openblas_gemm; fi
 
 PKG_CONFIG_PATH=$(dirname "$(find "$work/prefix" -name tilefold.pc)")
 export PKG_CONFIG_PATH
