@@ -135,7 +135,7 @@ class Col2imKernel final : public Kernel {
     const double weights = columns * units * real(unit_columns() * problem_.in_channels) * kFloat;
     const double moved =
         (stagings * staged_lines * width * real(pitch_) + columns * real(positions_in(size)) * channels) * kFloat;
-    const double spilled = std::clamp((held + weights) / cache_budget() - 1, 0.0, 1.0) * (weights + held * columns);
+    const double spilled = overflow(held + weights) * (weights + held * columns);
     return kTaskCycles + stage + columns * (units * (products + lines * width * (runs + 1) * kAddCycles) + store) +
            fetch_cycles(moved + spilled, problem_.least_bytes());
   }

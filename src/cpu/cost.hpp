@@ -25,6 +25,9 @@ inline double estimated_seconds(double rated_cycles, int workers) {
 /// The bytes that a task can count on finding in the second-level cache again.
 inline double cache_budget() { return 0.6 * real(l2_cache_bytes()); }
 
+/// The share of a working set that has left that cache by the time it is read again.
+inline double overflow(double bytes) { return std::clamp(bytes / cache_budget() - 1, 0.0, 1.0); }
+
 /// To bring in `bytes` that belong to `footprint` bytes, all of which are read in turn.
 inline double fetch_cycles(double bytes, double footprint) {
   constexpr double kSharedCacheBytes = 16e6, kSharedCacheRate = 16, kMemoryRate = 6;  // rates in bytes per cycle

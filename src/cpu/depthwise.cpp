@@ -28,7 +28,10 @@ class DepthwiseKernel final : public TiledKernel {
         block_inputs_(spreads_ ? (ceil_div(layout_.blocks.size, problem.out_channels) + 1) * problem.in_channels
                                : layout_.blocks.size),
         tile_pitch_(spread_pitch(round_up(block_inputs_, isa.lanes))),
-        spread_pitch_(spreads_ ? spread_pitch(problem.in_channels * isa.lanes) : 0) {}
+        spread_pitch_(spreads_ ? spread_pitch(problem.in_channels * isa.lanes) : 0) {
+    writes_plainly_ = writes_plainly_ && layout_.blocks.total % isa.lanes == 0 &&
+                      lowering_.most_taps * problem.in_channels <= kMostDepth;
+  }
 
  private:
   // The runs of one call: at most kMostDepth taps, of one product.
@@ -47,9 +50,9 @@ class DepthwiseKernel final : public TiledKernel {
     const double pixels = halo_.pixels(size), lines = real(positions_in(size) / size[kX]);
     const double vectors = real(ceil_div(layout_.blocks.total, isa_.lanes)) / real(layout_.blocks.count());
     const double blocks = std::max(1.0, real(size[kColumns]) / real(std::ssize(lowering_.units)));
-    double cycles = store_cycles(size, true);
+    double cycles = writes_plainly_ && lowering_.form == PhaseForm::aligned ? 0 : store_cycles(size, true);
     for (const Kind& kind : kinds_) {
-      constexpr double kCall = 25, kBlock = 12, kBlockPixels = 10, kFmaLatency = 4;
+      constexpr double kCall = 10, kBlock = 12, kBlockPixels = 14, kFmaLatency = 4;
       const double register_blocks = real(ceil_div(size[kX], kBlockPixels)),
                    depth = real(kind.taps * problem_.in_channels);
       const double step = std::max(kFmaLatency, (real(size[kX]) / register_blocks + 1) * isa_.fma_cycles * kLoadShare);
@@ -110,27 +113,21 @@ class DepthwiseKernel final : public TiledKernel {
     return spread_.in(work.scratch);
   }
 
-  // One vector of one phase, over the whole box.
-  void multiply(const Index5& size, const Product& product, const float* bias, LanewiseArgs call) const {
+  // Some vectors of one phase, along one line. `call` has the line's input and output.
+  void multiply(const Work& work, const Column& column, const Product& product, int64_t first,
+                LanewiseArgs call) const {
     const int64_t index = &product - lowering_.products.data();
-    const float *tile = call.a, *weights = call.b;
-    for (int64_t n = 0; n < size[kImages]; ++n) {
-      for (int64_t z = 0; z < size[kZ]; ++z) {
-        for (int64_t y = 0; y < size[kY]; ++y, call.c += size[kX] * call.c_step) {
-          call.a = tile + n * position_steps_[kImages] + z * position_steps_[kZ] + y * position_steps_[kY];
-          call.b = weights;
-          call.addend = bias;
-          call.addend_step = 0;
-          for (int64_t i = first_stretch_[index]; i < first_stretch_[index + 1]; ++i) {
-            call.runs = runs_.data() + stretches_[i].first_run;
-            call.run_count = stretches_[i].runs;
-            isa_.multiply_lanewise(call);
-            call.b += stretches_[i].taps * isa_.lanes;
-            call.addend = call.c;
-            call.addend_step = call.c_step;
-          }
-        }
-      }
+    const float* bias = weights_of(work, column, product);
+    call.b_step = product.taps * problem_.in_channels * isa_.lanes;
+    call.b = bias + layout_.panels.padded(column.channels) + first * product.taps * problem_.in_channels;
+    call.addend = bias + first;
+    for (int64_t i = first_stretch_[index]; i < first_stretch_[index + 1]; ++i) {
+      call.runs = runs_.data() + stretches_[i].first_run;
+      call.run_count = stretches_[i].runs;
+      isa_.multiply_lanewise(call);
+      call.b += stretches_[i].taps * isa_.lanes;
+      call.addend = call.c;
+      call.addend_step = call.c_step;
     }
   }
 
@@ -142,23 +139,36 @@ class DepthwiseKernel final : public TiledKernel {
       });
       work.staged = column.block;
     }
-    float* sums = sums_.in(work.scratch);
+    const Index5& size = work.box.size;
+    float* const plain = plain_output(work, column);
+    float* const output = plain != nullptr ? plain : sums_.in(work.scratch);
+    const int64_t phase_step = plain != nullptr ? problem_.y.stride[2] : sum_pitch_;
+    Index5 steps = output_steps_;
+    if (plain == nullptr) {
+      steps[kX] = column.unit.phases * sum_pitch_;
+      for (int axis = kY; axis >= kImages; --axis) steps[axis] = steps[axis + 1] * size[axis + 1];
+    }
     LanewiseArgs call{};
     call.a_step = position_steps_[kX];
-    call.pixels = work.box.size[kX];
-    call.c_step = column.unit.phases * sum_pitch_;
-    for (int64_t first = 0; first < column.channels; first += isa_.lanes) {
-      call.a = input(work, column, first);
-      for (const Product& product : lowering_.products_of(column.unit)) {
-        const float* bias = weights_of(work, column, product);
-        call.b = bias + layout_.panels.padded(column.channels) + first * product.taps * problem_.in_channels;
-        for (int64_t phase = 0; phase < product.phases; ++phase) {
-          call.c = sums + (product.first_phase + phase - column.unit.phase[2]) * sum_pitch_ + first;
-          multiply(work.box.size, product, bias + first, call);
+    call.pixels = size[kX];
+    call.channels = spreads_ ? isa_.lanes : column.channels;
+    call.c_step = steps[kX];
+    call.bounds = plain != nullptr ? output_bounds(problem_) : kUnbounded;
+    for (int64_t first = 0; first < column.channels; first += call.channels) {
+      const float* tile = input(work, column, first);
+      for_each_index({size[kImages], size[kZ], size[kY]}, [&](const Index3& at) {
+        const auto offset = [&](const Index5& step) {
+          return at[0] * step[kImages] + at[1] * step[kZ] + at[2] * step[kY];
+        };
+        call.a = tile + offset(position_steps_);
+        call.c = output + offset(steps) + first;
+        for (const Product& product : lowering_.products_of(column.unit)) {
+          for (int64_t phase = 0; phase < product.phases; ++phase, call.c += phase_step)
+            multiply(work, column, product, first, call);
         }
-      }
+      });
     }
-    store_sums(work, column, sums, sum_pitch_);
+    if (plain == nullptr) store_sums(work, column, output, sum_pitch_);
   }
 
   bool spreads_;

@@ -33,8 +33,7 @@ class DirectKernel final : public TiledKernel {
       if (axis.min_offset < 0 || (axis.positions - 1) * axis.in_step + axis.max_offset >= problem_.axes[i].in)
         return false;
     }
-    return x.dtype == DType::float32 && problem_.epilogue.input_activation.kind == ActivationKind::none &&
-           x.channel_stride == 1 && x.stride[2] * lowering_.axes[2].in_step % kPageFloats != 0;
+    return reads_plainly(problem_) && x.stride[2] * lowering_.axes[2].in_step % kPageFloats != 0;
   }
 
   [[nodiscard]] double slab_floats(const Index5& size) const {
@@ -53,7 +52,8 @@ class DirectKernel final : public TiledKernel {
   [[nodiscard]] Demand demand(const Index5& size) const override {
     const double rows = real(positions_in(size)), slabs = real(layout_.slabs.count());
     const double channels = real(layout_.blocks.total) / real(layout_.blocks.count());
-    double cycles = store_cycles(size, true), products = 0;
+    double cycles = writes_plainly_ && lowering_.form == PhaseForm::aligned ? 0 : store_cycles(size, true),
+           products = 0;
     for (const Kind& kind : kinds_) {
       const int64_t vectors = ceil_div(kind.phases * layout_.blocks.size, isa_.lanes);
       const double panels = real(ceil_div(vectors, isa_.panel_vectors)), depth = real(kind.taps * layout_.slabs.total);
@@ -88,11 +88,11 @@ class DirectKernel final : public TiledKernel {
       tile_ = scratch.add<float>(slab_floats_ * (keeps_ ? layout_.slabs.count() : 1));
     }
     rows_ = scratch.add<int64_t>(positions_in(size));
+    output_rows_ = scratch.add<int64_t>(positions_in(size));
     sums_ = scratch.add<float>(positions_in(size) * unit_phases_ * layout_.blocks.size);
   }
 
-  void list_rows(const Index5& size, int64_t* rows) const {
-    const Index5& step = position_steps_;
+  static void list_rows(const Index5& size, const Index5 step, int64_t* rows) {
     for (int64_t n = 0; n < size[kImages]; ++n) {
       for (int64_t z = 0; z < size[kZ]; ++z) {
         for (int64_t y = 0; y < size[kY]; ++y) {
@@ -119,42 +119,52 @@ class DirectKernel final : public TiledKernel {
     return tile;
   }
 
-  void compute(Work& work, const Column& column) const override {
+  // Sums one product into `sums` or, if given, leaves the last of it in `output`.
+  void multiply(Work& work, const Column& column, const Product& product, float* sums, float* output) const {
+    const int64_t columns = product.phases * column.channels, step = column.unit.phases * column.channels;
+    const float *bias = weights_of(work, column, product), *weights = bias + layout_.panels.padded(columns);
     PanelArgs call{};
     call.rows = rows_.in(work.scratch);
     call.row_count = positions_in(work.box.size);
-    call.c_step = column.unit.phases * column.channels;
-    if (work.staged < 0) list_rows(work.box.size, rows_.in(work.scratch));
-    for (const Product& product : lowering_.products_of(column.unit)) {
-      const int64_t columns = product.phases * column.channels;
-      float* sums = sums_.in(work.scratch) + (product.first_phase - column.unit.phase[2]) * column.channels;
-      const float *bias = weights_of(work, column, product), *weights = bias + layout_.panels.padded(columns);
-      if (product.taps == 0) {
-        isa_.load({DType::float32, bias, {0, 1}, sums, {call.c_step, 1}, call.row_count, columns, {}});
-        continue;
-      }
-      for (int64_t slab = 0; slab < layout_.slabs.count(); ++slab) {
-        call.a = input(work, column.group, slab, work.staged != column.group);
-        const int64_t depth = layout_.slabs.size_of(slab) * product.taps;
-        layout_.panels.for_each(columns, [&](int64_t first, int64_t count, int64_t width) {
-          call.columns = count;
-          call.c = sums + first;
-          for (int64_t k = 0; k < depth; k += kMostDepth) {
-            const bool opens = slab == 0 && k == 0;
-            call.steps = steps_.data() + product.first_tap * layout_.slabs.size + k;
-            call.depth = std::min(kMostDepth, depth - k);
-            call.b = weights;
-            call.addend = opens ? bias + first : call.c;
-            call.addend_step = opens ? 0 : call.c_step;
-            weights += call.depth * width;
-            call.lookahead = work.queue.take(call.depth * width, weights, streams_weights_ ? call.depth * width : 0);
-            isa_.multiply_panel(call);
-          }
-        });
-      }
-      work.staged = column.group;
+    call.c_step = step;
+    call.bounds = output_bounds(problem_);
+    if (product.taps == 0) return copy_padded(isa_, bias, 0, sums, step, call.row_count, columns, columns);
+    for (int64_t slab = 0, slabs = layout_.slabs.count(); slab < slabs; ++slab) {
+      call.a = input(work, column.group, slab, work.staged != column.group);
+      const int64_t depth = layout_.slabs.size_of(slab) * product.taps;
+      layout_.panels.for_each(columns, [&](int64_t first, int64_t count, int64_t width) {
+        call.columns = count;
+        for (int64_t k = 0; k < depth; k += kMostDepth) {
+          const bool opens = slab == 0 && k == 0,
+                     leaves = output != nullptr && slab == slabs - 1 && k + kMostDepth >= depth;
+          call.steps = steps_.data() + product.first_tap * layout_.slabs.size + k;
+          call.depth = std::min(kMostDepth, depth - k);
+          call.b = weights;
+          call.addend = (opens ? bias : sums) + first;
+          call.addend_step = opens ? 0 : step;
+          call.c = (leaves ? output : sums) + first;
+          call.c_rows = leaves ? output_rows_.in(work.scratch) : nullptr;
+          weights += call.depth * width;
+          call.lookahead = work.queue.take(call.depth * width, weights, streams_weights_ ? call.depth * width : 0);
+          isa_.multiply_panel(call);
+        }
+      });
     }
-    store_sums(work, column, sums_.in(work.scratch), column.channels);
+    work.staged = column.group;
+  }
+
+  void compute(Work& work, const Column& column) const override {
+    if (work.staged < 0) {
+      list_rows(work.box.size, position_steps_, rows_.in(work.scratch));
+      if (writes_plainly_) list_rows(work.box.size, output_steps_, output_rows_.in(work.scratch));
+    }
+    float *sums = sums_.in(work.scratch), *output = plain_output(work, column);
+    for (const Product& product : lowering_.products_of(column.unit)) {
+      const int64_t phase = product.first_phase - column.unit.phase[2];
+      multiply(work, column, product, sums + phase * column.channels,
+               output != nullptr ? output + phase * problem_.y.stride[2] : nullptr);
+    }
+    if (output == nullptr) store_sums(work, column, sums, column.channels);
   }
 
   bool in_place_, planar_, keeps_ = false;
@@ -163,7 +173,7 @@ class DirectKernel final : public TiledKernel {
   Index5 position_steps_{};
   std::vector<int64_t> steps_;
   ScratchLayout::Part<float> tile_, sums_;
-  ScratchLayout::Part<int64_t> rows_;
+  ScratchLayout::Part<int64_t> rows_, output_rows_;
 };
 
 bool is_pointwise(const Axis& axis) {

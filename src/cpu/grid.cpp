@@ -9,7 +9,11 @@ namespace {
 
 // A worker that is held up delays the end by part of a task, so of two equal cuts the finer is better.
 constexpr double kStraggle = 0.03;
-constexpr int kRefinements = 6;
+// A worker without a task is not quite free: the estimates of the others are less sure than that it does nothing.
+constexpr double kIdleness = 0.5;
+constexpr int kRefinements = 4;
+// With this many tasks each, it hardly matters that some workers have one fewer.
+constexpr int64_t kAmpleTasks = 16;
 
 struct Rated {
   Grid grid;
@@ -26,6 +30,7 @@ Rated rate(Grid grid, int workers, const TaskCost& cost) {
   const double longest = cost(size);
   grid.cycles =
       longest * (1 + (workers > 1 && tasks > 1 ? kStraggle : 0) + (std::ceil(tasks / workers) - 1) * mean_share);
+  if (tasks > 1) grid.cycles *= 1 + kIdleness * (1 - tasks / (std::ceil(tasks / workers) * workers));
   return {grid, longest * mean_share * tasks};
 }
 
@@ -72,13 +77,26 @@ Grid search_grid(const Index5& extent, int workers, const TaskCost& cost) {
   }
   for (int round = 0; round < kRefinements && best.cycles < kDoesNotFit; ++round) {
     const Grid start = best;
+    const auto attempt = [&](const Grid& grid, int axis, int64_t parts) {
+      if (parts >= 1 && parts <= extent[axis] && parts != start.parts[axis]) consider(grid, axis, parts);
+    };
+    // The parts of one axis that give each worker `more` tasks than now, with none left waiting.
+    const auto filling = [&](const Grid& grid, int axis, int64_t more) {
+      return (ceil_div(start.tasks(), workers) + more) * workers / (grid.tasks() / grid.parts[axis]);
+    };
     for (int axis = 0; axis < kGridAxes; ++axis) {
-      const int64_t parts = start.parts[axis], others = start.tasks() / parts,
-                    rounds = ceil_div(start.tasks(), workers);
-      const int64_t size = ceil_div(extent[axis], parts), filling = rounds * workers / others;
-      for (const int64_t tried : {ceil_div(extent[axis], size + 1), size > 1 ? ceil_div(extent[axis], size - 1) : parts,
-                                  parts * 2 / 3, parts * 3 / 2, parts * 2, filling}) {
-        if (tried >= 1 && tried <= extent[axis] && tried != parts) consider(start, axis, tried);
+      const int64_t parts = start.parts[axis], size = ceil_div(extent[axis], parts);
+      attempt(start, axis, std::min(ceil_div(extent[axis], size + 1), parts * 2 / 3));
+      attempt(start, axis, std::max(ceil_div(extent[axis], std::max<int64_t>(size - 1, 1)), parts * 3 / 2));
+      if (start.tasks() % workers == 0 || start.tasks() > kAmpleTasks * workers) continue;
+      for (int64_t more = 0; more < 3; ++more) attempt(start, axis, filling(start, axis, more));
+      for (int other = 0; other < kGridAxes; ++other) {
+        for (const int64_t changed : {start.parts[other] - 1, start.parts[other] + 1, start.parts[other] * 2}) {
+          if (other == axis || changed < 1 || changed > extent[other]) continue;
+          Grid grid = start;
+          grid.parts[other] = changed;
+          attempt(grid, axis, filling(grid, axis, 0));
+        }
       }
     }
     if (best.parts == start.parts) break;

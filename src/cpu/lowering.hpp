@@ -12,6 +12,16 @@
 
 namespace tilefold::cpu {
 
+/// Calls `visit(index)` for each index below `counts`, the last axis fastest.
+template <class Visit>
+void for_each_index(const Index3& counts, Visit visit) {
+  for (Index3 at{}; at[0] < counts[0]; ++at[0]) {
+    for (at[1] = 0; at[1] < counts[1]; ++at[1]) {
+      for (at[2] = 0; at[2] < counts[2]; ++at[2]) visit(at);
+    }
+  }
+}
+
 struct Product {
   int64_t first_phase = 0;  ///< along x; each further phase uses the next weight along x
   int64_t phases = 0;

@@ -49,6 +49,12 @@ struct StoreArgs {
   Activation activation;
 };
 
+/// The epilogues that a microkernel applies itself, on its way straight to y: none, relu and clamp.
+struct Bounds {
+  float low, high;
+};
+constexpr Bounds kUnbounded{-__builtin_inff(), __builtin_inff()};
+
 /// Memory that a product brings towards the cache as it goes, for the work that follows it.
 struct Lookahead {
   const char* weights;  ///< one contiguous range
@@ -73,6 +79,8 @@ struct PanelArgs {
   float* c;
   int64_t c_step;
   Lookahead lookahead;
+  const int64_t* c_rows = nullptr;  ///< if given, row i goes to `c + c_rows[i]` instead, within `bounds`
+  Bounds bounds = kUnbounded;
 };
 
 /// The same product with vectors along the pixels, for at most `planar_columns` columns:
@@ -98,19 +106,24 @@ struct TapRun {
 };
 constexpr int kLongestRun = 5;
 
-/// One vector of channels that do not mix, along a row of pixels. With the runs' taps numbered k, and t within a run:
-///   c[i * c_step + lane] = addend[i * addend_step + lane] + sum of a[offset + (i + t) * a_step + lane] * b[k][lane]
+/// Whole vectors of channels that do not mix, along a row of pixels. For channel j, with the runs' taps numbered k, and
+/// t within a run:
+///   c[i * c_step + j] = addend[i * addend_step + j] + sum of a[offset + (i + t) * a_step + j] * b[j / lanes][k][j %
+///   lanes]
 struct LanewiseArgs {
   const float* a;
   int64_t a_step;
   int64_t pixels;
+  int64_t channels;
   const TapRun* runs;
   int64_t run_count;
   const float* b;
+  int64_t b_step;  ///< between vectors of channels
   const float* addend;
   int64_t addend_step;
   float* c;
   int64_t c_step;
+  Bounds bounds;
 };
 
 /// For each pixel, `copies` vectors: to[pixel * to_step + copy * lanes + lane] = from[pixel * from_step + index[lane] +
@@ -147,8 +160,12 @@ struct TransformArgs {
   const float* from[kMostPoints];
   float* to[kMostPoints];
   Loop outer, inner;
-  int64_t floats;     ///< contiguous, in whole vectors
-  const float* bias;  ///< `floats` values to add to each result of the output transform; or null
+  int64_t floats;  ///< contiguous; whole vectors are read, and except by the output transform also written
+  /// The input transform reads zeros in place of each `from[p]` whose bit is set.
+  unsigned absent = 0;
+  /// If given, the output transform adds these `floats` values to each result, and keeps it within `bounds`.
+  const float* bias = nullptr;
+  Bounds bounds = kUnbounded;
 };
 
 using Transform = void (*)(const TransformArgs&);

@@ -21,7 +21,9 @@ class PlanarKernel final : public TiledKernel {
                      .panels = {1, isa.planar_columns},
                      .fold = true,
                      .strided_window = false,
-                     .in_slabs = true}) {}
+                     .in_slabs = true}) {
+    writes_plainly_ = false;
+  }
 
  private:
   // The vectors that cover one z slice of a box.

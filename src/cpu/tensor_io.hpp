@@ -46,6 +46,25 @@ class TensorIo {
   int64_t bytes_;
 };
 
+/// Whether microkernels can read x as it is: float, channels-last, with no activation to apply.
+inline bool reads_plainly(const Problem& problem) {
+  return problem.x.dtype == DType::float32 && problem.x.channel_stride == 1 &&
+         problem.epilogue.input_activation.kind == ActivationKind::none;
+}
+
+/// Whether they can write y themselves: float, channels-last, with `output_bounds` for the whole epilogue.
+inline bool writes_plainly(const Problem& problem) {
+  const Epilogue& epilogue = problem.epilogue;
+  return problem.y.dtype == DType::float32 && problem.y.channel_stride == 1 && !epilogue.has_residual &&
+         epilogue.output_scale == 1 && epilogue.activation.kind <= ActivationKind::clamp;
+}
+
+inline Bounds output_bounds(const Problem& problem) {
+  const Activation& activation = problem.epilogue.activation;
+  if (activation.kind == ActivationKind::clamp) return {activation.alpha, activation.beta};
+  return {activation.kind == ActivationKind::relu ? 0 : kUnbounded.low, kUnbounded.high};
+}
+
 /// How a row of the tensor lies in memory.
 inline Steps row_steps(const Operand& tensor, int64_t step = 1) {
   return {tensor.stride[2] * step, tensor.channel_stride};

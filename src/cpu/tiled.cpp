@@ -27,11 +27,18 @@ TiledKernel::TiledKernel(const Problem& problem, const Microkernels& isa, PhaseF
                              : Pieces{problem.in_channels, problem.in_channels},
               shape.panels),
       halo_(lowering_, shape.strided_window),
-      unit_phases_(lowering_.units[0].phases) {
+      unit_phases_(lowering_.units[0].phases),
+      writes_plainly_(writes_plainly(problem)) {
   const auto& axes = lowering_.axes;
   grid_.extent = {layout_.groups * layout_.blocks.count() * std::ssize(lowering_.units), problem.batch,
                   axes[0].positions, axes[1].positions, axes[2].positions};
+  output_steps_[kImages] = problem.y.batch_stride;
+  for (int i = 0; i < kAxes; ++i)
+    output_steps_[kZ + i] = axes[i].positions > 1 ? axes[i].out_step * problem.y.stride[i] : 0;
   for (const Product& product : lowering_.products) {
+    if (product.taps == 0 ||
+        (product.phases > 1 && (problem.y.stride[2] != shape.blocks.total || shape.blocks.count() > 1)))
+      writes_plainly_ = false;
     auto kind =
         std::ranges::find_if(kinds_, [&](Kind k) { return k.phases == product.phases && k.taps == product.taps; });
     if (kind == kinds_.end()) kind = kinds_.insert(kind, {0, product.phases, product.taps});
@@ -84,9 +91,9 @@ double TiledKernel::task_cycles(const Index5& size) const {
   const double weights = weight_bytes(size), footprint = problem_.least_bytes();
   // The tile shares the cache with the sums, the rows of y and the next tile's input. What overflows is fetched again
   // for each column, and weights that do not fit beside all this for each task.
-  const double held = tile_bytes + 2 * sum_bytes + std::min(need.input_floats, need.tile_floats) * sizeof(float);
-  const auto overflow = [](double bytes) { return std::clamp(bytes / cache_budget() - 1, 0.0, 1.0); };
-  const double spilled = overflow(held) * (tile_bytes + 2 * sum_bytes) * real(size[kColumns] + 1);
+  const double written = writes_plainly_ ? sum_bytes : 2 * sum_bytes;
+  const double held = tile_bytes + written + std::min(need.input_floats, need.tile_floats) * sizeof(float);
+  const double spilled = (overflow(held) + 2 * overflow(held / 3)) * (tile_bytes + written) * real(size[kColumns] + 1);
   const double memory = fetch_cycles(moved + overflow(held + weights) * weights, footprint);
   return kTaskCycles + overlapped(need.cycles, memory) + fetch_cycles(spilled, 0);
 }
@@ -119,6 +126,18 @@ Kernel::Needs TiledKernel::needs() const {
                         size[kColumns], " blocks of ", unit_phases_ * layout_.blocks.size, " columns")};
 }
 
+float* TiledKernel::plain_output(const Work& work, const Column& column) const {
+  if (!writes_plainly_) return nullptr;
+  Index3 at{};
+  for (int i = 0; i < kAxes; ++i) {
+    const LoweredAxis& axis = lowering_.axes[i];
+    at[i] = work.box.first[kZ + i] * axis.out_step + axis.phases[column.unit.phase[i]].first_output;
+    const int64_t end = at[i] + (work.box.size[kZ + i] - 1) * axis.out_step + (i == 2 ? column.unit.phases : 1);
+    if (at[i] < 0 || end > problem_.axes[i].out) return nullptr;
+  }
+  return static_cast<float*>(work.args.y) + problem_.y.offset(work.box.first[kImages], column.first_channel, at);
+}
+
 void TiledKernel::store_sums(const Work& work, const Column& column, const float* sums, int64_t pitch) const {
   const int64_t line_pixels = work.box.size[kX] * column.unit.phases;
   for_each_output(work.box, column, [&](const Row& row, int64_t line, int64_t pixel) {
@@ -135,7 +154,7 @@ void TiledKernel::run_task(const RunArgs& args, int64_t task, char* scratch) con
     for (const Product& product : lowering_.products_of(current.unit))
       terms += product.taps * problem_.in_channels * layout_.panels.padded(product.phases * current.channels);
     work.queue.restart(terms);
-    if (layout_.panels.most_granules > 1) {
+    if (layout_.panels.most_granules > 1) {  // the lanewise microkernel has no time to spare for prefetching
       for_each_output(work.box, current, [&](const Row& row, auto...) { work.io.expect_store(row, work.queue); });
       if (index == end - 1 && task + 1 < grid_.tasks()) {
         const Box next = grid_.box(task + 1);

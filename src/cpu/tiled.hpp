@@ -123,6 +123,8 @@ class TiledKernel : public Kernel {
     }
   }
 
+  /// Where in y the column's first output goes, if microkernels may write all of them there; else null.
+  [[nodiscard]] float* plain_output(const Work& work, const Column& column) const;
   /// Stores sums that lie as [position][phase][pitch].
   void store_sums(const Work& work, const Column& column, const float* sums, int64_t pitch) const;
   /// Of one column.
@@ -144,6 +146,8 @@ class TiledKernel : public Kernel {
   Halo halo_;
   std::vector<Kind> kinds_;
   int64_t unit_phases_;
+  bool writes_plainly_;    ///< at least for the boxes that lie within y
+  Index5 output_steps_{};  ///< in y, between neighbouring positions
   /// Whether a task's weights come from beyond the core's own cache, and so are worth prefetching.
   bool streams_weights_ = false;
 

@@ -1,6 +1,6 @@
 // Every algorithm on every instruction set, against the reference, over seeded random geometry.
 #include <algorithm>
-#include <cstdlib>
+
 #include <cstring>
 #include <map>
 #include <utility>
@@ -9,12 +9,6 @@
 
 namespace tilefold::testing {
 namespace {
-
-// TILEFOLD_TEST_SEEDS=5000 makes a longer search.
-uint64_t seed_count(uint64_t usual) {
-  const char* asked = std::getenv("TILEFOLD_TEST_SEEDS");
-  return asked != nullptr ? std::strtoull(asked, nullptr, 10) : usual;
-}
 
 // Checks each subject that takes the case, and that another thread count gives the same bits. Counts them by name.
 void check_case(const Case& c, std::map<std::string, int>& runs) {
@@ -54,7 +48,9 @@ void check_space(const CaseSpace& space, uint64_t seeds, std::initializer_list<c
   }
   for (const Algorithm& algorithm : cpu::algorithms_on(cpu::kPortable)) {
     for (const char* prefix : wanted)
-      EXPECT_TRUE(!algorithm.name.starts_with(prefix) || runs[algorithm.name] >= 10) << algorithm.name;
+      EXPECT_TRUE(!algorithm.name.starts_with(prefix) ||
+                  runs[algorithm.name] >= static_cast<int>(seed_count(seeds) / 10))
+          << algorithm.name;
   }
 }
 
@@ -104,6 +100,24 @@ TEST(CpuAlgorithms, WinogradGeometry) {
                .longest = {400, 30, 10},
                .most_flops = 1e7},
               80, {"winograd"});
+}
+
+// Microkernels then read x and write y themselves wherever a tile lies within them.
+TEST(CpuAlgorithms, PlainFloatChannelsLast) {
+  check_space({.dtypes = {DType::float32},
+               .layouts = {Layout::channels_last, Layout::channels_last, Layout::channel_slice},
+               .groups = {1, 1, 1, 2, 16, 48},
+               .in_channels = {1, 4, 16, 16, 32, 272},
+               .out_channels = {1, 4, 16, 21, 72},
+               .kernels = {1, 2, 3, 3, 4, 5, 8},
+               .longest = {600, 50, 14},
+               .most_flops = 6e6},
+              80, {"winograd", "direct", "depthwise"}, [](Case& c) {
+                c.residual = Residual::none;
+                c.options.input_activation = {};
+                c.options.output_scale = 1;
+                if (c.options.activation.kind > ActivationKind::clamp) c.options.activation = {};
+              });
 }
 
 TEST(CpuAlgorithms, Pointwise) {

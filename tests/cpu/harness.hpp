@@ -1,6 +1,7 @@
 // Runs an algorithm of any instruction set that this processor has, not only of the one that the library picked.
 #pragma once
 
+#include <cstdlib>
 #include <vector>
 
 #include "cpu/algorithms.hpp"
@@ -9,6 +10,15 @@
 #include "support/trial.hpp"
 
 namespace tilefold::testing {
+
+/// TILEFOLD_TEST_SEEDS=5000 makes a longer search.
+inline uint64_t seed_count(uint64_t usual) {
+  const char* asked = std::getenv("TILEFOLD_TEST_SEEDS");
+#ifdef TILEFOLD_EMULATED
+  usual = (usual + 2) / 3;
+#endif
+  return asked != nullptr ? std::strtoull(asked, nullptr, 10) : usual;
+}
 
 struct Subject {
   const cpu::Microkernels* isa;

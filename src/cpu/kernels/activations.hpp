@@ -21,7 +21,7 @@ class Activator {
   }
 
   TILEFOLD_INLINE Vec operator()(Vec x) const {
-    if (kind_ == ActivationKind::clamp) return Isa::at_most(Isa::at_least(x, alpha_), beta_);
+    if (kind_ == ActivationKind::clamp) return Isa::within(x, alpha_, beta_);
     return kind_ <= ActivationKind::leaky_relu ? rectify(x) : curve(kind_, x);
   }
 
@@ -86,7 +86,7 @@ class Activator {
       case ActivationKind::gelu:
         return gelu(x);
       default:
-        return x * (Isa::at_most(Isa::at_least(x + 3, Vec{}), Isa::broadcast(6)) * (1.F / 6));
+        return x * (Isa::within(x + 3, Vec{}, Isa::broadcast(6)) * (1.F / 6));
     }
   }
 

@@ -26,34 +26,40 @@ TILEFOLD_INLINE void slide(const float* a, int64_t a_step, const float* b, typen
 
 template <class Isa, int kPixels>
 [[gnu::noinline]] void multiply_lanewise_block(const LanewiseArgs& args, int64_t first) {
-  typename Isa::Vec sums[kPixels];
-  TILEFOLD_UNROLL
-  for (int i = 0; i < kPixels; ++i) sums[i] = typename Isa::Vec{};
   const int64_t a_step = args.a_step, addend_step = args.addend_step, c_step = args.c_step;
-  const float *a = args.a + first * a_step, *b = args.b;
-  for (const TapRun *run = args.runs, *end = run + args.run_count; run != end; b += run->taps * Isa::kLanes, ++run) {
-    static_assert(kLongestRun == 5);
-    if (run->taps == 3) {
-      slide<Isa, kPixels, 3>(a + run->offset, a_step, b, sums);
-    } else if (run->taps == 1) {
-      slide<Isa, kPixels, 1>(a + run->offset, a_step, b, sums);
-    } else if (run->taps == 2) {
-      slide<Isa, kPixels, 2>(a + run->offset, a_step, b, sums);
-    } else if (run->taps == 4) {
-      slide<Isa, kPixels, 4>(a + run->offset, a_step, b, sums);
-    } else {
-      slide<Isa, kPixels, 5>(a + run->offset, a_step, b, sums);
+  for (int64_t channel = 0, vector = 0; channel < args.channels; channel += Isa::kLanes, ++vector) {
+    typename Isa::Vec sums[kPixels];
+    TILEFOLD_UNROLL
+    for (int i = 0; i < kPixels; ++i) sums[i] = typename Isa::Vec{};
+    const float *a = args.a + first * a_step + channel, *b = args.b + vector * args.b_step;
+    for (const TapRun *run = args.runs, *end = run + args.run_count; run != end; b += run->taps * Isa::kLanes, ++run) {
+      static_assert(kLongestRun == 5);
+      if (run->taps == 3) {
+        slide<Isa, kPixels, 3>(a + run->offset, a_step, b, sums);
+      } else if (run->taps == 1) {
+        slide<Isa, kPixels, 1>(a + run->offset, a_step, b, sums);
+      } else if (run->taps == 2) {
+        slide<Isa, kPixels, 2>(a + run->offset, a_step, b, sums);
+      } else if (run->taps == 4) {
+        slide<Isa, kPixels, 4>(a + run->offset, a_step, b, sums);
+      } else {
+        slide<Isa, kPixels, 5>(a + run->offset, a_step, b, sums);
+      }
+    }
+    const auto low = Isa::broadcast(args.bounds.low), high = Isa::broadcast(args.bounds.high);
+    const float* addend = args.addend + first * addend_step + channel;
+    float* c = args.c + first * c_step + channel;
+    TILEFOLD_UNROLL
+    for (int i = 0; i < kPixels; ++i, addend += addend_step, c += c_step) {
+      __asm__("" : "+r"(addend), "+r"(c));
+      Isa::store(c, Isa::within(sums[i] + Isa::load(addend), low, high));
     }
   }
-  const float* addend = args.addend + first * addend_step;
-  float* c = args.c + first * c_step;
-  TILEFOLD_UNROLL
-  for (int i = 0; i < kPixels; ++i, addend += addend_step, c += c_step) Isa::store(c, sums[i] + Isa::load(addend));
 }
 
 template <class Isa>
 void multiply_lanewise(const LanewiseArgs& args) {
-  constexpr int kMost = 10;  // with the longest run's weights and one input, this fills 16 registers
+  constexpr int kMost = Isa::kRegisters >= 32 ? 14 : 10;  // beside the longest run's weights and one input
   for_even_blocks<kMost>(args.pixels,
                          [&]<int kPixels>(int64_t first) { multiply_lanewise_block<Isa, kPixels>(args, first); });
 }

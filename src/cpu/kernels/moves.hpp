@@ -19,6 +19,7 @@ struct Matrix {
         row_step(channels_are_columns ? steps.pixel : steps.channel),
         column_step(channels_are_columns ? steps.channel : steps.pixel) {}
 
+  [[nodiscard]] bool is_transposed(int64_t rows) const { return column_step != 1 && row_step == 1 && rows > 1; }
   [[nodiscard]] bool is_dense(int64_t columns) const { return column_step == 1 && row_step == columns; }
   [[nodiscard]] TILEFOLD_INLINE Element* at(int64_t row, int64_t column) const {
     return data + row * row_step + column * column_step;
@@ -59,29 +60,63 @@ struct Matrix {
   int64_t row_step, column_step;
 };
 
-/// Transposes up to a square of vectors: `block[r]` gets the first `columns` elements of row r.
+/// Transposes up to a square of vectors: `square[r]` gets the first `columns` elements of row r.
+template <class Isa, class Source>
+TILEFOLD_INLINE void read_square(const typename Source::Element* from, int64_t column_step, int64_t rows,
+                                 int64_t columns, typename Isa::Vec* square) {
+  const auto next = [&]() __attribute__((always_inline)) {
+    __asm__("" : "+r"(from));  // one moving pointer, rather than a register for each multiple of the step
+    return (from += column_step) - column_step;
+  };
+  if (rows == Isa::kLanes && columns == Isa::kLanes) {
+    TILEFOLD_UNROLL
+    for (int i = 0; i < Isa::kLanes; ++i) square[i] = Source::read(next(), 1, Isa::kLanes);
+  } else {
+    TILEFOLD_UNROLL
+    for (int i = 0; i < Isa::kLanes; ++i) square[i] = i < columns ? Source::read(next(), 1, rows) : typename Isa::Vec{};
+  }
+  Isa::transpose(square);
+}
+
 template <class Isa, class Source>
 [[gnu::noinline]] void read_transposed(const typename Source::Element* from, int64_t column_step, int64_t rows,
                                        int64_t columns, typename Isa::Vec* block) {
   typename Isa::Vec square[Isa::kLanes];
-  if (rows == Isa::kLanes && columns == Isa::kLanes) {
-    TILEFOLD_UNROLL
-    for (int i = 0; i < Isa::kLanes; ++i) square[i] = Source::read(from + i * column_step, 1, Isa::kLanes);
-  } else {
-    TILEFOLD_UNROLL
-    for (int i = 0; i < Isa::kLanes; ++i)
-      square[i] = i < columns ? Source::read(from + i * column_step, 1, rows) : typename Isa::Vec{};
-  }
-  Isa::transpose(square);
+  read_square<Isa, Source>(from, column_step, rows, columns, square);
   TILEFOLD_UNROLL
   for (int i = 0; i < Isa::kLanes; ++i) block[i] = square[i];
 }
 
+/// The usual transposition, with at most a clamp, which goes from registers straight to the destination.
+template <class Isa, bool kBounded, class Source, class Destination>
+[[gnu::noinline]] void transpose_plainly(const Source from, const Destination to, int64_t rows, int64_t columns,
+                                         Bounds bounds) {
+  constexpr int kLanes = Isa::kLanes;
+  // The axis along which the tensor is contiguous is the inner loop, since the tile is in the cache either way.
+  const int64_t outer = kBounded ? rows : columns, inner = kBounded ? columns : rows;
+  for (int64_t i = 0; i < outer; i += kLanes) {
+    for (int64_t j = 0; j < inner; j += kLanes) {
+      const int64_t row = kBounded ? i : j, column = kBounded ? j : i;
+      const int64_t height = Isa::least(kLanes, rows - row), width = Isa::least(kLanes, columns - column);
+      typename Isa::Vec square[kLanes];
+      read_square<Isa, Source>(from.at(row, column), from.column_step, height, width, square);
+      auto* place = to.data + row * to.row_step + column;
+      TILEFOLD_UNROLL
+      for (int r = 0; r < kLanes; ++r, place += to.row_step) {
+        if (r >= height) break;
+        __asm__("" : "+r"(place));
+        if (kBounded) square[r] = Isa::within(square[r], Isa::broadcast(bounds.low), Isa::broadcast(bounds.high));
+        Destination::write(place, 1, square[r], width);
+      }
+    }
+  }
+}
+
 /// Calls `put(row, column, vector, count)` for the whole of `from`.
-template <class Isa, class Source, class Put>
+template <class Isa, bool kMayTranspose, class Source, class Put>
 TILEFOLD_INLINE void for_each_vector(const Source from, int64_t rows, int64_t columns, const Put put) {
   constexpr int kLanes = Isa::kLanes;
-  if (from.column_step != 1 && from.row_step == 1 && rows > 1) {
+  if (kMayTranspose && from.is_transposed(rows)) {
     typename Isa::Vec block[kLanes];
     const auto move_block = [&](int64_t row, int64_t column) __attribute__((always_inline)) {
       const int64_t height = Isa::least(kLanes, rows - row), width = Isa::least(kLanes, columns - column);
@@ -120,8 +155,16 @@ void load_as(const LoadArgs& args) {
   const Tile to(args.tile, args.tile_steps, by_channel);
   int64_t rows = by_channel ? args.pixels : args.channels, columns = by_channel ? args.channels : args.pixels;
   if (from.is_dense(columns) && to.is_dense(columns)) columns *= rows, rows = 1;
+  if (args.activation.kind == ActivationKind::none && to.column_step == 1) {
+    if (from.is_transposed(rows)) return transpose_plainly<Isa, false>(from, to, rows, columns, kUnbounded);
+    return for_each_vector<Isa, false>(
+        from, rows,
+        columns, [=](int64_t row, int64_t column, auto value, int64_t count) __attribute__((always_inline)) {
+          Tile::write(to.data + row * to.row_step + column, 1, value, count);
+        });
+  }
   const Activator<Isa> activator(args.activation);
-  for_each_vector<Isa>(
+  for_each_vector<Isa, true>(
       from, rows, columns, [=](int64_t row, int64_t column, auto value, int64_t count) __attribute__((always_inline)) {
         Tile::write(to.at(row, column), to.column_step, activator.rectify(value), count);
       });
@@ -139,13 +182,16 @@ void store_as(const StoreArgs& args, bool by_channel) {
     columns *= rows, rows = 1;
   const Activator<Isa> activator(args.activation);
   const ActivationKind kind = args.activation.kind;
-  const Vec scale = Isa::broadcast(args.scale), infinity = Isa::broadcast(__builtin_inff());
-  const Vec low = kind == ActivationKind::none ? -infinity : Isa::broadcast(args.activation.alpha);
-  const Vec high = kind == ActivationKind::clamp ? Isa::broadcast(args.activation.beta) : infinity;
-  for_each_vector<Isa>(
+  const Bounds bounds{kind == ActivationKind::none ? kUnbounded.low : args.activation.alpha,
+                      kind == ActivationKind::clamp ? args.activation.beta : kUnbounded.high};
+  if constexpr (kPlain) {
+    if (from.is_transposed(rows)) return transpose_plainly<Isa, true>(from, to, rows, columns, bounds);
+  }
+  const Vec scale = Isa::broadcast(args.scale), low = Isa::broadcast(bounds.low), high = Isa::broadcast(bounds.high);
+  for_each_vector<Isa, !kPlain>(
       from, rows, columns, [=](int64_t row, int64_t column, Vec value, int64_t count) __attribute__((always_inline)) {
         if constexpr (kPlain) {
-          value = Isa::at_most(Isa::at_least(value, low), high);
+          value = Isa::within(value, low, high);
           Tensor::write(to.data + row * to.row_step + column, 1, value, count);
         } else {
           if (residual.data != nullptr) value += Tensor::read(residual.at(row, column), residual.column_step, count);

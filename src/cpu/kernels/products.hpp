@@ -9,44 +9,43 @@
 
 namespace tilefold::cpu::kernels {
 
-/// Deals a Lookahead out evenly to the register blocks of one call. Each step of a block asks for one line of weights
-/// and at most one scattered line, which keeps the requests below what the memory system can have in flight.
+/// Deals a Lookahead out evenly to the register blocks of one call. Each step of a block asks for at most one line,
+/// which keeps the requests below what the memory system can have in flight.
 template <class Isa>
 class Prefetcher {
  public:
-  Prefetcher(const Lookahead& ahead, int64_t blocks, int64_t depth, const void* idle)
-      : weights_(ahead.weight_bytes > 0 ? ahead.weights : static_cast<const char*>(idle)),
-        lines_(ahead.lines),
-        lines_left_(ahead.line_count) {
-    if (depth == 0) return;
-    if (ahead.weight_bytes > 0) weight_step_ = Isa::least(kLineBytes, (ahead.weight_bytes - 1) / (blocks * depth) + 1);
-    if (lines_left_ > 0) lines_per_block_ = Isa::least(depth, (lines_left_ - 1) / blocks + 1);
+  Prefetcher(const Lookahead& ahead, int64_t blocks)
+      : weights_(ahead.weights), lines_(ahead.lines), lines_left_(ahead.line_count) {
+    if (ahead.weight_bytes > 0) weights_per_block_ = (ahead.weight_bytes / kLineBytes + blocks - 1) / blocks;
+    if (lines_left_ > 0) lines_per_block_ = (lines_left_ + blocks - 1) / blocks;
   }
 
-  /// Calls `step(k)` for k in [0, depth).
+  /// Calls `step(steps[k])` for k in [0, depth).
   template <class Step>
-  TILEFOLD_INLINE void run(int64_t depth, Step step) {
-    const int64_t listed = Isa::least(lines_per_block_, lines_left_), weight_step = weight_step_;
+  TILEFOLD_INLINE void run(const int64_t* steps, int64_t depth, Step step) {
+    const int64_t listed = Isa::least(Isa::least(lines_per_block_, lines_left_), depth);
+    const int64_t streamed = Isa::least(weights_per_block_, depth - listed);
+    const char* const* line = lines_;
     const char* weights = weights_;
-    int64_t k = 0;
-    for (const char* const* lines = lines_; k < listed; ++k, weights += weight_step) {
-      __builtin_prefetch(lines[k], 0, 2);
-      __builtin_prefetch(weights, 0, 2);
-      step(k);
-    }
-    for (; k < depth; ++k, weights += weight_step) {
-      __builtin_prefetch(weights, 0, 2);
-      step(k);
-    }
-    weights_ = weights;
     lines_ += listed;
     lines_left_ -= listed;
+    weights_ += streamed * kLineBytes;
+    const int64_t* const end = steps + depth;
+    for (const int64_t* stop = steps + listed; steps != stop; ++steps, ++line) {
+      __builtin_prefetch(*line, 0, 2);
+      step(*steps);
+    }
+    for (const int64_t* stop = steps + streamed; steps != stop; ++steps, weights += kLineBytes) {
+      __builtin_prefetch(weights, 0, 2);
+      step(*steps);
+    }
+    for (; steps != end; ++steps) step(*steps);
   }
 
  private:
   const char* weights_;
   const char* const* lines_;
-  int64_t lines_left_, weight_step_ = 0, lines_per_block_ = 0;
+  int64_t lines_left_, weights_per_block_ = 0, lines_per_block_ = 0;
 };
 
 /// Splits `count` into the fewest blocks of at most kMost, as evenly as can be, so that none is too small to hide the
@@ -86,8 +85,7 @@ template <class Isa, int kRows, int kVectors>
   }
   const float* b = args.b;
   prefetcher.run(
-      args.depth, [&, steps = args.steps ](int64_t k) __attribute__((always_inline)) {
-        const int64_t step = steps[k];
+      args.steps, args.depth, [&](int64_t step) __attribute__((always_inline)) {
         Vec weights[kVectors];
         TILEFOLD_UNROLL
         for (int v = 0; v < kVectors; ++v) weights[v] = Isa::in_register(Isa::load(b + v * kLanes));
@@ -108,20 +106,30 @@ template <class Isa, int kRows, int kVectors>
       for (int v = 0; v < kVectors; ++v) sums[i][v] += Isa::load(addend + v * kLanes);
     }
   }
-  float* c = args.c + first_row * c_step;
+  const int64_t* c_rows = args.c_rows;
+  if (c_rows != nullptr) {
+    const Vec low = Isa::broadcast(args.bounds.low), high = Isa::broadcast(args.bounds.high);
+    TILEFOLD_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i)
+      sums[i / kVectors][i % kVectors] = Isa::within(sums[i / kVectors][i % kVectors], low, high);
+  }
+  const auto row_of_c = [&, c = args.c ](int64_t i) __attribute__((always_inline)) {
+    return c + (c_rows != nullptr ? c_rows[first_row + i] : (first_row + i) * c_step);
+  };
   Vec ends[kRows];
   TILEFOLD_UNROLL
   for (int i = 0; i < kRows; ++i) {
+    float* c = row_of_c(i);
     TILEFOLD_UNROLL
-    for (int v = 0; v < kVectors - 1; ++v) Isa::store(c + i * c_step + v * kLanes, sums[i][v]);
+    for (int v = 0; v < kVectors - 1; ++v) Isa::store(c + v * kLanes, sums[i][v]);
     if (last == kLanes) {
-      Isa::store(c + i * c_step + (kVectors - 1) * kLanes, sums[i][kVectors - 1]);
+      Isa::store(c + (kVectors - 1) * kLanes, sums[i][kVectors - 1]);
     } else {
       ends[i] = sums[i][kVectors - 1];
     }
   }
   if (last == kLanes) return;
-  for (int i = 0; i < kRows; ++i) Isa::store_first(c + i * c_step + (kVectors - 1) * kLanes, ends[i], last);
+  for (int i = 0; i < kRows; ++i) Isa::store_first(row_of_c(i) + (kVectors - 1) * kLanes, ends[i], last);
 }
 
 template <class Isa, int kVectors = Isa::kPanelVectors>
@@ -130,7 +138,7 @@ void multiply_panel(const PanelArgs& args) {
     if (args.columns <= (kVectors - 1) * Isa::kLanes) return multiply_panel<Isa, kVectors - 1>(args);
   }
   constexpr int kMost = rows_for<Isa>(kVectors);
-  Prefetcher<Isa> prefetcher(args.lookahead, (args.row_count + kMost - 1) / kMost, args.depth, args.b);
+  Prefetcher<Isa> prefetcher(args.lookahead, (args.row_count + kMost - 1) / kMost);
   for_even_blocks<kMost>(
       args.row_count, [&]<int kRows>(int64_t first) { multiply_block<Isa, kRows, kVectors>(args, first, prefetcher); });
 }
@@ -144,8 +152,8 @@ template <class Isa, int kColumns, int kVectors>
   for (int i = 0; i < kColumns * kVectors; ++i) sums[i / kVectors][i % kVectors] = Vec{};
   const float *a = args.a + first * kLanes, *b = args.b;
   prefetcher.run(
-      args.depth, [&, steps = args.steps ](int64_t k) __attribute__((always_inline)) {
-        const float* pixels = a + steps[k];
+      args.steps, args.depth, [&](int64_t step) __attribute__((always_inline)) {
+        const float* pixels = a + step;
         Vec weights[kColumns];
         TILEFOLD_UNROLL
         for (int j = 0; j < kColumns; ++j) weights[j] = Isa::broadcast(b[j]);
@@ -173,7 +181,7 @@ void multiply_planar(const PlanarArgs& args) {
     if (args.columns < kColumns) return multiply_planar<Isa, kColumns - 1>(args);
   }
   constexpr int kMost = rows_for<Isa>(kColumns);
-  Prefetcher<Isa> prefetcher(args.lookahead, (args.vectors + kMost - 1) / kMost, args.depth, args.b);
+  Prefetcher<Isa> prefetcher(args.lookahead, (args.vectors + kMost - 1) / kMost);
   for_even_blocks<kMost>(args.vectors, [&]<int kVectors>(int64_t first) {
     multiply_planar_block<Isa, kColumns, kVectors>(args, first, prefetcher);
   });

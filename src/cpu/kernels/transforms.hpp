@@ -7,31 +7,57 @@
 
 namespace tilefold::cpu::kernels {
 
+/// What a sweep does beyond the matrix.
+enum class Extra { none, absent_inputs, finish };
+
 /// Calls `body(from, to)` to turn kIn vectors into kOut, at every offset.
-template <class Isa, int kIn, int kOut, bool kBiased, class Body>
-TILEFOLD_INLINE void sweep(const TransformArgs& given, Body body) {
-  const TransformArgs args = given;
+template <class Isa, int kIn, int kOut, Extra kExtra, class Body>
+TILEFOLD_INLINE void sweep(const TransformArgs& args, Body body) {
+  using Vec = typename Isa::Vec;
+  const float* from[kIn];
+  float* to[kOut];
+  TILEFOLD_UNROLL
+  for (int p = 0; p < kIn; ++p) from[p] = args.from[p];
+  TILEFOLD_UNROLL
+  for (int p = 0; p < kOut; ++p) to[p] = args.to[p];
+  const Vec low = Isa::broadcast(args.bounds.low), high = Isa::broadcast(args.bounds.high);
+  const int64_t floats = args.floats;
+  const unsigned absent = args.absent;
   for (int64_t i = 0; i < args.outer.count; ++i) {
     for (int64_t j = 0; j < args.inner.count; ++j) {
-      const int64_t from = i * args.outer.from_step + j * args.inner.from_step;
-      const int64_t to = i * args.outer.to_step + j * args.inner.to_step;
-      for (int64_t k = 0; k < args.floats; k += Isa::kLanes) {
-        typename Isa::Vec in[kIn], out[kOut];
-        int64_t from_at = from + k, to_at = to + k;
-        __asm__("" : "+r"(from_at), "+r"(to_at));  // two offsets, rather than sixteen pointers to move at each pixel
+      int64_t from_at = i * args.outer.from_step + j * args.inner.from_step;
+      int64_t to_at = i * args.outer.to_step + j * args.inner.to_step;
+      for (int64_t k = 0; k < floats; k += Isa::kLanes, from_at += Isa::kLanes, to_at += Isa::kLanes) {
+        Vec in[kIn], out[kOut];
+        __asm__("" : "+r"(from_at), "+r"(to_at));  // two offsets, rather than sixteen pointers to move
         TILEFOLD_UNROLL
-        for (int p = 0; p < kIn; ++p) in[p] = Isa::in_register(Isa::load(args.from[p] + from_at));
+        for (int p = 0; p < kIn; ++p) {
+          const bool zero = kExtra == Extra::absent_inputs && (absent >> p & 1) != 0;
+          in[p] = zero ? Vec{} : Isa::in_register(Isa::load(from[p] + from_at));
+        }
         body(in, out);
-        if (kBiased && args.bias != nullptr) {
-          const auto bias = Isa::load(args.bias + k);
+        if constexpr (kExtra == Extra::finish) {
+          const Vec bias = Isa::load(args.bias + k);
           TILEFOLD_UNROLL
-          for (int p = 0; p < kOut; ++p) out[p] += bias;
+          for (int p = 0; p < kOut; ++p) out[p] = Isa::within(out[p] + bias, low, high);
+          if (k + Isa::kLanes > floats) {
+            TILEFOLD_UNROLL
+            for (int p = 0; p < kOut; ++p) Isa::store_first(to[p] + to_at, out[p], floats - k);
+            break;
+          }
         }
         TILEFOLD_UNROLL
-        for (int p = 0; p < kOut; ++p) Isa::store(args.to[p] + to_at, out[p]);
+        for (int p = 0; p < kOut; ++p) Isa::store(to[p] + to_at, out[p]);
       }
     }
   }
+}
+
+/// A sweep with kExtra if `wanted`, and else a plain one.
+template <class Isa, int kIn, int kOut, Extra kExtra, class Body>
+TILEFOLD_INLINE void sweep(const TransformArgs& args, bool wanted, Body body) {
+  if (kExtra != Extra::none && wanted) return sweep<Isa, kIn, kOut, kExtra>(args, body);
+  sweep<Isa, kIn, kOut, Extra::none>(args, body);
 }
 
 /// The sum of row[j] * values[j] over j = last, last - step, ... down to 0.
@@ -57,7 +83,7 @@ TILEFOLD_INLINE typename Isa::Vec weighted_sum(const double* row, const typename
 }
 
 template <int kPoints, int kTaps>
-consteval winograd::Matrix matrix_to_points() {
+constexpr winograd::Matrix matrix_to_points() {
   return kTaps == 0 ? winograd::input_matrix(kPoints) : winograd::weight_matrix(kPoints, kTaps);
 }
 
@@ -70,8 +96,8 @@ void to_points(const TransformArgs& args) {
   static constexpr int kLast = kTaps == 0 ? kPoints - 2 : kTaps - 1;
   // The column whose entry is the same in both rows of a pair.
   static constexpr int kSame = kMatrix.at[0][kLast] * kMatrix.at[1][kLast] > 0 ? kLast : kLast - 1;
-  sweep<Isa, kIn, kPoints, false>(
-      args, [](const auto* in, auto* out) __attribute__((always_inline)) {
+  sweep<Isa, kIn, kPoints, kTaps == 0 ? Extra::absent_inputs : Extra::none>(
+      args, args.absent != 0, [](const auto* in, auto* out) __attribute__((always_inline)) {
         TILEFOLD_UNROLL
         for (int p = 0; p < kPaired; p += 2) {
           const auto same = weighted_sum<Isa>(kMatrix.at[p], in, kSame, 2);
@@ -87,8 +113,8 @@ void to_points(const TransformArgs& args) {
 template <class Isa, int kPoints, int kOutputs>
 void from_points(const TransformArgs& args) {
   constexpr int kPaired = 2 * winograd::pair_count(kPoints);
-  sweep<Isa, kPoints, kOutputs, true>(
-      args, [](auto* in, auto* out) __attribute__((always_inline)) {
+  sweep<Isa, kPoints, kOutputs, Extra::finish>(
+      args, args.bias != nullptr, [](auto* in, auto* out) __attribute__((always_inline)) {
         static constexpr winograd::Matrix kMatrix = winograd::paired_output_matrix(kPoints, kOutputs);
         TILEFOLD_UNROLL
         for (int p = 0; p < kPaired; p += 2) {
@@ -104,8 +130,8 @@ void from_points(const TransformArgs& args) {
 /// Copies each of kIn vectors, or the only one, to kOut.
 template <class Isa, int kIn, int kOut>
 void repeat(const TransformArgs& args) {
-  sweep<Isa, kIn, kOut, true>(
-      args, [](const auto* in, auto* out) __attribute__((always_inline)) {
+  sweep<Isa, kIn, kOut, Extra::finish>(
+      args, args.bias != nullptr, [](const auto* in, auto* out) __attribute__((always_inline)) {
         TILEFOLD_UNROLL
         for (int p = 0; p < kOut; ++p) out[p] = in[p % kIn];
       });

@@ -44,6 +44,10 @@ struct Generic {
   TILEFOLD_INLINE static Vec at_least(Vec value, Vec bound) { return bound > value ? bound : value; }
   TILEFOLD_INLINE static Vec at_most(Vec value, Vec bound) { return bound < value ? bound : value; }
 
+  TILEFOLD_INLINE static Vec within(Vec value, Vec low, Vec high) {
+    return Isa::at_most(Isa::at_least(value, low), high);
+  }
+
   TILEFOLD_INLINE static Vec load(const float* from) { return read<Vec>(from); }
   TILEFOLD_INLINE static Halves load(const uint16_t* from) { return read<Halves>(from); }
   TILEFOLD_INLINE static void store(float* to, Vec value) { write(to, value); }

@@ -5,6 +5,7 @@
 // way to y. Transforms along z and y work in place on whole rows; only those along x see single tiles.
 #include <numeric>
 #include <optional>
+#include <utility>
 
 #include "cpu/algorithms.hpp"
 #include "cpu/tensor_io.hpp"
@@ -16,8 +17,8 @@ namespace winograd {
 namespace {
 
 // With fewer channels the transforms cost more than the products save. More taps or phases make plans slow to build.
-constexpr int64_t kLeastChannels = 8, kMostKernelTaps = 512, kMostPhases = 256, kMostInChannels = 16384;
-constexpr int64_t kBlockChannels = 64, kUnitColumns = 512;
+constexpr int64_t kLeastChannels = 8, kMostPhaseTaps = 512, kMostPhases = 1024, kMostInChannels = 16384;
+constexpr int64_t kBlockChannels = 64, kUnitColumns = 512, kWidestVector = 16;
 
 class WinogradKernel final : public Kernel {
  public:
@@ -37,9 +38,8 @@ class WinogradKernel final : public Kernel {
     row_floats_ = odd_lines(tiling_.row_pixels(tiling_.strip_bundles) * tiling_.chunks.size);
     ScratchLayout scratch;
     lines_ = scratch.add<const char*>(LineQueue::kCapacity);
-    staged_ =
-        scratch.add<float>(std::max(tiling_.staged_rows * row_floats_,
-                                    2 * positions * (lowering_.units[0].phases * tiling_.blocks.size + kLineFloats)));
+    staged_ = scratch.add<float>(
+        std::max(tiling_.staged_rows * row_floats_, positions * lowering_.units[0].phases * tiling_.blocks.size));
     inputs_ = scratch.add<float>(tiles_ * tiling_.input_floats + slack);
     sums_ = scratch.add<float>(tiles_ * tiling_.sum_floats + slack);
     schedule_ = Schedule(grid_.tasks(), workers, scratch.bytes());
@@ -79,6 +79,7 @@ class WinogradKernel final : public Kernel {
   };
 
   struct Work {
+    const RunArgs& args;
     TensorIo io;
     char* scratch;
     LineQueue queue;
@@ -114,88 +115,152 @@ class WinogradKernel final : public Kernel {
     return {index / blocks / units, index / blocks % units, index % blocks};
   }
 
-  // Calls `visit(row, z point, y point, first staged pixel)` for the rows of x that one z piece and one y piece read.
-  template <class Visit>
-  void for_each_input(const Unit& unit, const Product& product, const Strip& strip, const Index3& piece, Row row,
-                      Visit visit) const {
+  // The inputs that a strip reads for one z piece and one y piece.
+  struct Window {
+    Index3 first, count, step;  // along x, `count` places of `interleaved` pixels each
+    Row row;                    // has the image and the channels
+  };
+
+  [[nodiscard]] Window window(const Unit& unit, const Product& product, const Strip& strip, const Index3& piece,
+                              int64_t group) const {
     const auto& covers = layout_.products[&product - lowering_.products.data()].covers;
-    const auto& axes = tiling_.scheme.axes;
-    Index3 first{}, count{};
+    Window window{{}, {}, {}, {strip.image, {}, 0, 1, group * problem_->in_channels, problem_->in_channels}};
     for (int i = 0; i < kAxes; ++i) {
+      const std::vector<Tap>& taps = lowering_.taps_of(unit, product, i);
       const Cover::Piece own = covers[i].piece(piece[i]);
-      first[i] =
-          strip.position[i] * lowering_.axes[i].in_step + lowering_.taps_of(unit, product, i)[own.first_tap].offset;
-      count[i] = covers[i].outputs + own.taps - 1;
+      const int64_t in_step = lowering_.axes[i].in_step, gap = tiling_.scheme.axes[i].gap;
+      window.first[i] = strip.position[i] * in_step + taps[own.first_tap].offset;
+      window.step[i] = i < 2 ? gap * in_step : gap;
+      window.count[i] =
+          i < 2 ? covers[i].outputs + own.taps - 1
+                : (taps.back().offset - taps[0].offset) / gap + 1 + (strip.bundles * covers[i].outputs - 1) * in_step;
     }
-    const std::vector<Tap>& taps = lowering_.taps_of(unit, product, 2);
-    const int64_t width = tiling_.interleaved, gap = axes[2].gap;
-    const int64_t places = (taps.back().offset - taps[0].offset) / gap + 1 +
-                           (strip.bundles * axes[2].outputs - 1) * lowering_.axes[2].in_step;
-    const int64_t run = width == gap ? places : 1;
-    row.image = strip.image;
+    return window;
+  }
+
+  // Calls `visit(row, z, y, first staged pixel)` for each contiguous run of the window.
+  template <class Visit>
+  void for_each_input(const Window& window, Visit visit) const {
+    const int64_t width = tiling_.interleaved, run = width == window.step[2] ? window.count[2] : 1;
+    Row row = window.row;
     row.pixels = run * width;
-    for (int64_t z = 0; z < count[0]; ++z) {
-      for (int64_t y = 0; y < count[1]; ++y) {
-        for (int64_t place = 0; place < places; place += run) {
-          row.at = {first[0] + z * axes[0].gap * lowering_.axes[0].in_step,
-                    first[1] + y * axes[1].gap * lowering_.axes[1].in_step, first[2] + place * gap};
-          visit(row, z, y, place * width);
+    for_each_index({window.count[0], window.count[1], run == 1 ? window.count[2] : 1}, [&](const Index3& at) {
+      for (int i = 0; i < kAxes; ++i) row.at[i] = window.first[i] + at[i] * window.step[i];
+      visit(row, at[0], at[1], at[2] * width);
+    });
+  }
+
+  // The transform along z or y, from x itself into the staged rows, which saves copying them first.
+  void transform_from_x(const Work& work, const Window& window, const std::array<Cover, kAxes>& covers,
+                        int axis) const {
+    const Operand& x = problem_->x;
+    const int64_t pixels = window.count[2] * tiling_.interleaved, pitch = window.row.channels;
+    const int64_t before = std::clamp<int64_t>(-window.first[2], 0, pixels);
+    const int64_t end = std::clamp<int64_t>(problem_->axes[2].in - window.first[2], before, pixels);
+    const Cover& cover = covers[axis];
+    TransformArgs args{{}, {}, {1, 0, 0}, {end - before, x.stride[2], pitch}, pitch};
+    if (x.stride[2] == pitch) args.floats *= std::exchange(args.inner.count, 1);
+    for (int64_t other = 0; other < window.count[1 - axis]; ++other) {
+      args.absent = 0;
+      for (int p = 0; p < cover.points; ++p) {
+        const int64_t i = axis == 0 ? p : other, j = axis == 0 ? other : p;
+        const Index3 at{window.first[0] + i * window.step[0], window.first[1] + j * window.step[1],
+                        window.first[2] + before};
+        if (p < window.count[axis] && end > before && at[0] >= 0 && at[0] < problem_->axes[0].in && at[1] >= 0 &&
+            at[1] < problem_->axes[1].in) {
+          args.from[p] =
+              static_cast<const float*>(work.args.x) + x.offset(window.row.image, window.row.first_channel, at);
+        } else {
+          args.absent |= 1U << p;
         }
+        float* row = staged_.in(work.scratch) + (i * covers[1].points + j) * row_floats_;
+        std::fill(row, row + before * pitch, 0.F);
+        std::fill(row + end * pitch, row + pixels * pitch, 0.F);
+        args.to[p] = row + before * pitch;
       }
+      isa_.winograd(cover.outputs, cover.taps).input(args);
     }
   }
 
+  // Where the rows of a window lie, ready for the transform along x.
+  struct Rows {
+    const float* first;
+    Index3 step;
+  };
+
+  [[nodiscard]] bool lies_within_x(const Window& window) const {
+    for (int i = 0; i < kAxes; ++i) {
+      // Further along x, since the transform of a short piece reads the input of the tap that it lacks.
+      const int64_t last = (window.count[i] + (i < 2 ? -1 : lowering_.axes[i].in_step)) * window.step[i];
+      if (window.first[i] < 0 || window.first[i] + last >= problem_->axes[i].in) return false;
+    }
+    return true;
+  }
+
+  // Stages a window and transforms it along z and y, reading x directly at the first step that can.
+  [[nodiscard]] Rows stage(const Work& work, const Window& window, const std::array<Cover, kAxes>& covers) const {
+    const Cover &z = covers[0], &y = covers[1];
+    if (tiling_.reads_plainly && z.taps == 1 && y.taps == 1 && lies_within_x(window)) {
+      const Operand& tensor = problem_->x;
+      return {static_cast<const float*>(work.args.x) +
+                  tensor.offset(window.row.image, window.row.first_channel, window.first),
+              {tensor.stride[0] * window.step[0], tensor.stride[1] * window.step[1], tensor.stride[2]}};
+    }
+    float* staged = staged_.in(work.scratch);
+    const int64_t pitch = round_up(window.row.channels, isa_.lanes), slice = y.points * row_floats_;
+    const int64_t floats = window.count[2] * tiling_.interleaved * pitch;
+    const int from_x = !tiling_.reads_plainly ? -1 : z.taps > 1 ? 0 : y.taps > 1 ? 1 : -1;
+    if (from_x >= 0) {
+      transform_from_x(work, window, covers, from_x);
+    } else {
+      for_each_input(window, [&](const Row& row, int64_t i, int64_t j, int64_t pixel) {
+        work.io.load(row, staged + i * slice + j * row_floats_ + pixel * pitch, {pitch, 1});
+      });
+    }
+    if (z.taps > 1 && from_x != 0)
+      in_place(isa_.winograd(z.outputs, z.taps).input, z.points, staged, slice,
+               {window.count[1], row_floats_, row_floats_}, floats);
+    if (y.taps > 1 && from_x != 1)
+      in_place(isa_.winograd(y.outputs, y.taps).input, y.points, staged, row_floats_, {window.count[0], slice, slice},
+               floats);
+    return {staged, {slice, row_floats_, pitch}};
+  }
+
   // Applies a transform in place to `count` sets of runs, the runs of a set `point_step` apart.
-  static void in_place(Transform transform, int points, float* data, int64_t point_step, TransformArgs::Loop outer,
-                       TransformArgs::Loop inner, int64_t floats) {
-    TransformArgs args{{}, {}, outer, inner, floats, nullptr};
+  static void in_place(Transform transform, int points, float* data, int64_t point_step, TransformArgs::Loop sets,
+                       int64_t floats) {
+    TransformArgs args{{}, {}, {1, 0, 0}, sets, floats};
     for (int p = 0; p < points; ++p) args.from[p] = args.to[p] = data + p * point_step;
     transform(args);
   }
 
-  // Transforms one chunk of channels of a strip, for one z piece and one y piece, into `inputs`.
-  void transform_input(const Work& work, const Unit& unit, const Product& product, const Strip& strip, Index3 piece,
-                       const Row& channels, float* inputs) const {
+  // Transforms a window for each x piece. `inputs` is the place of the first of them, for the strip's first tile.
+  void transform_input(const Work& work, const Unit& unit, const Product& product, const Window& window,
+                       int64_t bundles, float* inputs) const {
     const int64_t index = &product - lowering_.products.data(), width = tiling_.interleaved;
-    const auto& [z, y, x] = layout_.products[index].covers;
+    const auto& covers = layout_.products[index].covers;
+    const Cover& x = covers[2];
     const Tables& tables = tables_[index];
-    const int64_t pitch = round_up(channels.channels, isa_.lanes), floats = tiling_.row_pixels(strip.bundles) * pitch;
-    float* staged = staged_.in(work.scratch);
-    for_each_input(unit, product, strip, piece, channels, [&](const Row& row, int64_t i, int64_t j, int64_t pixel) {
-      work.io.load(row, staged + (i * y.points + j) * row_floats_ + pixel * pitch, {pitch, 1});
-    });
-    const int64_t slice = y.points * row_floats_;
-    const int64_t z_rows = z.outputs + z.piece(piece[0]).taps - 1, y_rows = y.outputs + y.piece(piece[1]).taps - 1;
-    if (z.taps > 1) {
-      in_place(isa_.winograd(z.outputs, z.taps).input, z.points, staged, slice, {1, 0, 0},
-               {y_rows, row_floats_, row_floats_}, floats);
-    }
+    const Rows rows = stage(work, window, covers);
     const std::vector<Tap>& taps = lowering_.taps_of(unit, product, 2);
     const Transform along_x = isa_.winograd(x.outputs, x.taps).input;
-    const int64_t point_step = lowering_.axes[2].in_step * width * pitch;
+    const int64_t pitch = rows.step[2], point_step = lowering_.axes[2].in_step * width * pitch;
     TransformArgs args{{},
                        {},
-                       {strip.bundles, tiling_.bundle_step * pitch, width * tables.tile_pitch},
                        {width, pitch, tables.tile_pitch},
-                       pitch,
-                       nullptr};
-    for (int64_t i = 0; i < z_rows; ++i) {
-      if (y.taps > 1)
-        in_place(isa_.winograd(y.outputs, y.taps).input, y.points, staged + i * slice, row_floats_, {1, 0, 0},
-                 {1, 0, 0}, floats);
-      for (piece[2] = 0; piece[2] < x.pieces; ++piece[2]) {
-        const int64_t place = (taps[x.piece(piece[2]).first_tap].offset - taps[0].offset) / tiling_.scheme.axes[2].gap;
-        float* to = inputs + strip.first_tile * tables.tile_pitch +
-                    ((piece[0] * y.pieces + piece[1]) * x.pieces + piece[2]) * tiling_.piece_pitch;
-        for (int64_t j = 0; j < y_rows; ++j) {
-          for (int k = 0; k < x.points; ++k) {
-            args.from[k] = staged + i * slice + j * row_floats_ + place * width * pitch + k * point_step;
-            args.to[k] = to + ((i * y.points + j) * x.points + k) * tables.plane;
-          }
-          along_x(args);
-        }
+                       {bundles, tiling_.bundle_step * pitch, width * tables.tile_pitch},
+                       window.row.channels};
+    if (width > 1) std::swap(args.outer, args.inner);
+    for_each_index({window.count[0], window.count[1], x.pieces}, [&](const Index3& at) {
+      const int64_t place = at[2] == 0 ? 0 : (taps[x.piece(at[2]).first_tap].offset - taps[0].offset) / window.step[2];
+      const float* from = rows.first + at[0] * rows.step[0] + at[1] * rows.step[1] + place * width * pitch;
+      float* to = inputs + at[2] * tiling_.piece_pitch + (at[0] * covers[1].points + at[1]) * x.points * tables.plane;
+      for (int k = 0; k < x.points; ++k) {
+        args.from[k] = from + k * point_step;
+        args.to[k] = to + k * tables.plane;
       }
-    }
+      along_x(args);
+    });
   }
 
   void transform_inputs(const Work& work, const Column& column) const {
@@ -204,12 +269,16 @@ class WinogradKernel final : public Kernel {
     tiling_.for_each_strip(work.first_bundle, work.bundles, [&](const Strip& strip) {
       float* inputs = inputs_.in(work.scratch);
       for (int64_t index = unit.first_product; index < unit.first_product + unit.products; ++index) {
+        const Product& product = lowering_.products[index];
         const PointProducts& points = layout_.products[index];
+        float* to = inputs + strip.first_tile * tables_[index].tile_pitch;
         for_each_index({points.covers[0].pieces, points.covers[1].pieces, 1}, [&](const Index3& piece) {
-          for (int64_t in = 0; in < channels; in += chunk) {
-            const Row row{0, {}, 0, 1, column.group * channels + in, std::min(chunk, channels - in)};
-            transform_input(work, unit, lowering_.products[index], strip, piece, row, inputs + in);
+          Window part = window(unit, product, strip, piece, column.group);
+          for (int64_t in = 0; in < channels; in += chunk, part.row.first_channel += chunk) {
+            part.row.channels = std::min(chunk, channels - in);
+            transform_input(work, unit, product, part, strip.bundles, to + in);
           }
+          to += points.covers[2].pieces * tiling_.piece_pitch;
         });
         inputs += points.point_count() * tables_[index].plane;
       }
@@ -246,11 +315,9 @@ class WinogradKernel final : public Kernel {
       });
     }
     const int64_t line = x.points * plane, slice = y.points * line;
-    if (z.taps > 1)
-      in_place(isa_.winograd(z.outputs, z.taps).output, z.points, sums, slice, {1, 0, 0}, {1, 0, 0}, slice);
+    if (z.taps > 1) in_place(isa_.winograd(z.outputs, z.taps).output, z.points, sums, slice, {1, 0, 0}, slice);
     if (y.taps > 1)
-      in_place(isa_.winograd(y.outputs, y.taps).output, y.points, sums, line, {1, 0, 0}, {z.outputs, slice, slice},
-               line);
+      in_place(isa_.winograd(y.outputs, y.taps).output, y.points, sums, line, {z.outputs, slice, slice}, line);
   }
 
   // Calls `visit(z, y, row)` for each line of positions that the strip has within y. `row` starts at its first output.
@@ -264,7 +331,7 @@ class WinogradKernel final : public Kernel {
       for (int i = 0; i < kAxes; ++i) {
         const LoweredAxis& axis = lowering_.axes[i];
         row.at[i] = (strip.position[i] + at[i] * axes[i].gap) * axis.out_step + axis.phases[unit.phase[i]].first_output;
-        if (row.at[i] >= problem_->axes[i].out) return;
+        if (row.at[i] >= problem_->axes[i].out || (i < 2 && row.at[i] < 0)) return;
       }
       visit(at[0], at[1], row);
     });
@@ -290,32 +357,63 @@ class WinogradKernel final : public Kernel {
     }
   }
 
-  // The output transform along x of one line, from each of the unit's products, into [position][phase][channel].
+  // The output transform along x of one line, from each of the unit's products, to pixels `step` apart.
   void transform_line(const Work& work, const Unit& unit, const Strip& strip, int64_t z, int64_t y, const float* bias,
-                      int64_t channels, float* line) const {
-    const int64_t width = tiling_.interleaved, tiles = work.bundles * width, pitch = unit.phases * channels;
+                      int64_t channels, float* line, int64_t step, Bounds bounds) const {
+    const int64_t width = tiling_.interleaved, tiles = work.bundles * width, pitch = unit.phases * step;
     const float* sums = sums_.in(work.scratch);
-    float* spare = line + round_up(strip.bundles * tiling_.scheme.axes[2].outputs * width * pitch, kLineFloats);
     for (int64_t index = unit.first_product; index < unit.first_product + unit.products; ++index) {
       const Product& product = lowering_.products[index];
       const PointProducts& points = layout_.products[index];
       const Cover& x = points.covers[2];
       const int64_t columns = product.phases * channels, padded = layout_.panels.padded(columns);
-      const int64_t plane = odd_lines(tiles * padded), step = padded == columns ? pitch : padded;
-      // Transforms write whole vectors, so ragged columns take a detour.
-      float *own = line + (product.first_phase - unit.phase[2]) * channels, *to = padded == columns ? own : spare;
-      TransformArgs args{{},     {},  {strip.bundles, width * padded, x.outputs * width * step}, {width, padded, step},
-                         padded, bias};
-      for (int k = 0; k < x.points; ++k) {
-        args.from[k] = sums + ((z * points.covers[1].points + y) * x.points + k) * plane + strip.first_tile * padded;
-        args.to[k] = to + std::min(k, x.outputs - 1) * width * step;
+      const int64_t plane = odd_lines(tiles * padded), run = step == channels ? product.phases : 1;
+      const float* from = sums + (z * points.covers[1].points + y) * x.points * plane + strip.first_tile * padded;
+      TransformArgs args{
+          {}, {}, {width, padded, pitch}, {strip.bundles, width * padded, x.outputs * width * pitch}, run * channels};
+      if (width > 1) std::swap(args.outer, args.inner);
+      args.bias = bias;
+      args.bounds = bounds;
+      for (int64_t phase = 0; phase < product.phases; phase += run) {
+        float* to = line + (product.first_phase + phase - unit.phase[2]) * step;
+        for (int k = 0; k < x.points; ++k) args.from[k] = from + k * plane + phase * channels;
+        for (int k = 0; k < x.outputs; ++k) args.to[k] = to + k * width * pitch;
+        isa_.winograd(x.outputs, x.taps).output(args);
       }
-      isa_.winograd(x.outputs, x.taps).output(args);
-      if (to != own)
-        isa_.load({DType::float32, to, {step, 1}, own, {pitch, 1}, strip.bundles * x.outputs * width, columns, {}});
       sums += points.point_count() * plane;
       bias += layout_.product_floats(index, columns);
     }
+  }
+
+  // Bundles that lie within y go there directly if they may. The others pass through a line of scratch memory.
+  void store_line(const Work& work, const Column& column, const Strip& strip, int64_t z, int64_t y, const Row& row,
+                  const float* bias) const {
+    const Unit& unit = lowering_.units[column.unit];
+    const int64_t pixels = tiling_.scheme.axes[2].outputs * tiling_.interleaved * lowering_.axes[2].out_step;
+    const auto part = [&](int64_t first, int64_t end, bool plainly) {
+      if (first == end) return;
+      Strip own = strip;
+      own.bundles = end - first;
+      own.first_tile += first * tiling_.interleaved;
+      Row start = row;
+      start.at[2] += first * pixels;
+      if (plainly) {
+        float* to = static_cast<float*>(work.args.y) + problem_->y.offset(row.image, row.first_channel, start.at);
+        return transform_line(work, unit, own, z, y, bias, row.channels, to, problem_->y.stride[2],
+                              output_bounds(*problem_));
+      }
+      float* line = staged_.in(work.scratch);
+      transform_line(work, unit, own, z, y, bias, row.channels, line, row.channels, kUnbounded);
+      for_each_run(column, own, start, [&](const Row& run, int64_t position) {
+        work.io.store(run, line + position * unit.phases * row.channels, {row.channels, 1});
+      });
+    };
+    if (!tiling_.writes_plainly) return part(0, strip.bundles, false);
+    const int64_t first = row.at[2] < 0 ? 1 : 0, room = problem_->axes[2].out - row.at[2];
+    const int64_t end = room >= strip.bundles * pixels ? strip.bundles : std::max(room / pixels, first);
+    part(0, first, false);
+    part(first, end, true);
+    part(end, strip.bundles, false);
   }
 
   void compute(Work& work, const Column& column, const float* packed) const {
@@ -331,14 +429,9 @@ class WinogradKernel final : public Kernel {
       weights += layout_.product_floats(index, columns);
       sums += points * odd_lines(work.bundles * tiling_.interleaved * padded);
     }
-    float* line = staged_.in(work.scratch);
     tiling_.for_each_strip(work.first_bundle, work.bundles, [&](const Strip& strip) {
-      for_each_line(column, strip, [&](int64_t z, int64_t y, const Row& first) {
-        transform_line(work, unit, strip, z, y, packed, channels, line);
-        for_each_run(column, strip, first, [&](const Row& row, int64_t position) {
-          work.io.store(row, line + position * unit.phases * channels, {channels, 1});
-        });
-      });
+      for_each_line(column, strip,
+                    [&](int64_t z, int64_t y, const Row& row) { store_line(work, column, strip, z, y, row, packed); });
     });
   }
 
@@ -353,16 +446,15 @@ class WinogradKernel final : public Kernel {
     if (!next) return;
     const Column coming = column(next->first[kColumns]);
     const Unit& unit = lowering_.units[coming.unit];
-    const Row channels{0, {}, 0, 1, coming.group * problem_->in_channels, problem_->in_channels};
     tiling_.for_each_strip(next->first[kX], next->size[kX], [&](const Strip& strip) {
-      for_each_input(unit, lowering_.products[unit.first_product], strip, {}, channels,
+      for_each_input(window(unit, lowering_.products[unit.first_product], strip, {}, coming.group),
                      [&](const Row& row, auto...) { work.io.expect_load(row, work.queue); });
     });
   }
 
   void run_task(const RunArgs& args, int64_t task, char* scratch) const {
     const Box box = grid_.box(task);
-    Work work{{*problem_, isa_, args}, scratch, LineQueue(lines_.in(scratch)), box.first[kX], box.size[kX]};
+    Work work{args, {*problem_, isa_, args}, scratch, LineQueue(lines_.in(scratch)), box.first[kX], box.size[kX]};
     const int64_t end = box.first[kColumns] + box.size[kColumns];
     for (int64_t index = box.first[kColumns]; index < end; ++index) {
       const Column current = column(index);
@@ -395,17 +487,18 @@ std::string reason_to_decline(const Problem& problem) {
   if (const char* reason = cannot_tile(problem)) return reason;
   if (!can_transform(problem, 0) && !can_transform(problem, 1) && !can_transform(problem, 2))
     return "needs an axis whose kernel is longer than its stride, and not both strided and dilated";
-  if (problem.in_channels < kLeastChannels || problem.in_channels > kMostInChannels || problem.out_channels < 2)
-    return cat("needs from ", kLeastChannels, " to ", kMostInChannels,
-               " input channels and at least 2 output channels per group");
+  if (problem.in_channels < kLeastChannels || problem.in_channels > kMostInChannels)
+    return cat("needs from ", kLeastChannels, " to ", kMostInChannels, " input channels per group");
   int64_t phases = 1;
   for (const Axis& axis : problem.axes) {
     if (!problem.transposed) break;
     if (axis.kernel < axis.stride || std::gcd(axis.stride, axis.dilation) > 1) return "needs a tap in every phase";
     phases *= axis.stride;
   }
-  if (problem.taps() > kMostKernelTaps || phases > kMostPhases)
-    return cat("needs at most ", kMostKernelTaps, " taps and ", kMostPhases, " phases in all");
+  const int64_t most_taps = WeightReader::kBufferFloats / std::min(problem.out_channels, kWidestVector);
+  if (problem.taps() > most_taps || phases > kMostPhases || problem.taps() > kMostPhaseTaps * phases)
+    return cat("needs at most ", most_taps, " taps and ", kMostPhases, " phases in all, and ", kMostPhaseTaps,
+               " taps per phase");
   return {};
 }
 
@@ -439,7 +532,7 @@ Offer plan_winograd(const Problem& given, const Microkernels& isa, const Target&
   using namespace winograd;  // NOLINT(google-build-using-namespace)
   if (std::string reason = reason_to_decline(given); !reason.empty()) return reason;
   auto problem = std::make_unique<const Problem>(given);
-  const int64_t readable = WeightReader::kBufferFloats / given.taps() / isa.lanes * isa.lanes;
+  const int64_t readable = std::max<int64_t>(WeightReader::kBufferFloats / given.taps() / isa.lanes, 1) * isa.lanes;
   const Pieces blocks = Pieces::even(given.out_channels, std::min(kBlockChannels, readable), isa.lanes);
   std::optional<Tiling> best;
   for (const PhaseForm form : phase_forms(given)) {

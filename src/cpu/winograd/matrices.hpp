@@ -2,6 +2,8 @@
 //
 // The points come in pairs of opposite sign, so that two rows share their even and their odd sums. Then comes 0 if the
 // count is even, and last of all infinity, which alone reads the last input and is zero if the last tap is.
+//
+// Microkernels may use these functions in constant expressions only, for the reason that microkernels.hpp gives.
 #pragma once
 
 #include "cpu/microkernels.hpp"
@@ -13,16 +15,16 @@ struct Matrix {
   double at[kMostPoints][kMostPoints];
 };
 
-consteval int pair_count(int points) { return (points - 1) / 2; }
+constexpr int pair_count(int points) { return (points - 1) / 2; }
 
-consteval double finite_point(int points, int i) {
+constexpr double finite_point(int points, int i) {
   // By point count from 3 on: the multiples of 1/16 that amplify rounding errors least.
   constexpr double kPairs[][3] = {{1}, {1}, {0.375, 1.25}, {0.625, 1.5625}, {0.3125, 0.875, 1.75}, {0.5, 1, 2}};
   return i / 2 >= pair_count(points) ? 0 : kPairs[points - 3][i / 2] * (i % 2 == 0 ? 1 : -1);
 }
 
 /// Row p is the polynomial whose roots are the finite points other than p.
-consteval Matrix input_matrix(int points) {
+constexpr Matrix input_matrix(int points) {
   Matrix matrix{points, points, {}};
   for (int p = 0; p < points; ++p) {
     double* row = matrix.at[p];
@@ -36,7 +38,7 @@ consteval Matrix input_matrix(int points) {
 }
 
 /// Row p evaluates the kernel at point p, over the value there of the input matrix's row.
-consteval Matrix weight_matrix(int points, int taps) {
+constexpr Matrix weight_matrix(int points, int taps) {
   Matrix matrix{points, taps, {}};
   for (int p = 0; p < points - 1; ++p) {
     double value = 1;
@@ -48,7 +50,7 @@ consteval Matrix weight_matrix(int points, int taps) {
   return matrix;
 }
 
-consteval Matrix output_matrix(int points, int outputs) {
+constexpr Matrix output_matrix(int points, int outputs) {
   Matrix matrix{outputs, points, {}};
   for (int p = 0; p < points - 1; ++p) {
     double power = 1;
@@ -60,7 +62,7 @@ consteval Matrix output_matrix(int points, int outputs) {
 
 /// The same, for when each pair of points is replaced by its sum and its difference: even outputs read only the first,
 /// and odd outputs only the second.
-consteval Matrix paired_output_matrix(int points, int outputs) {
+constexpr Matrix paired_output_matrix(int points, int outputs) {
   Matrix matrix = output_matrix(points, outputs);
   for (int i = 0; i < outputs; ++i) {
     for (int p = 0; p < 2 * pair_count(points); p += 2) {
@@ -72,7 +74,7 @@ consteval Matrix paired_output_matrix(int points, int outputs) {
 }
 
 /// By how much the transforms multiply the variance of the products' rounding errors, relative to a direct sum's.
-consteval double error_variance_gain(int outputs, int taps) {
+constexpr double error_variance_gain(int outputs, int taps) {
   if (outputs == 1 || taps == 1) return 1;
   const int points = outputs + taps - 1;
   const Matrix input = input_matrix(points), weight = weight_matrix(points, taps),

@@ -9,15 +9,14 @@
 namespace tilefold::cpu::winograd {
 namespace {
 
-constexpr auto kVarianceGains = []() consteval {
+constexpr auto kVarianceGains = []() {
   std::array<std::array<double, kMostTaps + 1>, kMostOutputs + 1> gains{};
   for (int outputs = 1; outputs <= kMostOutputs; ++outputs) {
     for (int taps = 1; taps <= kMostTaps && outputs + taps - 1 <= kMostPoints; ++taps)
       gains[outputs][taps] = error_variance_gain(outputs, taps);
   }
   return gains;
-}
-();
+}();
 
 }  // namespace
 

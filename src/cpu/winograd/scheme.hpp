@@ -58,16 +58,6 @@ struct Scheme {
 /// Whether the taps along this axis can be covered by pieces of more than one.
 bool can_transform(const Problem& problem, int axis);
 
-/// Calls `visit(index)` for each index below `counts`, the last axis fastest.
-template <class Visit>
-void for_each_index(const Index3& counts, Visit visit) {
-  for (Index3 at{}; at[0] < counts[0]; ++at[0]) {
-    for (at[1] = 0; at[1] < counts[1]; ++at[1]) {
-      for (at[2] = 0; at[2] < counts[2]; ++at[2]) visit(at);
-    }
-  }
-}
-
 /// One product of the lowering, as a matrix product per point. Each sums over (piece, input channel).
 struct PointProducts {
   PointProducts(const Scheme& scheme, const Unit& unit, const Product& product);

@@ -10,8 +10,8 @@ namespace tilefold::cpu::winograd {
 namespace {
 
 constexpr int64_t kMostInterleaved = 8;
-// Input channels that are staged together: four cache lines of each pixel.
-constexpr int64_t kChunkChannels = 64;
+// Input channels that are staged together: enough of each pixel for the hardware to prefetch.
+constexpr int64_t kChunkChannels = 256;
 // The staged rows of a strip: long enough to share their halo, short enough to stay near the core.
 constexpr int64_t kStripFloats = 32 << 10;
 // The share of the error bound that the expected error may take. The rest is for inputs less kind than noise.
@@ -45,6 +45,10 @@ Tiling::Tiling(const Problem& problem, const Microkernels& isa, std::shared_ptr<
     bundles *= remainders_[i] * scheme.axes[i].tiles;
   }
   grid.extent = {problem.groups * std::ssize(lowering->units) * blocks.count(), 1, 1, 1, bundles};
+  const bool contiguous = interleaved == scheme.axes[2].gap;
+  reads_plainly = contiguous && cpu::reads_plainly(problem) && problem.in_channels % isa.lanes == 0;
+  writes_plainly =
+      contiguous && cpu::writes_plainly(problem) && lowering->units[0].phases == lowering->axes[2].out_step;
   measure();
   if (fits_) grid = search(kRatedWorkers);
 }
@@ -111,7 +115,8 @@ void Tiling::measure() {
                tiles = bundles * real(interleaved);
   const double pixels = real(row_pixels(strip_bundles)), vectors = real(chunks.size / isa.lanes);
   const double in_run = interleaved == along.gap ? pixels : real(interleaved);
-  const double load = pixels / in_run * move_cycles(isa, row_steps(problem_->x), true, in_run, real(chunks.size));
+  const double load =
+      reads_plainly ? 0 : pixels / in_run * move_cycles(isa, row_steps(problem_->x), true, in_run, real(chunks.size));
   bundle_input_cycles_ = real(chunks.total) / real(chunks.size) / bundles *
                          (load_.staged_rows * (load + kPassCall) +
                           (load_.transformed_rows * pixels + load_.input_points * tiles) * vectors * per_vector);
@@ -119,7 +124,8 @@ void Tiling::measure() {
   const double out_run = phases < lowering->axes[2].out_step ? 1
                          : interleaved == along.gap          ? positions
                                                              : real(interleaved);
-  const double store = move_cycles(isa, row_steps(problem_->y), true, out_run * real(phases), real(blocks.size));
+  const double store =
+      writes_plainly ? 0 : move_cycles(isa, row_steps(problem_->y), true, out_run * real(phases), real(blocks.size));
   bundle_output_cycles_ =
       (rows * (positions / out_run * store + kPassCall) + load_.output_vectors * tiles * per_vector) / bundles;
 }
@@ -157,7 +163,6 @@ double Tiling::task_cycles(const Index5& size) const {
   const double moved = share * element * real(p.batch) *
                        (stagings * real(p.in_pixels() * p.in_channels) +
                         columns * real(p.out_pixels() * blocks.size) / real(std::ssize(lowering->units)));
-  const auto overflow = [](double bytes) { return std::clamp(bytes / cache_budget() - 1, 0.0, 1.0); };
   const double held = input_bytes + sum_bytes + kStripFloats * kFloat, footprint = p.least_bytes() + all_weights;
   const double memory = fetch_cycles(moved, footprint) +
                         fetch_cycles(overflow(held + weights) * weights, 2 * all_weights) +

@@ -58,6 +58,8 @@ class Tiling {
   int64_t input_floats = 0, sum_floats = 0;
   int64_t most_points = 0;  ///< of a unit's products together
   int64_t staged_rows = 0;
+  /// Whether the transforms can read x, and write y, themselves.
+  bool reads_plainly = false, writes_plainly = false;
 
  private:
   // What the mean unit takes. Rows are per strip, the others per tile.

@@ -141,7 +141,7 @@ class WeightLayout::Packer {
     const int64_t row = part.ins * part.width, line = x.taps * row, plane = y.taps * line;
     float* lines = buffer_ + z.points * plane;
     const auto apply = [&](const Cover& cover, float* from, int64_t floats, auto to) {
-      TransformArgs args{{}, {}, {1, 0, 0}, {1, 0, 0}, floats, nullptr};
+      TransformArgs args{{}, {}, {1, 0, 0}, {1, 0, 0}, floats};
       for (int i = 0; i < cover.taps; ++i) args.from[i] = from + i * floats;
       for (int i = 0; i < cover.points; ++i) args.to[i] = to(i);
       isa_.winograd(cover.outputs, cover.taps).weights(args);

@@ -1,0 +1,132 @@
+// tilefold's own threads, and the choice of instruction set.
+#include "cpu/pool.hpp"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cfenv>
+#include <chrono>
+#include <thread>
+
+#include "cpu/harness.hpp"
+
+namespace tilefold::testing {
+namespace {
+
+class CpuPool : public ::testing::Test {
+ protected:
+  void TearDown() override { set_num_threads(before_); }
+
+  template <class Work>
+  static void run(int count, Work work) {
+    cpu::default_executor().run(
+        count, [](void* state, int index) { (*static_cast<Work*>(state))(index); }, &work);
+  }
+
+  static bool runs_each_job_once(int count) {
+    std::vector<int> calls(count);
+    run(count, [&](int index) { ++calls[index]; });
+    return calls == std::vector<int>(count, 1);
+  }
+
+  // Whether `count` jobs were all under way at one time, each rounding as the caller does.
+  static bool runs_together(int count) {
+    std::atomic<int> arrived = 0, content = 0;
+    const int rounding = std::fegetround();
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
+    run(count, [&](int) {
+      ++arrived;
+      while (arrived < count && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+      if (arrived == count && std::fegetround() == rounding) ++content;
+    });
+    return content == count;
+  }
+
+ private:
+  int before_ = cpu::default_executor().concurrency();
+};
+
+TEST_F(CpuPool, HasAsManyThreadsAsItIsTold) {
+  for (const int threads : {1, 5, 2}) {
+    set_num_threads(threads);
+    EXPECT_EQ(cpu::default_executor().concurrency(), threads);
+    EXPECT_TRUE(runs_together(threads));
+    for (const int jobs : {0, 1, 2, 100}) EXPECT_TRUE(runs_each_job_once(jobs));
+  }
+}
+
+TEST_F(CpuPool, RefusesCountsOutsideItsLimits) {
+  set_num_threads(3);
+  for (const int count : {0, -1, cpu::kMaxThreads + 1}) EXPECT_THROW(set_num_threads(count), Error);
+  EXPECT_EQ(cpu::default_executor().concurrency(), 3);
+}
+
+TEST_F(CpuPool, WakesSleepingThreadsWithTheCallersRounding) {
+  set_num_threads(3);
+  ASSERT_TRUE(runs_together(3));
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  std::fesetround(FE_UPWARD);
+  EXPECT_TRUE(runs_together(3));
+  std::fesetround(FE_TONEAREST);
+}
+
+TEST_F(CpuPool, ServesManyCallersWhileItIsResized) {
+  std::atomic<int> failures = 0;
+  std::vector<std::thread> callers;
+  for (int caller = 0; caller < 4; ++caller) {
+    callers.emplace_back([&, caller] {
+      for (int i = 0; i < 500; ++i) {
+        if (caller == 0 && i % 25 == 0) set_num_threads(1 + i / 25 % 4);
+        if (!runs_each_job_once(2 + i % 7)) ++failures;
+      }
+    });
+  }
+  for (std::thread& caller : callers) caller.join();
+  EXPECT_EQ(failures, 0);
+}
+
+TEST_F(CpuPool, ServesACallFromWithinAJob) {
+  set_num_threads(2);
+  std::atomic<int> served = 0;
+  run(4, [&](int) { served += runs_each_job_once(3) ? 1 : 0; });
+  EXPECT_EQ(served, 4);
+}
+
+TEST_F(CpuPool, AChildForkedDuringACallHasThreadsOfItsOwn) {
+#if defined(TILEFOLD_EMULATED) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "neither qemu-user nor ThreadSanitizer can start threads in the child of a threaded process";
+#endif
+  set_num_threads(2);
+  int status = -1;
+  run(2, [&](int index) {
+    if (index != 0) return;
+    const pid_t child = fork();
+    if (child == 0) _exit(runs_together(2) ? 0 : 1);
+    waitpid(child, &status, 0);
+  });
+  EXPECT_EQ(status, 0);
+}
+
+TEST_F(CpuPool, RealThreadsGiveTheBitsOfOne) {
+  const Case c{.x = {2, 32, 40, 40}, .w = {48, 32, 3, 3}, .options = {.padding = {1}}};
+  const Trial trial(c);
+  std::vector<double> first;
+  for (const int threads : {1, 2, 7}) {
+    set_num_threads(threads);
+    ASSERT_TRUE(trial.run(Plan(c.op, trial.tensors(), c.options)));
+    if (first.empty()) first = trial.y().values();
+    EXPECT_EQ(trial.y().values(), first);
+  }
+  EXPECT_TRUE(trial.verify(500));
+}
+
+TEST(CpuIsa, ACapPicksTheNamedSetInAnyLetterCaseAndRefusesOtherNames) {
+  EXPECT_EQ(&cpu::capped_isa(""), cpu::supported_isas().front());
+  for (const cpu::Microkernels* isa : cpu::supported_isas()) EXPECT_EQ(&cpu::capped_isa(isa->name), isa);
+  EXPECT_EQ(&cpu::capped_isa("Portable"), &cpu::kPortable);
+  EXPECT_THROW(cpu::capped_isa("sse9"), Error);
+}
+
+}  // namespace
+}  // namespace tilefold::testing
