@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kMostGroupChannels = 8, kMostKernel = 128;
 // Bounds on the unrolled body: more sums spill, and more products outgrow the instruction cache and the compile time.
-constexpr int64_t kMostSums = 64, kMostRegisters = 190, kMostProducts = 1600;
+constexpr int64_t kMostSums = 64, kMostRegisters = 190, kMostProducts = 1000;
 
 // One axis of a thread's tile.
 struct Unrolled {
@@ -74,8 +74,10 @@ double wavefronts(const DirectPlan& plan, const Operand& operand, double bytes, 
 }
 
 double cycles(const Problem& p, const Target& target, const DirectPlan& plan) {
-  constexpr double kLaunch = 5000, kSetUp = 90, kPerLoad = 3, kPerStore = 3, kPerIssue = 0.28, kPerWavefront = 1.3,
+  constexpr double kLaunch = 3000, kSetUp = 90, kPerLoad = 3, kPerStore = 3, kPerIssue = 0.28, kPerWavefront = 1.3,
                    kLatency = 700;
+  // A store leaves the cache a sector at a time, and one that fills only part of its sectors costs more.
+  constexpr double kWholeStore = 2, kPartialStore = 7;
   const auto real = [](int64_t count) { return static_cast<double>(count); };
   const auto trips_of = [&](const Axis& axis) { return real(axis.kernel) / real(p.transposed ? axis.stride : 1); };
   const auto size = static_cast<double>(element_bytes(p.x.dtype));
@@ -84,9 +86,10 @@ double cycles(const Problem& p, const Target& target, const DirectPlan& plan) {
       real(std::ssize(plan.y.offsets) * std::ssize(plan.x.offsets) * (plan.depthwise ? plan.lanes : 1));
   const double loads = inputs / real(plan.x_run),
                weight_loads = real(plan.weights(p)) / real(std::min<int64_t>(plan.lanes, 4));
-  const double store_run = p.y.stride[2] == 1 && plan.x.spread == 1
-                               ? real(std::gcd(plan.x.tile, int64_t{16} / static_cast<int64_t>(size)))
-                               : real(plan.y_run);
+  const double store_run =
+      p.y.stride[2] == 1 && plan.x.spread == 1
+          ? real(std::gcd(std::gcd(plan.x.tile, p.axes[2].out), int64_t{16} / static_cast<int64_t>(size)))
+          : real(plan.y_run);
   const double stores = real(plan.sums()) / store_run;
   const double issues =
       kSetUp + trips * (real(plan.products()) + loads * kPerLoad + (size == 2 ? inputs : 0) + weight_loads + 20) +
@@ -95,7 +98,8 @@ double cycles(const Problem& p, const Target& target, const DirectPlan& plan) {
       real(plan.x.spread > 1 ? 1 : plan.x.tile) * (p.transposed ? 1 / real(p.axes[2].stride) : real(p.axes[2].stride));
   const double cache = trips * (loads * wavefronts(plan, p.x, real(plan.x_run) * size, x_step) +
                                 (plan.channels_fastest ? real(plan.weights(p)) : weight_loads)) +
-                       2 * stores * wavefronts(plan, p.y, store_run * size, real(plan.x.tile));
+                       stores * wavefronts(plan, p.y, store_run * size, real(plan.x.tile)) *
+                           (store_run < real(plan.x.tile) && p.y.stride[2] == 1 ? kPartialStore : kWholeStore);
   const double warps = real(plan.threads(p)) / 32 / target.workers;
   const double waits = std::ceil(warps / real(4 * plan.resident_blocks(p))) * (issues + kLatency * (1 + trips));
   return kLaunch + overlapped(warps * issues * kPerIssue, warps * cache * kPerWavefront, waits,
@@ -194,7 +198,6 @@ std::vector<Variant> direct_variants(const Problem& p, const Problem& standing, 
   if (p.axes[1] != Axis{}) rows.emplace_back();
   for (plan.lanes = 1; plan.lanes <= widest && (plan.depthwise ? p.groups : p.out_channels) % plan.lanes == 0;
        plan.lanes *= 2) {
-    if (plan.lanes > 1 && plan.depthwise && !plan.channels_fastest) break;
     plan.x_run = plan.depthwise && has_channel_runs(p.x, plan.lanes) ? plan.lanes : 1;
     plan.y_run = has_channel_runs(p.y, plan.lanes) ? plan.lanes : 1;
     for (size_t row = 0; row < rows.size(); ++row) {

@@ -23,7 +23,11 @@ FoldedKernel::FoldedKernel(const Problem& problem, const Target& target, const F
 
 void FoldedKernel::pack(const PackArgs& args) const {
   constexpr int kThreads = 256;
-  PackArguments arguments{weight_source(problem(), args), geometry_of(problem()), {}, table_};
+  PackArguments arguments{weight_source(problem(), args),
+                          geometry_of(problem()),
+                          {},
+                          std::abs(problem().w.in_stride) < std::abs(problem().w.out_stride),
+                          table_};
   std::copy_n(folded_tensors().shift, kAxes, arguments.shift);
   const int64_t per_column =
       std::max<int64_t>(static_cast<int64_t>(folding_.most_slots) * reduction_.chunks * reduction_.row_bytes / 16,
@@ -48,6 +52,8 @@ Program FoldedKernel::folded_program(const char* source) const {
   program.set("INNER", folding_.choice.phase_inner ? l.out_step[2] : 1);
   program.set("PANEL", folding_.choice.panel);
   program.set("PANELS", folding_.choice.panels);
+  program.set("ACROSS", folding_.across);
+  program.set("PAIRED", folding_.choice.paired);
   program.set("RUN", folding_.run);
   program.set("RESIDUAL_RUN", folding_.residual_run);
   program.set("SLOTS", folding_.slots);
@@ -70,12 +76,16 @@ Kernel::Needs FoldedKernel::folded_needs() const {
   Dims pads;
   for (const Axis& axis : problem().axes) pads.push_back(problem().transposed ? axis.pad : 0);
   const std::string layout = cat(c.panels, "x", c.panel, " columns, ", reduction_.chunk, " deep, runs of ",
-                                 folding_.run, shifted ? ", shifted" : "", c.phase_inner ? ", phases inner" : "",
+                                 folding_.run, shifted ? ", shifted" : "",
+                                 folding_.across ? ", phases across"
+                                 : c.phase_inner ? ", phases inner"
+                                                 : "",
+                                 l.choice.widened != Index3{1, 1, 1} ? cat(", widened ", Dims(l.choice.widened)) : "",
                                  l.choice.merged > 1 ? cat(", ", l.choice.merged, " groups merged") : "",
                                  l.choice.folded_axes > 0 ? cat(", ", l.depth / l.in_channels, " taps in a row") : "");
   return {.packed_bytes = static_cast<size_t>(weights + folding_.tiles_across() * c.panel * c.panels * 4),
           .packed_format = cat("columns of type ", static_cast<int>(reduction_.operand), ", ", layout, ", pads ", pads),
-          .detail = layout};
+          .detail = cat(layout, c.paired ? ", paired" : "")};
 }
 
 Tensors FoldedKernel::folded_tensors() const {

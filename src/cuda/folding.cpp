@@ -1,6 +1,7 @@
 #include "cuda/folding.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "cuda/operands.hpp"
@@ -53,6 +54,41 @@ std::vector<TapSet> list_phases(const Lowering& l, const std::array<LoweredAxis,
   return sets;
 }
 
+LoweredAxis widen(const LoweredAxis& axis, int64_t factor) {
+  LoweredAxis wide{axis.in_step * factor,
+                   axis.out_step * factor,
+                   ceil_div(axis.positions, factor),
+                   {},
+                   axis.min_offset,
+                   axis.max_offset + (factor - 1) * axis.in_step};
+  for (int64_t copy = 0; copy < factor; ++copy) {
+    for (Phase phase : axis.phases) {
+      phase.first_output += copy * axis.out_step;
+      for (Tap& tap : phase.taps) tap.offset += copy * axis.in_step;
+      wide.phases.push_back(std::move(phase));
+    }
+  }
+  return wide;
+}
+
+// Widening pays on axes whose neighbouring positions share taps, while the columns stay few.
+std::vector<Index3> widenings_of(const Problem& p) {
+  constexpr int64_t kMostWidenedColumns = 64;
+  int64_t columns = p.out_channels;
+  for (const Axis& axis : p.axes) columns *= p.transposed ? axis.stride : 1;
+  std::vector<Index3> widenings;
+  for (const Index3& factors : {Index3{1, 2, 1}, {2, 1, 1}, {1, 4, 1}, {1, 2, 2}, {2, 2, 1}, {1, 1, 2}, {1, 1, 4}}) {
+    bool pays = p.groups == 1 && p.in_channels > kThinChannels &&
+                columns * factors[0] * factors[1] * factors[2] <= kMostWidenedColumns;
+    for (int i = 0; i < kAxes; ++i)
+      pays &= factors[i] == 1 || (p.axes[i].dilation == 1 && p.axes[i].kernel > p.axes[i].stride &&
+                                  (p.transposed || p.axes[i].stride == 1));
+    if (factors[2] > 1) pays &= channels_are_inner(p.x) && (factors[1] > 1 || p.axes[1].kernel == 1);
+    if (pays) widenings.push_back(factors);
+  }
+  return widenings;
+}
+
 std::shared_ptr<const Lowering> lower(const Problem& p, const Lowering::Choice& choice) {
   Lowering l;
   l.choice = choice;
@@ -61,7 +97,7 @@ std::shared_ptr<const Lowering> lower(const Problem& p, const Lowering::Choice& 
   l.columns = l.out_channels = p.out_channels * choice.merged;
   std::array<LoweredAxis, kAxes> axes;
   for (int i = 0; i < kAxes; ++i) {
-    const LoweredAxis& axis = axes[i] = lower_axis(p.axes[i], p.transposed, choice.form);
+    const LoweredAxis& axis = axes[i] = widen(lower_axis(p.axes[i], p.transposed, choice.form), choice.widened[i]);
     std::vector<int64_t>& offsets = l.offsets[i];
     int64_t spacing = 0;
     for (const Phase& phase : axis.phases) {
@@ -104,7 +140,9 @@ std::vector<int64_t> merges_of(const Problem& p) {
 bool has_column_runs(const Problem& p, const Folding& f, const Operand& o, int64_t run) {
   const Lowering& l = *f.lowering;
   if (!f.choice.phase_inner && l.out_channels % run == 0 && has_channel_runs(o, run)) return true;
-  // Otherwise a run may cross x phases, whose outputs must then be adjacent.
+  // Otherwise a run may cross x phases, whose outputs must then be adjacent. Phases that come from widening do not
+  // divide every extent, and would cost a program for each remainder.
+  if (l.choice.widened[2] > 1) return false;
   const int64_t pixel = f.choice.phase_inner ? 1 : l.out_channels;
   if (o.stride[2] != pixel || (!f.choice.phase_inner && (o.channel_stride != 1 || l.groups > 1))) return false;
   const int64_t bounds = l.out_step[2] * pixel | l.shift[2] * pixel | p.axes[2].out * pixel;
@@ -112,14 +150,17 @@ bool has_column_runs(const Problem& p, const Folding& f, const Operand& o, int64
   return (bounds | strides) % run == 0 && o.alignment % (run * static_cast<int64_t>(element_bytes(o.dtype))) == 0;
 }
 
-TapSet taps_of_columns(const Folding& f, int64_t first, int64_t end) {
+TapSet taps_of_panel(const Folding& f, int64_t tile, int panel) {
   const Lowering& l = *f.lowering;
+  const int64_t first = (tile * f.choice.panels + (f.across ? 0 : panel)) * f.choice.panel;
+  const int64_t end = std::min(first + int64_t{f.choice.panel} * (f.across ? 2 : 1), l.columns);
   if (first >= end) return {};
   if (l.taps_of_phase.empty()) return ~TapSet();
   const int64_t inner = f.choice.phase_inner ? l.out_step[2] : 1, span = l.out_channels * inner;
   TapSet taps;
-  for (int64_t phase = first / span * inner; phase < ceil_div(end, span) * inner; ++phase)
-    taps |= l.taps_of_phase[phase];
+  for (int64_t phase = first / span * inner; phase < ceil_div(end, span) * inner; ++phase) {
+    if (!f.across || phase % 2 == panel) taps |= l.taps_of_phase[phase];
+  }
   return taps;
 }
 
@@ -131,8 +172,7 @@ bool classify_tiles(Folding& f) {
   for (int64_t tile = 0; tile < (listed ? f.tiles : 1); ++tile) {
     std::array<TapSet, kMaxPanels> kind;
     for (int panel = 0; panel < f.choice.panels; ++panel) {
-      const int64_t first = (tile * f.choice.panels + panel) * f.choice.panel;
-      kind[panel] = listed ? taps_of_columns(f, first, std::min(first + f.choice.panel, l.columns)) : ~TapSet();
+      kind[panel] = listed ? taps_of_panel(f, tile, panel) : ~TapSet();
     }
     const auto index = static_cast<size_t>(std::find(kinds.begin(), kinds.end(), kind) - kinds.begin());
     if (index == kinds.size()) {
@@ -166,6 +206,7 @@ std::vector<std::shared_ptr<const Lowering>> lowerings_of(const Problem& problem
   for (const PhaseForm form : {PhaseForm::aligned, PhaseForm::shifted}) {
     if (form == PhaseForm::shifted && !problem.transposed) break;
     for (const int64_t merged : merges_of(problem)) add({form, merged, 0});
+    for (const Index3& factors : widenings_of(problem)) add({form, 1, 0, factors});
     for (int folded = 1; folded <= kAxes && problem.in_channels <= kThinChannels; ++folded) add({form, 1, folded});
   }
   return lowerings;
@@ -178,17 +219,26 @@ std::optional<Folding> fold(const Problem& problem, const std::shared_ptr<const 
   f.lowering = lowering;
   f.choice = choice;
   f.tiles = ceil_div(lowering->columns, int64_t{choice.panel} * choice.panels);
+  f.run = static_cast<int>(16 / element_bytes(problem.y.dtype));
+  while (f.run > 1 && (choice.fragment % (4 * f.run) != 0 || !has_column_runs(problem, f, problem.y, f.run)))
+    f.run /= 2;
+  if (problem.epilogue.has_residual) f.residual_run = has_column_runs(problem, f, problem.residual, f.run) ? f.run : 1;
+  f.across = choice.phase_inner && choice.panels == 2 && f.run == 2 && lowering->out_step[2] == 2;
+  if (choice.paired && (f.run > 1 || !can_pair(problem, *lowering))) return std::nullopt;
   if (!classify_tiles(f)) return std::nullopt;
   const double packed = static_cast<double>(f.tiles_across()) * static_cast<double>(f.most_slots) * choice.panel *
                         static_cast<double>(round_up(lowering->depth, 64));
   const auto given = static_cast<double>(problem.groups * problem.in_channels * problem.out_channels * problem.taps());
   if (packed > std::max(kSmallFilter, kMostGrowth * given) || packed / 4 > kMostIndices) return std::nullopt;
 
-  f.run = static_cast<int>(16 / element_bytes(problem.y.dtype));
-  while (f.run > 1 && (choice.fragment % (4 * f.run) != 0 || !has_column_runs(problem, f, problem.y, f.run)))
-    f.run /= 2;
-  if (problem.epilogue.has_residual) f.residual_run = has_column_runs(problem, f, problem.residual, f.run) ? f.run : 1;
   return f;
+}
+
+bool can_pair(const Problem& problem, const Lowering& lowering) {
+  const Operand& y = problem.y;
+  const int64_t steps = y.batch_stride | y.stride[0] | y.stride[1] | y.channel_stride | problem.axes[2].out;
+  return element_bytes(y.dtype) == 2 && y.stride[2] == 1 && lowering.out_step[2] == 1 && steps % 2 == 0 &&
+         y.alignment >= 4;
 }
 
 std::vector<bool> phase_orders(const Problem& problem) {
@@ -197,19 +247,29 @@ std::vector<bool> phase_orders(const Problem& problem) {
   return helps ? std::vector{false, true} : std::vector{false};
 }
 
-double store_sectors(const Problem& problem, const Folding& f, int64_t adjacent) {
+Sectors store_sectors(const Problem& problem, const Folding& f, int64_t adjacent) {
   const Lowering& l = *f.lowering;
-  const auto size = static_cast<double>(element_bytes(problem.y.dtype));
-  const auto columns = static_cast<double>(std::min<int64_t>(l.columns, int64_t{f.choice.panel} * f.choice.panels));
-  // One store covers 8 rows and 4 runs. Its runs are adjacent in memory as far as `across` of them.
-  const auto contiguous = static_cast<double>(f.choice.phase_inner            ? l.out_step[2]
-                                              : problem.y.channel_stride == 1 ? l.columns
-                                                                              : 1);
-  const double across = std::clamp(contiguous / f.run, 1.0, 4.0), piece = across * f.run * size;
-  const double row_bytes = static_cast<double>(std::abs(problem.y.stride[2]) * l.out_step[2]) * size;
-  const double together =
-      std::clamp(32 / std::max(row_bytes, 1.0), 1.0, static_cast<double>(std::min<int64_t>(adjacent, 8)));
-  return 2 * columns / (4 * f.run) * (4 / across) * (8 / together) * std::ceil(piece / 32);
+  const Operand& y = problem.y;
+  const auto size = static_cast<int64_t>(element_bytes(y.dtype));
+  const int64_t columns = std::min<int64_t>(l.columns, int64_t{f.choice.panel} * f.choice.panels);
+  // One store covers 4 runs of 8 rows. A row's runs make pieces that are adjacent in memory, and close rows join
+  // theirs.
+  const bool dense = y.channel_stride == 1 && y.stride[2] == l.out_channels;
+  const int64_t contiguous = f.choice.phase_inner    ? l.out_step[2]
+                             : dense                 ? l.out_step[2] * l.out_channels
+                             : y.channel_stride == 1 ? l.out_channels
+                                                     : 1;
+  const int64_t piece = std::clamp<int64_t>(contiguous, f.run, 4 * f.run) * size,
+                pitch = std::abs(y.stride[2]) * l.out_step[2] * size;
+  const int64_t rows = pitch < 32 || pitch == piece ? std::min<int64_t>(adjacent, f.choice.paired ? 16 : 8) : 1;
+  const int64_t span = (rows - 1) * pitch + piece;
+  const int64_t starts = y.batch_stride | y.stride[0] | y.stride[1] | l.shift[2] * y.stride[2] |
+                         (y.channel_stride == 1 ? 0 : y.channel_stride);
+  const auto bits = static_cast<uint64_t>(32 | span | starts * size | (rows > 1 ? adjacent * pitch : pitch));
+  const double ragged = 1 - static_cast<double>(uint64_t{1} << std::countr_zero(bits)) / 32;
+  const double spans = 16.0 * static_cast<double>(columns * size) / static_cast<double>(rows * piece),
+               each = static_cast<double>(span) / 32 + ragged;
+  return {spans * each, spans * (rows > 1 && piece < pitch ? each : std::min(each, 2 * ragged))};
 }
 
 Reduction::Reduction(const Problem& p, const Lowering& l, Type operand, int row_bytes)
@@ -218,6 +278,7 @@ Reduction::Reduction(const Problem& p, const Lowering& l, Type operand, int row_
       chunk(row_bytes / operand_bytes(operand)),
       chunks(ceil_div(l.depth, chunk)) {
   const auto size = static_cast<int64_t>(element_bytes(p.x.dtype));
+  x_bytes = static_cast<int>(size);
   x_run = static_cast<int>(16 / std::max(size, operand_bytes(operand)));
   while (l.in_channels % x_run != 0 || !has_channel_runs(p.x, x_run)) x_run /= 2;
   along_rows = l.choice.folded_axes > 0 || !channels_are_inner(p.x);

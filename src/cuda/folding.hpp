@@ -20,6 +20,9 @@ struct Lowering {
     PhaseForm form = PhaseForm::aligned;
     int64_t merged = 1;   ///< small groups side by side in one block-diagonal filter
     int folded_axes = 0;  ///< for thin inputs: how many of x, y, z have their taps within a row
+    /// For thin outputs: this many neighbouring positions share a row and stand side by side in its columns. They share
+    /// most of their taps, and a product of 32 columns costs little more than one of 8.
+    Index3 widened{1, 1, 1};
     bool operator==(const Choice&) const = default;
   };
 
@@ -41,12 +44,14 @@ struct Folding {
     int panel = 8, panels = 1;
     int fragment = 8;          ///< the columns of a panel that one warp holds
     bool phase_inner = false;  ///< the x phase runs faster than the channel
+    bool paired = false;       ///< rows 2i and 2i + 1 are neighbours in y, and are stored together
     bool operator==(const Choice&) const = default;
   };
 
   std::shared_ptr<const Lowering> lowering;
   Choice choice;
   int run = 1, residual_run = 0;
+  bool across = false;           ///< the two panels are the two x phases
   int64_t tiles = 0, slots = 0;  ///< in one group
   size_t most_slots = 0;         ///< in one tile
   std::vector<std::vector<Slot>> classes;
@@ -59,11 +64,18 @@ struct Folding {
 std::optional<Folding> fold(const Problem& problem, const std::shared_ptr<const Lowering>& lowering,
                             const Folding::Choice& choice);
 
+/// Whether pairs of positions along x are aligned pairs of 16-bit elements in y.
+bool can_pair(const Problem& problem, const Lowering& lowering);
+
 /// The values of `phase_inner` worth weighing.
 std::vector<bool> phase_orders(const Problem& problem);
 
 /// The 32-byte sectors that the stores of 16 rows and one tile's columns touch, if `adjacent` rows are neighbours in x.
-double store_sectors(const Problem& problem, const Folding& folding, int64_t adjacent);
+struct Sectors {
+  double touched;
+  double partial;  ///< written in part, which costs the L2 far more
+};
+Sectors store_sectors(const Problem& problem, const Folding& folding, int64_t adjacent);
 
 /// How the reduction is cut into chunks, and how a thread reads a row of one.
 struct Reduction {
@@ -73,7 +85,7 @@ struct Reduction {
   Type operand = kFloat32;
   int row_bytes = 0;
   int64_t chunk = 0, chunks = 0;  ///< elements in a chunk, and chunks in a tap
-  int x_run = 1;
+  int x_bytes = 0, x_run = 1;
   bool along_rows = false;
   bool plain = false;  ///< rows are aligned runs of 16 bytes that need no conversion, so hardware can copy them
 };

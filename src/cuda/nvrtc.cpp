@@ -56,17 +56,7 @@ std::string fetch(void* handle, const char* size_function, const char* data_func
   return bytes;
 }
 
-}  // namespace
-
-std::string nvrtc_unavailable_reason() {
-  if (find_library() != nullptr) return "";
-  std::string tried;
-  for (const std::string& name : library_names()) tried.append(tried.empty() ? "" : ", ").append(name);
-  return cat("NVRTC could not be loaded (tried ", tried,
-             "); install the CUDA toolkit or the nvidia-cuda-nvrtc wheel, or set TILEFOLD_NVRTC to the library's path");
-}
-
-Compiled compile(const Program& program) {
+Compiled compile_once(const Program& program) {
   if (find_library() == nullptr) fail(ErrorCode::device, "cannot compile a CUDA kernel: ", nvrtc_unavailable_reason());
   std::vector<const char*> names{"constants.hpp"}, texts{program.constants.c_str()};
   for (const Source& source : embedded_sources()) {
@@ -93,6 +83,33 @@ Compiled compile(const Program& program) {
          program.architecture, ": ", log.c_str());
   }
   return {fetch(handle, "nvrtcGetCUBINSize", "nvrtcGetCUBIN"), log.substr(0, log.find('\0'))};
+}
+
+}  // namespace
+
+std::string nvrtc_unavailable_reason() {
+  if (find_library() != nullptr) return "";
+  std::string tried;
+  for (const std::string& name : library_names()) tried.append(tried.empty() ? "" : ", ").append(name);
+  return cat("NVRTC could not be loaded (tried ", tried,
+             "); install the CUDA toolkit or the nvidia-cuda-nvrtc wheel, or set TILEFOLD_NVRTC to the library's path");
+}
+
+// Where ptxas cannot keep wgmma's sums in fixed registers, it copies them while products are in flight and adds waits
+// of its own. Version 13.0 has been seen to put such a wait after the copy, which gives wrong sums. So that code is
+// never run: the kernel is compiled again in a slower form that waits for each product.
+Compiled compile(const Program& program) {
+  const auto has_added_waits = [](const Compiled& compiled) { return compiled.log.find("C7517") != std::string::npos; };
+  Compiled compiled = compile_once(program);
+  if (!has_added_waits(compiled)) return compiled;
+  Program careful = program;
+  careful.define("UNPIPELINED", "");
+  compiled = compile_once(careful);
+  if (has_added_waits(compiled))
+    fail(ErrorCode::device, "NVRTC could not compile ", program.source,
+         " safely; pin another algorithm: ", compiled.log);
+  compiled.pipelined = false;
+  return compiled;
 }
 
 }  // namespace tilefold::cuda

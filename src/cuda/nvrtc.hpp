@@ -12,7 +12,8 @@ std::string nvrtc_unavailable_reason();
 
 struct Compiled {
   std::string cubin;
-  std::string log;  ///< with each function's registers and spills
+  std::string log;        ///< with each function's registers and spills
+  bool pipelined = true;  ///< false if it took the slower, careful form of the halo kernel
 };
 
 /// Needs no GPU, and may run on many threads at once.

@@ -99,8 +99,23 @@ bool channels_are_inner(const Operand& o) {
                      [&](int64_t stride) { return stride == 0 || std::abs(stride) > std::abs(o.channel_stride); });
 }
 
-Problem size_class_of(const Problem& problem, const Target& target) {
-  if (problem.axes[0] != Axis{} || problem.axes[1] != Axis{}) return problem;
+Problem with_pixels_merged(const Problem& problem) {
+  Problem p = problem;
+  const auto pointwise = [](const Axis& a) { return a.kernel == 1 && a.stride == 1 && a.pad == 0 && a.in == a.out; };
+  const auto continues = [&](const Operand& o) { return o.stride[1] == o.stride[2] * p.axes[2].in; };
+  const int64_t pixels = p.axes[1].in * p.axes[2].in;
+  if (!pointwise(p.axes[1]) || !pointwise(p.axes[2]) || pixels > static_cast<int64_t>(kMostIndices)) return p;
+  if (!continues(p.x) || !continues(p.y) || !continues(p.residual) || channels_are_inner(p.y)) return p;
+  p.axes[2].in = p.axes[2].out = pixels;
+  p.axes[1].in = p.axes[1].out = 1;
+  // A dilation has no effect on one tap, and this one keeps the layer from passing for a 1D one.
+  p.axes[1].dilation = 2;
+  p.x.stride[1] = p.y.stride[1] = p.residual.stride[1] = 0;
+  return p;
+}
+
+SizeClass size_class_of(const Problem& problem, const Target& target) {
+  if (problem.axes[0] != Axis{} || problem.axes[1] != Axis{}) return {problem};
   Problem standing = problem;
   Axis& axis = standing.axes[2];
   constexpr double kTileRows = 128, kTileColumns = 128;
@@ -109,13 +124,26 @@ Problem size_class_of(const Problem& problem, const Target& target) {
   const double rows_per_round = kTileRows * target.workers / std::ceil(columns / kTileColumns);
   const int64_t positions = problem.transposed ? axis.in : axis.out;
   const double rounds = static_cast<double>(problem.batch * positions) / rows_per_round;
-  const auto wanted = static_cast<int64_t>(rows_per_round * (rounds < 0.4 ? 0.12 : rounds < 2 ? 0.9 : 24));
-  // Growing by a multiple of 8 keeps what divides the extents, on which the width of a store depends.
-  const int64_t growth = round_up(std::max(wanted, 2 * axis.pad + 8) - positions, 8);
+  // A channels-first layer has faster forms for lengths that 8 divides. Those are kept for its large class, and all
+  // other lengths stand as odd ones.
+  const bool aligned = (axis.in | (problem.transposed && axis.stride > 1 ? 0 : axis.out)) % 8 == 0,
+             lengthwise = !channels_are_inner(problem.x) || !channels_are_inner(problem.y);
+  const bool small = rounds < 0.4, large = rounds >= 2 && (aligned || !lengthwise);
+  const int64_t wanted = std::max(static_cast<int64_t>(rows_per_round * (large   ? 12
+                                                                         : small ? 0.12
+                                                                                 : 0.9)),
+                                  2 * axis.pad + 8);
+  const int64_t length = round_up(wanted, 8) - (large ? 0 : 1), growth = length - positions;
   standing.batch = 1;
-  axis.in = std::max<int64_t>(1, axis.in + growth * (problem.transposed ? 1 : axis.stride));
-  axis.out += growth * (problem.transposed ? axis.stride : 1);
-  return standing;
+  axis.in = problem.transposed ? length : length * axis.stride - (large ? 0 : 1 - axis.stride % 2);
+  axis.out = problem.transposed && axis.stride > 1 ? axis.out + growth * axis.stride : length;
+  for (auto [operand, extent] :
+       {std::pair{&standing.x, axis.in}, {&standing.y, axis.out}, {&standing.residual, axis.out}}) {
+    operand->batch_stride = 0;
+    if (!channels_are_inner(*operand) && operand->channel_stride != 1)
+      operand->channel_stride = extent * operand->stride[2];
+  }
+  return {standing, small};
 }
 
 }  // namespace tilefold::cuda

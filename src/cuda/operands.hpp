@@ -36,9 +36,17 @@ bool has_channel_runs(const Operand& operand, int64_t count);
 /// Whether a pixel's channels lie closer together than a channel's pixels.
 bool channels_are_inner(const Operand& operand);
 
+/// The same problem with y and x as one axis, if it is pointwise on both and that gives a channels-first output longer
+/// lines.
+Problem with_pixels_merged(const Problem& problem);
+
 /// A 1D layer meets a new length on almost every call. So that it needs at most three programs, its compiled-in choices
 /// are made for a stand-in of its size class: much less than a tile per multiprocessor, about one, or many.
 /// Other layers stand for themselves.
-Problem size_class_of(const Problem& problem, const Target& target);
+struct SizeClass {
+  Problem standing;
+  bool small = false;  ///< a workspace that grows with the input is bounded within this class
+};
+SizeClass size_class_of(const Problem& problem, const Target& target);
 
 }  // namespace tilefold::cuda

@@ -11,7 +11,8 @@ Program::Program(std::string source, const Problem& problem, const Target& targe
   set("TRANSPOSED", problem.transposed);
   set("INPUT_ACTIVATION", static_cast<int>(problem.epilogue.input_activation.kind));
   set("ACTIVATION", static_cast<int>(problem.epilogue.activation.kind));
-  set("SCALED", problem.epilogue.output_scale != 1);
+  // Sums that reach a store with no arithmetic between can make ptxas move them about while wgmma still writes them.
+  set("SCALED", problem.epilogue.output_scale != 1 || problem.y.dtype == DType::float32);
 }
 
 void Program::set(std::string_view name, int64_t value) {

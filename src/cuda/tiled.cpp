@@ -36,7 +36,8 @@ double cycles(const Problem& problem, const Target& target, const TiledPlan& pla
   const double multiply = r.operand == kFloat32 ? chunk * (1.15 * panel + 6) : r.row_bytes * (panel / 20 + 1.2);
   const double loads = plan.async ? 0 : kRows * std::min(chunk, static_cast<double>(f.lowering->depth)) / r.x_run / 32;
   const double step = kStep + overlapped(multiply, plan.stage_bytes() * kPerByte) + loads * kPerLoad;
-  const double block = kBlock + steps * step + store_sectors(problem, f, 8) * kRows / 16 * kPerSector;
+  const Sectors sectors = store_sectors(problem, f, 16);
+  const double block = kBlock + steps * step + (sectors.touched + sectors.partial) * kRows / 16 * kPerSector;
   const double rounds =
       std::ceil(static_cast<double>(ceil_div(plan.rows(problem), kRows) * f.tiles_across()) / target.workers);
   return kLaunch + overlapped(rounds * block, steps * kLatency / (plan.async ? plan.stages - 1 : 1),
@@ -76,13 +77,15 @@ class TiledKernel final : public FoldedKernel {
   TiledPlan plan_;
 };
 
-std::vector<Folding> foldings_of(const Problem& problem) {
+std::vector<Folding> foldings_of(const Problem& problem, const Problem& standing) {
   std::vector<Folding> foldings;
   for (const auto& lowering : lowerings_of(problem)) {
+    if (lowering->choice.widened[2] > 1 && lowering->choice.widened[1] > 1) continue;
     for (const bool inner : phase_orders(problem)) {
       for (const int panel : {8, 16, 32, 64, 96, 128}) {
         if (panel < 32 && lowering->columns > panel) continue;
-        if (auto folding = fold(problem, lowering, {panel, 1, panel > 64 ? panel / 2 : panel, inner}))
+        if (auto folding = fold(problem, lowering,
+                                {panel, 1, panel > 64 ? panel / 2 : panel, inner, can_pair(standing, *lowering)}))
           foldings.push_back(std::move(*folding));
         if (panel >= lowering->columns) break;
       }
@@ -93,7 +96,7 @@ std::vector<Folding> foldings_of(const Problem& problem) {
 
 std::vector<Variant> variants_of(Type operand, const Problem& problem, const Problem& standing, const Target& target) {
   std::vector<Variant> variants;
-  for (const Folding& folding : foldings_of(problem)) {
+  for (const Folding& folding : foldings_of(problem, standing)) {
     for (const int row_bytes : row_widths(*folding.lowering, operand)) {
       TiledPlan plan{folding, Reduction(problem, *folding.lowering, operand, row_bytes)};
       const auto rows = static_cast<double>(plan.rows(problem));

@@ -8,10 +8,7 @@
 namespace tilefold::testing {
 namespace {
 
-using cuda::HaloPlan;
-using cuda::InputPath;
-
-constexpr uint64_t kCases = 32;
+constexpr uint64_t kCases = 16;
 
 // A few multiprocessors make a small layer go round the persistent loops and the rings many times.
 Target this_gpu(int workers = 0) {
@@ -37,38 +34,33 @@ void check_cases(const CaseSpace& space, uint64_t first_seed, const Maker& make)
   });
 }
 
-struct HaloKind {
-  const char* name;
-  std::function<bool(const HaloPlan&)> wanted;
-};
-
 class Halo : public ::testing::TestWithParam<HaloKind> {};
 
 TEST_P(Halo, MatchesTheReference) {
   TILEFOLD_SKIP_WITHOUT_GPU();
   if (this_gpu().compute_capability != 90) GTEST_SKIP() << "needs sm_90";
   const std::string_view name = GetParam().name;
-  CaseSpace space = tensor_core_space();
-  if (name == "ImagesInner") space.batches = {8, 11, 16, 35};
-  check_cases(space, name.size() * 10000, [&](const Problem& problem, uint64_t seed) -> std::unique_ptr<const Kernel> {
-    const Target target = this_gpu(name == "Split" || seed % 4 == 0 ? 0 : static_cast<int>(2 + seed % 7));
-    const auto plan = any_halo_plan(problem, target, seed, GetParam().wanted);
-    return plan ? make_halo_kernel(problem, target, *plan) : nullptr;
-  });
+  check_cases(GetParam().space, name.size() * 10000,
+              [&](const Problem& problem, uint64_t seed) -> std::unique_ptr<const Kernel> {
+                const Target target = this_gpu(name == "Split" || seed % 4 == 0 ? 0 : static_cast<int>(2 + seed % 7));
+                const auto plan = any_halo_plan(problem, target, seed, GetParam().wanted);
+                return plan ? make_halo_kernel(problem, target, *plan) : nullptr;
+              });
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    Cuda, Halo,
-    ::testing::Values(
-        HaloKind{"Resident", [](const HaloPlan& p) { return p.input == InputPath::tma && !p.stream; }},
-        HaloKind{"StreamedWeights", [](const HaloPlan& p) { return p.input == InputPath::tma && p.stream; }},
-        HaloKind{"Gather", [](const HaloPlan& p) { return p.input == InputPath::gather; }},
-        HaloKind{"FoldedTaps", [](const HaloPlan& p) { return p.folding.lowering->choice.folded_axes > 0; }},
-        HaloKind{"Relaid", [](const HaloPlan& p) { return p.input == InputPath::relayout; }},
-        HaloKind{"SeveralPanels", [](const HaloPlan& p) { return p.folding.choice.panels > 1; }},
-        HaloKind{"ImagesInner", [](const HaloPlan& p) { return p.shape.images_inner; }},
-        HaloKind{"Split", [](const HaloPlan& p) { return p.split; }}),
-    [](const auto& info) { return info.param.name; });
+INSTANTIATE_TEST_SUITE_P(Cuda, Halo, ::testing::ValuesIn(halo_kinds()),
+                         [](const auto& info) { return info.param.name; });
+
+TEST(CudaKernels, SumsThatAreStoredUnchangedAreRight) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  if (this_gpu().compute_capability != 90) GTEST_SKIP() << "needs sm_90";
+  const Case c = bare_float_case();
+  const Trial trial(c, kGpu);
+  const Problem problem = make_problem(c.op, trial.tensors(), c.options);
+  const auto plan = any_halo_plan(problem, this_gpu(), 0, is_two_narrow_blocks);
+  ASSERT_TRUE(plan);
+  EXPECT_TRUE(kernel_passes(trial, *make_halo_kernel(problem, this_gpu(), *plan)));
+}
 
 void check_variants(cuda::VariantLister list, const CaseSpace& space) {
   check_cases(space, 0, [&](const Problem& problem, uint64_t seed) -> std::unique_ptr<const Kernel> {

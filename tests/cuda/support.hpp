@@ -5,6 +5,7 @@
 #include <functional>
 #include <thread>
 
+#include "cuda/backend.hpp"
 #include "cuda/device.hpp"
 #include "cuda/halo/kernel.hpp"
 #include "support/trial.hpp"
@@ -20,6 +21,70 @@ inline Problem problem_of(const Case& c) { return make_problem(c.op, describe(c,
 inline CaseSpace tensor_core_space() {
   return {.dtypes = {DType::float16, DType::float16, DType::bfloat16, DType::float32},
           .float32_precisions = {Precision::tf32, Precision::mixed}};
+}
+
+/// Null if the algorithm declines.
+inline std::unique_ptr<const cuda::DeviceKernel> kernel_of(std::string_view name, const Problem& problem,
+                                                           const Target& target) {
+  const AlgorithmList list = cuda::algorithms();
+  Offer offer =
+      std::find_if(list.begin(), list.end(), [&](const Algorithm& a) { return a.name == name; })->plan(problem, target);
+  auto* kernel = std::get_if<0>(&offer);
+  return std::unique_ptr<const cuda::DeviceKernel>(
+      kernel != nullptr ? static_cast<const cuda::DeviceKernel*>(kernel->release()) : nullptr);
+}
+
+/// One feature of the halo kernel, and cases that tend to have it.
+struct HaloKind {
+  const char* name;
+  std::function<bool(const cuda::HaloPlan&)> wanted;
+  CaseSpace space = tensor_core_space();
+};
+
+inline std::ostream& operator<<(std::ostream& out, const HaloKind& kind) { return out << kind.name; }
+
+inline const std::vector<HaloKind>& halo_kinds() {
+  static const std::vector<HaloKind> kinds = [] {
+    using cuda::InputPath;
+    using P = const cuda::HaloPlan&;
+    CaseSpace first = tensor_core_space(), batched = first;
+    first.layouts = {Layout::channels_first};
+    batched.batches = {8, 11, 16, 35};
+    CaseSpace doubling = first;
+    doubling.strides = {2};
+    return std::vector<HaloKind>{
+        {"Resident", [](P p) { return p.input == InputPath::tma && !p.stream; }},
+        {"StreamedWeights", [](P p) { return p.input == InputPath::tma && p.stream; }},
+        {"Gather", [](P p) { return p.input == InputPath::gather; }},
+        {"FoldedTaps", [](P p) { return p.folding.lowering->choice.folded_axes > 0; }},
+        {"Turned", [](P p) { return p.input == InputPath::turned; }, first},
+        {"PhasesAcross", [](P p) { return p.folding.across; }, doubling},
+        {"PairedRows", [](P p) { return p.folding.choice.paired; }, first},
+        {"Widened",
+         [](P p) {
+           return p.folding.lowering->choice.widened != Index3{1, 1, 1};
+         }},
+        {"Relaid", [](P p) { return p.input == InputPath::relayout; }},
+        {"SeveralPanels", [](P p) { return p.folding.choice.panels > 1; }},
+        {"ImagesInner", [](P p) { return p.shape.images_inner; }, batched},
+        {"Split", [](P p) { return p.split; }},
+    };
+  }();
+  return kinds;
+}
+
+/// float32 with no activation, in the plan below, is where ptxas 13.0 would copy sums that wgmma is still writing.
+inline Case bare_float_case() {
+  return {
+      .x = {3, 32, 8, 6, 10},
+      .w = {3, 32, 3, 3, 7},
+      .options = {.stride = {1, 1, 3}, .padding = {2, 4, 3}, .padding_end = {2, 0, 2}, .precision = Precision::tf32},
+      .x_layout = Layout::channels_first};
+}
+
+inline bool is_two_narrow_blocks(const cuda::HaloPlan& p) {
+  return p.folding.choice.panel == 8 && p.blocks == 2 && !p.stream && p.input == cuda::InputPath::gather &&
+         p.reduction.row_bytes == 64 && p.folding.lowering->choice.widened == Index3{1, 2, 1};
 }
 
 /// Runs `check(i)` for each i below `count` on all cores, since each one compiles a kernel.

@@ -49,16 +49,45 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
         d.rows * (reduction.along_rows ? real(ceil_div(reduction.chunk, 32)) : reduction.row_bytes / 16.0) / 32;
     d.input_bytes = elements * static_cast<double>(element_bytes(problem.x.dtype)) *
                     sector_overhead(problem, lowering, plan.shape) / real(lowering.fold[2]);
+    // Loads in flight each hold a line of the L1 cache, which has what shared memory leaves.
+    const double line_bytes = reduction.along_rows
+                                  ? std::min(real(plan.shape.box[3] * lowering.in_step[2]), 32.0) * reduction.x_bytes
+                                  : real(reduction.chunk) * reduction.x_bytes;
+    d.gather_lines = d.input_bytes / std::min(line_bytes, 128.0) *
+                     std::sqrt(28672 / real(target.shared_bytes + 28672 - plan.shared_bytes()));
   }
   d.input_ahead = plan.stages - 1;
+  if (plan.input == InputPath::turned) {
+    d.raw_bytes = d.stages * real(plan.raw_bytes());
+    const double lines = d.rows / real(plan.shape.box[3]);
+    const double turns = reduction.x_bytes == 2
+                             ? lines * real(plan.turns_in_line()) * (0.5 + real(reduction.chunk) / 64)
+                             : d.rows * real(reduction.chunk) / 512;
+    d.turns = turns / (plan.producers() * 4 - (plan.stream ? 2 : 1));
+    d.raw_lines = lines * real(reduction.chunk);
+    d.rows = 0;
+    d.input_bytes = d.raw_bytes + 16 * d.raw_lines;
+    d.shared_cycles += d.raw_bytes / 64;
+    d.input_ahead = plan.raw_stages - 0.4;
+  }
   d.weights_ahead = std::max(plan.weight_stages - 1, 1);
 
   const double passes = problem.epilogue.has_residual ? 2 : 1;
   d.sums = plan.sums_per_thread();
-  d.stores = plan.split ? d.sums / 4 : passes * d.sums / folding.run;
-  d.store_sectors = plan.split
-                        ? d.sums * plan.consumers * 16
-                        : passes * store_sectors(problem, folding, plan.shape.adjacent()) * 4 * plan.item_blocks();
+  d.stores = plan.split ? d.sums / 4 : passes * d.sums / (folding.choice.paired ? 2 : folding.run);
+  if (plan.split) {
+    d.store_sectors = d.sums * plan.consumers * 16;
+  } else {
+    const Sectors sectors = store_sectors(problem, folding, plan.shape.adjacent());
+    const Index4& tile = plan.shape.tile;
+    const double warps = real(tile[0] * tile[1] * tile[2] * tile[3]) / 16;
+    d.store_sectors = passes * sectors.touched * warps;
+    d.partial_sectors = sectors.partial * warps;
+    const double columns = real(std::min<int64_t>(lowering.columns, folding.choice.panel * folding.choice.panels));
+    const double in_line =
+        channels_are_inner(problem.y) ? columns : real(folding.choice.phase_inner ? lowering.out_step[2] : 1);
+    d.store_lines = real(tile[0] * tile[1] * tile[2]) * columns / in_line;
+  }
   d.first_bytes = real(plan.stage_bytes() + (plan.stream ? plan.block_bytes() : plan.weight_bytes()));
   d.memory_bytes = problem.least_bytes();
   d.relayout_bytes = real(plan.copy_bytes(problem));
@@ -71,11 +100,12 @@ double cycles(const Demands& d, const Rates& r) {
                           d.steps * (d.stream ? r.streamed_step : r.resident_step) + d.stages * r.stage;
   const double transfer = (d.input_bytes + d.weight_bytes) * (r.byte_when_idle + r.byte_when_busy * d.busy);
   const double produce =
-      d.gather ? d.gather_loads * r.gather_load + d.gather_pieces * r.gather_piece + d.input_bytes * r.gather_byte
-               : d.rows * r.row;
+      d.gather ? d.gather_loads * r.gather_load + d.gather_pieces * r.gather_piece + d.gather_lines * r.gather_line
+               : overlapped(d.rows * r.row + d.raw_lines * r.raw_line + d.raw_bytes * r.raw_byte, d.turns * r.turn);
   const double latency =
       std::max(d.stages * r.input_latency / d.input_ahead, d.stream ? d.steps * r.weight_latency / d.weights_ahead : 0);
-  const double store = d.store_sectors * r.store_sector;
+  const double store =
+      d.store_sectors * r.store_sector + d.partial_sectors * r.partial_sector + d.store_lines * r.store_line;
   const double epilogue = r.item + d.sums * r.sum + d.stores * r.store + store;
   const double main = overlapped(multiply, transfer, produce, latency);
   const double item =
@@ -93,8 +123,13 @@ double least_cycles(const Problem& problem, const Target& target, const HaloPlan
   const Lowering& l = *plan.folding.lowering;
   const double blocks = real(problem.batch * l.positions[0] * l.positions[1] * l.positions[2]) / 64;
   const double steps = real(l.groups * plan.folding.slots * plan.reduction.chunks) * live;
-  return Rates().launch +
-         blocks * steps * plan.reduction.row_bytes / 32 * tensor_cycles_of(plan.folding.choice.panel) / target.workers;
+  constexpr Rates kRates;
+  const double products = blocks * steps * plan.reduction.row_bytes / 32;
+  const double issue =
+      blocks / plan.item_blocks() * steps * (plan.stream ? kRates.streamed_step : kRates.resident_step);
+  const double multiply = products * tensor_cycles_of(plan.folding.choice.panel) * kRates.tensor + issue;
+  return kRates.launch +
+         overlapped(multiply / target.workers, problem.least_bytes() / kMemoryBytesPerCycle * kRates.memory);
 }
 
 }  // namespace tilefold::cuda

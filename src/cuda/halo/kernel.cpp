@@ -34,24 +34,35 @@ class InputMap {
   InputMap(const Problem& problem, const HaloPlan& plan) {
     const Lowering& lowering = *plan.folding.lowering;
     const Reduction& reduction = plan.reduction;
-    const bool copied = plan.input == InputPath::relayout;
-    type_ = reduction.operand == kTFloat32 ? kMapTFloat32 : reduction.operand == kBFloat16 ? kMapBFloat16 : kMapFloat16;
-    swizzle_ = reduction.row_bytes == 128 ? kMapSwizzle128 : reduction.row_bytes == 64 ? kMapSwizzle64 : kMapSwizzle32;
-    const int64_t size = reduction.row_bytes / reduction.chunk;
-    int64_t dense = lowering.groups * (copied ? reduction.chunks * reduction.chunk : lowering.in_channels);
-    extents_[0] = dense;
-    box_[0] = reduction.chunk;
-    // The map's axes are channels, x, y, z, n, or with n second if a tile's images are innermost.
-    for (int axis = 3; axis >= 0; --axis) {
-      const int place = !plan.shape.images_inner ? 4 - axis : axis == 0 ? 1 : 5 - axis;
-      const int64_t extent = axis == 0 ? problem.batch : problem.axes[axis - 1].in;
-      const int64_t stride = copied ? dense : axis == 0 ? problem.x.batch_stride : problem.x.stride[axis - 1];
+    const bool copied = plan.input == InputPath::relayout, turned = plan.input == InputPath::turned;
+    const int64_t size = turned ? reduction.x_bytes : reduction.row_bytes / reduction.chunk;
+    type_ = size == 4                        ? (turned ? kMapFloat32 : kMapTFloat32)
+            : reduction.operand == kBFloat16 ? kMapBFloat16
+                                             : kMapFloat16;
+    swizzle_ = turned                       ? 0
+               : reduction.row_bytes == 128 ? kMapSwizzle128
+               : reduction.row_bytes == 64  ? kMapSwizzle64
+                                            : kMapSwizzle32;
+    // Where the map has the channels, x, y, z and n.
+    const std::array places = turned                    ? std::array{1, 0, 2, 3, 4}
+                              : plan.shape.images_inner ? std::array{0, 2, 3, 4, 1}
+                                                        : std::array{0, 1, 2, 3, 4};
+    int64_t dense = 1;
+    const auto set = [&](int place, int64_t extent, int64_t stride, int64_t box, int64_t step) {
       extents_[place] = extent;
-      strides_[place - 1] = extent == 1 ? 16 : stride * size;
-      steps_[place] = axis == 0 ? 1 : lowering.in_step[axis - 1];
-      box_[place] = plan.shape.box[axis] / (axis == 3 ? plan.shape.copies : 1) * steps_[place];
+      if (place > 0) strides_[place - 1] = extent == 1 ? 16 : (copied ? dense : stride) * size;
+      steps_[place] = step;
+      box_[place] = box * step;
       dense *= extent;
-    }
+    };
+    const Index4& box = plan.shape.box;
+    set(places[0], lowering.groups * (copied ? reduction.chunks * reduction.chunk : lowering.in_channels),
+        problem.x.channel_stride, reduction.chunk, 1);
+    set(places[1], problem.axes[2].in, problem.x.stride[2],
+        turned ? plan.raw_units() * 16 / size : box[3] / plan.shape.copies, turned ? 1 : lowering.in_step[2]);
+    set(places[2], problem.axes[1].in, problem.x.stride[1], box[2], lowering.in_step[1]);
+    set(places[3], problem.axes[0].in, problem.x.stride[0], box[1], lowering.in_step[0]);
+    set(places[4], problem.batch, problem.x.batch_stride, box[0], 1);
   }
 
   [[nodiscard]] TensorMap at(const void* address) const {
@@ -66,7 +77,7 @@ class InputMap {
   int type_, swizzle_;
   std::array<uint64_t, 5> extents_{};
   std::array<uint64_t, 4> strides_{};
-  std::array<uint32_t, 5> box_{}, steps_{1};
+  std::array<uint32_t, 5> box_{}, steps_{};
 };
 
 void list_windows(const HaloPlan& plan, HaloArguments& a) {
@@ -115,23 +126,28 @@ class HaloKernel final : public FoldedKernel {
     a.stages = divisor(plan.stages);
     a.stage_bytes = static_cast<int>(plan.stage_bytes());
     a.weight_stages = plan.weight_stages;
-    a.stagger_cycles = plan.stagger_cycles;
+
+    a.raw_stages = plan.raw_stages;
+    a.raw_bytes = static_cast<int>(plan.raw_bytes());
+    a.raw_units = static_cast<int>(plan.raw_units());
+    a.turns_in_line = divisor(plan.turns_in_line());
+    a.turns = static_cast<int>(plan.turns_in_line() * shape.rows() / shape.box[3]);
     a.classes = table().classes;
     list_windows(plan, a);
   }
 
   [[nodiscard]] Needs needs() const override {
-    constexpr std::array kPaths{"TMA", "gathered", "relaid"};
+    constexpr std::array kPaths{"TMA", "gathered", "turned", "relaid"};
     Needs needs = folded_needs();
     needs.estimated_seconds = cycles(demands_of(problem(), target(), plan_)) / kCyclesPerSecond;
     needs.workspace_bytes = static_cast<size_t>(plan_.copy_bytes(problem()) + plan_.partial_bytes());
-    needs.detail += cat("; ", kPaths[static_cast<size_t>(plan_.input)], " input, ",
-                        plan_.stream ? "streamed" : "resident", " weights, ", plan_.consumers, "x", plan_.blocks,
-                        " blocks", plan_.split ? cat(", ", plan_.splits, " splits") : "", "; tile ",
-                        Dims(plan_.shape.tile), " in ", Dims(plan_.shape.box),
-                        plan_.shape.images_inner ? " by images" : "", plan_.shape.block == Index4{} ? " in order" : "",
-                        ", ", plan_.windows.of_class[0].size(), " windows, rings ", plan_.stages, "+",
-                        plan_.weight_stages, plan_.stagger_cycles > 0 ? cat(", stagger ", plan_.stagger_cycles) : "");
+    needs.detail +=
+        cat("; ", kPaths[static_cast<size_t>(plan_.input)], " input, ", plan_.stream ? "streamed" : "resident",
+            " weights, ", plan_.consumers, "x", plan_.blocks, " blocks",
+            plan_.split ? cat(", ", plan_.splits, " splits") : "", "; tile ", Dims(plan_.shape.tile), " in ",
+            Dims(plan_.shape.box), plan_.shape.images_inner ? " by images" : "",
+            plan_.shape.block == Index4{} ? " in order" : "", ", ", plan_.windows.of_class[0].size(),
+            " windows, rings ", plan_.stages, "+", plan_.weight_stages);
     return needs;
   }
 
@@ -140,7 +156,9 @@ class HaloKernel final : public FoldedKernel {
     program.set("STREAM", plan_.stream);
     program.set("GATHER", plan_.input == InputPath::gather);
     program.set("CONSUMERS", plan_.consumers);
+    program.set("PRODUCERS", plan_.producers());
     program.set("BLOCKS", plan_.blocks);
+    program.define("TURN", plan_.input == InputPath::turned ? "1" : "0");
     program.define("SPLIT", plan_.split ? "1" : "0");
     program.define("RELAYOUT", plan_.input == InputPath::relayout ? "1" : "0");
     define_wgmma(program, plan_.folding.choice.panel, plan_.reduction.operand);
@@ -158,7 +176,7 @@ class HaloKernel final : public FoldedKernel {
       a.partial_sums = reinterpret_cast<float*>(static_cast<char*>(args.workspace) + plan_.copy_bytes(problem()));
     const TensorMap map = gathers ? TensorMap{} : map_.at(copies ? args.workspace : args.x);
     if (copies) relay_input(a.tensors, args);
-    launch(Entry::convolve, {plan_.grid(target()), (plan_.consumers + (gathers ? 2 : 1)) * 128, plan_.shared_bytes()},
+    launch(Entry::convolve, {plan_.grid(target()), (plan_.consumers + plan_.producers()) * 128, plan_.shared_bytes()},
            args.context, map, a);
     if (!plan_.split) return;
     const Folding::Choice& columns = plan_.folding.choice;
@@ -190,7 +208,8 @@ std::unique_ptr<const DeviceKernel> make_halo_kernel(const Problem& problem, con
 }
 
 Algorithm halo_algorithm() {
-  return {"halo:wgmma", [](const Problem& problem, const Target& target) -> Offer {
+  return {"halo:wgmma", [](const Problem& given, const Target& target) -> Offer {
+            const Problem problem = with_pixels_merged(given);
             if (target.compute_capability != 90)
               return decline("needs sm_90, but this GPU is sm_", target.compute_capability);
             if (const char* reason = beyond_tuned_kernels(problem)) return decline(reason);

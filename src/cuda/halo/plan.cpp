@@ -11,7 +11,7 @@
 namespace tilefold::cuda {
 namespace {
 
-constexpr int64_t kBarrierBytes = 1024, kMostStages = 16, kMostWorkspace = (int64_t{64} << 20) - 256;
+constexpr int64_t kMostStages = kMaxStages, kMostWorkspace = (int64_t{64} << 20) - 256;
 // Input in flight beyond this no longer hides latency, and only spreads the blocks' accesses over more of memory.
 constexpr int64_t kRingBytes = 90 << 10, kFewestUsefulStages = 4;
 constexpr int64_t kLargestBox = 256, kLargestTmaStep = 8;
@@ -22,7 +22,8 @@ std::vector<Folding::Choice> column_choices(const Problem& problem, const Loweri
   std::vector<Folding::Choice> choices;
   for (const bool inner : phase_orders(problem)) {
     const auto add = [&](int64_t panel, int panels) {
-      const Folding::Choice choice{static_cast<int>(panel), panels, static_cast<int>(panel), inner};
+      const Folding::Choice choice{static_cast<int>(panel), panels, static_cast<int>(panel), inner,
+                                   can_pair(problem, lowering)};
       const bool tight = static_cast<double>(round_up(columns, panel * panels)) <=
                          kMostWaste * static_cast<double>(round_up(columns, 8));
       if (tight && panel * panels <= 256 && std::find(choices.begin(), choices.end(), choice) == choices.end())
@@ -32,7 +33,9 @@ std::vector<Folding::Choice> column_choices(const Problem& problem, const Loweri
     for (const int64_t panel : {128, 256, 192, 96, 64, 32, 16}) {
       if (panel >= columns) continue;
       if (panel > 16 || columns < 64) add(panel, 1);
-      if (lowering.taps_of_phase.empty() || panel < std::min<int64_t>(lowering.out_channels, 64)) continue;
+      if (lowering.taps_of_phase.empty() || lowering.choice.widened != Index3{1, 1, 1} ||
+          panel < std::min<int64_t>(lowering.out_channels, 64))
+        continue;
       add(panel, 2);
       add(panel, 4);
     }
@@ -40,24 +43,28 @@ std::vector<Folding::Choice> column_choices(const Problem& problem, const Loweri
   return choices;
 }
 
-bool tma_reads_in_place(const Problem& p, const Lowering& l, const Reduction& r) {
+// Whether a tensor map can describe x, with either its channels or its x axis innermost.
+bool tma_reads(const Problem& p, const Lowering& l, const Reduction& r, bool lengthwise) {
   constexpr int64_t kLargestStride = int64_t{1} << 37;
-  const auto fits = [](int64_t extent, int64_t stride) {
-    return extent == 1 || (stride > 0 && stride < kLargestStride);
+  const auto fits = [&](int64_t extent, int64_t stride) {
+    return extent == 1 || (stride > 0 && stride < kLargestStride && stride * r.x_bytes % 16 == 0);
   };
-  for (int i = 0; i < kAxes; ++i) {
-    if (!fits(p.axes[i].in, p.x.stride[i])) return false;
-  }
+  const bool innermost = lengthwise ? p.x.stride[2] == 1 && p.x.alignment == 16 && p.axes[2].in * r.x_bytes % 16 == 0 &&
+                                          fits(l.groups * l.in_channels, p.x.channel_stride)
+                                    : r.plain && fits(p.axes[2].in, p.x.stride[2]);
   // A chunk that ran on into the next group would multiply that group's NaNs by zero weights.
-  return r.plain && fits(p.batch, p.x.batch_stride) && (l.groups == 1 || l.in_channels % r.chunk == 0);
+  return innermost && l.choice.folded_axes == 0 && (l.groups == 1 || l.in_channels % r.chunk == 0) &&
+         fits(p.batch, p.x.batch_stride) && fits(p.axes[0].in, p.x.stride[0]) && fits(p.axes[1].in, p.x.stride[1]);
 }
 
-bool tma_takes(const Lowering& l, const TileShape& s) {
+bool tma_takes(const HaloPlan& plan) {
+  const Index3& steps = plan.folding.lowering->in_step;
+  const TileShape& s = plan.shape;
   for (int i = 0; i < kAxes; ++i) {
-    if (l.in_step[i] > kLargestTmaStep || s.box[i + 1] / (i == 2 ? s.copies : 1) * l.in_step[i] > kLargestBox)
-      return false;
+    if (steps[i] > kLargestTmaStep || s.box[i + 1] / (i == 2 ? s.copies : 1) * steps[i] > kLargestBox) return false;
   }
-  return true;
+  return plan.input != InputPath::turned ||
+         (!s.images_inner && plan.raw_units() * 16 / plan.reduction.x_bytes <= kLargestBox);
 }
 
 // Each loop below sets its part of one plan, from the outside in.
@@ -72,8 +79,8 @@ class Search {
     for (const auto& lowering : lowerings_of(problem_)) {
       if (like_ != nullptr && lowering->choice != like_->folding.lowering->choice) continue;
       shapes_.clear();
-      for (const Folding::Choice& choice : column_choices(problem_, *lowering)) {
-        if (like_ != nullptr && choice != like_->folding.choice) continue;
+      for (const Folding::Choice& choice :
+           like_ != nullptr ? std::vector{like_->folding.choice} : column_choices(problem_, *lowering)) {
         std::optional<Folding> folding = fold(problem_, lowering, choice);
         if (!folding) continue;
         plan_.folding = std::move(*folding);
@@ -92,7 +99,8 @@ class Search {
       for (const int row_bytes : row_widths(lowering, operand_)) {
         plan_.reduction = Reduction(problem_, lowering, operand_, row_bytes);
         if (like_ != nullptr && row_bytes != like_->reduction.row_bytes) continue;
-        const bool in_place = tma_reads_in_place(problem_, lowering, plan_.reduction);
+        const bool in_place = tma_reads(problem_, lowering, plan_.reduction, false);
+        if (tma_reads(problem_, lowering, plan_.reduction, true)) over_roles(InputPath::turned);
         if (in_place) over_roles(InputPath::tma);
         if (!in_place || *std::max_element(lowering.in_step.begin(), lowering.in_step.end()) > kLargestTmaStep)
           over_roles(InputPath::gather);
@@ -105,13 +113,12 @@ class Search {
     plan_.input = input;
     if (!within_workspace(plan_.copy_bytes(problem_))) return;
     for (const auto& [stream, consumers] : {std::pair{false, 2}, {true, 2}, {true, 3}}) {
-      // A block of 512 threads starts with 128 registers each, and one wgmma must fit in those.
-      const bool crowded = input == InputPath::gather || consumers == 3;
-      if ((crowded && plan_.folding.choice.panel > 128) || (input == InputPath::gather && consumers == 3)) continue;
+      if (consumers == 3 && (input == InputPath::gather || input == InputPath::turned)) continue;
       if (!stream && plan_.folding.tiles_across() > target_.workers) continue;
       plan_.stream = stream;
       plan_.consumers = consumers;
-      for (plan_.blocks = 1; plan_.blocks <= 4 && plan_.sums_per_thread() <= (crowded ? 128 : 192); ++plan_.blocks) {
+      for (plan_.blocks = 1; plan_.blocks <= 4 && plan_.sums_per_thread() <= 192; ++plan_.blocks) {
+        if (consumers + plan_.producers() == 4 && !plan_.fits_512_threads()) break;
         const auto roles = [](const HaloPlan& p) { return std::tie(p.input, p.stream, p.consumers, p.blocks); };
         if (like_ != nullptr && roles(plan_) != roles(*like_)) continue;
         if (!stream && plan_.weight_bytes() > target_.shared_bytes) break;
@@ -122,18 +129,19 @@ class Search {
 
   void over_shapes() {
     const Lowering& lowering = *plan_.folding.lowering;
+    const bool paired = plan_.folding.choice.paired;
     const auto [known, is_new] =
-        shapes_.try_emplace({plan_.windows.apart_axes, plan_.windows.halo, plan_.item_blocks()});
-    if (is_new) known->second = tile_shapes(problem_, lowering, plan_.windows, plan_.item_blocks());
+        shapes_.try_emplace({plan_.windows.apart_axes, plan_.windows.halo, plan_.item_blocks(), paired});
+    if (is_new) known->second = tile_shapes(problem_, lowering, plan_.windows, plan_.item_blocks(), paired);
     for (const TileShape& shape : known->second) {
       plan_.shape = shape;
-      if ((plan_.input != InputPath::gather && !tma_takes(lowering, shape)) || !size_rings()) continue;
+      if ((plan_.input != InputPath::gather && !tma_takes(plan_)) || !size_rings()) continue;
       const double stages = static_cast<double>(shape.count) * static_cast<double>(plan_.folding.tiles_across());
       if (stages > kMostIndices || stages * plan_.windows.mean_count * static_cast<double>(plan_.reduction.chunks) >
                                        kMostIndices * target_.workers / 4)
         continue;
       offer(false, 1);
-      if (!plan_.stream) continue;
+      if (!plan_.stream || plan_.folding.across) continue;
       const int64_t chunks = plan_.reduction.chunks,
                     room = target_.workers / (shape.count * plan_.folding.tiles_across());
       if (like_ != nullptr) offer(true, 1);
@@ -144,6 +152,8 @@ class Search {
 
   // Streamed weights and the input share the memory so that both rings reach about as many steps ahead.
   bool size_rings() {
+    plan_.raw_stages = 0;
+    if (plan_.input == InputPath::turned) return size_turning_rings();
     const int64_t stage = plan_.stage_bytes(), room = target_.shared_bytes - kBarrierBytes;
     if (!plan_.stream) {
       plan_.weight_stages = 1;
@@ -165,6 +175,21 @@ class Search {
     return best > 0;
   }
 
+  // The raw ring is the one that hides the latency of memory, so the input ring stays short.
+  bool size_turning_rings() {
+    constexpr int64_t kStreamedBytes = 64 << 10, kLeastRawBytes = 48 << 10;
+    plan_.weight_stages =
+        plan_.stream ? static_cast<int>(std::clamp<int64_t>(kStreamedBytes / plan_.block_bytes(), 3, kMostStages)) : 1;
+    const int64_t raw = plan_.raw_bytes();
+    for (plan_.stages = plan_.stream ? 2 : 3;; --plan_.stages) {
+      plan_.raw_stages = 0;
+      const int64_t fitting = (target_.shared_bytes - plan_.shared_bytes()) / raw;
+      plan_.raw_stages = static_cast<int>(std::min(fitting, std::clamp<int64_t>(kRingBytes / raw, 2, kMostStages)));
+      if (plan_.stages == 2) return plan_.raw_stages >= 1;
+      if (plan_.raw_stages >= 2 && plan_.raw_stages * raw >= kLeastRawBytes) return true;
+    }
+  }
+
   void offer(bool split, int64_t splits) {
     plan_.split = split;
     plan_.splits = splits;
@@ -183,7 +208,7 @@ class Search {
   Type operand_;
   HaloPlan plan_;
   double cutoff_ = std::numeric_limits<double>::infinity();
-  std::map<std::tuple<int, Index3, int>, std::vector<TileShape>> shapes_;
+  std::map<std::tuple<int, Index3, int, bool>, std::vector<TileShape>> shapes_;
 };
 
 std::optional<HaloPlan> cheapest(const Problem& problem, const Target& target, const HaloPlan* like) {
@@ -212,7 +237,22 @@ int64_t HaloPlan::weight_bytes() const {
   return block_bytes() * (stream ? weight_stages : static_cast<int64_t>(folding.most_slots) * reduction.chunks);
 }
 
-int64_t HaloPlan::shared_bytes() const { return kBarrierBytes + stages * stage_bytes() + weight_bytes(); }
+int64_t HaloPlan::raw_units() const {
+  const int64_t unit = 16 / reduction.x_bytes, step = folding.lowering->in_step[2];
+  // How far past a multiple of 16 bytes a box can start.
+  int64_t lead = shape.tile[3] * step % unit == 0 || shape.tile[3] >= folding.lowering->positions[2] ? 0 : unit - 1;
+  for (const auto& list : windows.of_class) {
+    for (const Windows::One& window : list) lead = std::max(lead, floor_mod(window.origin[2], unit));
+  }
+  const int64_t units = ceil_div(lead + (shape.box[3] - 1) * step + 1, unit);
+  // Eight channels of 16-bit elements are read at once, and would share their banks at a pitch of 64 bytes.
+  return reduction.x_bytes == 2 && units % 4 == 0 ? units + 1 : units;
+}
+
+int64_t HaloPlan::shared_bytes() const {
+  return kBarrierBytes + (input == InputPath::turned ? kBinBytes + raw_stages * raw_bytes() : 0) +
+         stages * stage_bytes() + weight_bytes();
+}
 
 int64_t HaloPlan::copy_bytes(const Problem& problem) const {
   if (input != InputPath::relayout) return 0;
@@ -228,9 +268,11 @@ void for_each_halo_plan(const Problem& problem, const Target& target, const Halo
 }
 
 std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target) {
-  const Problem standing = size_class_of(problem, target);
+  const auto [standing, small] = size_class_of(problem, target);
   if (standing != problem) {
-    if (const std::optional<HaloPlan> like = cheapest(standing, target, nullptr)) {
+    Target frugal = target;
+    if (!small) frugal.workspace_limit = 0;
+    if (const std::optional<HaloPlan> like = cheapest(standing, frugal, nullptr)) {
       if (std::optional<HaloPlan> plan = cheapest(problem, target, &*like)) return plan;
     }
   }

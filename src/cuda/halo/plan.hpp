@@ -11,6 +11,7 @@ namespace tilefold::cuda {
 enum class InputPath {
   tma,       ///< the copy engine reads x in place
   gather,    ///< producer warps read x in place, in any layout, and convert it
+  turned,    ///< the copy engine reads a channels-first x in place, and producer warps transpose it
   relayout,  ///< a first kernel copies x into the workspace, for the copy engine to read
 };
 
@@ -25,13 +26,22 @@ struct HaloPlan {
   Windows windows;
   TileShape shape;
   int64_t splits = 1;
-  int stages = 0, weight_stages = 0, stagger_cycles = 0;
+  int raw_stages = 0, stages = 0, weight_stages = 0;
 
   [[nodiscard]] int item_blocks() const { return stream ? consumers * blocks : blocks; }
   [[nodiscard]] int sums_per_thread() const { return blocks * folding.choice.panels * folding.choice.panel / 2; }
+  /// Warpgroups. A block of 512 threads starts with 128 registers each, and one wgmma must fit in those.
+  [[nodiscard]] int producers() const {
+    return input == InputPath::gather || (input == InputPath::turned && fits_512_threads()) ? 2 : 1;
+  }
+  [[nodiscard]] bool fits_512_threads() const { return folding.choice.panel <= 128 && sums_per_thread() <= 128; }
   [[nodiscard]] int64_t items() const { return shape.count * folding.tiles_across() * splits; }
   [[nodiscard]] int64_t grid(const Target& target) const;
   [[nodiscard]] int64_t stage_bytes() const { return round_up(shape.stage_rows * reduction.row_bytes, 128); }
+  /// Of 16 bytes, in one channel of one line of a turned input's raw stage.
+  [[nodiscard]] int64_t raw_units() const;
+  [[nodiscard]] int64_t raw_bytes() const { return shape.rows() / shape.box[3] * reduction.chunk * raw_units() * 16; }
+  [[nodiscard]] int64_t turns_in_line() const { return ceil_div(raw_units(), kUnitsInTurn); }
   [[nodiscard]] int64_t block_bytes() const { return int64_t{folding.choice.panel} * reduction.row_bytes; }
   [[nodiscard]] int64_t weight_bytes() const;
   [[nodiscard]] int64_t shared_bytes() const;

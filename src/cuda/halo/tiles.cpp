@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
 #include <utility>
 
 #include "cuda/operands.hpp"
@@ -17,13 +18,14 @@ constexpr int64_t kMostStageRows = 3000;
 
 class Search {
  public:
-  Search(const Problem& problem, const Lowering& lowering, const Windows& windows, int blocks)
+  Search(const Problem& problem, const Lowering& lowering, const Windows& windows, int blocks, bool paired)
       : problem_(problem),
         lowering_(lowering),
         windows_(windows),
         blocks_(blocks),
+        paired_(paired),
         extent_{problem.batch, lowering.positions[0], lowering.positions[1], lowering.positions[2]},
-        halo_{0, windows.halo[0], windows.halo[1], windows.halo[2]} {
+        halo_{0, windows.halo[0], windows.halo[1], round_up(windows.halo[2], paired ? 2 : 1)} {
     add_whole_blocks({1, 1, 1, 64}, false);
     if (extent_[2] > 1) add_whole_blocks({1, 1, 8, 8}, false);
     if (halo_ != Index4{} && channels_are_inner(problem.y)) {
@@ -34,26 +36,24 @@ class Search {
     add_in_order({1, 1, 1, 1}, 3, 1, blocks * kBlockRows - 1);
   }
 
-  // The best two for each weight of loading against multiplying.
-  std::vector<TileShape> take() {
+  [[nodiscard]] std::vector<TileShape> take() const {
     std::vector<TileShape> kept;
-    for (const double weight : {0.02, 0.3, 3.0}) {
-      const auto score = [&](const Scored& s) { return s.multiplied + weight * s.loaded; };
-      const auto end = all_.begin() + std::min<ptrdiff_t>(2, std::ssize(all_));
-      std::partial_sort(all_.begin(), end, all_.end(),
-                        [&](const Scored& a, const Scored& b) { return score(a) < score(b); });
-      for (auto it = all_.begin(); it != end; ++it) {
-        if (!std::exchange(it->taken, true)) kept.push_back(it->shape);
+    for (const auto& pair : best_) {
+      for (const Scored& one : pair) {
+        const auto same = [&](const TileShape& s) { return s.tile == one.shape.tile && s.block == one.shape.block; };
+        if (one.shape.count > 0 && std::none_of(kept.begin(), kept.end(), same)) kept.push_back(one.shape);
       }
     }
     return kept;
   }
 
  private:
+  // The best two shapes are kept for each of these weights of loading a row against multiplying one.
+  static constexpr std::array kLoadWeights{0.02, 0.3, 3.0};
+
   struct Scored {
     TileShape shape;
-    double multiplied, loaded;
-    bool taken;
+    double score = std::numeric_limits<double>::infinity();
   };
 
   void add_whole_blocks(const Index4& block, bool images_inner) {
@@ -80,9 +80,25 @@ class Search {
     for (int64_t limit = most; limit >= 1;
          limit = axis == 0 ? 0 : static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(limit - 1)))) {
       tile[axis] = ceil_div(extent_[axis], ceil_div(extent_[axis], limit));
+      if (axis == 3) tile[3] = whole_sectors(tile[3], limit);
+      if (axis == 3 && paired_ && tile[3] % 2 != 0) continue;
       if (tile[axis] == std::exchange(previous, tile[axis])) continue;
-      add_in_order(tile, axis - 1, pitch * (tile[axis] + halo_[axis]), spare - (tile[axis] - 1) * pitch);
+      // With no axis left to take up the spare rows, a shorter tile is only worse.
+      const bool outermost =
+          std::all_of(extent_.begin(), extent_.begin() + axis, [](int64_t extent) { return extent == 1; });
+      // Nor does a tile that is thinner than its halo pay, where a thicker one fits.
+      if (tile[axis] > halo_[axis] || limit == most)
+        add_in_order(tile, axis - 1, pitch * (tile[axis] + halo_[axis]), spare - (tile[axis] - 1) * pitch);
+      if (outermost && axis < 3) break;
     }
+  }
+
+  // Lines of a channels-first output are best cut between sectors.
+  [[nodiscard]] int64_t whole_sectors(int64_t length, int64_t limit) const {
+    for (const int64_t multiple : {16, 8, 2}) {
+      if (!channels_are_inner(problem_.y) && round_up(length, multiple) <= limit) return round_up(length, multiple);
+    }
+    return length;
   }
 
   [[nodiscard]] double live_share(int axis, int64_t tile) const {
@@ -114,17 +130,23 @@ class Search {
     for (int axis = 0; axis < windows_.apart_axes; ++axis) {
       if (lowering_.offsets[axis].size() > 1) s.live *= live_share(axis, s.tile[axis + 1]);
     }
-    const double used = static_cast<double>(s.count) * s.live;
-    all_.push_back({s, used * static_cast<double>(blocks_ * kBlockRows),
-                    used * static_cast<double>(s.rows()) * sector_overhead(problem_, lowering_, s), false});
+    const double loaded = static_cast<double>(s.rows()) * sector_overhead(problem_, lowering_, s);
+    for (size_t i = 0; i < kLoadWeights.size(); ++i) {
+      const double score = static_cast<double>(s.count) * s.live *
+                           (static_cast<double>(blocks_ * kBlockRows) + kLoadWeights[i] * loaded);
+      auto& [first, second] = best_[i];
+      if (score < second.score) second = {s, score};
+      if (second.score < first.score) std::swap(first, second);
+    }
   }
 
   const Problem& problem_;
   const Lowering& lowering_;
   const Windows& windows_;
   int64_t blocks_;
+  bool paired_;
   Index4 extent_, halo_;
-  std::vector<Scored> all_;
+  std::array<std::array<Scored, 2>, kLoadWeights.size()> best_;
 };
 
 }  // namespace
@@ -146,9 +168,9 @@ int64_t TileShape::block_row(int64_t index) const {
 
 int64_t TileShape::octet_pitch() const { return block[2] > 1 ? row_of({0, 0, 1, 0}) : 8; }
 
-std::vector<TileShape> tile_shapes(const Problem& problem, const Lowering& lowering, const Windows& windows,
-                                   int blocks) {
-  return Search(problem, lowering, windows, blocks).take();
+std::vector<TileShape> tile_shapes(const Problem& problem, const Lowering& lowering, const Windows& windows, int blocks,
+                                   bool paired) {
+  return Search(problem, lowering, windows, blocks, paired).take();
 }
 
 double sector_overhead(const Problem& problem, const Lowering& lowering, const TileShape& shape) {

@@ -31,9 +31,9 @@ struct TileShape {
   [[nodiscard]] int64_t adjacent() const { return images_inner ? 1 : tile[3]; }
 };
 
-/// The few shapes of `blocks` blocks that are worth a full estimate.
-std::vector<TileShape> tile_shapes(const Problem& problem, const Lowering& lowering, const Windows& windows,
-                                   int blocks);
+/// The few shapes of `blocks` blocks that are worth a full estimate. If `paired`, rows 2i and 2i + 1 are neighbours.
+std::vector<TileShape> tile_shapes(const Problem& problem, const Lowering& lowering, const Windows& windows, int blocks,
+                                   bool paired);
 
 /// Bytes fetched for each byte of input that the box needs: sectors are 32 bytes, and a short line wastes their ends.
 double sector_overhead(const Problem& problem, const Lowering& lowering, const TileShape& shape);

@@ -72,6 +72,7 @@ struct PackArguments {
   WeightSource source;
   Geometry geometry;
   int shift[3];
+  int depth_first;  ///< input channels lie closer together in the weights than output channels do
   SlotTable table;
 };
 
@@ -80,6 +81,12 @@ struct TiledArguments {
   Divisor positions[3];
   SlotTable table;
 };
+
+/// The start of the halo kernel's shared memory: its barriers, then a place for each turning warp to drop pixels.
+constexpr int kMaxStages = 16, kBarrierBytes = 1024, kBinBytes = 512 * 7;
+
+/// The raw units that a warp turns in one go.
+constexpr int kUnitsInTurn = 3;
 
 /// One box of input, and the steps that read it: panel p's are [bounds[p], bounds[p + 1]).
 struct Window {
@@ -99,7 +106,11 @@ struct HaloArguments {
   int copies, copy_rows;  ///< TMA copies at most 256 pixels along x at a time
   int block_row[kMaxBlocks], octet_pitch;
   Divisor stages;
-  int stage_bytes, weight_stages, stagger_cycles;
+  int stage_bytes, weight_stages;
+  int raw_stages, raw_bytes;
+  int raw_units;  ///< of 16 bytes, in one channel of one line of a raw stage
+  Divisor turns_in_line;
+  int turns;
   TileClasses classes;
   u16 first_window[kMaxClasses + 1], slot_count[kMaxClasses];
   Window windows[kMaxWindows];

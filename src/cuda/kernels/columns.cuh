@@ -7,6 +7,10 @@
 // lane / 4 + 8h, column 8j + 2 * (lane % 4) + e. The packer permutes columns so that each thread's values come in runs
 // of RUN that are adjacent in y; one store writes a run, with no shuffle.
 //
+// A channels-first output needs more. With ACROSS, the two panels are the two x phases of the same channels, so that
+// each keeps its own taps and a run takes one value from either. With PAIRED there are no x phases, and neighbouring
+// rows, which are neighbouring pixels, trade values so that a store covers two.
+//
 // Constants: CIN and COUT channels in each of GROUPS groups, OUT_STEP_*, INNER, PANEL, PANELS, RUN, RESIDUAL_RUN (0 for
 // no residual, else 1 or RUN), Y_UNIT (y's channel stride is 1), DEPTH of the reduction for one tap, ROW_BYTES of it in
 // a chunk, the OPERAND type, SLOTS in one group's tiles, ONE_CLASS.
@@ -37,7 +41,9 @@ DEV ColumnTile column_tile(u32 index, const TileClasses& classes) {
 
 // The column of the layer that column `a` of the product computes.
 DEV u32 permuted(u32 a) {
-  const u32 quad = a % 8 / 2, i = a / 8 * 2 + a % 2;
+  const u32 quad = a % 8 / 2;
+  u32 i = a / 8 * 2 + a % 2;
+  if (ACROSS) i = a / TILE_COLUMNS * (TILE_COLUMNS / 4) + i % (PANEL / 4) * 2 + a / PANEL % 2;
   return i / RUN * 4 * RUN + quad * RUN + i % RUN;
 }
 
@@ -65,13 +71,12 @@ class Fragment {
     }
   }
 
-  // Sets the sums to the bias plus the residual. `offset` counts columns from `first`.
-  template <int REGISTERS>
-  DEV void begin(float (&sums)[REGISTERS], int offset, bool ok = true) const {
+  // Sets the sums to the bias plus the residual, or to zero unless `ok`.
+  DEV void begin(float (&sums)[WIDTH / 2], bool ok = true) const {
     const float* bias = reinterpret_cast<const float*>(t.packed + WEIGHT_BYTES) +
-                        i64(group) * COLUMN_TILES * TILE_COLUMNS + first + offset + threadIdx.x % 4 * 2;
+                        i64(group) * COLUMN_TILES * TILE_COLUMNS + first + threadIdx.x % 4 * 2;
 #pragma unroll
-    for (int j = 0; j < REGISTERS / 4; ++j) {
+    for (int j = 0; j < WIDTH / 8; ++j) {
       const float2 pair = ok ? *reinterpret_cast<const float2*>(bias + 8 * j) : float2{};
       sums[4 * j] = sums[4 * j + 2] = pair.x;
       sums[4 * j + 1] = sums[4 * j + 3] = pair.y;
@@ -79,12 +84,12 @@ class Fragment {
     if constexpr (RESIDUAL_RUN > 0) {
       constexpr int LOADED = most(RESIDUAL_RUN, 1);
 #pragma unroll
-      for (int i = 0; i < REGISTERS / 2; i += LOADED) {
-        const Column c = column(offset + i / RUN * 4 * RUN, i % RUN);
+      for (int i = 0; i < WIDTH / 4; i += LOADED) {
+        const Column c = column(i / RUN * 4 * RUN, i % RUN);
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
-          const auto bits = load_if<LOADED * SIZE>(ok && inside(h, c),
-                                                   address(t.residual, t.residual_strides, t.residual_strides.c, h, c));
+          const auto bits = load_if<LOADED * SIZE>(
+              ok && inside(pixel[h], c), address(t.residual, t.residual_strides, t.residual_strides.c, pixel[h], c));
 #pragma unroll
           for (int e = 0; e < LOADED; ++e) sums[slot(i + e, h)] += widen<TYPE>(bits, e);
         }
@@ -92,24 +97,36 @@ class Fragment {
     }
   }
 
-  template <int REGISTERS>
-  DEV void store(const float (&sums)[REGISTERS], int offset) const {
+  DEV void store(const float (&sums)[WIDTH / 2]) const {
+    const i64 channel_stride = Y_UNIT ? 1 : t.y_strides.c;
+    // PAIRED: a thread of an even row stores for it and the next; one of an odd row for its second and the one before.
+    const bool odd = threadIdx.x & 4;
+    const Point pair = odd ? Point{pixel[1].n, pixel[1].z, pixel[1].y, pixel[1].x - 1} : pixel[0];
 #pragma unroll
-    for (int i = 0; i < REGISTERS / 2; i += RUN) {
-      const Column c = column(offset + 4 * i, 0);
+    for (int i = 0; i < WIDTH / 4; i += RUN) {
+      const Column c = column(4 * i, 0);
+      if constexpr (PAIRED) {
+        const u32 mine = finish(t, {sums[slot(i, 0)], sums[slot(i, 1)]}).word[0];
+        const Bits<4> bits = {__byte_perm(mine, __shfl_xor_sync(~0u, mine, 4), odd ? 0x3276 : 0x5410)};
+        store_if(inside(pair, c), address(t.y, t.y_strides, channel_stride, pair, c), bits);
+      } else {
 #pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        float run[RUN];
+        for (int h = 0; h < 2; ++h) {
+          float run[RUN];
 #pragma unroll
-        for (int e = 0; e < RUN; ++e) run[e] = sums[slot(i + e, h)];
-        store_if(inside(h, c), address(t.y, t.y_strides, Y_UNIT ? 1 : t.y_strides.c, h, c), finish(t, run));
+          for (int e = 0; e < RUN; ++e) run[e] = sums[slot(i + e, h)];
+          store_if(inside(pixel[h], c), address(t.y, t.y_strides, channel_stride, pixel[h], c), finish(t, run));
+        }
       }
     }
   }
 
  private:
   // The register of the thread's i-th column in row h.
-  static DEV constexpr int slot(int i, int h) { return i / 2 * 4 + 2 * h + i % 2; }
+  static DEV constexpr int slot(int i, int h) {
+    const int j = ACROSS ? i % 2 * (PANEL / 4) + i / 2 : i;
+    return j / 2 * 4 + 2 * h + j % 2;
+  }
 
   // Element e of this thread's run among the four that start at `offset`. Columns within a span differ only in the
   // channel and the inner phase, so most of the decoding is shared or constant.
@@ -124,14 +141,13 @@ class Fragment {
     return c;
   }
 
-  DEV bool inside(int h, const Column& c) const {
-    const Point& p = pixel[h];
+  DEV bool inside(const Point& p, const Column& c) const {
     return c.real & within(p.n, t.batch) & within(p.z + c.z, t.out[0]) & within(p.y + c.y, t.out[1]) &
            within(p.x + c.x, t.out[2]);
   }
 
-  DEV char* address(const void* base, const Strides& s, i64 channel_stride, int h, const Column& c) const {
-    const char* row = advance(base, offset_of(pixel[h], s) + i64(group) * COUT * channel_stride);
+  DEV char* address(const void* base, const Strides& s, i64 channel_stride, const Point& p, const Column& c) const {
+    const char* row = advance(base, offset_of(p, s) + i64(group) * COUT * channel_stride);
     return advance(row, c.z * s.z + c.y * s.y + c.x * s.x + c.channel * channel_stride);
   }
 

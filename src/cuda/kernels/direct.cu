@@ -100,32 +100,45 @@ DEV void add_residual(Sums& sums, const Tensors& t, const Point& p, int channel)
   }
 }
 
-DEV void store(const Sums& sums, const Tensors& t, const Point& p, int channel) {
+// Stores one channel's line of the tile as aligned runs of RUN pixels or, failing that, of two. Returns false if it
+// cannot.
+template <int RUN>
+DEV bool store_along_x(const float (&sums)[TILE_X][LANES], int lane, const Tensors& t, char* line, bool ok) {
+  if constexpr (RUN == 1) {
+    return false;
+  } else {
+    if (u64(line) % (RUN * SIZE) != 0) return store_along_x<(RUN > 2 ? 2 : 1)>(sums, lane, t, line, ok);
+#pragma unroll
+    for (int ox = 0; ox < TILE_X; ox += RUN) {
+      float run[RUN];
+#pragma unroll
+      for (int e = 0; e < RUN; ++e) run[e] = sums[ox + e][lane];
+      store_if(ok, advance(line, ox), narrow<TYPE>(run));
+    }
+    return true;
+  }
+}
+
+DEV void store(Sums& sums, const Tensors& t, const Point& p, int channel) {
   constexpr int ALONG_X = Y_STEP == 1 && SPREAD_X == 1 ? gcd(TILE_X, 16 / SIZE) : 1;
   const Strides& s = t.y_strides;
 #pragma unroll
   for (int oy = 0; oy < TILE_Y; ++oy) {
     const bool row_inside = p.y + oy * SPREAD_Y < t.out[1];
 #pragma unroll
+    for (int i = 0; i < TILE_X * LANES; ++i)
+      sums[oy][i / LANES][i % LANES] = scale_and_activate(t, sums[oy][i / LANES][i % LANES]);
+#pragma unroll
     for (int lane = 0; lane < LANES; lane += Y_RUN) {
       char* line = advance(t.y, offset_of(p, s) + oy * SPREAD_Y * s.y + (channel + lane) * s.c);
-      if (ALONG_X > 1 && u64(line) % (ALONG_X * SIZE) == 0 && p.x + TILE_X <= t.out[2]) {
-#pragma unroll
-        for (int ox = 0; ox < TILE_X; ox += ALONG_X) {
-          float run[ALONG_X];
-#pragma unroll
-          for (int e = 0; e < ALONG_X; ++e) run[e] = sums[oy][ox + e][lane];
-          store_if(row_inside, advance(line, ox), finish(t, run));
-        }
-        continue;
-      }
+      if (p.x + TILE_X <= t.out[2] && store_along_x<ALONG_X>(sums[oy], lane, t, line, row_inside)) continue;
 #pragma unroll
       for (int ox = 0; ox < TILE_X; ++ox) {
         float run[Y_RUN];
 #pragma unroll
         for (int e = 0; e < Y_RUN; ++e) run[e] = sums[oy][ox][lane + e];
         store_if(row_inside && p.x + ox * SPREAD_X < t.out[2], advance(line, ox * SPREAD_X * (Y_STEP ? Y_STEP : s.x)),
-                 finish(t, run));
+                 narrow<TYPE>(run));
       }
     }
   }

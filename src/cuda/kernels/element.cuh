@@ -156,15 +156,17 @@ DEV Real activate(Real v, float alpha, float beta = 0) {
   return v;
 }
 
+template <int KIND = ACTIVATION>
+DEV float scale_and_activate(const Tensors& t, float sum) {
+  return activate<KIND>(SCALED ? sum * t.scale : sum, t.alpha, t.beta);
+}
+
 // Scales, activates and rounds sums that already hold the bias and the residual.
 template <int N>
 DEV Bits<N * SIZE> finish(const Tensors& t, const float (&sums)[N]) {
   constexpr bool RELU_IN_CONVERSION = ACTIVATION == kRelu && SIZE == 2 && __CUDA_ARCH__ >= 800;
   float values[N];
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    values[i] =
-        activate<(RELU_IN_CONVERSION ? kNone : ACTIVATION)>(SCALED ? sums[i] * t.scale : sums[i], t.alpha, t.beta);
-  }
+  for (int i = 0; i < N; ++i) values[i] = scale_and_activate<(RELU_IN_CONVERSION ? kNone : ACTIVATION)>(t, sums[i]);
   return narrow<TYPE, RELU_IN_CONVERSION>(values);
 }

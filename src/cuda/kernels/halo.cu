@@ -12,16 +12,19 @@
 // With SPLIT, items cover part of the reduction, and `reduce` adds the parts in a fixed order.
 #include "halo_load.cuh"
 #include "pack.cuh"
+#if TURN
+#include "halo_turn.cuh"
+#endif
 #if RELAYOUT
 #include "relayout.cuh"
 #endif
 
-constexpr int THREADS = (CONSUMERS + (GATHER ? 2 : 1)) * 128, SUMS = PANEL / 2;
+constexpr int THREADS = (CONSUMERS + PRODUCERS) * 128, SUMS = TILE_COLUMNS / 2;
 // The block starts with the register file shared evenly; producers then hand what they do not need to consumers.
 constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
-constexpr int PRODUCER_REGISTERS = !GATHER ? 32 : BLOCKS * PANELS * SUMS > 64 ? 80 : 112;
+constexpr int PRODUCER_REGISTERS = TURN ? (PRODUCERS == 1 ? 40 : 56) : !GATHER ? 32 : BLOCKS * SUMS > 64 ? 80 : 112;
 constexpr int CONSUMER_REGISTERS =
-    (LAUNCH_REGISTERS * (THREADS / 128) - PRODUCER_REGISTERS * (GATHER ? 2 : 1)) / CONSUMERS / 8 * 8;
+    (LAUNCH_REGISTERS * (THREADS / 128) - PRODUCER_REGISTERS * PRODUCERS) / CONSUMERS / 8 * 8;
 
 // The place in the tile of the thread's row h of a block, as 8, 6, 8 and 10 bits; all ones for a row in the halo.
 DEV u32 place_of(const HaloArguments& a, int block, int h) {
@@ -45,18 +48,18 @@ DEV Fragment<WIDTH> fragment_of(const HaloArguments& a, const Item& item, const 
           {position(places[0]), position(places[1])}};
 }
 
-// Partial sums: [item][block][panel][4 registers][thread].
-DEV float4* partial_sums(const HaloArguments& a, u32 index, int block, int panel) {
-  return reinterpret_cast<float4*>(a.partial_sums) +
-         ((i64(index) * CONSUMERS * BLOCKS + block) * PANELS + panel) * (SUMS / 4 * 128) + threadIdx.x % 128;
+// Partial sums: [item][block][4 registers][thread].
+DEV float4* partial_sums(const HaloArguments& a, u32 index, int block) {
+  return reinterpret_cast<float4*>(a.partial_sums) + (i64(index) * CONSUMERS * BLOCKS + block) * (SUMS / 4 * 128) +
+         threadIdx.x % 128;
 }
 
 DEV void multiply(const HaloArguments& a, const Item& item, Shared& shared, const u32 (&block_units)[BLOCKS],
-                  u32 next_turn, float (&sums)[BLOCKS][PANELS][SUMS]) {
+                  u32 next_turn, float (&sums)[BLOCKS][SUMS]) {
   Ring &input = shared.input, &weights = shared.weights;
   // A stage is released one step late, when the products that read it are known to be done.
   u32 read_input = 0, read_weights = 0;
-  int stages_left = (a.first_window[item.columns.tile_class + 1] - a.first_window[item.columns.tile_class]) * CHUNKS;
+
   const auto release = [&] {
     if (STREAM && read_weights != 0) barrier_arrive(read_weights);
     if (read_input != 0) barrier_arrive(read_input);
@@ -65,7 +68,7 @@ DEV void multiply(const HaloArguments& a, const Item& item, Shared& shared, cons
   for_each_stage(a, item, [&](const Window& window, const Point&, int chunk) {
     const Descriptor pixels = describe(input.data(), ROW_BYTES, a.octet_pitch * ROW_BYTES);
     input.wait_full();
-    if (!STREAM && --stages_left == 0 && a.stagger_cycles == 0) barrier_arrive(next_turn), next_turn = 0;
+
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel) {
 #pragma unroll 1
@@ -80,7 +83,8 @@ DEV void multiply(const HaloArguments& a, const Item& item, Shared& shared, cons
 #pragma unroll
         for (int k = 0; k < ROW_UNITS; k += 2) {
 #pragma unroll
-          for (int b = 0; b < BLOCKS; ++b) wgmma(sums[b][panel], tap + (block_units[b] + k), filter + k * PANEL);
+          for (int b = 0; b < BLOCKS; ++b)
+            wgmma(sums[b] + panel * PANEL / 2, tap + (block_units[b] + k), filter + k * PANEL);
         }
         wgmma_commit();
         if (STREAM || read_input != 0) {
@@ -96,7 +100,7 @@ DEV void multiply(const HaloArguments& a, const Item& item, Shared& shared, cons
     read_input = input.empty();
     input.next();
   });
-  if (!STREAM && next_turn != 0) barrier_arrive(next_turn);
+  if (!STREAM) barrier_arrive(next_turn);
   wgmma_wait<0>();
   release();
 }
@@ -111,26 +115,14 @@ DEV void consume(const HaloArguments& a, Shared shared, int consumer) {
     block_units[b] = a.block_row[first_block + b] * ROW_UNITS;
   }
   follow_previous_kernel();
-  if (STREAM && consumer > 0 && a.stagger_cycles > 0) {
-    for (const u32 start = clock(); u32(clock()) - start < a.stagger_cycles * consumer;) {
-    }
-  }
 
   for (u32 round = 0;; ++round) {
     const u32 mine = STREAM ? round : round * CONSUMERS + consumer, index = blockIdx.x + mine * gridDim.x;
     if (index >= a.items) break;
     const Item item = locate(a, index);
-    float sums[BLOCKS][PANELS][SUMS];
-    const auto for_each_panel = [&](auto visit) {
-      static_for<BLOCKS>([&](auto b) {
-        const auto fragment = fragment_of(a, item, places[b.value]);
-        static_for<PANELS>([&](auto p) { visit(fragment, sums[b.value][p.value], first_block + b.value, p.value); });
-      });
-    };
-    for_each_panel([&](const auto& fragment, auto& part, int, int panel) {
-      fragment.begin(part, panel * PANEL, item.split == 0);
-    });
-    for_each_panel([&](const auto&, auto& part, int, int) { pin(part); });
+    float sums[BLOCKS][SUMS];
+    static_for<BLOCKS>([&](auto b) { fragment_of(a, item, places[b.value]).begin(sums[b.value], item.split == 0); });
+    static_for<BLOCKS>([&](auto b) { pin(sums[b.value]); });
 
     if constexpr (!STREAM) {
       const int tile_class = item.columns.tile_class;
@@ -143,14 +135,15 @@ DEV void consume(const HaloArguments& a, Shared shared, int consumer) {
     }
     multiply(a, item, shared, block_units, shared.turns + 8 * ((consumer + 1) % CONSUMERS), sums);
 
-    for_each_panel([&](const auto& fragment, auto& part, int block, int panel) {
+    static_for<BLOCKS>([&](auto b) {
+      float(&part)[SUMS] = sums[b.value];
       pin(part);
       if constexpr (SPLIT) {
-        float4* to = partial_sums(a, index, block, panel);
+        float4* to = partial_sums(a, index, first_block + b.value);
 #pragma unroll
         for (int i = 0; i < SUMS; i += 4) to[i * 32] = {part[i], part[i + 1], part[i + 2], part[i + 3]};
       } else {
-        fragment.store(part, panel * PANEL);
+        fragment_of(a, item, places[b.value]).store(part);
       }
     });
   }
@@ -163,9 +156,11 @@ KERNEL __launch_bounds__(THREADS, 1)
   // The shuffle tells the compiler that `warp` is uniform, which keeps descriptors in uniform registers.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 
-  if (threadIdx.x < MAX_STAGES) {
+  if (threadIdx.x < kMaxStages) {
     constexpr int READERS = STREAM ? CONSUMERS * 4 : 4;
-    barrier_init(shared.input.full() + threadIdx.x * 16, GATHER ? GATHER_WARPS : 1);
+    if (TURN) barrier_init(shared.raw.full() + threadIdx.x * 16, 1);
+    if (TURN) barrier_init(shared.raw.empty() + threadIdx.x * 16, TURN_WARPS);
+    barrier_init(shared.input.full() + threadIdx.x * 16, GATHER ? GATHER_WARPS : TURN ? TURN_WARPS : 1);
     barrier_init(shared.input.empty() + threadIdx.x * 16, READERS);
     barrier_init(shared.weights.full() + threadIdx.x * 16, 1);
     barrier_init(shared.weights.empty() + threadIdx.x * 16, READERS);
@@ -179,13 +174,18 @@ KERNEL __launch_bounds__(THREADS, 1)
     const int producer = warp - CONSUMERS * 4;
     if (!GATHER && producer == 0) prefetch_map(&map);
     follow_previous_kernel();
-    if (producer == (GATHER ? 7 : 1) && elect()) load_weights(a, shared.weights);
+    if (producer == PRODUCER_WARPS - 1 && elect()) load_weights(a, shared.weights);
+    __syncwarp();
+#if TURN
+    if (producer == 0 && elect()) load_raw_input(a, &map, shared.raw);
+    if (producer > 0 && producer <= TURN_WARPS) turn_input(a, shared, producer - 1);
+#else
     if constexpr (GATHER) {
-      __syncwarp();
       if (producer < GATHER_WARPS) load_input_by_gather(a, shared.input, producer);
     } else if (producer == 0 && elect()) {
       load_input_by_tma(a, &map, shared.input);
     }
+#endif
   } else {
     set_registers<CONSUMER_REGISTERS, LAUNCH_REGISTERS>();
     consume(a, shared, warp / 4);
@@ -193,10 +193,10 @@ KERNEL __launch_bounds__(THREADS, 1)
 }
 
 #if SPLIT
-// A block adds up one slice of one panel of one block of rows.
+// A block adds up one slice of the columns of one block of rows.
 KERNEL __launch_bounds__(128) reduce(const __grid_constant__ HaloArguments a) {
-  constexpr int SLICE = gcd(PANEL, 32), SLICES = PANEL / SLICE;
-  const u32 slice = blockIdx.y % SLICES, panel = blockIdx.y / SLICES % PANELS, block = blockIdx.y / SLICES / PANELS;
+  constexpr int SLICE = gcd(PANEL, 32), SLICES = TILE_COLUMNS / SLICE;
+  const u32 slice = blockIdx.y % SLICES, block = blockIdx.y / SLICES;
   const u32 first = blockIdx.x * a.splits.value;
   const Item item = locate(a, first);
   const u32 places[2] = {place_of(a, block, 0), place_of(a, block, 1)};
@@ -204,13 +204,13 @@ KERNEL __launch_bounds__(128) reduce(const __grid_constant__ HaloArguments a) {
   follow_previous_kernel();
 #pragma unroll 4
   for (u32 split = 0; split < a.splits.value; ++split) {
-    const float4* from = partial_sums(a, first + split, block, panel) + slice * (SLICE / 8 * 128);
+    const float4* from = partial_sums(a, first + split, block) + slice * (SLICE / 8 * 128);
 #pragma unroll
     for (int i = 0; i < SLICE / 2; i += 4) {
       const float4 part = from[i * 32];
       sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
     }
   }
-  fragment_of<SLICE>(a, item, places, panel * PANEL + slice * SLICE).store(sums, 0);
+  fragment_of<SLICE>(a, item, places, slice * SLICE).store(sums);
 }
 #endif

@@ -5,8 +5,8 @@
 #include "hopper.cuh"
 
 constexpr int TILES_ACROSS = GROUPS * COLUMN_TILES;
-constexpr int GATHER_WARPS = STREAM ? 7 : 8;  // the eighth streams the weights
-constexpr int MAX_STAGES = 16;
+// Of the producer warps, the last loads the weights, which keeps it busy only if they are streamed.
+constexpr int PRODUCER_WARPS = PRODUCERS * 4, GATHER_WARPS = PRODUCER_WARPS - STREAM, TURN_WARPS = GATHER_WARPS - 1;
 
 // A tile of pixels times a tile of columns, over a range of the reduction's chunks.
 struct Item {
@@ -76,14 +76,18 @@ struct Ring {
   }
 };
 
-// [barriers, 1 KiB][input stages][weights]. Resident weights are a ring of one stage that is filled once.
+// [barriers][bins and raw stages, if the input is turned][input stages][weights]. Resident weights are a ring of one
+// stage that is filled once.
 struct Shared {
-  Ring input, weights;
-  u32 turns;
+  u32 bins, turns;
+  Ring raw, input, weights;
 
   DEV Shared(const HaloArguments& a, u32 base)
-      : input{base, base + 1024, u32(a.stage_bytes), a.stages.value},
-        weights{base + MAX_STAGES * 16, base + 1024 + a.stage_bytes * a.stages.value, BLOCK_BYTES,
-                u32(a.weight_stages)},
-        turns(base + MAX_STAGES * 32) {}
+      : bins(base + kBarrierBytes),
+        turns(base + kMaxStages * 48),
+        raw{base, bins + (TURN ? kBinBytes : 0), u32(a.raw_bytes), u32(a.raw_stages)},
+        input{base + kMaxStages * 16, raw.start + (TURN ? a.raw_bytes * a.raw_stages : 0), u32(a.stage_bytes),
+              a.stages.value},
+        weights{base + kMaxStages * 32, input.start + a.stage_bytes * a.stages.value, BLOCK_BYTES,
+                u32(a.weight_stages)} {}
 };

@@ -94,8 +94,15 @@ DEV void pin(float (&sums)[REGISTERS]) {
 }
 
 // sums[64 x PANEL] += a[64 x 32 bytes] * b[PANEL x 32 bytes]'. The host spells out the instruction and its registers.
-DEV void wgmma(float (&sums)[PANEL / 2], Descriptor a, Descriptor b) {
+DEV void wgmma(float* sums, Descriptor a, Descriptor b) {
+#ifdef UNPIPELINED  // see compile() in nvrtc.cpp
+  asm volatile("wgmma.fence.sync.aligned;" WGMMA_TEXT
+               "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+               : WGMMA_SUMS(sums)
+               : "r"(a.lo), "r"(a.hi), "r"(b.lo), "r"(b.hi));
+#else
   asm volatile(WGMMA_TEXT : WGMMA_SUMS(sums) : "r"(a.lo), "r"(a.hi), "r"(b.lo), "r"(b.hi));
+#endif
 }
 
 // Sets the registers of each thread of a warpgroup, which all started with LAUNCHED.

@@ -198,7 +198,7 @@ KERNEL __launch_bounds__(THREADS, 2) convolve(const __grid_constant__ TiledArgum
 
   Sums sums;
 #pragma unroll
-  for (int i = 0; i < FRAGMENTS; ++i) fragment(i).begin(sums[i], 0);
+  for (int i = 0; i < FRAGMENTS; ++i) fragment(i).begin(sums[i]);
 
 #pragma unroll 1
   for (int step = 1 - STAGES; step < steps; ++step) {
@@ -222,5 +222,5 @@ KERNEL __launch_bounds__(THREADS, 2) convolve(const __grid_constant__ TiledArgum
   }
 
 #pragma unroll
-  for (int i = 0; i < FRAGMENTS; ++i) fragment(i).store(sums[i], 0);
+  for (int i = 0; i < FRAGMENTS; ++i) fragment(i).store(sums[i]);
 }

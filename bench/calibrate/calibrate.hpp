@@ -1,0 +1,35 @@
+// Times many tilings of each layer on a GPU, and fits the halo kernel's cost model to those times.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cuda/halo/plan.hpp"
+#include "operators/testbed.hpp"
+
+namespace tilefold::calibrate {
+
+constexpr Target kH100{132, 90, 227 << 10};
+
+struct NamedWorkload {
+  std::string name;  ///< the layer's and the mode's
+  Workload workload;
+  Problem problem;
+};
+
+/// Up to `count` kernels of one algorithm: those with the lowest estimates, and others that differ from them widely.
+std::vector<std::unique_ptr<const cuda::DeviceKernel>> candidates(const Problem& problem, const Target& target,
+                                                                  const std::string& algorithm, size_t count);
+
+/// Prints a line for each candidate: name, microseconds, estimate, microseconds to pack, detail.
+void measure(const std::vector<NamedWorkload>& workloads, const std::string& algorithm, size_t count);
+
+/// Compiles each layer's first candidate with no GPU, prints its resources, and writes its cubin into `folder`.
+void inspect(const std::vector<NamedWorkload>& workloads, const std::string& algorithm, const std::string& folder);
+
+/// Reads the lines of `measure` from standard input, and prints the rates that fit them.
+void fit(const std::vector<NamedWorkload>& workloads);
+
+}  // namespace tilefold::calibrate

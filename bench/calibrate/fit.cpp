@@ -1,0 +1,125 @@
+// Fits the rates by a seeded random walk. What counts is the order of one layer's plans, so the loss is mostly the
+// error of each time relative to the layer's others, and the time lost by the plan that the model would pick.
+#include <fmt/core.h>
+
+#include <bit>
+#include <iostream>
+#include <map>
+#include <random>
+
+#include "calibrate.hpp"
+#include "cuda/halo/cost.hpp"
+#include "cuda/halo/kernel.hpp"
+#include "cuda/operands.hpp"
+
+namespace tilefold::calibrate {
+namespace {
+
+using cuda::Rates;
+using Vector = std::array<double, sizeof(Rates) / sizeof(double)>;
+
+struct Sample {
+  cuda::Demands demands;
+  double log_cycles;
+};
+using Layer = std::vector<Sample>;
+
+struct Score {
+  double absolute = 0, relative = 0, regret = 0, expected_regret = 0;
+  [[nodiscard]] double loss() const { return 0.3 * absolute + relative + 1.5 * expected_regret; }
+};
+
+Score score(const std::vector<Layer>& layers, const Rates& rates) {
+  // How far apart two estimates must be, as a logarithm, for the lower to be picked with some confidence.
+  constexpr double kSoftness = 0.02;
+  Score total;
+  const double share = 1 / static_cast<double>(layers.size());
+  std::vector<double> estimates;
+  for (const Layer& layer : layers) {
+    const auto count = static_cast<double>(layer.size());
+    double bias = 0, fastest = 1e9, weights = 0, lost = 0;
+    estimates.clear();
+    for (const Sample& sample : layer) {
+      estimates.push_back(std::log(cycles(sample.demands, rates)));
+      bias += (estimates.back() - sample.log_cycles) / count;
+      fastest = std::min(fastest, sample.log_cycles);
+    }
+    const size_t picked = std::min_element(estimates.begin(), estimates.end()) - estimates.begin();
+    for (size_t i = 0; i < layer.size(); ++i) {
+      const double weight = std::exp((estimates[picked] - estimates[i]) / kSoftness);
+      total.relative += std::abs(estimates[i] - layer[i].log_cycles - bias) / count * share;
+      weights += weight;
+      lost += weight * (layer[i].log_cycles - fastest);
+    }
+    total.absolute += std::abs(bias) * share;
+    total.regret += (layer[picked].log_cycles - fastest) * share;
+    total.expected_regret += lost / weights * share;
+  }
+  return total;
+}
+
+std::vector<Layer> read_layers(const std::vector<NamedWorkload>& workloads) {
+  std::map<std::string, std::map<std::string, double>> times;
+  for (std::string line; std::getline(std::cin, line);) {
+    const double microseconds = std::strtod(line.c_str() + line.find('\t') + 1, nullptr);
+    if (microseconds > 0) times[line.substr(0, line.find('\t'))][line.substr(line.rfind('\t') + 1)] = microseconds;
+  }
+  std::vector<Layer> layers;
+  for (const NamedWorkload& w : workloads) {
+    if (!times.contains(w.name)) continue;
+    std::map<std::string, double>& known = times[w.name];
+    Layer layer;
+    cuda::for_each_halo_plan(w.problem, kH100, nullptr, [&](const cuda::HaloPlan& plan) {
+      const std::string tile = cat("; tile ", Dims(plan.shape.tile));
+      if (std::none_of(known.begin(), known.end(),
+                       [&](const auto& entry) { return entry.first.find(tile) != std::string::npos; }))
+        return 1e300;
+      if (const auto found = known.extract(make_halo_kernel(w.problem, kH100, plan)->needs().detail)) {
+        layer.push_back({demands_of(w.problem, kH100, plan), std::log(found.mapped() * 1e-6 * cuda::kCyclesPerSecond)});
+      }
+      return 1e300;
+    });
+    if (!layer.empty()) layers.push_back(std::move(layer));
+  }
+  require(!layers.empty(), "standard input has no time of these layers");
+  return layers;
+}
+
+void print(const char* when, const Score& s) {
+  fmt::print("{}: mean error {:.1f}% between layers and {:.1f}% within one; the pick loses {:.1f}%\n", when,
+             s.absolute * 100, s.relative * 100, s.regret * 100);
+}
+
+}  // namespace
+
+void fit(const std::vector<NamedWorkload>& workloads) {
+  constexpr int kSteps = 30000;
+  // Holds a rate that the times say little about near where it was.
+  constexpr double kPull = 2e-4;
+  const std::vector<Layer> layers = read_layers(workloads);
+  const auto start = std::bit_cast<Vector>(Rates());
+  const auto loss = [&](const Vector& rates) {
+    double moved = 0;
+    for (size_t i = 0; i < rates.size(); ++i) moved += std::pow(std::log(rates[i] / start[i]), 2);
+    return score(layers, std::bit_cast<Rates>(rates)).loss() + kPull * moved;
+  };
+  print("before", score(layers, Rates()));
+  Vector best = start;
+  double lowest = loss(best);
+  std::mt19937_64 random(1);
+  for (int step = 0; step < kSteps; ++step) {
+    Vector trial = best;
+    std::normal_distribution<double> change(0, step % 2 == 0 ? 0.4 : 0.06);
+    for (int i = 0; i <= step % 3; ++i) trial[random() % trial.size()] *= std::exp(change(random));
+    if (const double value = loss(trial); value < lowest) {
+      lowest = value;
+      best = trial;
+    }
+  }
+  print("after", score(layers, std::bit_cast<Rates>(best)));
+  fmt::print("{} layers; the rates, in the order of their declaration:\n", layers.size());
+  for (const double rate : best) fmt::print("{:.3g} ", rate);
+  fmt::print("\n");
+}
+
+}  // namespace tilefold::calibrate

@@ -1,0 +1,101 @@
+#include <fmt/core.h>
+
+#include <atomic>
+#include <chrono>
+#include <future>
+#include <map>
+#include <thread>
+
+#include "calibrate.hpp"
+#include "core/process.hpp"
+#include "cuda/device.hpp"
+#include "cuda/kernel_cache.hpp"
+#include "cuda/nvrtc.hpp"
+
+namespace tilefold::calibrate {
+namespace {
+
+// Fills the disk cache in the order of use, on all cores but the one that measures. It loads nothing on the device,
+// which would disturb the timings.
+class Compiler {
+ public:
+  void add(const cuda::Program& program) {
+    const std::string key = cuda::key_of(program);
+    if (ready_.contains(key)) return;
+    tasks_.emplace_back([program, key] {
+      const cuda::KernelCache cache(cache_directory());
+      if (!cache.find(key)) cache.store(key, cuda::compile(program).cubin);
+    });
+    ready_.emplace(key, tasks_.back().get_future());
+  }
+
+  void start() {
+    for (unsigned i = 1; i < std::max(2U, std::thread::hardware_concurrency()); ++i) {
+      threads_.emplace_back([this](const std::stop_token& stop) {
+        for (size_t task = next_++; task < tasks_.size() && !stop.stop_requested(); task = next_++) tasks_[task]();
+      });
+    }
+  }
+
+  void wait_for(const cuda::Program& program) const { ready_.at(cuda::key_of(program)).wait(); }
+
+ private:
+  std::vector<std::packaged_task<void()>> tasks_;
+  std::map<std::string, std::future<void>> ready_;
+  std::atomic<size_t> next_ = 0;
+  std::vector<std::jthread> threads_;
+};
+
+}  // namespace
+
+void measure(const std::vector<NamedWorkload>& workloads, const std::string& algorithm, size_t count) {
+  constexpr double kSecondsEach = 0.003;
+  const Target target = cuda::device_info(0).target;
+  std::vector<std::future<std::vector<std::unique_ptr<const cuda::DeviceKernel>>>> pending;
+  for (const NamedWorkload& w : workloads)
+    pending.push_back(std::async(std::launch::async, candidates, w.problem, target, algorithm, count));
+  std::vector<std::vector<std::unique_ptr<const cuda::DeviceKernel>>> lists;
+  Compiler compiler;
+  for (auto& list : pending) {
+    for (const auto& kernel : lists.emplace_back(list.get())) compiler.add(kernel->program());
+  }
+  compiler.start();
+  for (size_t i = 0; i < workloads.size(); ++i) {
+    if (lists[i].empty()) continue;
+    const Testbed testbed(workloads[i].workload);
+    for (const auto& kernel : lists[i]) {
+      const Kernel::Needs needs = kernel->needs();
+      compiler.wait_for(kernel->program());
+      fmt::print("{}\t", workloads[i].name);
+      try {
+        const Measurement m = testbed.measure(*kernel, kSecondsEach);
+        fmt::print("{:.2f}\t{:.1f}\t{:.1f}\t{}\n", m.seconds * 1e6, needs.estimated_seconds * 1e6, m.pack_seconds * 1e6,
+                   needs.detail);
+      } catch (const Error& error) {
+        fmt::print("FAILED\t{}\t{}\n", error.what(), needs.detail);
+        if (error.code() == ErrorCode::device) throw;
+      }
+      std::fflush(stdout);
+    }
+  }
+}
+
+void inspect(const std::vector<NamedWorkload>& workloads, const std::string& algorithm, const std::string& folder) {
+  const auto now = [] {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+  };
+  for (const NamedWorkload& w : workloads) {
+    const double start = now();
+    const auto list = candidates(w.problem, kH100, algorithm, 1);
+    if (list.empty()) continue;
+    const Kernel::Needs needs = list[0]->needs();
+    fmt::print("{} {:.1f} us, planned in {:.2f} ms: {}\n", w.name, needs.estimated_seconds * 1e6, (now() - start) * 1e3,
+               needs.detail);
+    if (folder == "-") continue;
+    const cuda::Compiled compiled = cuda::compile(list[0]->program());
+    write_atomically(std::filesystem::path(folder) / cat(w.name, ".cubin"), compiled.cubin);
+    fmt::print("{}compiled{} in {:.2f} s\n", compiled.log, compiled.pipelined ? "" : " unpipelined", now() - start);
+  }
+}
+
+}  // namespace tilefold::calibrate

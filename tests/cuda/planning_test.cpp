@@ -1,0 +1,129 @@
+// What the planners promise, checked with no device.
+#include <map>
+#include <set>
+
+#include "cuda/backend.hpp"
+#include "cuda/operands.hpp"
+#include "cuda/support.hpp"
+#include "plan/choice.hpp"
+
+namespace tilefold::testing {
+namespace {
+
+Candidate chosen(const Case& c, const Target& target = kH100, size_t limit = std::numeric_limits<size_t>::max()) {
+  return choose(cuda::algorithms(), {.problem = problem_of(c), .target = target, .workspace_limit = limit});
+}
+
+TEST(CudaPlanning, DivisorsDivide) {
+  std::mt19937 random(1);
+  for (int i = 0; i < 20000; ++i) {
+    const uint64_t d = std::max<uint32_t>(1, random() >> (1 + i % 31)), n = i % 7 == 0 ? (1U << 31) - 1 : random() >> 1;
+    const cuda::Divisor magic = cuda::divisor(static_cast<int64_t>(d));
+    ASSERT_EQ(static_cast<uint32_t>((n * magic.multiplier >> 32) + n) >> magic.shift, n / d) << n << " / " << d;
+  }
+}
+
+// Each pixel of the tile is one row of one block, and every row that a tap reads lies within the stage.
+void expect_blocks_cover_tile(const cuda::HaloPlan& plan) {
+  const cuda::TileShape& s = plan.shape;
+  std::multiset<int64_t> rows;
+  for (int row = 0; row < plan.item_blocks() * 64; ++row)
+    rows.insert(s.block_row(row / 64) + row % 64 / 8 * s.octet_pitch() + row % 8);
+  for (int64_t i = 0; i < s.tile[0] * s.tile[1] * s.tile[2] * s.tile[3]; ++i) {
+    const int64_t line = i / s.tile[3], plane = line / s.tile[2];
+    ASSERT_EQ(rows.count(s.row_of({plane / s.tile[1], plane % s.tile[1], line % s.tile[2], i % s.tile[3]})), 1);
+  }
+  const Index3& halo = plan.windows.halo;
+  EXPECT_LT(*rows.rbegin() + s.row_of({0, halo[0], halo[1], halo[2]}), s.stage_rows);
+}
+
+TEST(CudaPlanning, HaloPlansFitTheChipAndCoverTheirTiles) {
+  int seen = 0;
+  for (uint64_t seed = 0; seed < 120; ++seed) {
+    const Case c = random_case(seed, halo_kinds()[seed % halo_kinds().size()].space);
+    SCOPED_TRACE(cat(c));
+    const auto plan = any_halo_plan(problem_of(c), kH100, seed, [](const cuda::HaloPlan& p) {
+      EXPECT_LE(p.shared_bytes(), kH100.shared_bytes);
+      return true;
+    });
+    if (plan) expect_blocks_cover_tile(*plan);
+    seen += plan ? 1 : 0;
+  }
+  EXPECT_GT(seen, 100);
+}
+
+TEST(CudaPlanning, WorkspaceIsBoundedAtAnySize) {
+  for (const int64_t side : {7, 33, 225, 1025, 4097, 30001}) {
+    for (const Layout layout : {Layout::channels_first, Layout::channels_last}) {
+      const Case c{.x = {1, 516, side, side},
+                   .w = {512, 516, 3, 3},
+                   .dtype = DType::float16,
+                   .x_layout = layout,
+                   .y_layout = layout};
+      EXPECT_LE(chosen(c).info.workspace_bytes, size_t{64} << 20) << c;
+      const Candidate frugal = chosen(c, kH100, 0);
+      EXPECT_EQ(frugal.info.name, "halo:wgmma") << c;
+      EXPECT_EQ(frugal.info.workspace_bytes, 0) << c;
+    }
+  }
+}
+
+TEST(CudaPlanning, AVocoderLayerNeedsThreeProgramsForAllLengths) {
+  const std::array<Case, 5> layers{{
+      {.op = Operator::conv_transpose, .w = {512, 256, 16}, .options = {.stride = {8}, .padding = {4}}},
+      {.op = Operator::conv_transpose, .w = {64, 32, 4}, .options = {.stride = {2}, .padding = {1}}},
+      {.w = {128, 128, 7},
+       .options = {.padding = {9}, .dilation = {3}, .input_activation = {ActivationKind::leaky_relu, 0.1F}}},
+      {.w = {1, 32, 7}, .options = {.padding = {3}}},
+      {.op = Operator::conv_transpose, .w = {192, 1, 12}, .options = {.stride = {2}, .groups = 192}},
+  }};
+  for (Case c : layers) {
+    for (const Layout layout : {Layout::channels_first, Layout::channels_last}) {
+      c.dtype = DType::float16;
+      c.x_layout = c.y_layout = layout;
+      std::map<std::string, std::string> programs;
+      for (int64_t i = 0; i < 200; ++i) {
+        c.x = {1, c.w[c.op == Operator::conv ? 1 : 0], 20 + i * i * 7 + i};
+        const Candidate choice = chosen(c);
+        programs.emplace(static_cast<const cuda::DeviceKernel&>(*choice.kernel).program().constants,
+                         cat(c.x, choice.info.name, choice.info.detail));
+      }
+      std::string firsts;
+      for (const auto& [constants, first] : programs) firsts.append("\n").append(first);
+      EXPECT_LE(programs.size(), 3) << c << firsts;
+    }
+  }
+}
+
+TEST(CudaPlanning, EachGenerationGetsATunedKernel) {
+  Case dense{.x = {8, 64, 56, 56}, .w = {64, 64, 3, 3}, .dtype = DType::float16};
+  Case depthwise{.x = {8, 64, 56, 56}, .w = {64, 1, 3, 3}, .options = {.groups = 64}, .dtype = DType::float16};
+  for (const Target& target : {kT4, kA100, kA10, kL4, kH100, kB200, kRtx5090}) {
+    const bool hopper = target == kH100;
+    dense.dtype = DType::float16;
+    EXPECT_EQ(chosen(dense, target).info.name, hopper ? "halo:wgmma" : "tiled:mma");
+    dense.dtype = DType::bfloat16;
+    EXPECT_EQ(chosen(dense, target).info.name, hopper ? "halo:wgmma" : target == kT4 ? "tiled:fma" : "tiled:mma");
+    dense.dtype = DType::float32;
+    EXPECT_EQ(chosen(dense, target).info.name, "tiled:fma");
+    dense.dtype = DType::float64;
+    EXPECT_EQ(chosen(dense, target).info.name, "general:cuda");
+    EXPECT_EQ(chosen(depthwise, target).info.name, "direct:cuda");
+  }
+}
+
+TEST(CudaPlanning, ExtremeLayersAreAnsweredInLittleMemory) {
+  const std::array<Case, 4> layers{{
+      {.op = Operator::conv_transpose, .x = {1, 256, 10, 10}, .w = {256, 64, 5, 5}, .options = {.stride = {256}}},
+      {.op = Operator::conv_transpose, .x = {1, 8, 2}, .w = {8, 8, 3}, .options = {.stride = {1 << 29}}},
+      {.x = {1, 8, 2'100'000'000}, .w = {8, 8, 3}, .options = {.dilation = {1 << 28}}},
+      {.x = {70000, 2, 30, 30}, .w = {70000, 2, 3, 3}},
+  }};
+  for (Case c : layers) {
+    c.dtype = DType::float16;
+    EXPECT_LE(chosen(c).info.packed_bytes, size_t{128} << 20) << c;
+  }
+}
+
+}  // namespace
+}  // namespace tilefold::testing
