@@ -64,18 +64,26 @@ void LoadedKernel::compile() const {
 
 void LoadedKernel::launch_with(Entry entry, const Grid& grid, const Context& context, const void** arguments) const {
   compile();
-  const DeviceScope scope(problem_.device.index);
+  launch_function((*functions_)[static_cast<size_t>(entry)], problem_.device.index, grid, context, arguments);
+}
+
+Handle loaded_function(const Program& program, Entry entry, int device) {
+  return functions_of(program, device)[static_cast<size_t>(entry)];
+}
+
+void launch_function(Handle function, int device, const Grid& grid, const Context& context, const void** arguments) {
+  const DeviceScope scope(device);
   // The kernel may start before the one ahead of it has ended: see follow_previous_kernel().
   LaunchAttribute overlap{kLaunchProgrammaticSerialization, 0, {1}};
-  const bool overlaps = target_.compute_capability >= kOverlapCapability && driver_version() >= kOverlapDriver;
+  const bool overlaps =
+      device_info(device).target.compute_capability >= kOverlapCapability && driver_version() >= kOverlapDriver;
   const LaunchConfig config{{static_cast<unsigned>(grid.blocks), static_cast<unsigned>(grid.blocks_y), 1},
                             {static_cast<unsigned>(grid.threads), 1, 1},
                             static_cast<unsigned>(grid.shared_bytes),
                             context.stream,
                             &overlap,
                             overlaps ? 1U : 0U};
-  check(driver().launch(&config, (*functions_)[static_cast<size_t>(entry)], const_cast<void**>(arguments), nullptr),
-        "launch a kernel");
+  check(driver().launch(&config, function, const_cast<void**>(arguments), nullptr), "launch a kernel");
 }
 
 }  // namespace tilefold::cuda

@@ -43,4 +43,8 @@ class LoadedKernel : public DeviceKernel {
   mutable std::atomic<const Functions*> functions_ = nullptr;
 };
 
+/// The two steps of a LoadedKernel, for operators that are no convolution.
+Handle loaded_function(const Program& program, Entry entry, int device);
+void launch_function(Handle function, int device, const Grid& grid, const Context& context, const void** arguments);
+
 }  // namespace tilefold::cuda

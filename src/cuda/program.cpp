@@ -3,6 +3,15 @@
 #include <utility>
 
 namespace tilefold::cuda {
+namespace {
+
+Problem plain_problem(DType dtype) {
+  Problem problem;
+  problem.x.dtype = dtype;
+  return problem;
+}
+
+}  // namespace
 
 Program::Program(std::string source, const Problem& problem, const Target& target)
     : source(std::move(source)),
@@ -13,6 +22,11 @@ Program::Program(std::string source, const Problem& problem, const Target& targe
   set("ACTIVATION", static_cast<int>(problem.epilogue.activation.kind));
   // Sums that reach a store with no arithmetic between can make ptxas move them about while wgmma still writes them.
   set("SCALED", problem.epilogue.output_scale != 1 || problem.y.dtype == DType::float32);
+}
+
+Program::Program(std::string source, DType dtype, const Target& target)
+    : Program(std::move(source), plain_problem(dtype), target) {
+  entries = {Entry::convolve};
 }
 
 void Program::set(std::string_view name, int64_t value) {

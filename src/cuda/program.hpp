@@ -16,6 +16,8 @@ enum class Entry { pack, convolve, reduce, relayout };
 struct Program {
   /// Starts with the constants of element.cuh.
   Program(std::string source, const Problem& problem, const Target& target);
+  /// The same for an operator that is no convolution. It has no epilogue, and no `pack`.
+  Program(std::string source, DType dtype, const Target& target);
 
   void set(std::string_view name, int64_t value);
   /// Sets name_Z, name_Y and name_X.

@@ -2,103 +2,17 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <cmath>
-#include <random>
 #include <thread>
 
-#include "core/element.hpp"
 #include "core/integer.hpp"
-#include "core/process.hpp"
 #include "core/views.hpp"
-#include "cuda/device.hpp"
 #include "operators/backends.hpp"
+#include "operators/measuring.hpp"
 
 namespace tilefold {
-namespace {
 
-// Elements in the random block: the largest prime below 2^20.
-constexpr int64_t kPeriod = 1048573;
-// What the sets of tensors cover together on a GPU: twice the largest L2 cache.
-constexpr int64_t kColdBytes = int64_t{256} << 20;
-// Bounds the size of a graph, and so the time to build it.
-constexpr int64_t kMostLaunches = 512;
-// A graph this long hides the gap between two replays.
-constexpr double kLeastGraphSeconds = 1e-3;
-// The reference's work for one layer, in multiplies, and the samples that it may buy. Each is a transfer from a GPU.
-constexpr int64_t kReferenceMultiplies = 2'000'000, kFewestSamples = 256, kMostSamples = 4096, kMostGpuSamples = 1024;
-
-using Bytes = std::vector<char>;
-
-// The distance from one set's tensor to the next one's, which keeps the alignment of an allocation.
-int64_t slot_bytes(const TensorDesc& tensor) { return round_up(byte_range(tensor).end, 1024); }
-
-void check_fits(Device device, size_t bytes) {
-  if (device.kind == DeviceKind::cuda || bytes <= physical_memory_bytes()) return;
-  fail(ErrorCode::out_of_memory, "the layer needs ", bytes, " bytes, but this machine has ", physical_memory_bytes());
-}
-
-void repeat_into(Device device, Buffer buffer, const Bytes& block) {
-  auto* data = static_cast<char*>(buffer.data);
-  copy_memory(device, data, block.data(), std::min(block.size(), buffer.bytes));
-  for (size_t done = block.size(); done < buffer.bytes; done *= 2) {
-    copy_memory(device, data + done, data, std::min(done, buffer.bytes - done));
-  }
-}
-
-// All ones is NaN in every floating-point type.
-void poison(Device device, Buffer buffer) {
-  repeat_into(device, buffer, Bytes(std::min<size_t>(buffer.bytes, kPeriod + 3), '\xff'));
-}
-
-// Allocates `sets` copies of the tensor and fills them from [-scale, scale]. Returns the block that they repeat.
-Bytes randomise(ConstTensorView& tensor, Memory& memory, int64_t sets, uint64_t seed, double scale) {
-  const int64_t bytes = slot_bytes(tensor) * sets, size = static_cast<int64_t>(element_bytes(tensor.dtype));
-  const int64_t count = std::min(kPeriod, bytes / size);
-  Bytes block(count * size);
-  std::linear_congruential_engine<uint64_t, 6364136223846793005U, 1442695040888963407U, 0> random(seed);
-  for (int64_t i = 0; i < count; ++i) {
-    store_element(tensor.dtype, block.data(), i, static_cast<int32_t>(random() >> 32) * 0x1p-31 * scale);
-  }
-  memory = Memory(tensor.device, bytes);
-  repeat_into(tensor.device, memory.buffer(), block);
-  tensor.data = memory.data();
-  return block;
-}
-
-double time_on_cpu(const std::function<void()>& call, double budget_seconds) {
-  constexpr size_t kMostRuns = 100'000;
-  std::vector<double> times;
-  double total = 0;
-  do {
-    const auto start = std::chrono::steady_clock::now();
-    call();
-    times.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-    total += times.back();
-  } while (times.size() < kMostRuns && total < (times.size() < 3 ? 3 : 1) * budget_seconds);
-  std::sort(times.begin(), times.end());
-  return times[(times.size() - 1) / 2];
-}
-
-using Launch = std::function<void(int64_t set, const Context& context)>;
-
-double time_on_gpu(int index, const Launch& launch, int64_t sets, double budget_seconds) {
-  const auto per_launch = [&](int64_t launches, int replays) {
-    const auto enqueue = [&](cuda::Handle stream) {
-      for (int64_t i = 0; i < launches; ++i) launch(i % sets, {.stream = stream});
-    };
-    return cuda::time_graph(index, enqueue, replays) / static_cast<double>(launches);
-  };
-  const double rough = std::max(per_launch(1, 1), 1e-6);
-  // Where a few rounds of the sets would outlast the budget many times, the kernel is too slow for the cache to matter.
-  if (rough * static_cast<double>(sets) > 2 * budget_seconds && rough > kLeastGraphSeconds) return rough;
-  const int64_t wanted = std::max(sets, std::min(static_cast<int64_t>(kLeastGraphSeconds / rough) + 1, kMostLaunches));
-  const int64_t launches = round_up(wanted, sets);
-  const double replays = budget_seconds / (rough * static_cast<double>(launches));
-  return per_launch(launches, static_cast<int>(std::clamp(replays, 3.0, 1000.0)));
-}
-
-}  // namespace
+using namespace measuring;
 
 std::vector<Plan> usable_plans(const Workload& workload, const Context& context) {
   ConvOptions options = workload.options;
@@ -169,12 +83,7 @@ ConvTensors Testbed::tensors_of_set(int64_t set) const {
 }
 
 reference::Deviation Testbed::deviation() const {
-  const size_t size = element_bytes(problem_.y.dtype);
-  return reference::compare(samples_, [&](int64_t offset) {
-    alignas(double) std::array<char, sizeof(double)> element{};
-    copy_memory(problem_.device, element.data(), static_cast<char*>(y_.data()) + offset * size, size);
-    return load_element(problem_.y.dtype, element.data(), 0);
-  });
+  return reference::compare(samples_, [&](int64_t offset) { return fetch_element(tensors_.y, offset); });
 }
 
 Measurement Testbed::measure(const Plan& plan, double budget_seconds) const {
@@ -216,17 +125,10 @@ Measurement Testbed::measure_steps(size_t packed_bytes, size_t workspace_bytes, 
   pack(0, context_);
   run(0, context_);
   Measurement result{deviation()};
-  if (!result.deviation.within(problem_.precision)) {
-    fail(ErrorCode::unsupported, "wrong result: the error is ", result.deviation.norm, " (worst element ",
-         result.deviation.worst, "), but the bound is ", reference::error_bound(problem_.precision));
-  }
+  result.deviation.require_within(problem_.precision);
 
-  const auto time = [&](const Launch& launch, int64_t sets, double seconds) {
-    if (device.kind == DeviceKind::cuda) return time_on_gpu(device.index, launch, sets, seconds);
-    return time_on_cpu([&] { launch(0, context_); }, seconds);
-  };
-  result.seconds = time(run, sets_, budget_seconds);
-  result.pack_seconds = time(pack, 1, budget_seconds / 20);
+  result.seconds = time_launches(device, run, sets_, context_, budget_seconds);
+  result.pack_seconds = time_launches(device, pack, 1, context_, budget_seconds / 20);
   return result;
 }
 

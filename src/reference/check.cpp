@@ -54,19 +54,31 @@ double error_bound(Precision precision) {
   }
 }
 
-std::vector<Sample> draw_samples(const Problem& p, const Inputs& inputs, int64_t samples) {
-  const std::array<int64_t, 5> extents{p.batch, p.groups * p.out_channels, p.axes[0].out, p.axes[1].out, p.axes[2].out};
-  const int64_t total = extents[0] * extents[1] * p.out_pixels();
+void Deviation::require_within(Precision precision) const {
+  if (within(precision)) return;
+  fail(ErrorCode::unsupported, "wrong result: the error is ", norm, " (worst element ", worst, "), but the bound is ",
+       error_bound(precision));
+}
+
+std::vector<Dims> sample_indices(const Dims& shape, int64_t samples) {
+  int64_t total = 1;
+  for (const int64_t extent : shape) total *= extent;
   std::mt19937_64 random(total);
-  std::vector<Sample> drawn;
-  drawn.reserve(std::min(total, samples));
-  for (int64_t i = 0; i < std::min(total, samples); ++i) {
-    std::array<int64_t, 5> at{};
+  std::vector<Dims> indices(std::min(total, samples), shape);
+  for (int64_t i = 0; i < std::ssize(indices); ++i) {
     int64_t flat = total > samples && i == 1 ? total - 1 : i;
-    for (int axis = 4; axis >= 0; --axis) {
-      at[axis] = total > samples && i > 1 ? pick(random, extents[axis]) : flat % extents[axis];
-      flat /= extents[axis];
+    for (int axis = shape.size() - 1; axis >= 0; --axis) {
+      indices[i][axis] = total > samples && i > 1 ? pick(random, shape[axis]) : flat % shape[axis];
+      flat /= shape[axis];
     }
+  }
+  return indices;
+}
+
+std::vector<Sample> draw_samples(const Problem& p, const Inputs& inputs, int64_t samples) {
+  std::vector<Sample> drawn;
+  for (const Dims& at :
+       sample_indices({p.batch, p.groups * p.out_channels, p.axes[0].out, p.axes[1].out, p.axes[2].out}, samples)) {
     const Index3 pixel{at[2], at[3], at[4]};
     drawn.push_back({p.y.offset(at[0], at[1], pixel), output_at(p, inputs, at[0], at[1], pixel)});
   }

@@ -19,6 +19,7 @@ struct Deviation {
   [[nodiscard]] bool within(Precision precision) const {
     return norm <= error_bound(precision) && worst <= 10 * error_bound(precision);
   }
+  void require_within(Precision precision) const;
 };
 
 /// Compares every element of y or, if it has more than `samples`, that many seeded ones. Samples include the first and
@@ -32,6 +33,8 @@ struct Sample {
   double expected;
 };
 std::vector<Sample> draw_samples(const Problem& problem, const Inputs& inputs, int64_t samples);
+/// Every element in turn if there are enough samples, else seeded ones as above.
+std::vector<Dims> sample_indices(const Dims& shape, int64_t samples);
 Deviation compare(const std::vector<Sample>& samples, const std::function<double(int64_t offset)>& read);
 
 }  // namespace tilefold::reference
