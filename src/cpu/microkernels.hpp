@@ -177,6 +177,20 @@ struct Transforms {
   Transform output;   ///< points to outputs
 };
 
+/// CARAFE along a run of source pixels, each with a window of `rows` x `columns` taps and a block of phases.
+/// `blend` sums weight * window over the taps into the outputs. `correlate` adds, to each weight, the sum of
+/// output * window over the channels. Channels are contiguous.
+struct WindowArgs {
+  const float* window;
+  int64_t window_row, window_pixel;
+  float* weights;
+  int64_t weight_pixel, weight_phase_row, weight_phase, weight_row, weight_column;
+  float* outputs;
+  int64_t output_pixel, output_phase_row, output_phase;
+  int64_t pixels, phase_rows, phase_columns, rows, columns, channels;
+  bool accumulate;  ///< `blend` adds to the outputs
+};
+
 struct Microkernels {
   const char* name;
   int lanes;           ///< floats in a vector
@@ -192,6 +206,9 @@ struct Microkernels {
   void (*spread)(const SpreadArgs&);
   void (*accumulate)(const AccumulateArgs&);
   Transforms (*winograd)(int outputs, int taps);
+  void (*blend)(const WindowArgs&);
+  void (*correlate)(const WindowArgs&);
+  void (*softmax)(float* rows, int64_t count, int64_t length);  ///< in place, on contiguous rows
 };
 
 /// Only those of the architecture are defined. `supported_isas` says which may be called.

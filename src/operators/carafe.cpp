@@ -1,6 +1,9 @@
 #include "operators/carafe.hpp"
 
 #include "core/views.hpp"
+#include "cpu/backend.hpp"
+#include "cpu/carafe.hpp"
+#include "cpu/machine.hpp"
 #include "cuda/carafe.hpp"
 #include "cuda/device.hpp"
 #include "operators/backends.hpp"
@@ -56,7 +59,7 @@ class ReadyPass {
 
 std::span<const CarafeAlgorithm> carafe_algorithms(DeviceKind kind) {
   if (kind == DeviceKind::cuda) return cuda::carafe_algorithms();
-  static const auto& list = *new std::vector{reference::carafe_algorithm()};
+  static const auto& list = *new std::vector{cpu::carafe_algorithm(cpu::capped_isa(cpu::isa_name())), reference::carafe_algorithm()};
   return list;
 }
 

@@ -7,7 +7,7 @@
 
 namespace tilefold::testing {
 
-constexpr std::array kCarafePasses{CarafePass::forward, CarafePass::input_gradient, CarafePass::mask_gradient};
+inline constexpr std::array kCarafePasses{CarafePass::forward, CarafePass::input_gradient, CarafePass::mask_gradient};
 
 enum class CarafeLayout { first, last, sliced_last, stepped_and_flipped };
 

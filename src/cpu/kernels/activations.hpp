@@ -25,6 +25,9 @@ class Activator {
     return kind_ <= ActivationKind::leaky_relu ? rectify(x) : curve(kind_, x);
   }
 
+  /// e^-x for x >= 0.
+  TILEFOLD_INLINE static Vec exp_of_minus(Vec x) { return decay(x).value(); }
+
  private:
   static constexpr float kLargestExponent = 87;  // e to the power of this, or of minus this, is a normal float
 

@@ -1,6 +1,7 @@
 // Every microkernel, instantiated for one instruction set.
 #pragma once
 
+#include "cpu/kernels/carafe.hpp"
 #include "cpu/kernels/lanewise.hpp"
 #include "cpu/kernels/moves.hpp"
 #include "cpu/kernels/products.hpp"
@@ -23,7 +24,10 @@ constexpr Microkernels make_table(const char* name) {
           .multiply_lanewise = multiply_lanewise<Isa>,
           .spread = spread<Isa>,
           .accumulate = accumulate<Isa>,
-          .winograd = find_transforms<Isa>};
+          .winograd = find_transforms<Isa>,
+.blend = blend<Isa>,
+.correlate = correlate<Isa>,
+.softmax = softmax<Isa>};
 }
 
 }  // namespace tilefold::cpu::kernels
