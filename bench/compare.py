@@ -3,6 +3,7 @@
 tilefold runs with bias and ReLU and its weights packed beforehand; a peer runs the convolution alone. Channels-last is
 compared with the peer in its faster layout, and channels-first with the peer in channels-first. Outputs are checked
 before they are timed, and the exit status is 1 if one of tilefold's was wrong or could not be computed.
+A CARAFE layer's peer is the unfold form in PyTorch.
 
     compare.py bench/workloads/cpu.jsonl --json cpu.json --chart cpu.svg
     compare.py bench/workloads/gpu.jsonl --device cuda --precision fp16 bf16 fp16/channels-first tf32
@@ -19,7 +20,7 @@ from typing import Any
 
 from harness.report import libraries_in, markdown, speedup
 from harness.results import Results, Row
-from harness.suite import LAYOUTS, PRECISIONS, Config, Layer, matches, read_suite
+from harness.suite import LAYOUTS, PRECISIONS, CarafeLayer, Config, Layer, matches, read_suite
 
 PEER_NAMES = {"cpu": ("pytorch", "onnxruntime", "openvino", "ncnn"), "cuda": ("cudnn",)}
 
@@ -76,7 +77,7 @@ def open_device(args: argparse.Namespace) -> Any:
         raise ValueError(f"{error.name} is not installed: install it, or leave it out with --peers") from None
 
 
-def begin(args: argparse.Namespace, device: Any, configs: list[Config], skipped: list[str]) -> Results:
+def begin(args: argparse.Namespace, device: Any, configs: list[Config]) -> Results:
     import tilefold
 
     if args.resume and args.json.exists():
@@ -85,18 +86,17 @@ def begin(args: argparse.Namespace, device: Any, configs: list[Config], skipped:
             raise ValueError(f"{args.json} is from {results.machine}, but this is {device.machine}")
     else:
         versions = {"tilefold": tilefold.__version__} | device.versions
-        results = Results(shlex.join(sys.argv), device.machine, versions, {}, device.bytes_per_second(), skipped)
+        results = Results(shlex.join(sys.argv), device.machine, versions, {}, device.bytes_per_second())
     for config in configs:
         if config.precision not in results.peak_flops:
             results.peak_flops[config.precision] = device.peak_flops(config)
     return results
 
 
-def new_row(layer: Layer, config: Config, results: Results) -> Row:
+def new_row(layer: Layer | CarafeLayer, config: Config, results: Results) -> Row:
     size = layer.elements * (4 if config.dtype == "float32" else 2)
     floor = max(layer.flops / results.peak_flops[config.precision], size / results.bytes_per_second)
-    shape = f"x {layer.x} w {layer.w} " + " ".join(f"{key} {value}" for key, value in layer.geometry.items())
-    return Row(layer.name, layer.op, str(config), shape, layer.groups, layer.flops, floor)
+    return Row(layer.name, layer.op, str(config), str(layer), layer.groups, layer.flops, floor)
 
 
 def reusable_rows(args: argparse.Namespace, machine: str) -> dict[tuple[str, str, str], Row]:
@@ -119,21 +119,26 @@ def show_progress(row: Row, elapsed: float) -> None:
 
 def measure(args: argparse.Namespace) -> Results:
     start = time.monotonic()
-    layers, skipped = read_suite(args.suite, args.layers)
+    layers = read_suite(args.suite, args.layers)
     device = open_device(args)
     modes = args.precision or ["fp16" if args.device == "cuda" else "fp32"]
     configs = list(dict.fromkeys(Config.parse(mode, args.layout) for mode in modes))
     reusable = reusable_rows(args, device.machine)
-    results = begin(args, device, configs, skipped)
+    results = begin(args, device, configs)
     done = {(row.layer, row.config) for row in results.rows}
     layers = [layer for layer in layers if any((layer.name, str(config)) not in done for config in configs)]
-    device.prepare(layers, configs)
+    device.prepare([layer for layer in layers if isinstance(layer, Layer)], configs)
     for layer in layers:
         rows = {each: new_row(layer, each, results) for each in configs if (layer.name, str(each)) not in done}
         for row in rows.values():
             if earlier := reusable.get((row.op, row.shape, row.config)):
                 row.use_peers_of(earlier)
-        device.measure(layer, rows)
+        if isinstance(layer, Layer):
+            device.measure(layer, rows)
+        else:
+            for config, row in rows.items():
+                with row.noting_failure():
+                    device.measure_carafe(layer, config, row)
         for row in rows.values():
             results.rows.append(row)
             show_progress(row, time.monotonic() - start)

@@ -1,4 +1,5 @@
 // `tilefold bench`: checks each layer's result, then times it.
+#include "carafe.hpp"
 #include "commands.hpp"
 #include "report.hpp"
 
@@ -23,12 +24,9 @@ Json bench_plan(const Report& report, SelectedLayer& layer, const Testbed& testb
   Json result = to_json(info);
   try {
     const Measurement measured = testbed.measure(plan, budget_seconds);
-    result.update({{"error", measured.deviation.norm}, {"worst_error", measured.deviation.worst}});
-    const double gflops = layer.problem.flops() / measured.seconds * 1e-9;
-    result.update({{"seconds", measured.seconds}, {"gflops", gflops}, {"pack_seconds", measured.pack_seconds}});
-    report.row(layer.name, fmt::format("{:<5} {:<{}} {:>11} {:>10.1f} {:>10}", cat(layer.problem.precision),
-                                       starred ? info.name + " *" : info.name, report.algorithm_width() + 2,
-                                       format_seconds(measured.seconds), gflops, format_bytes(info.workspace_bytes)));
+    result.update(report.measured(layer, layer.problem.precision, starred ? info.name + " *" : info.name, measured,
+                                  layer.problem.flops(), info.workspace_bytes));
+    result["pack_seconds"] = measured.pack_seconds;
   } catch (const Error& error) {
     result["failure"] = error.what();
     layer.add_failure(info.name, error.what());
@@ -47,11 +45,12 @@ int run_bench(const Arguments& arguments) {
   std::vector<Plan> every_plan;
   for (SelectedLayer& layer : selection.layers) {
     Lineup& lineup = lineups.emplace_back();
-    layer.attempt([&] { lineup = line_up(layer.workload, arguments.all); });
+    if (!layer.carafe) layer.attempt([&] { lineup = line_up(layer.workload, arguments.all); });
     every_plan.insert(every_plan.end(), lineup.plans.begin(), lineup.plans.end());
   }
   report.progress(cat("compiling ", every_plan.size(), " plans"));
   compile_together(every_plan);
+  compile_carafe(selection, arguments.all);
 
   report.row("layer", fmt::format("{:<5} {:<{}} {:>11} {:>10} {:>10}", "mode", "algorithm",
                                   report.algorithm_width() + 2, "time", "GFLOP/s", "workspace"));
@@ -61,6 +60,11 @@ int run_bench(const Arguments& arguments) {
     Json results = Json::array();
     layer.attempt([&] {
       report.progress(layer, "");
+      if (layer.carafe) {
+        results = bench_carafe(report, layer, arguments.all, budget_seconds);
+        if (results[0].contains("gflops")) rates["carafe"].add(results[0]["gflops"].get<double>());
+        return;
+      }
       const Testbed testbed(layer.workload);
       for (const Plan& plan : lineups[i].plans) {
         const bool chosen = plan.info().name == lineups[i].chosen;

@@ -18,7 +18,10 @@ std::vector<CarafeChoice> line_up(const CarafeLayer& layer, bool all) {
 }
 
 Json describe(const std::string& algorithm, const CarafeKernel& kernel) {
-  return {{"algorithm", algorithm}, {"workspace_bytes", kernel.workspace_bytes()}, {"reproducible", true}, {"detail", kernel.detail()}};
+  return {{"algorithm", algorithm},
+          {"workspace_bytes", kernel.workspace_bytes()},
+          {"reproducible", true},
+          {"detail", kernel.detail()}};
 }
 
 }  // namespace
@@ -41,7 +44,9 @@ Json bench_carafe(const Report& report, SelectedLayer& layer, bool all, double b
     result["chosen"] = results.empty();
     try {
       const Measurement measured = testbed.measure(*kernel, budget_seconds);
-      result.update(report.measured(layer, reference::precision_of(problem), all && results.empty() ? algorithm + " *" : algorithm, measured, problem.flops(), kernel->workspace_bytes()));
+      result.update(report.measured(layer, reference::precision_of(problem),
+                                    all && results.empty() ? algorithm + " *" : algorithm, measured, problem.flops(),
+                                    kernel->workspace_bytes()));
     } catch (const Error& error) {
       result["failure"] = error.what();
       layer.add_failure(algorithm, error.what());
@@ -53,17 +58,20 @@ Json bench_carafe(const Report& report, SelectedLayer& layer, bool all, double b
 
 Json explain_carafe(const Report& report, SelectedLayer& layer) {
   const auto& [tensors, options, problem] = *layer.carafe;
-  report.line(fmt::format("{}: carafe {}, {}, x {}, mask {}, y {}, {:.3g} GFLOP", layer.name, cat(problem.pass), cat(reference::precision_of(problem)),
-                          cat(tensors.x.shape), cat(tensors.mask.shape), cat(tensors.y.shape), problem.flops() * 1e-9));
+  report.line(fmt::format("{}: carafe {}, {}, x {}, mask {}, y {}, {:.3g} GFLOP", layer.name, cat(problem.pass),
+                          cat(reference::precision_of(problem)), cat(tensors.x.shape), cat(tensors.mask.shape),
+                          cat(tensors.y.shape), problem.flops() * 1e-9));
   const std::string chosen = choose_carafe(problem, options.algorithm).algorithm;
   Json results = Json::array();
   for (const CarafeAlgorithm& algorithm : carafe_algorithms(problem.device.kind)) {
     const CarafeOffer offer = algorithm.plan(problem, carafe_target(problem.device, {}));
     const auto* reason = std::get_if<std::string>(&offer);
-    Json result = reason != nullptr ? Json{{"algorithm", algorithm.name}, {"declined", *reason}} : describe(algorithm.name, *std::get<0>(offer));
+    Json result = reason != nullptr ? Json{{"algorithm", algorithm.name}, {"declined", *reason}}
+                                    : describe(algorithm.name, *std::get<0>(offer));
     result["chosen"] = algorithm.name == chosen;
     results.push_back(result);
-    report.line(fmt::format("  {} {:<{}}  {}", algorithm.name == chosen ? '*' : ' ', algorithm.name, report.algorithm_width(),
+    report.line(fmt::format("  {} {:<{}}  {}", algorithm.name == chosen ? '*' : ' ', algorithm.name,
+                            report.algorithm_width(),
                             reason != nullptr ? "declined: " + *reason : std::get<0>(offer)->detail()));
   }
   return results;

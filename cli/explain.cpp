@@ -1,4 +1,5 @@
 // `tilefold explain`: each algorithm's estimate for each layer, or why it declined. Runs nothing.
+#include "carafe.hpp"
 #include "commands.hpp"
 #include "report.hpp"
 
@@ -10,6 +11,10 @@ int run_explain(const Arguments& arguments) {
   for (SelectedLayer& layer : selection.layers) {
     Json results = Json::array();
     layer.attempt([&] {
+      if (layer.carafe) {
+        results = explain_carafe(report, layer);
+        return;
+      }
       const Operator op = layer.workload.op;
       const ConvTensors& tensors = layer.workload.tensors;
       const ConvOptions& options = layer.workload.options;

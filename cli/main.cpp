@@ -20,7 +20,7 @@ void add_layer_options(CLI::App& command, Arguments& arguments) {
         ->excludes(suite)
         ->group("One layer");
   };
-  add("--op", "op", "conv or conv_transpose");
+  add("--op", "op", "conv, conv_transpose or carafe");
   add("-x,--x", "x", "The input's shape, such as 1,64,32,32");
   add("-w,--w", "w", "The weights' shape, in PyTorch's order");
   add("--stride", "stride", "One number, or one per axis");
@@ -29,6 +29,9 @@ void add_layer_options(CLI::App& command, Arguments& arguments) {
   add("--groups", "groups", "The number of groups");
   add("--output-padding", "output_padding", "For conv_transpose");
   add("--output-shape", "output_shape", "For conv_transpose: the spatial extents");
+  add("--kernel-size", "kernel_size", "For carafe. Default: 5");
+  add("--scale-factor", "scale_factor", "For carafe. Default: 2");
+  add("--logits", "logits", "For carafe: true fuses the pixel shuffle and the softmax");
 }
 
 CLI::App& add_command(CLI::App& app, const char* name, const char* help, Arguments& arguments) {
@@ -47,10 +50,15 @@ CLI::App& add_command(CLI::App& app, const char* name, const char* help, Argumen
   const auto no_sign = [](const std::string& text) {
     return text.find('-') == std::string::npos ? "" : text + " is negative";
   };
-  command.add_option("--workspace-limit", arguments.workspace_limit, "Bytes, or a size such as 8MiB")
-      ->transform(CLI::AsSizeValue(true).description(""))
-      ->transform(CLI::Validator(no_sign, ""))
-      ->type_name("SIZE");
+  const auto add_size = [&](const char* flag, std::optional<size_t>& size, const char* help) {
+    command.add_option(flag, size, help)
+        ->transform(CLI::AsSizeValue(true).description(""))
+        ->transform(CLI::Validator(no_sign, ""))
+        ->type_name("SIZE");
+  };
+  add_size("--workspace-limit", arguments.workspace_limit, "Bytes, or a size such as 8MiB");
+  add_size("--scratchpad", arguments.scratchpad, "For carafe: the tile planner's budget");
+  command.add_option("--pass", arguments.pass, "For carafe: forward (the default), input_gradient or mask_gradient");
   command.add_option("--tuning-file", arguments.tuning_file, "Default: tuning.json in the cache folder");
   command.add_flag("--json", arguments.json, "Print one JSON document");
   return command;

@@ -34,7 +34,7 @@ Report::Report(const char* command, const Selection& selection, bool as_json)
   const int threads = selection.threads;
   line(cat(selection.device, ": ", selection.device_name,
            threads > 0 ? cat(", ", threads, threads == 1 ? " thread" : " threads") : "", "; ", layout,
-           ", with bias and ReLU\n"));
+           ", convolutions with bias and ReLU\n"));
 }
 
 void Report::progress(const std::string& doing) const {
@@ -57,6 +57,17 @@ void Report::row(const std::string& name, const std::string& rest) const {
   line(fmt::format("{:<{}}  {}", name, name_width_, rest));
 }
 
+Json Report::measured(const SelectedLayer& layer, Precision precision, const std::string& algorithm,
+                      const Measurement& measurement, double flops, size_t workspace_bytes) const {
+  const double gflops = flops / measurement.seconds * 1e-9;
+  row(layer.name, fmt::format("{:<5} {:<{}} {:>11} {:>10.1f} {:>10}", cat(precision), algorithm, algorithm_width_ + 2,
+                              format_seconds(measurement.seconds), gflops, format_bytes(workspace_bytes)));
+  return {{"error", measurement.deviation.norm},
+          {"worst_error", measurement.deviation.worst},
+          {"seconds", measurement.seconds},
+          {"gflops", gflops}};
+}
+
 void Report::add(const SelectedLayer& layer, const Json& fields) {
   Json entry{{"name", layer.name}, {"status", "ok"}};
   if (!layer.usable()) {
@@ -75,6 +86,17 @@ void Report::add(const SelectedLayer& layer, const Json& fields) {
                   {"precision", cat(layer.problem.precision)},
                   {"flops", layer.problem.flops()},
                   {"least_bytes", layer.problem.least_bytes()}});
+  }
+  if (layer.carafe) {
+    const auto& [tensors, options, problem] = *layer.carafe;
+    entry.update({{"op", "carafe"},
+                  {"pass", cat(problem.pass)},
+                  {"x", to_vector(tensors.x.shape)},
+                  {"mask", to_vector(tensors.mask.shape)},
+                  {"y", to_vector(tensors.y.shape)},
+                  {"dtype", cat(problem.dtype)},
+                  {"flops", problem.flops()},
+                  {"least_bytes", problem.least_bytes()}});
   }
   if (!layer.tuned.empty()) {
     entry["tuned"] = layer.tuned;

@@ -27,6 +27,10 @@ class Report {
   /// The same with a first column that is as wide as the longest layer name.
   void row(const std::string& name, const std::string& rest) const;
 
+  /// Prints the row of one measurement, and returns its fields.
+  [[nodiscard]] Json measured(const SelectedLayer& layer, Precision precision, const std::string& algorithm,
+                              const Measurement& measurement, double flops, size_t workspace_bytes) const;
+
   /// Ends a layer: prints why it was skipped or failed, and puts it in the document together with `fields`.
   void add(const SelectedLayer& layer, const Json& fields);
 

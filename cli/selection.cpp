@@ -83,6 +83,16 @@ ConvTensors describe(const SuiteLayer& layer, DType dtype, const Selection& sele
           ConstTensorView(nullptr, TensorDesc(dtype, {shape[1]}, MemoryFormat::channels_first, device))};
 }
 
+CarafeLayer describe_carafe_layer(const SuiteLayer& layer, DType dtype, const Selection& selection,
+                                  const Arguments& arguments) {
+  CarafeOptions options = *layer.carafe;
+  options.algorithm = arguments.algorithm;
+  options.scratchpad_bytes = arguments.scratchpad.value_or(0);
+  const CarafeTensors tensors =
+      describe_carafe({dtype, layer.x, selection.layout, selection.device}, options, selection.layout);
+  return {tensors, options, make_carafe_problem(layer.pass, tensors, options)};
+}
+
 }  // namespace
 
 void SelectedLayer::attempt(const std::function<void()>& work) {
@@ -109,7 +119,8 @@ Selection select(const Arguments& arguments) {
     set_num_threads(*arguments.threads);
   }
   if (!on_gpu) selection.threads = complete({}, selection.device).executor->concurrency();
-  if (!arguments.algorithm.empty()) {
+  const auto is_pinned = [&](const CarafeAlgorithm& algorithm) { return algorithm.name == arguments.algorithm; };
+  if (!arguments.algorithm.empty() && std::ranges::none_of(carafe_algorithms(selection.device.kind), is_pinned)) {
     find_algorithm(algorithms_for(selection.device.kind), arguments.algorithm, selection.device);
   }
   if (!arguments.tuning_file.empty() || arguments.untuned) {
@@ -127,6 +138,8 @@ Selection select(const Arguments& arguments) {
   if (!arguments.dtype.empty()) dtype = parse_dtype(arguments.dtype);
 
   for (SuiteLayer& layer : suite) {
+    if (!arguments.pass.empty()) layer.pass = parse_pass(arguments.pass);
+    if (layer.carafe && arguments.writes_tuning) layer.skipped = "CARAFE has nothing to tune";
     layer.options.activation = {ActivationKind::relu};
     layer.options.precision = precision;
     layer.options.algorithm = arguments.algorithm;
@@ -136,6 +149,10 @@ Selection select(const Arguments& arguments) {
     selected.skipped = layer.skipped;
     selected.attempt([&] {
       const DType type = dtype.value_or(layer.dtype.value_or(on_gpu ? DType::float16 : DType::float32));
+      if (layer.carafe) {
+        selected.carafe = describe_carafe_layer(layer, type, selection, arguments);
+        return;
+      }
       selected.workload = {layer.op, describe(layer, type, selection), layer.options};
       const Request request = make_request(layer.op, selected.workload.tensors, layer.options, {});
       selected.problem = request.problem;

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "operators/testbed.hpp"
+#include "operators/carafe_testbed.hpp"
 
 namespace tilefold::cli {
 
@@ -15,14 +15,20 @@ struct Arguments {
   std::string suite;
   std::map<std::string, std::string> layer_flags;  ///< by the key of a suite's line
   std::vector<std::string> filters;
-  std::string device, dtype, precision, layout, algorithm, tuning_file;
+  std::string device, dtype, precision, layout, algorithm, tuning_file, pass;
   std::optional<int> threads;
-  std::optional<size_t> workspace_limit;
+  std::optional<size_t> workspace_limit, scratchpad;
   std::optional<double> seconds;
   bool all = false;
   bool untuned = false;
   bool writes_tuning = false;  ///< so the tuning file need not exist yet
   bool json = false;
+};
+
+struct CarafeLayer {
+  CarafeTensors tensors;
+  CarafeOptions options;
+  CarafeProblem problem;
 };
 
 struct SelectedLayer {
@@ -31,7 +37,8 @@ struct SelectedLayer {
   std::string failure;  ///< why it is invalid, or what went wrong with it since
   Workload workload;    ///< with bias and ReLU
   Problem problem;
-  std::string tuned;  ///< the algorithm that the tuning file names for it, unless one is pinned
+  std::optional<CarafeLayer> carafe;  ///< in place of those two
+  std::string tuned;                  ///< the algorithm that the tuning file names for it, unless one is pinned
 
   [[nodiscard]] bool usable() const { return skipped.empty() && failure.empty(); }
 

@@ -39,6 +39,9 @@ constexpr const char* kBuiltin = R"(
 constexpr std::array kKeys{"name",           "op",           "x",      "w",     "stride",  "padding", "dilation",
                            "output_padding", "output_shape", "groups", "dtype", "version", "large",   "must"};
 
+constexpr std::array kCarafeKeys{"name",   "op",   "x",     "kernel_size", "groups", "scale_factor",
+                                 "logits", "pass", "dtype", "version",     "large",  "must"};
+
 // For a message: short, and free of control characters.
 std::string quote(const json& value) {
   constexpr size_t kLongest = 60;
@@ -97,6 +100,31 @@ json with_plain_keys(const json& line) {
   return fields;
 }
 
+void check_keys(const json& fields, std::span<const char* const> keys) {
+  std::string known;
+  for (const char* key : keys) known.append(known.empty() ? "" : ", ").append(key);
+  for (const auto& [key, value] : fields.items()) {
+    require(std::find(keys.begin(), keys.end(), key) != keys.end(), "the key ", quote(key),
+            " is unknown; the keys are ", known);
+  }
+}
+
+void read_carafe(const json& fields, SuiteLayer& layer) {
+  check_keys(fields, kCarafeKeys);
+  require(fields.contains("x"), "x is missing; it is a shape");
+  layer.x = to_dims(fields["x"], "x");
+  CarafeOptions& options = layer.carafe.emplace();
+  for (auto [key, value] : {std::pair{"kernel_size", &options.kernel_size},
+                            {"groups", &options.groups},
+                            {"scale_factor", &options.scale_factor}}) {
+    if (fields.contains(key)) *value = to_integer(fields[key], key);
+  }
+  const json logits = fields.value("logits", json(false));
+  require(logits.is_boolean(), "logits is ", quote(logits), ", but must be true or false");
+  options.logits = logits.get<bool>();
+  if (fields.contains("pass")) layer.pass = parse_pass(to_text(fields["pass"], "pass"));
+}
+
 SuiteLayer to_layer(const json& line, const std::string& fallback_name) {
   const json fields = with_plain_keys(line);
   require(!fields.contains("version") || fields["version"] == 1, "version is ", quote(fields.value("version", json())),
@@ -106,21 +134,20 @@ SuiteLayer to_layer(const json& line, const std::string& fallback_name) {
   };
   SuiteLayer layer;
   layer.name = text("name", fallback_name);
-  require(fields.contains("op"), "op is missing; it is conv or conv_transpose");
+  require(fields.contains("op"), "op is missing; it is conv, conv_transpose or carafe");
   const std::string op = lower_case(text("op", "")), dtype = lower_case(text("dtype", ""));
-  if (op == "carafe") layer.skipped = "CARAFE is not implemented yet";
   if (dtype == "int8" || dtype == "uint8") layer.skipped = "int8 is not implemented yet";
   if (!layer.skipped.empty()) return layer;
 
-  require(op == "conv" || op == "conv_transpose", "op is ", quote(op), ", but must be conv or conv_transpose");
+  require(op == "conv" || op == "conv_transpose" || op == "carafe", "op is ", quote(op),
+          ", but must be conv, conv_transpose or carafe");
   layer.op = op == "conv" ? Operator::conv : Operator::conv_transpose;
   if (!dtype.empty()) layer.dtype = parse_dtype(dtype);
-  std::string known;
-  for (const char* key : kKeys) known.append(known.empty() ? "" : ", ").append(key);
-  for (const auto& [key, value] : fields.items()) {
-    require(std::find(kKeys.begin(), kKeys.end(), key) != kKeys.end(), "the key ", quote(key),
-            " is unknown; the keys are ", known);
+  if (op == "carafe") {
+    read_carafe(fields, layer);
+    return layer;
   }
+  check_keys(fields, kKeys);
   for (const char* key : {"x", "w"}) require(fields.contains(key), key, " is missing; it is a shape");
   const auto dims = [&](const char* key) { return fields.contains(key) ? to_dims(fields[key], key) : Dims(); };
   layer.x = dims("x");
@@ -207,6 +234,13 @@ DType parse_dtype(const std::string& name) {
     if (lower == brief || lower == cat(dtype)) return dtype;
   }
   fail(ErrorCode::invalid_argument, "dtype is ", quote(name), ", but must be fp32, fp16, bf16 or fp64");
+}
+
+CarafePass parse_pass(const std::string& name) {
+  for (const CarafePass pass : {CarafePass::forward, CarafePass::input_gradient, CarafePass::mask_gradient}) {
+    if (lower_case(name) == cat(pass)) return pass;
+  }
+  fail(ErrorCode::invalid_argument, "pass is ", quote(name), ", but must be forward, input_gradient or mask_gradient");
 }
 
 std::string lower_case(std::string text) {

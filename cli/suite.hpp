@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/carafe_problem.hpp"
 #include "tilefold/options.hpp"
 
 namespace tilefold::cli {
@@ -16,6 +17,8 @@ struct SuiteLayer {
   Operator op = Operator::conv;
   Dims x, w;
   ConvOptions options;
+  std::optional<CarafeOptions> carafe;  ///< if set, `op`, `w` and `options` mean nothing
+  CarafePass pass = CarafePass::forward;
   std::optional<DType> dtype;
 };
 
@@ -32,6 +35,8 @@ SuiteLayer layer_from_flags(const std::map<std::string, std::string>& flags);
 
 /// Takes both "fp16" and "float16".
 DType parse_dtype(const std::string& name);
+
+CarafePass parse_pass(const std::string& name);
 
 std::string lower_case(std::string text);
 

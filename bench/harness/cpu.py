@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 
+from . import carafe
 from .cpu_peers import PEERS
 from .operands import Operands, Ours, check
 from .results import Row
-from .suite import Config, Layer
+from .suite import CarafeLayer, Config, Layer
 
 ROUNDS = 3  # a contender's time is the median of its best turn, which a burst of noise cannot spoil
 TURN_SECONDS = 0.03
@@ -95,6 +96,12 @@ class Cpu:
                 times = _compete(self._checked_calls(layer, config, row))
                 row.seconds, row.packing_seconds = times.pop(OURS, None), times.pop(PACKING, None)
                 row.peers = row.peers or times
+
+    def measure_carafe(self, layer: CarafeLayer, config: Config, row: Row) -> None:
+        ours, unfold = carafe.checked_calls(layer, config, "cpu", row)
+        row.seconds = best_turn(ours)
+        if self.peers and not row.peers:
+            row.peers = {carafe.UNFOLD: take_turn(unfold)}
 
     def _checked_calls(self, layer: Layer, config: Config, row: Row) -> dict[str, Callable[[], Any]]:
         operands = Operands(layer, config.dtype, "cpu")

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import carafe
 from .operands import Operands, Ours, cudnn_flags, pytorch_call
 from .results import Row
-from .suite import LAYOUTS, Config, Layer, matches
+from .suite import LAYOUTS, CarafeLayer, Config, Layer, matches
 
 L2_MULTIPLE = 4  # how many times the inputs and outputs of a graph's calls fill the L2
 LEAST_CALLS, MOST_CALLS = 2, 64
@@ -92,10 +93,20 @@ class Gpu:
         if not self.is_lost():
             torch.cuda.empty_cache()
 
+    def measure_carafe(self, layer: CarafeLayer, config: Config, row: Row) -> None:
+        _, unfold = carafe.checked_calls(layer, config, "cuda", row)
+        sets = self._sets_for(layer.elements * getattr(torch, config.dtype).itemsize)
+        row.seconds = time_graph([carafe.calls_on(layer, config, "cuda", seed)[0] for seed in range(sets)])
+        if self.with_cudnn and not row.peers:
+            row.peers = {carafe.UNFOLD: time_graph([unfold])}
+        torch.cuda.empty_cache()
+
+    def _sets_for(self, size: int) -> int:
+        return min(max(math.ceil(L2_MULTIPLE * self._l2_bytes / size), LEAST_CALLS), MOST_CALLS)
+
     def _inputs(self, operands: Operands, channels_last: bool) -> list[Tensor]:
         size = (math.prod(operands.layer.x) + math.prod(operands.layer.y)) * operands.dtype.itemsize
-        count = min(max(math.ceil(L2_MULTIPLE * self._l2_bytes / size), LEAST_CALLS), MOST_CALLS)
-        return [operands.input(channels_last, index) for index in range(count)]
+        return [operands.input(channels_last, index) for index in range(self._sets_for(size))]
 
     def _measure_cudnn(self, layer: Layer, config: Config, row: Row, times: dict[tuple[str, str], float]) -> None:
         autotune = not matches(layer.name, self.untuned)

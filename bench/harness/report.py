@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from .results import Results, Row
 
 USUAL_CPU_PEERS = ("PyTorch", "ONNX Runtime")
-OPERATOR_NAMES = {"conv_transpose": "Transposed", "conv": "Convolution"}
+OPERATOR_NAMES = {"conv_transpose": "Transposed", "conv": "Convolution", "carafe": "CARAFE"}
 
 
 def library_of(peer: str) -> str:
@@ -94,7 +94,9 @@ def _summary_table(rows: Sequence[Row]) -> str:
     groups = {name: [row for row in rows if row.op == op] for op, name in OPERATOR_NAMES.items()}
     dense = [row for row in groups["Transposed"] if row.groups == 1]
     groups |= {"Transposed, dense": dense if dense != groups["Transposed"] else []}
-    groups |= {"Both": list(rows) if groups["Transposed"] and groups["Convolution"] else []}
+    groups |= {
+        "Both": groups["Transposed"] + groups["Convolution"] if groups["Transposed"] and groups["Convolution"] else []
+    }
     packing = any(row.packing_seconds for row in rows)
     lines = []
     for against in [usual, libraries] if usual and usual != libraries else [libraries]:
@@ -136,10 +138,10 @@ def markdown(results: Results, layers: bool = True) -> str:
         parts += [
             f"### {config.replace('/', ', ')}",
             f"The floor is at {rate / 1e9:,.0f} GFLOP/s and {results.bytes_per_second / 1e9:,.0f} GB/s.",
-            _layer_table(rows) if layers else "",
-            _summary_table(rows),
-            _notes(rows),
         ]
+        for is_carafe in (False, True):  # CARAFE has a peer of its own
+            if kind := [row for row in rows if (row.op == "carafe") == is_carafe]:
+                parts += [_layer_table(kind) if layers else "", _summary_table(kind), _notes(kind)]
     if results.skipped:
-        parts.append(_text(f"Skipped, since tilefold has no CARAFE: {', '.join(results.skipped)}."))
+        parts.append(_text(f"Skipped: {', '.join(results.skipped)}."))
     return "\n\n".join(filter(None, parts)) + "\n"

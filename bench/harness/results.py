@@ -55,7 +55,7 @@ class Results:
     versions: dict[str, str]
     peak_flops: dict[str, float]  # by precision
     bytes_per_second: float
-    skipped: list[str]
+    skipped: list[str] = field(default_factory=list)  # layers of the suite that the run left out
     rows: list[Row] = field(default_factory=list)
 
     def save(self, path: Path) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-OPERATORS = ("conv_transpose", "conv")
+OPERATORS = ("conv_transpose", "conv", "carafe")
 LAYOUTS = ("channels-last", "channels-first")
 # For each precision mode: how tensors are stored, and the bound on the relative error.
 PRECISIONS = {
@@ -92,6 +92,38 @@ class Layer:
         options = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
         return options | ({"output_padding": self.output_padding} if self.transposed else {})
 
+    def __str__(self) -> str:
+        return f"x {self.x} w {self.w} " + " ".join(f"{key} {value}" for key, value in self.geometry.items())
+
+
+@dataclass(frozen=True)
+class CarafeLayer:
+    name: str
+    x: tuple[int, ...]
+    kernel_size: int
+    groups: int
+    scale_factor: int
+    op: str = "carafe"
+
+    @property
+    def y(self) -> tuple[int, ...]:
+        return (*self.x[:2], *(extent * self.scale_factor for extent in self.x[2:]))
+
+    @property
+    def mask(self) -> tuple[int, ...]:
+        return (self.x[0], self.groups * self.kernel_size**2, *self.y[2:])
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.y) * self.kernel_size**2
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.x) + math.prod(self.mask) + math.prod(self.y)
+
+    def __str__(self) -> str:
+        return f"x {self.x} kernel_size {self.kernel_size} groups {self.groups} scale_factor {self.scale_factor}"
+
 
 def matches(name: str, patterns: Sequence[str]) -> bool:
     """Whether a pattern is part of the name or, with wildcards, the whole of it."""
@@ -125,10 +157,20 @@ def _layer(entry: dict[str, Any]) -> Layer:
     )
 
 
-def read_suite(path: Path, patterns: Sequence[str] = ()) -> tuple[list[Layer], list[str]]:
-    """The layers whose name or operator matches, and the names of the CARAFE layers among them, which are skipped."""
-    layers: dict[str, Layer] = {}
-    skipped = []
+def _carafe_layer(entry: dict[str, Any]) -> CarafeLayer:
+    x = _integers(entry, "x", 1)
+    if len(x) != 4:
+        raise ValueError(f"x is {list(x)}, but needs 4 axes")
+    if entry.get("logits") or entry.get("pass", "forward") != "forward":
+        raise ValueError("logits or pass is given, but only `tilefold bench` times those")
+    defaults = {"kernel_size": 5, "groups": 1, "scale_factor": 2}
+    size, groups, scale = (_integers(entry, key, 1, 1, default)[0] for key, default in defaults.items())
+    return CarafeLayer(str(entry["name"]), x, size, groups, scale)
+
+
+def read_suite(path: Path, patterns: Sequence[str] = ()) -> list[Layer | CarafeLayer]:
+    """The layers whose name or operator matches."""
+    layers: dict[str, Layer | CarafeLayer] = {}
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         if not line.strip():
             continue
@@ -137,20 +179,17 @@ def read_suite(path: Path, patterns: Sequence[str] = ()) -> tuple[list[Layer], l
             if not isinstance(entry, dict):
                 raise ValueError("a line must be a JSON object")
             name, op = str(entry["name"]), str(entry["op"]).lower()
-            if op not in (*OPERATORS, "carafe"):
+            if op not in OPERATORS:
                 raise ValueError(f"op is {op!r}, but must be conv, conv_transpose or carafe")
             if patterns and op not in patterns and not matches(name, [p for p in patterns if p not in OPERATORS]):
                 continue
             if name in layers:
                 raise ValueError(f"name is {name!r}, but an earlier layer has that name")
-            if op == "carafe":
-                skipped.append(name)
-            else:
-                layers[name] = _layer(entry | {"op": op})
+            layers[name] = _carafe_layer(entry) if op == "carafe" else _layer(entry | {"op": op})
         except KeyError as error:
             raise ValueError(f"{path}:{number}: {error} is missing") from None
         except ValueError as error:
             raise ValueError(f"{path}:{number}: {error}") from None
-    if not layers and not skipped:
+    if not layers:
         raise ValueError(f"{path} has no layer" + (f" that matches {' or '.join(patterns)}" if patterns else ""))
-    return list(layers.values()), skipped
+    return list(layers.values())

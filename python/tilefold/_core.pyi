@@ -57,6 +57,26 @@ class Plan:
     def pack(self, w: int, bias: int, packed: int, stream: int, /) -> None: ...
     def run(self, x: int, residual: int, y: int, packed: int, workspace: int, stream: int, /) -> None: ...
 
+class Carafe:
+    def __init__(
+        self,
+        kernel_size: int,
+        groups: int,
+        scale_factor: int,
+        logits: bool,
+        algorithm: str,
+        x: _Layout,
+        x_last: bool,
+        mask: _Layout,
+        mask_last: bool,
+        dy: _Layout | None,
+        openmp_threads: int,
+        /,
+    ) -> None: ...
+    def outputs(self) -> list[tuple[list[int], list[int]]]: ...
+    def forward(self, x: int, mask: int, y: int, stream: int, /) -> None: ...
+    def backward(self, x: int, mask: int, dy: int, dx: int | None, dmask: int | None, stream: int, /) -> None: ...
+
 class Memory:
     def __init__(self, device: int, size: int, /) -> None: ...
     @property

@@ -2,6 +2,9 @@
 // write one element, so results are reproducible. Taps outside the image are cut from the loops, not padded.
 #include "cpu/carafe.hpp"
 
+#include <tuple>
+#include <utility>
+
 #include "cpu/carafe_tiles.hpp"
 #include "cpu/machine.hpp"
 #include "cpu/tasks.hpp"
@@ -99,7 +102,9 @@ class TiledKernel final : public CarafeKernel {
   template <class Visit>
   void for_each_window_block(Visit visit) const {
     for (int64_t index = 0; index < grid_.kh * grid_.kw; ++index) {
-      visit(Taps{block_of(index / grid_.kw, tiling_.block.kh, p_.kernel), block_of(index % grid_.kw, tiling_.block.kw, p_.kernel)}, index);
+      visit(Taps{block_of(index / grid_.kw, tiling_.block.kh, p_.kernel),
+                 block_of(index % grid_.kw, tiling_.block.kw, p_.kernel)},
+            index);
     }
   }
 
@@ -125,21 +130,39 @@ class TiledKernel final : public CarafeKernel {
         const Range b = inside(taps.b, j, p_.width);
         pixels = b.size() < taps.b.size() ? 1 : std::min(box.j.end, p_.width + r - taps.b.end + 1) - j;
         const bool any = a.size() > 0 && b.size() > 0;
-        microkernel({any ? window.at(i + a.begin - r, j + b.begin - r, 0, 0) : window.data, window.i, window.j,
-                     any ? weights.at(i, j, u, v, a.begin, b.begin) : weights.data, weights.j, weights.u, weights.v, weights.a, weights.b,
-                     outputs.at(i, j, u, v), outputs.j, outputs.u, outputs.v,
-                     pixels, box.u.size(), box.v.size(), any ? a.size() : 0, b.size(), channels, accumulate});
+        microkernel({any ? window.at(i + a.begin - r, j + b.begin - r, 0, 0) : window.data,
+                     window.i,
+                     window.j,
+                     any ? weights.at(i, j, u, v, a.begin, b.begin) : weights.data,
+                     weights.j,
+                     weights.u,
+                     weights.v,
+                     weights.a,
+                     weights.b,
+                     outputs.at(i, j, u, v),
+                     outputs.j,
+                     outputs.u,
+                     outputs.v,
+                     pixels,
+                     box.u.size(),
+                     box.v.size(),
+                     any ? a.size() : 0,
+                     b.size(),
+                     channels,
+                     accumulate});
       }
     }
   }
 
   void forward(const Job& job, Range channels) const {
-    const Activations x(p_, isa_, p_.x, job.data.x, 1, job.n, channels), y(p_, isa_, p_.y, job.data.y, p_.scale, job.n, channels);
+    const Activations x(p_, isa_, p_.x, job.data.x, 1, job.n, channels),
+        y(p_, isa_, p_.y, job.data.y, p_.scale, job.n, channels);
     const Mask mask(p_, isa_, p_.mask, job.data.mask, job.n, job.group);
     const View sums = y.view(job.box, output_.in(job.scratch));
     for_each_window_block([&](const Taps& taps, int64_t index) {
       sweep(isa_.blend, job.box, taps, x.load(halo_of(job.box, taps), input_.in(job.scratch)),
-            mask.load(job.box, taps, weights_.in(job.scratch), line_.in(job.scratch)), sums, channels.size(), index > 0);
+            mask.load(job.box, taps, weights_.in(job.scratch), line_.in(job.scratch)), sums, channels.size(),
+            index > 0);
     });
     y.store(job.box, sums);
   }
@@ -147,7 +170,8 @@ class TiledKernel final : public CarafeKernel {
   // Each phase of dy is blended as x is, at scale 1. Its pixel at window position (a, b) has the weight, which is that
   // of the mirrored tap.
   void input_gradient(const Job& job, Range channels) const {
-    const Activations dx(p_, isa_, p_.x, job.data.x, 1, job.n, channels), dy(p_, isa_, p_.y, job.data.y, p_.scale, job.n, channels);
+    const Activations dx(p_, isa_, p_.x, job.data.x, 1, job.n, channels),
+        dy(p_, isa_, p_.y, job.data.y, p_.scale, job.n, channels);
     const Mask mask(p_, isa_, p_.mask, job.data.mask, job.n, job.group);
     const View sums = dx.view(job.box, output_.in(job.scratch));
     const int64_t k = p_.kernel;
@@ -178,9 +202,11 @@ class TiledKernel final : public CarafeKernel {
     for (int64_t block = 0; block < tiling_.grid.cg; ++block) {
       const Range channels = channels_of(job.group, block);
       const Activations x(p_, isa_, p_.x, job.data.x, 1, job.n, channels);
-      const View dy = Activations(p_, isa_, p_.y, job.data.y, p_.scale, job.n, channels).load(job.box, output_.in(job.scratch));
+      const View dy =
+          Activations(p_, isa_, p_.y, job.data.y, p_.scale, job.n, channels).load(job.box, output_.in(job.scratch));
       for_each_window_block([&](const Taps& taps, int64_t) {
-        sweep(isa_.correlate, job.box, taps, x.load(halo_of(job.box, taps), input_.in(job.scratch)), sums, dy, channels.size(), true);
+        sweep(isa_.correlate, job.box, taps, x.load(halo_of(job.box, taps), input_.in(job.scratch)), sums, dy,
+              channels.size(), true);
       });
     }
     if (p_.logits) {

@@ -22,7 +22,17 @@ void for_each_run(const Box& box, bool interleaved, int64_t scale, Visit visit) 
 }
 
 void put(const Microkernels& isa, const LoadArgs& line) {
-  isa.store({line.dtype, line.tile, line.tile_steps, const_cast<void*>(line.source), line.source_steps, nullptr, {}, line.pixels, line.channels, 1, {}});
+  isa.store({line.dtype,
+             line.tile,
+             line.tile_steps,
+             const_cast<void*>(line.source),
+             line.source_steps,
+             nullptr,
+             {},
+             line.pixels,
+             line.channels,
+             1,
+             {}});
 }
 
 }  // namespace
@@ -63,9 +73,14 @@ template <class Move>
 void Activations::for_each_line(const Box& box, const View& values, Move move) const {
   if (direct_) return;
   for_each_run(box, true, scale_, [&](int64_t i, int64_t u, int64_t v, int64_t pixels, bool merged) {
-    move(LoadArgs{dtype_, data_ + operand_.offset(0, 0, i * scale_ + u, box.j.begin * scale_ + v) * size_of(dtype_),
-                  {operand_.x * (merged ? 1 : scale_), operand_.c}, values.at(i, box.j.begin, u, v),
-                  {merged ? values.v : values.j, 1}, pixels, channels_, {}});
+    move(LoadArgs{dtype_,
+                  data_ + operand_.offset(0, 0, i * scale_ + u, box.j.begin * scale_ + v) * size_of(dtype_),
+                  {operand_.x * (merged ? 1 : scale_), operand_.c},
+                  values.at(i, box.j.begin, u, v),
+                  {merged ? values.v : values.j, 1},
+                  pixels,
+                  channels_,
+                  {}});
   });
 }
 
@@ -86,9 +101,14 @@ char* Mask::address(int64_t i, int64_t j, int64_t u, int64_t v, int64_t tap) con
 template <class Move>
 void Mask::for_each_line(const Box& box, const View& values, Move move) const {
   for_each_run(box, !p_.logits, p_.scale, [&](int64_t i, int64_t u, int64_t v, int64_t pixels, bool merged) {
-    move(LoadArgs{p_.dtype, address(i, box.j.begin, u, v, 0),
-                  {operand_.x * (merged || p_.logits ? 1 : p_.scale), tap_step()}, values.at(i, box.j.begin, u, v),
-                  {merged ? values.v : values.j, 1}, pixels, p_.taps(), {}});
+    move(LoadArgs{p_.dtype,
+                  address(i, box.j.begin, u, v, 0),
+                  {operand_.x * (merged || p_.logits ? 1 : p_.scale), tap_step()},
+                  values.at(i, box.j.begin, u, v),
+                  {merged ? values.v : values.j, 1},
+                  pixels,
+                  p_.taps(),
+                  {}});
   });
 }
 
@@ -108,7 +128,14 @@ View Mask::load(const Box& box, const Taps& taps, float* tile, float* line) cons
   for_each_run(box, false, p_.scale, [&](int64_t i, int64_t u, int64_t v, int64_t, bool) {
     for (int64_t j = box.j.begin; j < box.j.end; ++j) {
       const int64_t first = rows.begin * p_.kernel;
-      isa_.load({p_.dtype, address(i, j, u, v, first), {0, tap_step()}, line + first, {0, 1}, 1, rows.size() * p_.kernel, {}});
+      isa_.load({p_.dtype,
+                 address(i, j, u, v, first),
+                 {0, tap_step()},
+                 line + first,
+                 {0, 1},
+                 1,
+                 rows.size() * p_.kernel,
+                 {}});
       if (p_.logits) isa_.softmax(line, 1, p_.taps());
       for (int64_t a = taps.a.begin; a < taps.a.end; ++a) {
         std::copy_n(line + a * p_.kernel + taps.b.begin, taps.b.size(), values.at(i, j, u, v, a, taps.b.begin));

@@ -1,5 +1,6 @@
 // Chooses the tiles of kernels/carafe.cu. What is compiled in depends on the layer and the layouts, not on the extents.
 #include <algorithm>
+#include <tuple>
 
 #include "core/integer.hpp"
 #include "core/views.hpp"
@@ -48,7 +49,8 @@ bool fit(const CarafeProblem& p, int64_t shared_bytes, CarafeVariant& v) {
     v.tile_w = round_up(ceil_div(block.wo, p.scale), 4);
     if (shared_of(p, v).bytes <= shared_bytes) return true;
   }
-  return false;
+  std::tie(v.tile_h, v.tile_w) = std::pair(2, 4);
+  return shared_of(p, v).bytes <= shared_bytes;
 }
 
 }  // namespace

@@ -59,7 +59,8 @@ class ReadyPass {
 
 std::span<const CarafeAlgorithm> carafe_algorithms(DeviceKind kind) {
   if (kind == DeviceKind::cuda) return cuda::carafe_algorithms();
-  static const auto& list = *new std::vector{cpu::carafe_algorithm(cpu::capped_isa(cpu::isa_name())), reference::carafe_algorithm()};
+  static const auto& list =
+      *new std::vector{cpu::carafe_algorithm(cpu::capped_isa(cpu::isa_name())), reference::carafe_algorithm()};
   return list;
 }
 

@@ -29,22 +29,26 @@ std::vector<Plan> usable_plans(const Workload& workload, const Context& context)
   return plans;
 }
 
-void compile_together(std::span<const Plan> plans) {
+void try_side_by_side(size_t count, const std::function<void(size_t)>& task) {
   std::atomic<size_t> next = 0;
   const auto work = [&] {
-    for (size_t i = next++; i < plans.size(); i = next++) {
+    for (size_t i = next++; i < count; i = next++) {
       try {
-        plans[i].compile();
+        task(i);
       } catch (const std::exception&) {
         continue;
       }
     }
   };
   std::vector<std::jthread> helpers;
-  for (size_t i = 1; i < std::min<size_t>(std::thread::hardware_concurrency(), plans.size()); ++i) {
+  for (size_t i = 1; i < std::min<size_t>(std::thread::hardware_concurrency(), count); ++i) {
     helpers.emplace_back(work);
   }
   work();
+}
+
+void compile_together(std::span<const Plan> plans) {
+  try_side_by_side(plans.size(), [&](size_t i) { plans[i].compile(); });
 }
 
 Testbed::Testbed(const Workload& workload, const Context& context)

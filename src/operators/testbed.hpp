@@ -22,6 +22,9 @@ struct Workload {
 /// A plan for each algorithm that can run the workload. The reference is among them only if it is the only one.
 std::vector<Plan> usable_plans(const Workload& workload, const Context& context = {});
 
+/// Runs the tasks on all of the host's cores, and drops what they throw.
+void try_side_by_side(size_t count, const std::function<void(size_t)>& task);
+
 /// Compiles the plans on all of the host's cores. A plan that fails here fails again, and is reported, when it is used.
 void compile_together(std::span<const Plan> plans);
 

@@ -63,7 +63,7 @@ TEST_F(Command, BenchChecksAndTimesEachLayer) {
 TEST_F(Command, OneLayersFailureSetsTheStatusAndStopsNoOther) {
   folder_.write("mixed.jsonl", R"({"op": "conv", "x": [1, 3, 8], "w": [4, 5, 3]})"
                                "\n"
-                               R"({"op": "carafe", "x": [1, 8, 4, 4], "kernel_size": 5, "scale_factor": 2})"
+                               R"({"op": "conv", "x": [1, 8, 4], "w": [4, 8, 1], "dtype": "int8"})"
                                "\n" +
                                    kUp);
   json found = layers("bench mixed.jsonl" + kQuickly, 1);
@@ -71,6 +71,19 @@ TEST_F(Command, OneLayersFailureSetsTheStatusAndStopsNoOther) {
   EXPECT_TRUE(contains(found[0]["reason"], "needs 5 input channels"));
   EXPECT_EQ(found[1]["status"], "skipped");
   EXPECT_EQ(found[2]["status"], "ok");
+}
+
+TEST_F(Command, BenchesAndExplainsCarafe) {
+  const std::string layer = " --op carafe -x 1,8,4,6 --kernel-size 3 --scale-factor 3 --groups 2";
+  for (const std::string pass : {"forward", "input_gradient", "mask_gradient"}) {
+    json found = layers(std::string("bench --logits true --pass ").append(pass).append(layer).append(kQuickly))[0];
+    EXPECT_EQ(found["pass"], pass);
+    EXPECT_EQ(found["mask"], json({1, 162, 4, 6}));
+    EXPECT_LT(found["results"][0]["error"].get<double>(), 1e-5);
+  }
+  ASSERT_EQ(run("explain --scratchpad 1MiB" + layer + kOnCpu), 0) << out_;
+  EXPECT_TRUE(contains(out_, "block (Ho, Wo, Kh, Kw, G, Cg) [12, 18, 3, 3, 1, 4]"));
+  EXPECT_TRUE(contains(layers("explain --scratchpad 64" + layer + kOnCpu, 1)[0]["reason"], "has 64 bytes"));
 }
 
 TEST_F(Command, TakesOneLayerByFlagsAndAPin) {

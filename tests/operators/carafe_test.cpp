@@ -46,12 +46,17 @@ TEST(Carafe, RefusesBadOptions) {
   EXPECT_TRUE(refuses(with({.groups = 3}), "groups is 3"));
   EXPECT_TRUE(refuses(with({.scale_factor = 0}), "scale_factor is 0"));
   EXPECT_TRUE(refuses(with({.scale_factor = INT64_MAX}), "at most 2^44"));
-  EXPECT_TRUE(refuses([&] { carafe_output_desc(x, {DType::float16, mask.shape}, {}); }, "mask is float16", ErrorCode::invalid_type));
+  EXPECT_TRUE(refuses(
+      [&] {
+        carafe_output_desc(x, {DType::float16, mask.shape}, {});
+      },
+      "mask is float16", ErrorCode::invalid_type));
 }
 
 TEST(Carafe, WritesNothingWhenItRefuses) {
   Owned x({1, 4, 3, 3}, 1), mask({1, 25, 6, 6}, 1), y({1, 4, 6, 6}, 1), dx({1, 4, 3, 3}, 5);
-  EXPECT_TRUE(refuses([&] { carafe_backward(x.view, mask.view, y.view, dx.view, mask.view, {}); }, "must not overlap mask"));
+  EXPECT_TRUE(
+      refuses([&] { carafe_backward(x.view, mask.view, y.view, dx.view, mask.view, {}); }, "must not overlap mask"));
   EXPECT_TRUE(refuses([&] { carafe_backward(x.view, mask.view, y.view, y.view, {}, {}); }, "dx has shape"));
   EXPECT_TRUE(refuses([&] { carafe(x.view, mask.view, y.view, {.algorithm = "fast"}); }, "has tiled, reference"));
   EXPECT_TRUE(refuses([&] { carafe(x.view, mask.view, y.view, {.scratchpad_bytes = 100}); }, "has 100 bytes"));

@@ -9,7 +9,8 @@ namespace tilefold::testing {
 namespace {
 
 TEST(CarafeTiles, KeepAnImageWholeIfItFits) {
-  const CarafeTiling t = plan_carafe_tiles({DType::float16, {3, 20, 4, 6}}, {.kernel_size = 3, .groups = 2}, {1 << 20, 128, 8});
+  const CarafeTiling t =
+      plan_carafe_tiles({DType::float16, {3, 20, 4, 6}}, {.kernel_size = 3, .groups = 2}, {1 << 20, 128, 8});
   EXPECT_EQ(t.block, (CarafeAxes{8, 12, 3, 3, 2, 10}));
   EXPECT_EQ(t.grid, CarafeAxes{});
   EXPECT_EQ(t.padded_cg, 16);
@@ -33,7 +34,9 @@ TEST(CarafeTiles, FitCoverAndSplitInOrder) {
     ASSERT_EQ((t.mask.offset | t.output.offset) % pad.alignment, 0U) << c;
     ASSERT_GE(t.mask.offset, t.input.shape[0] * t.input.strides[0] * element_bytes(c.dtype)) << c;
     ASSERT_EQ(t.padded_cg, round_up(b.cg, pad.vector_length)) << c;
-    ASSERT_EQ(t.grid, (CarafeAxes{ceil_div(c.x[2] * s, b.ho), ceil_div(c.x[3] * s, b.wo), ceil_div(k, b.kh), ceil_div(k, b.kw), ceil_div(g, b.g), ceil_div(cg, b.cg)})) << c;
+    ASSERT_EQ(t.grid, (CarafeAxes{ceil_div(c.x[2] * s, b.ho), ceil_div(c.x[3] * s, b.wo), ceil_div(k, b.kh),
+                                  ceil_div(k, b.kw), ceil_div(g, b.g), ceil_div(cg, b.cg)}))
+        << c;
     ASSERT_EQ(t.jobs, c.x[0] * t.grid.ho * t.grid.wo * t.grid.g * t.grid.cg) << c;
     ASSERT_TRUE((b.ho % s == 0 || s % b.ho == 0) && (b.wo % s == 0 || s % b.wo == 0)) << c;
     ASSERT_TRUE(b.kh * b.kw == k * k || b.ho * b.wo == 1) << c;

@@ -17,7 +17,6 @@ WORKLOADS = Path(compare.__file__).with_name("workloads")
 LINES = [
     {"name": "up", "op": "conv_transpose", "x": [1, 4, 9], "w": [4, 2, 4], "stride": 2, "output_padding": [1]},
     {"name": "down", "op": "conv", "x": [1, 4, 6, 7], "w": [8, 2, 3, 2], "padding": [1, 0], "groups": 2},
-    {"name": "neck", "op": "carafe"},
 ]
 
 
@@ -36,10 +35,19 @@ def run(suite, *options):
     return status, Results.load(suite.with_name("new.json"))
 
 
+def test_carafe_is_timed_beside_the_unfold_form(suite, capsys):
+    suite.write_text(json.dumps({"name": "neck", "op": "carafe", "x": [1, 4, 6, 7], "kernel_size": 3, "groups": 2}))
+    status, results = run(suite, "--peers", "pytorch")
+    (row,) = results.rows
+    assert (status, row.flops, list(row.peers)) == (0, 2 * 4 * 12 * 14 * 9, ["PyTorch unfold"])
+    assert 0 < row.error < 1e-5
+    assert "| CARAFE " in capsys.readouterr().out
+
+
 def test_run_reuse_and_redraw(suite, capsys):
     pytest.importorskip("onnxruntime"), pytest.importorskip("matplotlib")
     status, results = run(suite, "--peers", "pytorch", "onnxruntime", "--packing", "--dtype", "fp32/channels-first")
-    assert (status, results.skipped) == (0, ["neck"])
+    assert status == 0
     assert [row.flops for row in results.rows] == [2 * 9 * 32, 2 * 36 * 96]
     for row in results.rows:
         assert set(row.peers) == {"PyTorch channels-first", "ONNX Runtime"}
@@ -82,10 +90,10 @@ def test_means_are_against_each_set_of_peers():
 
 
 def test_layer_filter():
-    layers, skipped = read_suite(WORKLOADS / "gpu.jsonl", ["conv"])
-    assert ({layer.op for layer in layers}, skipped) == ({"conv"}, [])
-    layers, skipped = read_suite(WORKLOADS / "cpu.jsonl", ["UNET.up?", "fpn.p3"])
-    assert ([layer.name for layer in layers], skipped) == (["unet.up1", "unet.up4"], ["fpn.p3"])
+    layers = read_suite(WORKLOADS / "gpu.jsonl", ["conv"])
+    assert {layer.op for layer in layers} == {"conv"}
+    layers = read_suite(WORKLOADS / "cpu.jsonl", ["UNET.up?", "fpn.p3"])
+    assert [layer.name for layer in layers] == ["unet.up1", "unet.up4", "fpn.p3"]
 
 
 @pytest.mark.parametrize(

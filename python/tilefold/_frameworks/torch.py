@@ -42,7 +42,7 @@ class _WithoutGradient(torch.autograd.Function):
     jvp = staticmethod(refuse_gradient)
 
 
-def _tracked(tensors: tuple[Tensor, ...]) -> bool:
+def is_tracked(tensors: tuple[Tensor, ...]) -> bool:
     """Whether autograd may be following any of these."""
     if torch.is_grad_enabled():
         for tensor in tensors:
@@ -95,7 +95,7 @@ class Torch(Framework):
 
     def finish(self, y: Any, layout: Layout, inputs: tuple[Tensor, ...]) -> Tensor:
         _refuse_tracing()
-        return _WithoutGradient.apply([y], *inputs) if _tracked(inputs) else y
+        return _WithoutGradient.apply([y], *inputs) if is_tracked(inputs) else y
 
     def finish_in_place(self, out: Tensor, layout: Layout) -> Tensor:
         if isinstance(out, torch.Tensor):
@@ -104,7 +104,7 @@ class Torch(Framework):
 
     def check_in_place(self, tensors: tuple[Tensor, ...]) -> None:
         _refuse_tracing()
-        if _tracked(tensors):
+        if is_tracked(tensors):
             raise ValueError("out is given, but a tensor of the call requires a gradient: use torch.no_grad()")
 
     @contextmanager

@@ -1,6 +1,7 @@
 """tilefold's kernels behind PyTorch's own interfaces. docs/pytorch.md is the manual."""
 
 from . import functional
+from ._carafe import CARAFE, CARAFEPack, carafe
 from ._convert import convert, revert
 
-__all__ = ["convert", "functional", "revert"]
+__all__ = ["CARAFE", "CARAFEPack", "carafe", "convert", "functional", "revert"]

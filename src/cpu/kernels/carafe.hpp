@@ -73,7 +73,8 @@ TILEFOLD_INLINE void blend_block(const WindowArgs& args, const PhaseBlock<Isa, k
   constexpr int64_t kLanes = Isa::kLanes;
   constexpr int kWidest = kPhases == 1 ? 8 : Isa::kRegisters >= 32 ? 4 : 2;
   int64_t c = 0;
-  for (; c + kWidest * kLanes <= args.channels; c += kWidest * kLanes) blend_vectors<Isa, kWidest, false>(args, block, c);
+  for (; c + kWidest * kLanes <= args.channels; c += kWidest * kLanes)
+    blend_vectors<Isa, kWidest, false>(args, block, c);
   if (kWidest > 4 && c + 4 * kLanes <= args.channels) blend_vectors<Isa, 4, false>(args, block, c), c += 4 * kLanes;
   for (; c + kLanes <= args.channels; c += kLanes) blend_vectors<Isa, 1, false>(args, block, c);
   if (c < args.channels) blend_vectors<Isa, 1, true>(args, block, c);
@@ -82,7 +83,8 @@ TILEFOLD_INLINE void blend_block(const WindowArgs& args, const PhaseBlock<Isa, k
 template <class Isa>
 void blend(const WindowArgs& given) {
   const WindowArgs args = given;
-  for_each_phase_block<Isa>(args, [&](const auto& block) __attribute__((always_inline)) { blend_block(args, block); });
+  for_each_phase_block<Isa>(
+      args, [&](const auto& block) __attribute__((always_inline)) { blend_block(args, block); });
 }
 
 template <int kDistance, class Vec, int... kLane>
@@ -124,7 +126,8 @@ TILEFOLD_INLINE void correlate_block(const WindowArgs& args, const PhaseBlock<Is
 template <class Isa>
 void correlate(const WindowArgs& given) {
   const WindowArgs args = given;
-  for_each_phase_block<Isa>(args, [&](const auto& block) __attribute__((always_inline)) { correlate_block(args, block); });
+  for_each_phase_block<Isa>(
+      args, [&](const auto& block) __attribute__((always_inline)) { correlate_block(args, block); });
 }
 
 /// Reads up to a vector past the last row.

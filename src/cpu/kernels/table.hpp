@@ -25,9 +25,9 @@ constexpr Microkernels make_table(const char* name) {
           .spread = spread<Isa>,
           .accumulate = accumulate<Isa>,
           .winograd = find_transforms<Isa>,
-.blend = blend<Isa>,
-.correlate = correlate<Isa>,
-.softmax = softmax<Isa>};
+          .blend = blend<Isa>,
+          .correlate = correlate<Isa>,
+          .softmax = softmax<Isa>};
 }
 
 }  // namespace tilefold::cpu::kernels
