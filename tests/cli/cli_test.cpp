@@ -82,7 +82,7 @@ TEST_F(Command, BenchesAndExplainsCarafe) {
     EXPECT_LT(found["results"][0]["error"].get<double>(), 1e-5);
   }
   ASSERT_EQ(run("explain --scratchpad 1MiB" + layer + kOnCpu), 0) << out_;
-  EXPECT_TRUE(contains(out_, "block (Ho, Wo, Kh, Kw, G, Cg) [12, 18, 3, 3, 1, 4]"));
+  EXPECT_TRUE(contains(out_, "block (Ho, Wo, Kh, Kw, G, Cg) (12, 18, 3, 3, 1, 4)"));
   EXPECT_TRUE(contains(layers("explain --scratchpad 64" + layer + kOnCpu, 1)[0]["reason"], "has 64 bytes"));
 }
 

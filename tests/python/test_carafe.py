@@ -98,8 +98,8 @@ def test_gradcheck_and_opcheck(logits):
 def test_a_wrong_mask_is_named_with_both_shapes(shape):
     with pytest.raises(ValueError, match="mask has shape") as error:
         CARAFE(5, 1, 2)(torch.zeros(2, 8, 14, 14), torch.zeros(shape))
-    assert str(list(shape)) in str(error.value)
-    assert "[2, 25, 28, 28]" in str(error.value)
+    assert str(shape) in str(error.value)
+    assert "(2, 25, 28, 28)" in str(error.value)
 
 
 def test_other_bad_arguments():
