@@ -42,7 +42,8 @@ CLI::App& add_command(CLI::App& app, const char* name, const char* help, Argumen
       ->allow_extra_args(false);
   command.add_option("-d,--device", arguments.device, "cpu, cuda or cuda:N. Default: cuda if it is there");
   command.add_option("--dtype", arguments.dtype,
-                     "fp32, fp16, bf16 or fp64. Default: the layer's own, else fp32 on the CPU and fp16 on CUDA");
+                     "fp32, fp16, bf16, fp64, int8 or uint8. "
+                     "Default: the layer's own, else fp32 on the CPU and fp16 on CUDA");
   command.add_option("--precision", arguments.precision, "tf32 or mixed: faster products of fp32 tensors");
   command.add_option("--layout", arguments.layout, "channels_last (the default) or channels_first");
   command.add_option("-t,--threads", arguments.threads, "CPU threads. Default: one for each CPU");

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "core/quantization.hpp"
 #include "cuda/device.hpp"
 #include "operators/backends.hpp"
 #include "operators/tuning.hpp"
@@ -70,17 +71,24 @@ DType dtype_of(Precision precision) {
   return precision == Precision::fp16   ? DType::float16
          : precision == Precision::bf16 ? DType::bfloat16
          : precision == Precision::fp64 ? DType::float64
+         : precision == Precision::int8 ? DType::int8
                                         : DType::float32;
 }
 
 ConvTensors describe(const SuiteLayer& layer, DType dtype, const Selection& selection) {
   const Device device = selection.device;
-  const TensorDesc x(dtype, layer.x, selection.layout, device), w(dtype, layer.w, MemoryFormat::channels_first, device);
+  const TensorDesc x(dtype, layer.x, selection.layout, device),
+      w(is_8_bit(dtype) ? DType::int8 : dtype, layer.w, MemoryFormat::channels_first, device);
   const Dims shape = output_desc(layer.op, x, w, layer.options).shape;
-  return {{nullptr, x},
-          {nullptr, w},
-          {nullptr, TensorDesc(dtype, shape, selection.layout, device)},
-          ConstTensorView(nullptr, TensorDesc(dtype, {shape[1]}, MemoryFormat::channels_first, device))};
+  const auto per_channel = [&](DType type) {
+    return ConstTensorView(nullptr, TensorDesc(type, {shape[1]}, MemoryFormat::channels_first, device));
+  };
+  ConvTensors tensors{{nullptr, x},
+                      {nullptr, w},
+                      {nullptr, TensorDesc(dtype, shape, selection.layout, device)},
+                      per_channel(is_8_bit(dtype) ? DType::int32 : dtype)};
+  if (is_8_bit(dtype)) tensors.w_scale = per_channel(DType::float32);
+  return tensors;
 }
 
 CarafeLayer describe_carafe_layer(const SuiteLayer& layer, DType dtype, const Selection& selection,
@@ -152,6 +160,10 @@ Selection select(const Arguments& arguments) {
       if (layer.carafe) {
         selected.carafe = describe_carafe_layer(layer, type, selection, arguments);
         return;
+      }
+      if (is_8_bit(type)) {
+        layer.options.quantization = {
+            .x_zero_point = type == DType::uint8 ? 120 : 0, .x_scale = 0.03F, .y_scale = 0.05F};
       }
       selected.workload = {layer.op, describe(layer, type, selection), layer.options};
       const Request request = make_request(layer.op, selected.workload.tensors, layer.options, {});

@@ -136,9 +136,6 @@ SuiteLayer to_layer(const json& line, const std::string& fallback_name) {
   layer.name = text("name", fallback_name);
   require(fields.contains("op"), "op is missing; it is conv, conv_transpose or carafe");
   const std::string op = lower_case(text("op", "")), dtype = lower_case(text("dtype", ""));
-  if (dtype == "int8" || dtype == "uint8") layer.skipped = "int8 is not implemented yet";
-  if (!layer.skipped.empty()) return layer;
-
   require(op == "conv" || op == "conv_transpose" || op == "carafe", "op is ", quote(op),
           ", but must be conv, conv_transpose or carafe");
   layer.op = op == "conv" ? Operator::conv : Operator::conv_transpose;
@@ -229,11 +226,12 @@ SuiteLayer layer_from_flags(const std::map<std::string, std::string>& flags) {
 
 DType parse_dtype(const std::string& name) {
   const std::string lower = lower_case(name);
-  for (const auto& [dtype, brief] : {std::pair{DType::float32, "fp32"}, std::pair{DType::float16, "fp16"},
-                                     std::pair{DType::bfloat16, "bf16"}, std::pair{DType::float64, "fp64"}}) {
+  for (const auto& [dtype, brief] :
+       {std::pair{DType::float32, "fp32"}, std::pair{DType::float16, "fp16"}, std::pair{DType::bfloat16, "bf16"},
+        std::pair{DType::float64, "fp64"}, std::pair{DType::int8, "int8"}, std::pair{DType::uint8, "uint8"}}) {
     if (lower == brief || lower == cat(dtype)) return dtype;
   }
-  fail(ErrorCode::invalid_argument, "dtype is ", quote(name), ", but must be fp32, fp16, bf16 or fp64");
+  fail(ErrorCode::invalid_argument, "dtype is ", quote(name), ", but must be fp32, fp16, bf16, fp64, int8 or uint8");
 }
 
 CarafePass parse_pass(const std::string& name) {

@@ -20,6 +20,8 @@ class Layer {
   /// On CUDA, waits for `context.stream`, on which the weights must be ready.
   Layer(Operator op, const ConstTensorView& w, const std::optional<ConstTensorView>& bias, const ConvOptions& options,
         const Context& context = {});
+  /// The same from `w`, `bias`, `w_scale` and `w_zero_point` of `weights`, as a quantised layer needs.
+  Layer(Operator op, const ConvTensors& weights, const ConvOptions& options, const Context& context = {});
 
   [[nodiscard]] TensorDesc output_desc(const TensorDesc& x) const;
 

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <string>
 
 #include "tilefold/tensor.hpp"
@@ -36,6 +37,22 @@ enum class Precision {
   fp16,
   bf16,
   fp64,
+  int8,  ///< int8 or uint8 tensors, exact sums in int32
+};
+
+/// Where an 8-bit output goes that lies halfway between two levels.
+enum class Rounding { half_even, half_away };
+
+/// For int8 and uint8 tensors, which stand for scale * (value - zero_point). The scales given decide the output: with
+/// none it is the int32 sums, with `x_scale` and `ConvTensors::w_scale` it is float, and with `y_scale` too it is
+/// 8-bit. docs/quantisation.md has the formulas.
+struct Quantization {
+  int32_t x_zero_point = 0;
+  std::optional<float> x_scale{};
+  std::optional<float> y_scale{};
+  int32_t y_zero_point = 0;
+  Rounding rounding = Rounding::half_even;
+  bool operator==(const Quantization&) const = default;
 };
 
 struct ConvOptions {
@@ -53,6 +70,7 @@ struct ConvOptions {
   Precision precision = Precision::automatic;
   std::string algorithm{};  ///< pins an algorithm by name; empty: the tuned one, else the lowest estimate
   size_t workspace_limit = std::numeric_limits<size_t>::max();  ///< bytes
+  Quantization quantization{};
 };
 
 }  // namespace tilefold

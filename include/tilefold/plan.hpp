@@ -13,12 +13,16 @@
 namespace tilefold {
 
 /// The tensors of one call. All share a device and an element type, but the bias may also be float32.
+/// In a quantised call x and w are each int8 or uint8, the bias is int32 (or float32 if y is float), and a residual has
+/// y's type.
 struct ConvTensors {
   ConstTensorView x{};
   ConstTensorView w{};
   TensorView y{};
-  std::optional<ConstTensorView> bias{};      ///< one value per output channel
-  std::optional<ConstTensorView> residual{};  ///< y's shape; may be y itself
+  std::optional<ConstTensorView> bias{};          ///< one value per output channel
+  std::optional<ConstTensorView> residual{};      ///< y's shape; may be y itself
+  std::optional<ConstTensorView> w_scale{};       ///< float32: one value, or one per output channel
+  std::optional<ConstTensorView> w_zero_point{};  ///< the same in w's type; leave it out if it is 0, which is faster
 };
 
 /// The dense output for this input. It is channels-last if x is or, where x could be either, if w is.
@@ -48,8 +52,9 @@ class Plan {
   /// Compiles and loads the CUDA kernels now rather than at first use. Several plans can compile at once.
   void compile() const;
 
-  /// Reads `tensors.w` and `tensors.bias`, and fills `info().packed_bytes` of `packed`. Packed weights stay where they
-  /// were written and in this process: they are not a storage format.
+  /// Reads `tensors.w`, its scales and zero points and the bias, and fills `info().packed_bytes` of `packed`. Packed
+  /// weights stay where they were written and in this process: they are not a storage format. On CUDA the values of
+  /// `w_scale` go unchecked, since reading them would synchronise.
   void pack(const ConvTensors& tensors, Buffer packed, const Context& context = {}) const;
 
   /// Reads `tensors.x` and `tensors.residual`, and writes `tensors.y`. Needs `info().workspace_bytes` of `workspace`.

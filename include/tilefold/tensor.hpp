@@ -9,7 +9,7 @@
 
 namespace tilefold {
 
-enum class DType { float32, float16, bfloat16, float64 };
+enum class DType { float32, float16, bfloat16, float64, int8, uint8, int32 };
 
 enum class DeviceKind { cpu, cuda };
 

@@ -128,7 +128,7 @@ void bind_plan(nb::module_& module) {
       .def("check",
            [](const Options& self, const Layout& w, const OptionalLayout& bias) {
              const auto bias_view = optional_view(bias, "bias");
-             check_layer(self.op, view_of(w, "w"), bias_view ? &*bias_view : nullptr, self.options);
+             check_layer(self.op, {.w = view_of(w, "w"), .bias = bias_view}, self.options);
            })
       .def("output", [](const Options& self, const Layout& x, const Layout& w, std::optional<bool> channels_last) {
         const TensorView x_view = view_of(x, "x");

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "core/quantization.hpp"
 #include "core/text.hpp"
 #include "core/views.hpp"
 
@@ -60,6 +61,7 @@ double CarafeProblem::least_bytes() const {
 
 CarafeProblem carafe_geometry(const TensorDesc& x, const CarafeOptions& options) {
   check_desc(x, "x");
+  if (is_integer(x.dtype)) fail(ErrorCode::invalid_type, "x is ", x.dtype, ", but must be floating-point");
   require(x.shape.size() == 4, "x has shape ", x.shape, ", but must have the 4 axes [N, C, H, W]");
   require(x.shape[1] > 0 && x.shape[2] > 0 && x.shape[3] > 0, "x has shape ", x.shape,
           ", but only its batch may be empty");

@@ -39,16 +39,24 @@ inline uint16_t float_to_fp16(float value) {
 inline double load_element(DType dtype, const void* base, int64_t offset) {
   if (dtype == DType::float32) return static_cast<const float*>(base)[offset];
   if (dtype == DType::float64) return static_cast<const double*>(base)[offset];
+  if (dtype == DType::int8) return static_cast<const int8_t*>(base)[offset];
+  if (dtype == DType::uint8) return static_cast<const uint8_t*>(base)[offset];
+  if (dtype == DType::int32) return static_cast<const int32_t*>(base)[offset];
   const uint16_t bits = static_cast<const uint16_t*>(base)[offset];
   return dtype == DType::float16 ? fp16_to_float(bits) : bf16_to_float(bits);
 }
 
+/// An integer type takes only values of its own.
 inline void store_element(DType dtype, void* base, int64_t offset, double value) {
   const auto narrow = static_cast<float>(value);
   if (dtype == DType::float32) {
     static_cast<float*>(base)[offset] = narrow;
   } else if (dtype == DType::float64) {
     static_cast<double*>(base)[offset] = value;
+  } else if (dtype == DType::int8 || dtype == DType::uint8) {
+    static_cast<uint8_t*>(base)[offset] = static_cast<uint8_t>(static_cast<int32_t>(value));
+  } else if (dtype == DType::int32) {
+    static_cast<int32_t*>(base)[offset] = static_cast<int32_t>(value);
   } else {
     static_cast<uint16_t*>(base)[offset] = dtype == DType::float16 ? float_to_fp16(narrow) : float_to_bf16(narrow);
   }

@@ -5,24 +5,33 @@
 #include <optional>
 
 #include "core/geometry.hpp"
+#include "core/quantization.hpp"
 #include "core/text.hpp"
 #include "core/views.hpp"
 
 namespace tilefold {
 namespace {
 
+// The types of a quantised call have rules of their own.
 void check_beside_weights(const TensorDesc& tensor, const char* name, const TensorDesc& w, bool float32_too = false) {
   check_desc(tensor, name);
   require(tensor.device == w.device, name, " is on ", tensor.device, ", but must be on w's device, ", w.device);
-  if (tensor.dtype == w.dtype || (float32_too && tensor.dtype == DType::float32)) return;
+  if (is_8_bit(w.dtype) || tensor.dtype == w.dtype || (float32_too && tensor.dtype == DType::float32)) return;
   fail(ErrorCode::invalid_type, name, " is ", tensor.dtype, ", but must have w's type, ", w.dtype,
        float32_too && w.dtype != DType::float32 ? ", or be float32" : "");
+}
+
+void check_input(const TensorDesc& x, const TensorDesc& w) {
+  check_beside_weights(x, "x", w);
+  if (is_8_bit(w.dtype) && !is_8_bit(x.dtype))
+    fail(ErrorCode::invalid_type, "x is ", x.dtype, ", but must be int8 or uint8, since w is ", w.dtype);
 }
 
 Precision resolve_precision(Precision asked, DType dtype) {
   const Precision own = dtype == DType::float16    ? Precision::fp16
                         : dtype == DType::bfloat16 ? Precision::bf16
                         : dtype == DType::float64  ? Precision::fp64
+                        : is_8_bit(dtype)          ? Precision::int8
                                                    : Precision::fp32;
   if (asked == Precision::automatic) return own;
   const bool relaxed = own == Precision::fp32 && (asked == Precision::tf32 || asked == Precision::mixed);
@@ -86,6 +95,14 @@ Weights make_weights(Operator op, const ConvTensors& tensors, int64_t groups) {
           .bias_stride = tensors.bias ? live_stride(*tensors.bias, 0) : 0};
 }
 
+void check_weights(Operator op, const TensorDesc& w, const ConvOptions& options) {
+  check_desc(w, "w");
+  if (w.dtype == DType::int32) fail(ErrorCode::invalid_type, "w is int32, but must be floating-point, int8 or uint8");
+  check_geometry(op, w.shape, options);
+  resolve_precision(options.precision, w.dtype);
+  resolve_epilogue(options, false);
+}
+
 Dims output_shape(const Dims& x_shape, int64_t channels, const std::array<Axis, kAxes>& axes) {
   Dims shape{x_shape[0], channels};
   for (int i = kAxes + 2 - x_shape.size(); i < kAxes; ++i) shape.push_back(axes[i].out);
@@ -114,34 +131,34 @@ double Problem::flops() const {
 
 double Problem::least_bytes() const {
   const int64_t outputs = batch * out_pixels() * out_channels * (epilogue.has_residual ? 2 : 1);
-  const int64_t elements = groups * (batch * in_pixels() * in_channels + outputs + in_channels * out_channels * taps());
-  return static_cast<double>(elements) * static_cast<double>(element_bytes(x.dtype));
+  const int64_t inputs = batch * in_pixels() * in_channels + in_channels * out_channels * taps();
+  return static_cast<double>(groups * (inputs * element_bytes(x.dtype) + outputs * element_bytes(y.dtype)));
 }
 
-void check_layer(Operator op, const TensorDesc& w, const TensorDesc* bias, const ConvOptions& options) {
-  check_desc(w, "w");
-  check_geometry(op, w.shape, options);
-  resolve_precision(options.precision, w.dtype);
-  resolve_epilogue(options, false);
-  if (bias == nullptr) return;
-  check_beside_weights(*bias, "bias", w, true);
-  const Dims expected{output_channels(op, w.shape, options)};
+void check_layer(Operator op, const ConvTensors& tensors, const ConvOptions& options) {
+  const std::optional<ConstTensorView>& bias = tensors.bias;
+  check_weights(op, tensors.w, options);
+  const Dims expected{output_channels(op, tensors.w.shape, options)};
+  check_quantization(tensors, expected[0], options);
+  if (!bias) return;
+  check_beside_weights(*bias, "bias", tensors.w, true);
   require(bias->shape == expected, "bias has shape ", bias->shape, ", but needs one value per output channel, ",
           expected);
 }
 
 TensorDesc output_desc(Operator op, const TensorDesc& x, const TensorDesc& w, const ConvOptions& options) {
-  check_layer(op, w, nullptr, options);
-  check_beside_weights(x, "x", w);
+  check_weights(op, w, options);
+  check_input(x, w);
   const Dims shape =
       output_shape(x.shape, output_channels(op, w.shape, options), resolve_axes(op, x.shape, w.shape, options));
-  return {x.dtype, shape, format_of(x).value_or(format_of(w).value_or(MemoryFormat::channels_first)), x.device};
+  return {default_output_type(x.dtype, options.quantization), shape,
+          format_of(x).value_or(format_of(w).value_or(MemoryFormat::channels_first)), x.device};
 }
 
 Problem make_problem(Operator op, const ConvTensors& tensors, const ConvOptions& options) {
-  const auto& [x, w, y, bias, residual] = tensors;
-  check_layer(op, w, bias ? &*bias : nullptr, options);
-  check_beside_weights(x, "x", w);
+  const auto& [x, w, y, bias, residual, w_scale, w_zero_point] = tensors;
+  check_layer(op, tensors, options);
+  check_input(x, w);
   const auto axes = resolve_axes(op, x.shape, w.shape, options);
   const Dims shape = output_shape(x.shape, output_channels(op, w.shape, options), axes);
   check_beside_weights(y, "the output", w);
@@ -152,19 +169,25 @@ Problem make_problem(Operator op, const ConvTensors& tensors, const ConvOptions&
     check_beside_weights(*residual, "residual", w);
     require(residual->shape == shape, "residual has shape ", residual->shape, ", but needs the output's, ", shape);
   }
-  return {.device = w.device,
-          .transposed = op == Operator::conv_transpose,
-          .batch = x.shape[0],
-          .groups = options.groups,
-          .in_channels = x.shape[1] / options.groups,
-          .out_channels = shape[1] / options.groups,
-          .axes = axes,
-          .x = make_operand(x),
-          .y = make_operand(y),
-          .residual = residual ? make_operand(*residual) : Operand{},
-          .w = make_weights(op, tensors, options.groups),
-          .epilogue = resolve_epilogue(options, residual.has_value()),
-          .precision = resolve_precision(options.precision, w.dtype)};
+  Problem problem{.device = w.device,
+                  .transposed = op == Operator::conv_transpose,
+                  .batch = x.shape[0],
+                  .groups = options.groups,
+                  .in_channels = x.shape[1] / options.groups,
+                  .out_channels = shape[1] / options.groups,
+                  .axes = axes,
+                  .x = make_operand(x),
+                  .y = make_operand(y),
+                  .residual = residual ? make_operand(*residual) : Operand{},
+                  .w = make_weights(op, tensors, options.groups),
+                  .epilogue = resolve_epilogue(options, residual.has_value()),
+                  .precision = resolve_precision(options.precision, w.dtype)};
+  if (!problem.quantized()) return problem;
+  problem.quant = resolve_quantization(tensors, options, problem.epilogue.activation);
+  if (is_8_bit(y.dtype)) problem.epilogue = {};
+  if (residual && residual->dtype != y.dtype)
+    fail(ErrorCode::invalid_type, "residual is ", residual->dtype, ", but must have the output's type, ", y.dtype);
+  return problem;
 }
 
 }  // namespace tilefold

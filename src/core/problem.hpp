@@ -6,6 +6,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstdint>
 
 #include "tilefold/plan.hpp"
@@ -70,6 +71,31 @@ struct Epilogue {
   bool operator==(const Epilogue&) const = default;
 };
 
+inline int32_t round_to_integer(float value, Rounding rounding) {
+  return static_cast<int32_t>(rounding == Rounding::half_even ? std::nearbyint(value) : std::round(value));
+}
+
+/// What a layer of 8-bit x and w has besides. Over the taps that land inside x, and modulo 2^32:
+///   sum = (x - x_zero_point) * (w - w_zero_point[channel]) + ... + the bias, if that is int32.
+/// With v = float(sum) * multiplier(w_scale[channel]), the output is, by its type:
+///   int32: sum.
+///   8-bit: round_to_integer(clamp(v, low - y_zero_point, high - y_zero_point)) + y_zero_point. The Epilogue is empty.
+///   float: the Epilogue of v, with the bias if that is float32. There is no input activation.
+struct Quantized {
+  int32_t x_zero_point = 0;
+  int32_t y_zero_point = 0;
+  float x_scale = 1;
+  float y_scale = 1;  ///< 1 unless the output is 8-bit
+  Rounding rounding = Rounding::half_even;
+  int32_t low = 0, high = 0;      ///< the 8-bit output's range, narrowed by the activation
+  int64_t w_scale_stride = 0;     ///< between channels, counted over all groups; 0 for one value
+  bool has_w_zero_point = false;  ///< if not, it is 0
+  int64_t w_zero_point_stride = 0;
+
+  [[nodiscard]] float multiplier(float w_scale) const { return x_scale * w_scale / y_scale; }
+  bool operator==(const Quantized&) const = default;
+};
+
 struct Problem {
   Device device;
   bool transposed = false;
@@ -82,7 +108,9 @@ struct Problem {
   Weights w;
   Epilogue epilogue;
   Precision precision = Precision::fp32;  ///< never `automatic`; an algorithm may be more precise than this
+  Quantized quant{};                      ///< if `quantized()`
 
+  [[nodiscard]] bool quantized() const { return precision == Precision::int8; }
   [[nodiscard]] int64_t taps() const { return axes[0].kernel * axes[1].kernel * axes[2].kernel; }
   [[nodiscard]] int64_t in_pixels() const { return axes[0].in * axes[1].in * axes[2].in; }
   [[nodiscard]] int64_t out_pixels() const { return axes[0].out * axes[1].out * axes[2].out; }
@@ -96,7 +124,7 @@ struct Problem {
 /// Validates a call. Addresses count only for their alignment.
 Problem make_problem(Operator op, const ConvTensors& tensors, const ConvOptions& options);
 
-/// Validates what a layer knows before it sees an input.
-void check_layer(Operator op, const TensorDesc& w, const TensorDesc* bias, const ConvOptions& options);
+/// Validates what a layer knows before it sees an input: it reads neither x, y nor the residual.
+void check_layer(Operator op, const ConvTensors& tensors, const ConvOptions& options);
 
 }  // namespace tilefold

@@ -68,10 +68,14 @@ int64_t TensorDesc::elements() const {
 
 size_t element_bytes(DType dtype) {
   switch (dtype) {
+    case DType::int8:
+    case DType::uint8:
+      return 1;
     case DType::float16:
     case DType::bfloat16:
       return 2;
     case DType::float32:
+    case DType::int32:
       return 4;
     case DType::float64:
       return 8;

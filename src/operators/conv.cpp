@@ -2,8 +2,10 @@
 #include "tilefold/conv.hpp"
 
 #include <map>
+#include <vector>
 
 #include "core/process.hpp"
+#include "core/quantization.hpp"
 #include "core/views.hpp"
 #include "cuda/device.hpp"
 #include "operators/backends.hpp"
@@ -12,11 +14,18 @@
 namespace tilefold {
 namespace {
 
+// The tensors beside w that packing reads.
+constexpr std::array<std::pair<std::optional<ConstTensorView> ConvTensors::*, const char*>, 3> kPerChannel{
+    {{&ConvTensors::bias, "bias"}, {&ConvTensors::w_scale, "w_scale"}, {&ConvTensors::w_zero_point, "w_zero_point"}}};
+
 void run_once(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context) {
   const Plan plan(op, tensors, options, context);
   require(!may_overlap(tensors.y, tensors.w), "the output at address ", tensors.y.data, " must not overlap w");
-  require(!tensors.bias || !may_overlap(tensors.y, *tensors.bias), "the output at address ", tensors.y.data,
-          " must not overlap bias");
+  for (const auto& [member, name] : kPerChannel) {
+    const std::optional<ConstTensorView>& tensor = tensors.*member;
+    require(!tensor || !may_overlap(tensors.y, *tensor), "the output at address ", tensors.y.data, " must not overlap ",
+            name);
+  }
   const size_t packed_bytes = plan.info().packed_bytes, workspace_bytes = plan.info().workspace_bytes;
   const Memory memory = Memory::scratch(tensors.w.device, packed_bytes + workspace_bytes, context);
   const Buffer packed{memory.data(), packed_bytes};
@@ -24,13 +33,13 @@ void run_once(Operator op, const ConvTensors& tensors, const ConvOptions& option
   plan.run(tensors, packed, {static_cast<char*>(memory.data()) + packed_bytes, workspace_bytes}, context);
 }
 
-// A private copy of a tensor, with the same strides.
+// A private copy of a tensor, with the same strides, on its own device or on the host.
 struct Snapshot {
-  Snapshot(const ConstTensorView& tensor, const char* name, const Context& context) {
+  Snapshot(const ConstTensorView& tensor, const char* name, const Context& context, bool to_host = false) {
     check_address(tensor, name);
     const ByteRange range = byte_range(tensor);
     const auto bytes = static_cast<size_t>(range.end - range.begin);
-    memory = Memory(tensor.device, bytes);
+    memory = Memory(to_host ? Device{} : tensor.device, bytes);
     copy_memory(tensor.device, memory.data(), static_cast<const char*>(tensor.data) + range.begin, bytes, context);
     view = {static_cast<const char*>(memory.data()) - range.begin, tensor};
   }
@@ -52,13 +61,13 @@ void conv_transpose(const ConvTensors& tensors, const ConvOptions& options, cons
 struct Layer::State {
   Operator op;
   ConvOptions options;
-  Snapshot w;
-  std::optional<Snapshot> bias{};
+  ConvTensors weights{};  // views of the snapshots
+  std::vector<Snapshot> snapshots{};
   std::map<std::string, Memory> packed{};  // by format; guarded by brief_lock(), and never erased from
 
   [[nodiscard]] ConvTensors tensors(const ConstTensorView& x, const TensorView& y,
                                     const std::optional<ConstTensorView>& residual) const {
-    return {x, w.view, y, bias ? std::optional(bias->view) : std::nullopt, residual};
+    return {x, weights.w, y, weights.bias, residual, weights.w_scale, weights.w_zero_point};
   }
 
   // Threads that meet a new format together each pack it, and all but the first drop their copy: none waits on a lock.
@@ -68,7 +77,7 @@ struct Layer::State {
       const std::lock_guard lock(brief_lock());
       if (const auto found = packed.find(format); found != packed.end()) return found->second.buffer();
     }
-    const Device device = w.view.device;
+    const Device device = weights.w.device;
     Memory memory(device, plan.info().packed_bytes);
     if (device.kind == DeviceKind::cuda) {
       // On a stream of its own, so that the result is there for every stream, even if the caller's is being captured.
@@ -84,15 +93,27 @@ struct Layer::State {
 };
 
 Layer::Layer(Operator op, const ConstTensorView& w, const std::optional<ConstTensorView>& bias,
-             const ConvOptions& options, const Context& context) {
-  check_layer(op, w, bias ? &*bias : nullptr, options);
+             const ConvOptions& options, const Context& context)
+    : Layer(op, ConvTensors{.w = w, .bias = bias}, options, context) {}
+
+Layer::Layer(Operator op, const ConvTensors& weights, const ConvOptions& options, const Context& context) {
+  const ConstTensorView& w = weights.w;
+  check_layer(op, weights, options);
   if (!options.algorithm.empty()) find_algorithm(algorithms_for(w.device.kind), options.algorithm, w.device);
-  state_ = std::make_shared<State>(State{op, options, Snapshot(w, "w", context)});
-  if (bias) state_->bias.emplace(*bias, "bias", context);
+  if (weights.w_scale) {
+    check_weight_scales(Snapshot(*weights.w_scale, "w_scale", context, true).view,
+                        options.quantization.x_scale.value_or(1), options.quantization.y_scale.value_or(1));
+  }
+  state_ = std::make_shared<State>(State{op, options});
+  state_->weights.w = state_->snapshots.emplace_back(w, "w", context).view;
+  for (const auto& [member, name] : kPerChannel) {
+    if (const auto& tensor = weights.*member)
+      state_->weights.*member = state_->snapshots.emplace_back(*tensor, name, context).view;
+  }
 }
 
 TensorDesc Layer::output_desc(const TensorDesc& x) const {
-  return tilefold::output_desc(state_->op, x, state_->w.view, state_->options);
+  return tilefold::output_desc(state_->op, x, state_->weights.w, state_->options);
 }
 
 Plan Layer::plan(const ConstTensorView& x, const TensorView& y, const std::optional<ConstTensorView>& residual,

@@ -7,6 +7,7 @@
 #include "core/element.hpp"
 #include "core/integer.hpp"
 #include "core/process.hpp"
+#include "core/quantization.hpp"
 #include "core/views.hpp"
 #include "cuda/device.hpp"
 
@@ -67,13 +68,16 @@ void poison(Device device, Buffer buffer) {
   repeat_into(device, buffer, Bytes(std::min<size_t>(buffer.bytes, kPeriod + 3), '\xff'));
 }
 
-Bytes randomise(ConstTensorView& tensor, Memory& memory, int64_t sets, uint64_t seed, double scale) {
+Bytes randomise(ConstTensorView& tensor, Memory& memory, int64_t sets, uint64_t seed, double scale, double centre) {
   const int64_t bytes = slot_bytes(tensor) * sets, size = static_cast<int64_t>(element_bytes(tensor.dtype));
   const int64_t count = std::min(kPeriod, bytes / size);
   Bytes block(count * size);
   std::linear_congruential_engine<uint64_t, 6364136223846793005U, 1442695040888963407U, 0> random(seed);
   for (int64_t i = 0; i < count; ++i) {
-    store_element(tensor.dtype, block.data(), i, static_cast<int32_t>(random() >> 32) * 0x1p-31 * scale);
+    const auto bits = static_cast<int32_t>(random() >> 32);
+    store_element(
+        tensor.dtype, block.data(), i,
+        is_8_bit(tensor.dtype) ? lowest_of(tensor.dtype) + 128 + (bits >> 24) : centre + bits * 0x1p-31 * scale);
   }
   memory = Memory(tensor.device, bytes);
   repeat_into(tensor.device, memory.buffer(), block);

@@ -28,8 +28,9 @@ void check_fits(Device device, size_t bytes);
 /// All ones is NaN in every floating-point type.
 void poison(Device device, Buffer buffer);
 
-/// Allocates `sets` copies of the tensor and fills them from [-scale, scale]. Returns the block that they repeat.
-Bytes randomise(ConstTensorView& tensor, Memory& memory, int64_t sets, uint64_t seed, double scale);
+/// Allocates `sets` copies of the tensor and fills them from within `scale` of `centre`, or, if it is 8-bit, from its
+/// whole range. Returns the block that they repeat.
+Bytes randomise(ConstTensorView& tensor, Memory& memory, int64_t sets, uint64_t seed, double scale, double centre = 0);
 
 double fetch_element(const ConstTensorView& tensor, int64_t offset);
 

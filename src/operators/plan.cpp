@@ -1,6 +1,7 @@
 // The public Plan: the checks that stand between a caller's addresses and a kernel.
 #include "tilefold/plan.hpp"
 
+#include "core/quantization.hpp"
 #include "core/views.hpp"
 #include "operators/backends.hpp"
 #include "operators/tuning.hpp"
@@ -64,7 +65,8 @@ bool same_elements(const ConstTensorView& a, const ConstTensorView& b) {
 struct Plan::State {
   std::shared_ptr<const Candidate> choice;
   Device device;
-  Expected x, w, y, bias, residual;
+  Expected x, w, y, bias, residual, w_scale, w_zero_point;
+  Quantized quant;
 };
 
 Plan::Plan(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context) {
@@ -76,7 +78,10 @@ Plan::Plan(Operator op, const ConvTensors& tensors, const ConvOptions& options, 
                                                {tensors.w, "w"},
                                                {tensors.y, "the output"},
                                                {tensors.bias, "bias"},
-                                               {tensors.residual, "residual"}});
+                                               {tensors.residual, "residual"},
+                                               {tensors.w_scale, "w_scale"},
+                                               {tensors.w_zero_point, "w_zero_point"},
+                                               request.problem.quant});
 }
 
 const AlgorithmInfo& Plan::info() const { return state_->choice->info; }
@@ -84,14 +89,18 @@ const AlgorithmInfo& Plan::info() const { return state_->choice->info; }
 void Plan::compile() const { state_->choice->kernel->compile(); }
 
 void Plan::pack(const ConvTensors& tensors, Buffer packed, const Context& context) const {
-  const ConstTensorView* bias = pointer_to(tensors.bias);
-  state_->w.check(&tensors.w);
-  state_->bias.check(bias);
+  const auto check = [&](const Expected& expected, const ConstTensorView* tensor) {
+    expected.check(tensor);
+    check_apart(packed, info().packed_bytes, "packed", tensor, expected.name);
+  };
   void* start = aligned_start(packed, info().packed_bytes, "packed");
-  check_apart(packed, info().packed_bytes, "packed", &tensors.w, "w");
-  check_apart(packed, info().packed_bytes, "packed", bias, "bias");
-  state_->choice->kernel->pack(
-      {tensors.w.data, bias != nullptr ? bias->data : nullptr, start, complete(context, state_->device)});
+  check(state_->w, &tensors.w);
+  check(state_->bias, pointer_to(tensors.bias));
+  check(state_->w_scale, pointer_to(tensors.w_scale));
+  check(state_->w_zero_point, pointer_to(tensors.w_zero_point));
+  if (tensors.w_scale && state_->device.kind == DeviceKind::cpu)
+    check_weight_scales(*tensors.w_scale, state_->quant.x_scale, state_->quant.y_scale);
+  state_->choice->kernel->pack(pack_args(tensors, start, complete(context, state_->device)));
 }
 
 void Plan::run(const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context) const {

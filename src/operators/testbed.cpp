@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "core/integer.hpp"
+#include "core/quantization.hpp"
 #include "core/views.hpp"
 #include "operators/backends.hpp"
 #include "operators/measuring.hpp"
@@ -55,7 +56,7 @@ Testbed::Testbed(const Workload& workload, const Context& context)
     : tensors_(workload.tensors),
       problem_(make_problem(workload.op, workload.tensors, workload.options)),
       context_{.executor = context.executor} {
-  auto& [x, w, y, bias, residual] = tensors_;
+  auto& [x, w, y, bias, residual, w_scale, w_zero_point] = tensors_;
   require(problem_.batch > 0, "x has shape ", x.shape, ", but an empty batch cannot be timed");
   const bool on_gpu = problem_.device.kind == DeviceKind::cuda;
   const int64_t set_bytes = slot_bytes(x) + slot_bytes(y) + (residual ? slot_bytes(*residual) : 0);
@@ -66,14 +67,20 @@ Testbed::Testbed(const Workload& workload, const Context& context)
   // The weights' scale gives sums of about unit size, in which a missing bias shows.
   const double terms = std::ceil(problem_.flops() / 2 / static_cast<double>(y.elements()));
   const Bytes x_block = randomise(x, x_, sets_, 1, 2), w_block = randomise(w, w_, 1, 2, 2 / std::sqrt(terms));
-  const Bytes bias_block = bias ? randomise(*bias, bias_, 1, 3, 1) : Bytes();
+  const double integer_sum = 1e4 * std::sqrt(terms);
+  const double scale = (is_8_bit(y.dtype) ? 64.0 : 1.0) / integer_sum * problem_.quant.y_scale / problem_.quant.x_scale;
+  const Bytes bias_block =
+      bias ? randomise(*bias, bias_, 1, 3, bias->dtype == DType::int32 ? integer_sum : 1) : Bytes();
+  const Bytes scale_block = w_scale ? randomise(*w_scale, w_scale_, 1, 5, scale / 2, scale) : Bytes();
+  const Bytes zero_point_block = w_zero_point ? randomise(*w_zero_point, w_zero_point_, 1, 6, 1) : Bytes();
   const Bytes residual_block = residual ? randomise(*residual, residual_, sets_, 4, 1) : Bytes();
   y_ = Memory(problem_.device, slot_bytes(y) * sets_);
   y.data = y_.data();
-  samples_ = reference::draw_samples(
-      problem_, {x_block.data(), w_block.data(), bias_block.data(), residual_block.data(), kPeriod},
-      std::clamp(kReferenceMultiplies / static_cast<int64_t>(terms), kFewestSamples,
-                 on_gpu ? kMostGpuSamples : kMostSamples));
+  samples_ = reference::draw_samples(problem_,
+                                     {x_block.data(), w_block.data(), bias_block.data(), residual_block.data(), kPeriod,
+                                      scale_block.data(), zero_point_block.data()},
+                                     std::clamp(kReferenceMultiplies / static_cast<int64_t>(terms), kFewestSamples,
+                                                on_gpu ? kMostGpuSamples : kMostSamples));
 }
 
 ConvTensors Testbed::tensors_of_set(int64_t set) const {
@@ -102,8 +109,7 @@ Measurement Testbed::measure(const Plan& plan, double budget_seconds) const {
 
 Measurement Testbed::measure(const Kernel& kernel, double budget_seconds) const {
   const Step pack = [&](const ConvTensors& tensors, Buffer packed, Buffer, const Context& context) {
-    kernel.pack(
-        {tensors.w.data, tensors.bias ? tensors.bias->data : nullptr, packed.data, complete(context, problem_.device)});
+    kernel.pack(pack_args(tensors, packed.data, complete(context, problem_.device)));
   };
   const Step run = [&](const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context) {
     kernel.run({tensors.x.data, packed.data, tensors.residual ? tensors.residual->data : nullptr, tensors.y.data,
@@ -129,7 +135,7 @@ Measurement Testbed::measure_steps(size_t packed_bytes, size_t workspace_bytes, 
   pack(0, context_);
   run(0, context_);
   Measurement result{deviation()};
-  result.deviation.require_within(problem_.precision);
+  result.deviation.require_within(reference::output_precision(problem_));
 
   result.seconds = time_launches(device, run, sets_, context_, budget_seconds);
   result.pack_seconds = time_launches(device, pack, 1, context_, budget_seconds / 20);

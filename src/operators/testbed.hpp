@@ -65,7 +65,7 @@ class Testbed {
   Context context_;
   int64_t sets_ = 1;
   size_t held_bytes_ = 0;
-  Memory x_, w_, y_, bias_, residual_;
+  Memory x_, w_, y_, bias_, residual_, w_scale_, w_zero_point_;
   std::vector<reference::Sample> samples_;
 };
 

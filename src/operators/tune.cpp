@@ -27,8 +27,9 @@ ConvTensors without_data(ConvTensors tensors) {
   drop_data(tensors.x);
   drop_data(tensors.w);
   drop_data(tensors.y);
-  if (tensors.bias) drop_data(*tensors.bias);
-  if (tensors.residual) drop_data(*tensors.residual);
+  for (auto* tensor : {&tensors.bias, &tensors.residual, &tensors.w_scale, &tensors.w_zero_point}) {
+    if (*tensor) drop_data(**tensor);
+  }
   return tensors;
 }
 

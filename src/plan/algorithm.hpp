@@ -33,8 +33,20 @@ struct PackArgs {
   const void* w;
   const void* bias;  ///< null if the layer has none
   void* packed;
-  Context context;  ///< on the CPU, the executor is never null
+  Context context;                     ///< on the CPU, the executor is never null
+  const float* w_scale = nullptr;      ///< null unless the layer is quantised and its output is not int32
+  const void* w_zero_point = nullptr;  ///< in w's type; null unless `Quantized::has_w_zero_point`
 };
+
+inline PackArgs pack_args(const ConvTensors& tensors, void* packed, const Context& context) {
+  const auto address = [](const std::optional<ConstTensorView>& tensor) { return tensor ? tensor->data : nullptr; };
+  return {tensors.w.data,
+          address(tensors.bias),
+          packed,
+          context,
+          static_cast<const float*>(address(tensors.w_scale)),
+          address(tensors.w_zero_point)};
+}
 
 struct RunArgs {
   const void* x;
@@ -73,12 +85,16 @@ Offer decline(const Parts&... reason) {
   return cat(reason...);
 }
 
+/// The problems that an algorithm is asked about. The others are declined for it.
+enum class Numbers { floats, quantized, both };
+
 struct Algorithm {
   std::string name;  ///< stable: users pin it
   /// Never sees an empty batch, and must answer quickly for any valid problem, however large.
   std::function<Offer(const Problem&, const Target&)> plan;
   bool reproducible = true;
   bool last_resort = false;  ///< chosen only if pinned, or if all others decline
+  Numbers numbers = Numbers::floats;
 };
 
 /// A back end's algorithms, most specialised first.

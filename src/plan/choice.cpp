@@ -82,6 +82,10 @@ Candidate ask(const Algorithm& algorithm, const Request& request) {
   AlgorithmInfo& info = candidate.info;
   info.name = algorithm.name;
   info.reproducible = algorithm.reproducible;
+  if (algorithm.numbers == (request.problem.quantized() ? Numbers::floats : Numbers::quantized)) {
+    info.declined = request.problem.quantized() ? "needs floating-point tensors" : "needs int8 or uint8 tensors";
+    return candidate;
+  }
   Problem problem = request.problem;
   problem.batch = std::max<int64_t>(problem.batch, 1);
   Target target = request.target;

@@ -37,11 +37,15 @@ std::string layer_name(const Request& request) {
     return cat(p.axes[0].*field, 'x', p.axes[1].*field, 'x', p.axes[2].*field);
   };
   const bool limited = request.workspace_limit != std::numeric_limits<size_t>::max();
+  const std::string types = !p.quantized()
+                                ? ""
+                                : cat(" types=", p.x.dtype, ':', p.w.dtype, ':', p.y.dtype,
+                                      " zero_points=", p.quant.x_zero_point != 0, ':', p.quant.has_w_zero_point);
   return cat(p.transposed ? Operator::conv_transpose : Operator::conv, ' ', p.precision, " batch=", p.batch,
              " groups=", p.groups, " channels=", p.in_channels, ':', p.out_channels, " in=", axes(&Axis::in),
              " out=", axes(&Axis::out), " kernel=", axes(&Axis::kernel), " stride=", axes(&Axis::stride),
              " dilation=", axes(&Axis::dilation), " pad=", axes(&Axis::pad), " x=", layout_name(p.x),
-             " y=", layout_name(p.y), limited ? cat(" workspace_limit=", request.workspace_limit) : "");
+             " y=", layout_name(p.y), types, limited ? cat(" workspace_limit=", request.workspace_limit) : "");
 }
 
 std::string read_text(const std::filesystem::path& path) {

@@ -41,6 +41,8 @@ int64_t pick(std::mt19937_64& random, int64_t extent) {
 
 double error_bound(Precision precision) {
   switch (precision) {
+    case Precision::int8:
+      return 0;
     case Precision::fp64:
       return 1e-12;
     case Precision::tf32:
@@ -52,6 +54,15 @@ double error_bound(Precision precision) {
     default:
       return 1e-5;
   }
+}
+
+Precision output_precision(const Problem& problem) {
+  if (!problem.quantized()) return problem.precision;
+  const DType y = problem.y.dtype;
+  return y == DType::float32    ? Precision::fp32
+         : y == DType::float16  ? Precision::fp16
+         : y == DType::bfloat16 ? Precision::bf16
+                                : Precision::int8;
 }
 
 void Deviation::require_within(Precision precision) const {

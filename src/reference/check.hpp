@@ -12,6 +12,9 @@ namespace tilefold::reference {
 /// The bound on norm(y - ref) / norm(ref). The worst element may be off by 10 times this, times max|ref|.
 double error_bound(Precision precision);
 
+/// The precision that the output is held to. An integer output's is int8, whose bound is 0.
+Precision output_precision(const Problem& problem);
+
 struct Deviation {
   double norm = 0;   ///< norm(y - ref) / norm(ref); infinite if the two disagree on a NaN or an infinity
   double worst = 0;  ///< max|y - ref| / max|ref|

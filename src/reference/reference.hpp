@@ -1,5 +1,5 @@
-// The definition of the operators as plain loops in double: the oracle of every kernel, and the CPU's last resort.
-// It shares no index arithmetic with the phase lowering.
+// The definition of the operators as plain loops in double or int64: the oracle of every kernel, and the CPU's last
+// resort. It shares no index arithmetic with the phase lowering.
 #pragma once
 
 #include "plan/algorithm.hpp"
@@ -14,11 +14,13 @@ struct Inputs {
   const void* residual;
   /// If not 0, each tensor repeats after this many elements, and only so many are stored. No stride may be negative.
   int64_t period = 0;
+  const void* w_scale = nullptr;
+  const void* w_zero_point = nullptr;
 };
 
 double activate(const Activation& activation, double value);
 
-/// One element of y, before rounding. `channel` counts over all groups.
+/// One element of y, before rounding to a float type. `channel` counts over all groups.
 double output_at(const Problem& problem, const Inputs& inputs, int64_t n, int64_t channel, const Index3& at);
 
 constexpr const char* kName = "reference";

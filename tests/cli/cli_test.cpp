@@ -69,7 +69,7 @@ TEST_F(Command, OneLayersFailureSetsTheStatusAndStopsNoOther) {
   json found = layers("bench mixed.jsonl" + kQuickly, 1);
   EXPECT_EQ(found[0]["status"], "failed");
   EXPECT_TRUE(contains(found[0]["reason"], "needs 5 input channels"));
-  EXPECT_EQ(found[1]["status"], "skipped");
+  EXPECT_EQ(found[1]["status"], "ok");
   EXPECT_EQ(found[2]["status"], "ok");
 }
 

@@ -54,7 +54,7 @@ inline ::testing::AssertionResult execute(const Kernel& kernel, const Trial& tri
   PretendThreads executor(threads);
   const ConvTensors& tensors = trial.tensors();
   trial.reset();
-  kernel.pack({tensors.w.data, tensors.bias ? tensors.bias->data : nullptr, packed.host(), {&executor}});
+  kernel.pack(pack_args(tensors, packed.host(), {&executor}));
   kernel.run({tensors.x.data,
               packed.host(),
               tensors.residual ? tensors.residual->data : nullptr,

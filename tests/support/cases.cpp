@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/problem.hpp"
+#include "core/quantization.hpp"
 #include "core/text.hpp"
 
 namespace tilefold::testing {
@@ -59,6 +60,36 @@ void draw_epilogue(Dice& dice, Case& c) {
   if (dice.one_in(2)) o.activation = {static_cast<ActivationKind>(1 + dice.below(9)), -0.75F, 1.25F};
 }
 
+// Keeps what the output's type allows of the epilogue.
+void draw_quantization(Dice& dice, Case& c) {
+  ConvOptions& o = c.options;
+  const auto zero_point = [&](DType dtype) {
+    const int64_t level = dice.one_in(2) ? dice.below(256) : dice.among<int64_t>({0, 255, -lowest_of(dtype)});
+    return lowest_of(dtype) + static_cast<int32_t>(level);
+  };
+  c.quant = {.w_dtype = dice.one_in(3) ? DType::uint8 : DType::int8,
+             .y_dtype = dice.among<DType>({DType::int8, DType::int8, DType::uint8, DType::uint8, DType::int32,
+                                           DType::int32, DType::float32, DType::float16, DType::bfloat16}),
+             .w_scale = dice.one_in(4) ? Per::tensor : Per::channel,
+             .w_zero_point = dice.among<Per>({Per::nothing, Per::nothing, Per::tensor, Per::channel}),
+             .extreme = dice.one_in(4)};
+  const DType y = c.quant.y_dtype;
+  c.quant.ties = is_8_bit(y) && !c.quant.extreme && dice.one_in(3);
+  o.input_activation = {};
+  o.quantization.x_zero_point = zero_point(c.dtype);
+  if (y != DType::int32) o.quantization.x_scale = c.quant.ties ? 0.25F : 0.037F;
+  if (!is_integer(y)) return;
+  c.float32_bias = false;
+  c.residual = Residual::none;
+  o.output_scale = 1;
+  o.activation = {};
+  if (y == DType::int32) return;
+  o.activation = {static_cast<ActivationKind>(dice.below(4)), -2.75F, 1.25F};
+  o.quantization.y_scale = c.quant.ties ? 0.125F : 0.083F;
+  o.quantization.y_zero_point = zero_point(y);
+  o.quantization.rounding = dice.one_in(2) ? Rounding::half_even : Rounding::half_away;
+}
+
 // A relative bound says little of a handful of outputs, any of which may be a sum that cancels.
 bool is_usable(const Case& c, const CaseSpace& space) {
   try {
@@ -78,6 +109,11 @@ std::ostream& operator<<(std::ostream& out, const Case& c) {
   constexpr std::array kLayouts{"first", "last", "slice", "scrambled"};
   const auto name = [&](Layout layout) { return kLayouts[static_cast<size_t>(layout)]; };
   const ConvOptions& o = c.options;
+  if (is_8_bit(c.dtype)) {
+    out << "w " << c.quant.w_dtype << " y " << c.quant.y_dtype << " zero points " << o.quantization.x_zero_point << '/'
+        << static_cast<int>(c.quant.w_zero_point) << '/' << o.quantization.y_zero_point << " rounding "
+        << static_cast<int>(o.quantization.rounding) << " extreme " << c.quant.extreme << ' ';
+  }
   return out << "seed " << c.seed << ": " << c.op << ' ' << c.dtype << '/' << o.precision << " x" << c.x << " w" << c.w
              << " groups " << o.groups << " stride" << o.stride << " dilation" << o.dilation << " padding" << o.padding
              << o.padding_end << " mode " << static_cast<int>(o.padding_mode) << " output_padding" << o.output_padding
@@ -95,6 +131,7 @@ Case random_case(uint64_t seed, const CaseSpace& space) {
     if (c.dtype == DType::float32) c.options.precision = dice.among(space.float32_precisions);
     draw_geometry(dice, space, c);
     draw_epilogue(dice, c);
+    if (is_8_bit(c.dtype)) draw_quantization(dice, c);
     c.x_layout = dice.among(space.layouts);
     c.y_layout = dice.one_in(3) ? dice.among(space.layouts) : c.x_layout;
     c.residual_layout = dice.one_in(3) ? dice.among(space.layouts) : c.y_layout;
@@ -124,17 +161,24 @@ TensorDesc lay_out(DType dtype, const Dims& shape, Layout layout, Device device,
 }
 
 ConvTensors describe(const Case& c, Device device) {
+  const bool quantized = is_8_bit(c.dtype);
+  const DType w_dtype = quantized ? c.quant.w_dtype : c.dtype, y_dtype = quantized ? c.quant.y_dtype : c.dtype;
   ConvTensors tensors{.x = {nullptr, lay_out(c.dtype, c.x, c.x_layout, device, c.seed + 1)},
-                      .w = {nullptr, lay_out(c.dtype, c.w, c.w_layout, device, c.seed + 2)}};
+                      .w = {nullptr, lay_out(w_dtype, c.w, c.w_layout, device, c.seed + 2)}};
   const Dims shape = output_desc(c.op, tensors.x, tensors.w, c.options).shape;
-  tensors.y = {nullptr, lay_out(c.dtype, shape, c.y_layout, device, c.seed + 3)};
-  if (c.bias) {
-    tensors.bias = {nullptr,
-                    lay_out(c.float32_bias ? DType::float32 : c.dtype, {shape[1]}, c.w_layout, device, c.seed + 4)};
-  }
+  tensors.y = {nullptr, lay_out(y_dtype, shape, c.y_layout, device, c.seed + 3)};
+  const auto vector = [&](DType dtype, Per per, uint64_t salt) {
+    return ConstTensorView(nullptr,
+                           lay_out(dtype, {per == Per::channel ? shape[1] : 1}, c.w_layout, device, c.seed + salt));
+  };
+  if (c.bias)
+    tensors.bias = vector(c.float32_bias ? DType::float32 : quantized ? DType::int32 : c.dtype, Per::channel, 4);
+  if (quantized && y_dtype != DType::int32) tensors.w_scale = vector(DType::float32, c.quant.w_scale, 6);
+  if (quantized && c.quant.w_zero_point != Per::nothing)
+    tensors.w_zero_point = vector(w_dtype, c.quant.w_zero_point, 7);
   if (c.residual == Residual::in_place) tensors.residual = tensors.y;
   if (c.residual == Residual::separate)
-    tensors.residual = {nullptr, lay_out(c.dtype, shape, c.residual_layout, device, c.seed + 5)};
+    tensors.residual = {nullptr, lay_out(y_dtype, shape, c.residual_layout, device, c.seed + 5)};
   return tensors;
 }
 

@@ -17,6 +17,18 @@ enum class Layout {
 
 enum class Residual { none, separate, in_place };
 
+enum class Per { nothing, tensor, channel };
+
+/// What a case has besides if its `dtype`, which is then x's, is int8 or uint8.
+struct QuantizedCase {
+  DType w_dtype = DType::int8;
+  DType y_dtype = DType::int32;  ///< must agree with the scales in the options
+  Per w_scale = Per::channel;    ///< unless the output is int32
+  Per w_zero_point = Per::nothing;
+  bool extreme = false;  ///< x and w hold only the ends of their ranges
+  bool ties = false;     ///< values near the zero points and scales that are powers of two, so that halves are common
+};
+
 struct Case {
   Operator op = Operator::conv;
   Dims x{};
@@ -31,11 +43,12 @@ struct Case {
   bool float32_bias = false;
   Residual residual = Residual::none;
   uint64_t seed = 0;
+  QuantizedCase quant{};
 };
 
 std::ostream& operator<<(std::ostream& out, const Case& c);
 
-/// What `random_case` draws from. Repeating a value makes it likelier.
+/// What `random_case` draws from. Repeating a value makes it likelier. int8 and uint8 give quantised cases.
 struct CaseSpace {
   std::vector<DType> dtypes{DType::float32, DType::float32, DType::float16, DType::bfloat16};
   std::vector<Precision> float32_precisions{Precision::automatic};

@@ -1,7 +1,10 @@
 #include "support/trial.hpp"
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
+#include "core/quantization.hpp"
 #include "reference/check.hpp"
 
 namespace tilefold::testing {
@@ -10,6 +13,16 @@ namespace {
 std::function<double()> noise(uint64_t seed, double scale = 1) {
   return [random = std::mt19937_64(seed), scale]() mutable {
     return (static_cast<double>(random() >> 11) * 0x1p-52 - 1) * scale;
+  };
+}
+
+// Levels of an 8-bit type within `reach` of `centre`. With `ends`, only the first and the last, the first at `odds`.
+std::function<double()> levels(uint64_t seed, DType dtype, int centre, int reach, bool ends = false,
+                               uint64_t odds = 1) {
+  const int low = std::max(centre - reach, lowest_of(dtype)), high = std::min(centre + reach, highest_of(dtype));
+  return [=, random = std::mt19937_64(seed)]() mutable {
+    if (ends) return random() % 16 < odds ? low : high;
+    return low + static_cast<int>(random() % (high - low + 1));
   };
 }
 
@@ -29,11 +42,43 @@ Trial::Trial(const Case& c, Device device)
   if (c.bias) tensors_.bias = make(bias_, *tensors_.bias, 2, 1);
   if (c.residual != Residual::none) tensors_.residual = make(residual_, *tensors_.residual, 3, 1);
   if (c.residual == Residual::in_place) tensors_.residual = tensors_.y;
+  if (is_8_bit(c.dtype)) fill_quantized();
   reset();
 }
 
+void Trial::fill_quantized() {
+  const QuantizedCase& q = case_.quant;
+  const Quantization& given = case_.options.quantization;
+  const uint64_t seed = case_.seed * 8;
+  const int reach = q.ties ? 3 : 255, w_centre = q.ties && tensors_.w_zero_point ? 100 : 0;
+  const std::array<uint64_t, 4> odds{0, 16, 1, 8};
+  x_->fill(levels(seed, case_.dtype, given.x_zero_point, reach, q.extreme, odds[case_.seed / 2 % 4]));
+  w_->fill(levels(seed + 1, q.w_dtype, w_centre, reach, q.extreme, odds[case_.seed / 8 % 4]));
+  if (tensors_.w_zero_point) {
+    w_zero_point_.emplace(*tensors_.w_zero_point, edge_)
+        .fill(levels(seed + 4, q.w_dtype, w_centre, reach, q.extreme, 8));
+    tensors_.w_zero_point = w_zero_point_->view();
+  }
+  // Scales from the size of the sums, whose terms have a mean and a spread, keep most outputs off the clamps.
+  const auto mean = [](const std::vector<double>& values) {
+    return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+  };
+  const double terms = static_cast<double>(tensors_.w.elements()) / static_cast<double>(tensors_.y.shape[1]);
+  const double term = (mean(x_->values()) - given.x_zero_point) *
+                      (mean(w_->values()) - (w_zero_point_ ? mean(w_zero_point_->values()) : 0));
+  const double size = std::abs(term) * terms + (q.ties ? 4 : 1e4) * std::sqrt(terms);
+  if (bias_ && !case_.float32_bias) bias_->fill(noise(seed + 2, std::min(size / 2, 2e9)));
+  if (!tensors_.w_scale) return;
+  const double scale = (given.y_scale ? 64 * *given.y_scale : 1) / size / given.x_scale.value_or(1);
+  w_scale_.emplace(*tensors_.w_scale, edge_).fill([&, next = noise(seed + 5, 0.5)] {
+    return q.ties ? std::exp2(std::min(std::round(std::log2(scale) + 2 * next()), -2.0)) : scale * (1 + next());
+  });
+  tensors_.w_scale = w_scale_->view();
+}
+
 void Trial::reset() const {
-  y_->fill(case_.residual == Residual::in_place ? noise(case_.seed * 8 + 3) : [] { return std::nan(""); });
+  const double poison = is_integer(tensors_.y.dtype) ? 77 : std::nan("");
+  y_->fill(case_.residual == Residual::in_place ? noise(case_.seed * 8 + 3) : [=] { return poison; });
 }
 
 ::testing::AssertionResult Trial::run(const Plan& plan, const Context& context) const {
@@ -49,10 +94,11 @@ void Trial::reset() const {
 ::testing::AssertionResult Trial::verify(int64_t samples) const {
   if (!y_->fetch()) return ::testing::AssertionFailure() << "wrote outside the output; " << case_;
   const Problem problem = make_problem(case_.op, tensors_, case_.options);
-  const reference::Inputs inputs{x_->host(), w_->host(), bias_ ? bias_->host() : nullptr,
-                                 residual_ ? residual_->host() : nullptr};
+  const auto host = [](const std::optional<GuardedTensor>& tensor) { return tensor ? tensor->host() : nullptr; };
+  const reference::Inputs inputs{host(x_), host(w_),       host(bias_),        host(residual_),
+                                 0,        host(w_scale_), host(w_zero_point_)};
   const reference::Deviation deviation = reference::compare(problem, inputs, y_->host(), samples);
-  if (deviation.within(problem.precision)) return ::testing::AssertionSuccess();
+  if (deviation.within(reference::output_precision(problem))) return ::testing::AssertionSuccess();
   return ::testing::AssertionFailure() << "error " << deviation.norm << ", worst " << deviation.worst << "; " << case_;
 }
 

@@ -46,11 +46,13 @@ class Trial {
   [[nodiscard]] ::testing::AssertionResult verify(int64_t samples = std::numeric_limits<int64_t>::max()) const;
 
  private:
+  void fill_quantized();
+
   Case case_;
   Device device_;
   Edge edge_;
   ConvTensors tensors_;
-  std::optional<GuardedTensor> x_, w_, y_, bias_, residual_;
+  std::optional<GuardedTensor> x_, w_, y_, bias_, residual_, w_scale_, w_zero_point_;
 };
 
 /// Runs and verifies the case with the algorithm that its options pin, or else the default one.
