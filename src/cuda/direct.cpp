@@ -70,14 +70,14 @@ double wavefronts(const DirectPlan& plan, const Operand& operand, double bytes, 
   const auto size = static_cast<double>(element_bytes(operand.dtype));
   const double apart = plan.channels_fastest ? static_cast<double>(std::abs(operand.channel_stride) * plan.lanes)
                                              : static_cast<double>(std::abs(operand.stride[2])) * step_along_x;
-  return std::clamp(std::max(apart * size, bytes) / 4, 1.0, 32.0);
+  return std::clamp(std::max(apart * size / 2, bytes) / 4, 1.0, 32.0);
 }
 
 double cycles(const Problem& p, const Target& target, const DirectPlan& plan) {
   constexpr double kLaunch = 3000, kSetUp = 90, kPerLoad = 3, kPerStore = 3, kPerIssue = 0.28, kPerWavefront = 1.3,
                    kLatency = 700;
   // A store leaves the cache a sector at a time, and one that fills only part of its sectors costs more.
-  constexpr double kWholeStore = 2, kPartialStore = 7;
+  constexpr double kWholeStore = 2, kPartialStore = 2.5;
   const auto real = [](int64_t count) { return static_cast<double>(count); };
   const auto trips_of = [&](const Axis& axis) { return real(axis.kernel) / real(p.transposed ? axis.stride : 1); };
   const auto size = static_cast<double>(element_bytes(p.x.dtype));
@@ -134,9 +134,7 @@ class DirectKernel final : public DenseKernel {
     program.set("GROUPS", p.groups);
     program.set("CIN", p.in_channels);
     program.set("COUT", p.out_channels);
-    program.set_axes("KERNEL", {z.kernel, y.kernel, x.kernel});
-    program.set_axes("STRIDE", {z.stride, y.stride, x.stride});
-    program.set_axes("DILATION", {z.dilation, y.dilation, x.dilation});
+    program.set_window(p);
     program.set_axes("PAD", {z.pad, y.pad, x.pad});
     program.set_axes("TILE", {1, plan_.y.tile, plan_.x.tile});
     program.set_axes("SPREAD", {1, plan_.y.spread, plan_.x.spread});
@@ -198,7 +196,9 @@ std::vector<Variant> direct_variants(const Problem& p, const Problem& standing, 
   if (p.axes[1] != Axis{}) rows.emplace_back();
   for (plan.lanes = 1; plan.lanes <= widest && (plan.depthwise ? p.groups : p.out_channels) % plan.lanes == 0;
        plan.lanes *= 2) {
-    plan.x_run = plan.depthwise && has_channel_runs(p.x, plan.lanes) ? plan.lanes : 1;
+    // Channels of a channels-first image share only the set-up, which a tile of several rows already spreads.
+ if (plan.lanes > 1 && plan.depthwise && !plan.channels_fastest && p.axes[1] != Axis{}) break;
+ plan.x_run = plan.depthwise && has_channel_runs(p.x, plan.lanes) ? plan.lanes : 1;
     plan.y_run = has_channel_runs(p.y, plan.lanes) ? plan.lanes : 1;
     for (size_t row = 0; row < rows.size(); ++row) {
       plan.y = rows[row];

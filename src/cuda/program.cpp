@@ -37,6 +37,15 @@ void Program::set_axes(std::string_view name, const Index3& values) {
   for (int axis = 0; axis < kAxes; ++axis) set(std::string(name).append({'_', "ZYX"[axis]}), values[axis]);
 }
 
+void Program::set_window(const Problem& problem) {
+  const auto& [z, y, x] = problem.axes;
+  // An option that has no effect may be as large as the user likes.
+  const auto dilation = [](const Axis& axis) { return axis.kernel > 1 ? axis.dilation : 1; };
+  set_axes("KERNEL", {z.kernel, y.kernel, x.kernel});
+  set_axes("STRIDE", {z.stride, y.stride, x.stride});
+  set_axes("DILATION", {dilation(z), dilation(y), dilation(x)});
+}
+
 void Program::set_table(std::string_view name, std::span<const int64_t> values) {
   constants.append("__device__ constexpr int ").append(name).append("[] = {");
   for (const int64_t value : values) constants.append(std::to_string(value)).append(",");

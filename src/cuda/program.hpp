@@ -22,7 +22,9 @@ struct Program {
   void set(std::string_view name, int64_t value);
   /// Sets name_Z, name_Y and name_X.
   void set_axes(std::string_view name, const Index3& values);
-  void set_table(std::string_view name, std::span<const int64_t> values);
+  /// Sets KERNEL, STRIDE and DILATION on each axis.
+ void set_window(const Problem& problem);
+ void set_table(std::string_view name, std::span<const int64_t> values);
   void define(std::string_view name, std::string_view text);
 
   std::string source;

@@ -28,20 +28,20 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
 
 /// Cycles for one of each demand, fitted on an H100 by bench/calibrate.
 struct Rates {
-  double launch = 3480;
-  double tensor = 0.906, shared = 0.755;
-  double resident_step = 17.4, streamed_step = 96, stage = 76.7;
-  double byte_when_idle = 0.0119,
-         byte_when_busy = 0.00809;  ///< from the L2; the second grows with the blocks that compete
-  double row = 2.09, raw_line = 6.14, raw_byte = 0.0361;
-  double gather_load = 9.59, gather_piece = 3.56, gather_line = 0.642, turn = 263;
-  double input_latency = 2020, weight_latency = 613;
-  double item = 801, sum = 7.59, store = 30.6, store_sector = 1.26, partial_sector = 1.37, store_line = 1.99;
-  double exposed = 0.629;  ///< the share of a streamed item's epilogue that nothing overlaps
-  double first_byte = 0.00392;
+  double launch = 3270;
+  double tensor = 0.912, shared = 0.775;
+  double resident_step = 22.6, streamed_step = 76.1, stage = 70.2;
+  double byte_when_idle = 0.00743,
+         byte_when_busy = 0.00564;  ///< from the L2; the second grows with the blocks that compete
+  double row = 2.3, raw_line = 5.28, raw_byte = 0.0389;
+  double gather_load = 9.82, gather_piece = 2.08, gather_line = 0.731, turn = 294;
+  double input_latency = 2100, weight_latency = 571;
+  double item = 693, sum = 10.8, store = 24.1, store_sector = 1.13, partial_sector = 1.19, store_line = 4.56;
+  double exposed = 0.797;  ///< the share of a streamed item's epilogue that nothing overlaps
+  double first_byte = 0.00252;
   double memory = 1.03;
-  double relayout_launch = 3580, relayout_byte = 0.00116;
-  double reduce_launch = 3870, partial_byte = 0.00103, split = 310;
+  double relayout_launch = 3100, relayout_byte = 0.00113;
+  double reduce_launch = 2320, partial_byte = 0.0014, split = 537;
 };
 
 double cycles(const Demands& demands, const Rates& rates = {});

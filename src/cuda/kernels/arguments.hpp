@@ -58,7 +58,7 @@ struct TileClasses {
 };
 
 /// One panel's weights for one input offset.
-struct Slot {
+struct alignas(8) Slot {
   short offset[3], panel;
 };
 
@@ -70,9 +70,8 @@ struct SlotTable {
 
 struct PackArguments {
   WeightSource source;
-  Geometry geometry;
-  int shift[3];
-  int depth_first;  ///< input channels lie closer together in the weights than output channels do
+  int lead[3];  ///< the padding, less the shift
+ int depth_first;  ///< input channels lie closer together in the weights than output channels do
   SlotTable table;
 };
 

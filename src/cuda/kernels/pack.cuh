@@ -1,17 +1,24 @@
 // Packs weights and bias into the layout of columns.cuh. A thread writes 16 bytes. Adjacent threads follow the order of
 // the caller's weights, as far as they can while writing whole sectors.
-// Constants: TRANSPOSED, MERGED groups of the layer in each of ours (a block-diagonal filter), MOST_SLOTS in a class.
+// Constants: TRANSPOSED, KERNEL_*, STRIDE_*, DILATION_*, MERGED groups of the layer in each of ours (a block-diagonal filter), MOST_SLOTS in a class.
 #pragma once
 
 #include "gather.cuh"
 
 // The kernel position that takes input `offset` to `phase`, or -1.
-DEV int kernel_position(const PackArguments& a, int axis, int phase, int offset) {
-  const Geometry& g = a.geometry;
-  const int pad = g.pad[axis], spread = TRANSPOSED ? phase - a.shift[axis] + pad - offset * g.stride[axis]
-                                                   : offset + pad - phase * g.stride[axis];
-  const int position = g.dilation[axis] == 1 ? spread : spread % g.dilation[axis] == 0 ? spread / g.dilation[axis] : -1;
-  return within(position, g.kernel[axis]) ? position : -1;
+template <int EXTENT, int STRIDE, int DILATION>
+DEV int kernel_position(int lead, int phase, int offset) {
+  const u32 spread = TRANSPOSED ? lead + phase - offset * STRIDE : lead + offset - phase * STRIDE;
+  return (spread % DILATION == 0) & (spread < EXTENT * DILATION) ? spread / DILATION : -1;
+}
+
+// The lanes want different slots, which the constant cache would serve one after another. Hiding where the address points
+// makes this an ordinary load.
+DEV Slot slot_at(const SlotTable& table, u32 index) {
+  u32 lo, hi;
+  const Slot* address = table.slots + index;
+  asm("{.reg .b64 a; .reg .b32 z; mov.u32 z, %%tid.z; cvt.u64.u32 a, z; xor.b64 a, a, %2; ld.v2.u32 {%0,%1}, [a];}" : "=r"(lo), "=r"(hi) : "l"(address));
+  return {{short(lo), short(lo >> 16), short(hi)}, short(hi >> 16)};
 }
 
 KERNEL __launch_bounds__(256) pack(const __grid_constant__ PackArguments a) {
@@ -44,7 +51,7 @@ KERNEL __launch_bounds__(256) pack(const __grid_constant__ PackArguments a) {
   const u32 index = a.table.first[tile.tile_class] + slot;
   if (rest > 0 || index >= a.table.first[tile.tile_class + 1]) return;
 
-  const Slot& at = a.table.slots[index];
+  const Slot at = slot_at(a.table, index);
   const Column c = decode_column(tile.tile * TILE_COLUMNS + permuted(at.panel * PANEL + column));
   const u32 member = u32(c.channel) / GROUP_OUT;
   const char* filter =
@@ -53,10 +60,10 @@ KERNEL __launch_bounds__(256) pack(const __grid_constant__ PackArguments a) {
 #pragma unroll
   for (int e = 0; e < UNIT; ++e) {
     const Folded f = unfold(unit * UNIT + e);
-    const int z = kernel_position(a, 0, c.z, at.offset[0] + f.z), y = kernel_position(a, 1, c.y, at.offset[1] + f.y),
-              x = kernel_position(a, 2, c.x, at.offset[2] + f.x), in = f.channel - member * GROUP_IN;
-    loaded[e] = load_if<SIZE>(c.real && unit * UNIT + e < DEPTH && (z | y | x) >= 0 && within(in, GROUP_IN),
-                              advance(filter, in * s.in_stride + z * s.stride[0] + y * s.stride[1] + x * s.stride[2]));
+    const int z = kernel_position<KERNEL_Z, STRIDE_Z, DILATION_Z>(a.lead[0], c.z, at.offset[0] + f.z), y = kernel_position<KERNEL_Y, STRIDE_Y, DILATION_Y>(a.lead[1], c.y, at.offset[1] + f.y),
+              x = kernel_position<KERNEL_X, STRIDE_X, DILATION_X>(a.lead[2], c.x, at.offset[2] + f.x), in = f.channel - member * GROUP_IN;
+    loaded[e] = load_if<SIZE>(c.real & (unit * UNIT + e < DEPTH) & ((z | y | x) >= 0) & within(in, GROUP_IN),
+                              advance(filter, z * s.stride[0] + y * s.stride[1] + x * s.stride[2] + in * s.in_stride));
   }
   float values[UNIT];
 #pragma unroll
