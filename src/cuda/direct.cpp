@@ -197,8 +197,8 @@ std::vector<Variant> direct_variants(const Problem& p, const Problem& standing, 
   for (plan.lanes = 1; plan.lanes <= widest && (plan.depthwise ? p.groups : p.out_channels) % plan.lanes == 0;
        plan.lanes *= 2) {
     // Channels of a channels-first image share only the set-up, which a tile of several rows already spreads.
- if (plan.lanes > 1 && plan.depthwise && !plan.channels_fastest && p.axes[1] != Axis{}) break;
- plan.x_run = plan.depthwise && has_channel_runs(p.x, plan.lanes) ? plan.lanes : 1;
+    if (plan.lanes > 1 && plan.depthwise && !plan.channels_fastest && p.axes[1] != Axis{}) break;
+    plan.x_run = plan.depthwise && has_channel_runs(p.x, plan.lanes) ? plan.lanes : 1;
     plan.y_run = has_channel_runs(p.y, plan.lanes) ? plan.lanes : 1;
     for (size_t row = 0; row < rows.size(); ++row) {
       plan.y = rows[row];

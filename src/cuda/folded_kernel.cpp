@@ -23,11 +23,10 @@ FoldedKernel::FoldedKernel(const Problem& problem, const Target& target, const F
 
 void FoldedKernel::pack(const PackArgs& args) const {
   constexpr int kThreads = 256;
-  PackArguments arguments{weight_source(problem(), args),
-                          {},
-                          std::abs(problem().w.in_stride) < std::abs(problem().w.out_stride),
-                          table_};
-  for (int i = 0; i < kAxes; ++i) arguments.lead[i] = static_cast<int>(problem().axes[i].pad - folding_.lowering->shift[i]);
+  PackArguments arguments{
+      weight_source(problem(), args), {}, std::abs(problem().w.in_stride) < std::abs(problem().w.out_stride), table_};
+  for (int i = 0; i < kAxes; ++i)
+    arguments.lead[i] = static_cast<int>(problem().axes[i].pad - folding_.lowering->shift[i]);
   const int64_t per_column =
       std::max<int64_t>(static_cast<int64_t>(folding_.most_slots) * reduction_.chunks * reduction_.row_bytes / 16,
                         folding_.choice.panels);
@@ -39,7 +38,7 @@ Program FoldedKernel::folded_program(const char* source) const {
   const Lowering& l = *folding_.lowering;
   Program program(source, problem(), target());
   program.set_window(problem());
- program.set("OPERAND", reduction_.operand);
+  program.set("OPERAND", reduction_.operand);
   program.set("GROUPS", l.groups);
   program.set("MERGED", l.choice.merged);
   program.set("CIN", l.in_channels);

@@ -129,7 +129,8 @@ SizeClass size_class_of(const Problem& problem, const Target& target) {
   const bool aligned = (axis.in | (problem.transposed && axis.stride > 1 ? 0 : axis.out)) % 8 == 0,
              lengthwise = !channels_are_inner(problem.x) || !channels_are_inner(problem.y);
   const bool small = rounds < 0.4, large = rounds >= 2 && (aligned || !lengthwise);
-  const int64_t wanted = std::max(static_cast<int64_t>(rows_per_round * (large ? 8 : small ? 0.12
+  const int64_t wanted = std::max(static_cast<int64_t>(rows_per_round * (large   ? 8
+                                                                         : small ? 0.12
                                                                                  : 0.9)),
                                   2 * axis.pad + 8);
   const int64_t length = round_up(wanted, 8) - (large ? 0 : 1), growth = length - positions;

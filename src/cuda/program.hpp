@@ -23,8 +23,8 @@ struct Program {
   /// Sets name_Z, name_Y and name_X.
   void set_axes(std::string_view name, const Index3& values);
   /// Sets KERNEL, STRIDE and DILATION on each axis.
- void set_window(const Problem& problem);
- void set_table(std::string_view name, std::span<const int64_t> values);
+  void set_window(const Problem& problem);
+  void set_table(std::string_view name, std::span<const int64_t> values);
   void define(std::string_view name, std::string_view text);
 
   std::string source;

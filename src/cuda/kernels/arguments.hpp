@@ -70,8 +70,8 @@ struct SlotTable {
 
 struct PackArguments {
   WeightSource source;
-  int lead[3];  ///< the padding, less the shift
- int depth_first;  ///< input channels lie closer together in the weights than output channels do
+  int lead[3];      ///< the padding, less the shift
+  int depth_first;  ///< input channels lie closer together in the weights than output channels do
   SlotTable table;
 };
 

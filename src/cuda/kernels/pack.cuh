@@ -1,6 +1,7 @@
 // Packs weights and bias into the layout of columns.cuh. A thread writes 16 bytes. Adjacent threads follow the order of
 // the caller's weights, as far as they can while writing whole sectors.
-// Constants: TRANSPOSED, KERNEL_*, STRIDE_*, DILATION_*, MERGED groups of the layer in each of ours (a block-diagonal filter), MOST_SLOTS in a class.
+// Constants: TRANSPOSED, KERNEL_*, STRIDE_*, DILATION_*, MERGED groups of the layer in each of ours (a block-diagonal
+// filter), MOST_SLOTS in a class.
 #pragma once
 
 #include "gather.cuh"
@@ -12,12 +13,14 @@ DEV int kernel_position(int lead, int phase, int offset) {
   return (spread % DILATION == 0) & (spread < EXTENT * DILATION) ? spread / DILATION : -1;
 }
 
-// The lanes want different slots, which the constant cache would serve one after another. Hiding where the address points
-// makes this an ordinary load.
+// The lanes want different slots, which the constant cache would serve one after another. Hiding where the address
+// points makes this an ordinary load.
 DEV Slot slot_at(const SlotTable& table, u32 index) {
   u32 lo, hi;
   const Slot* address = table.slots + index;
-  asm("{.reg .b64 a; .reg .b32 z; mov.u32 z, %%tid.z; cvt.u64.u32 a, z; xor.b64 a, a, %2; ld.v2.u32 {%0,%1}, [a];}" : "=r"(lo), "=r"(hi) : "l"(address));
+  asm("{.reg .b64 a; .reg .b32 z; mov.u32 z, %%tid.z; cvt.u64.u32 a, z; xor.b64 a, a, %2; ld.v2.u32 {%0,%1}, [a];}"
+      : "=r"(lo), "=r"(hi)
+      : "l"(address));
   return {{short(lo), short(lo >> 16), short(hi)}, short(hi >> 16)};
 }
 
@@ -60,8 +63,10 @@ KERNEL __launch_bounds__(256) pack(const __grid_constant__ PackArguments a) {
 #pragma unroll
   for (int e = 0; e < UNIT; ++e) {
     const Folded f = unfold(unit * UNIT + e);
-    const int z = kernel_position<KERNEL_Z, STRIDE_Z, DILATION_Z>(a.lead[0], c.z, at.offset[0] + f.z), y = kernel_position<KERNEL_Y, STRIDE_Y, DILATION_Y>(a.lead[1], c.y, at.offset[1] + f.y),
-              x = kernel_position<KERNEL_X, STRIDE_X, DILATION_X>(a.lead[2], c.x, at.offset[2] + f.x), in = f.channel - member * GROUP_IN;
+    const int z = kernel_position<KERNEL_Z, STRIDE_Z, DILATION_Z>(a.lead[0], c.z, at.offset[0] + f.z),
+              y = kernel_position<KERNEL_Y, STRIDE_Y, DILATION_Y>(a.lead[1], c.y, at.offset[1] + f.y),
+              x = kernel_position<KERNEL_X, STRIDE_X, DILATION_X>(a.lead[2], c.x, at.offset[2] + f.x),
+              in = f.channel - member * GROUP_IN;
     loaded[e] = load_if<SIZE>(c.real & (unit * UNIT + e < DEPTH) & ((z | y | x) >= 0) & within(in, GROUP_IN),
                               advance(filter, z * s.stride[0] + y * s.stride[1] + x * s.stride[2] + in * s.in_stride));
   }
