@@ -30,7 +30,8 @@ target_include_directories(tilefold
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src)
 target_link_libraries(tilefold PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/plan/*.cpp src/reference/*.cpp src/operators/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/plan/*.cpp src/layout/*.cpp src/reference/*.cpp
+     src/operators/*.cpp)
 target_sources(tilefold PRIVATE ${sources})
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)

@@ -12,7 +12,7 @@ endif()
 include(GoogleTest)
 
 file(GLOB sources CONFIGURE_DEPENDS support/*.cpp core/*.cpp plan/*.cpp reference/*.cpp cpu/*.cpp cuda/*.cpp
-     operators/*.cpp)
+     layout/*.cpp operators/*.cpp)
 add_executable(tilefold_tests ${sources})
 target_include_directories(tilefold_tests PRIVATE .)
 target_compile_definitions(tilefold_tests PRIVATE TILEFOLD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

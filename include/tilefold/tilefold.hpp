@@ -6,6 +6,7 @@
 #include "tilefold/conv.hpp"
 #include "tilefold/error.hpp"
 #include "tilefold/gemm.hpp"
+#include "tilefold/layout.hpp"
 #include "tilefold/options.hpp"
 #include "tilefold/plan.hpp"
 #include "tilefold/tensor.hpp"

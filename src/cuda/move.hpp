@@ -1,0 +1,14 @@
+// Runs a Move on a GPU: the host's side of kernels/move.cu.
+#pragma once
+
+#include "cuda/program.hpp"
+#include "layout/move.hpp"
+
+namespace tilefold::cuda {
+
+/// Addresses count only for their alignment. Extents are not compiled in, but for the taps of a small filter.
+Program move_program(const layout::Move& move, const void* from, const void* to, const Target& target);
+
+void move_on_device(const layout::Move& move, const void* from, void* to, int device, const Context& context);
+
+}  // namespace tilefold::cuda

@@ -1,0 +1,27 @@
+// The innermost copy of a Move on the CPU: a matrix of lanes by positions, between any strides.
+//
+// Memory bounds these copies, so they use the 16-byte vectors that every processor has, and need no dispatch.
+#pragma once
+
+#include <cstdint>
+
+namespace tilefold::layout {
+
+/// A matrix in memory. Steps count elements.
+struct Panel {
+  char* data;
+  int64_t lane_step, position_step;
+};
+
+using CopyPanel = void (*)(Panel from, Panel to, int64_t lanes, int64_t positions);
+using ClearPanel = void (*)(Panel to, int64_t lanes, int64_t positions);
+
+struct PanelKernels {
+  CopyPanel copy;
+  ClearPanel clear;
+};
+
+/// For elements of 1, 2, 4 or 8 bytes.
+PanelKernels panel_kernels(int64_t element_bytes);
+
+}  // namespace tilefold::layout
