@@ -10,6 +10,7 @@
 #include <optional>
 #include <string>
 
+#include "tilefold/layout.hpp"
 #include "tilefold/tensor.hpp"
 
 namespace tilefold {
@@ -55,6 +56,13 @@ struct Quantization {
   bool operator==(const Quantization&) const = default;
 };
 
+/// The bytes that the CPU's "staged" algorithm may use on each thread.
+struct StagedBuffers {
+  int64_t input_bytes = 256 << 10;  ///< for a tile of activations and a tile of weights
+  int64_t accumulator_bytes = 64 << 10;
+  bool operator==(const StagedBuffers&) const = default;
+};
+
 struct ConvOptions {
   Dims stride{};
   Dims padding{};      ///< before each axis, and after it too unless `padding_end` is given
@@ -71,6 +79,12 @@ struct ConvOptions {
   std::string algorithm{};  ///< pins an algorithm by name; empty: the tuned one, else the lowest estimate
   size_t workspace_limit = std::numeric_limits<size_t>::max();  ///< bytes
   Quantization quantization{};
+  /// nc1hwc0 or ndc1hwc0: x, y and the residual are blocked, and have that layout's shapes. y's padding becomes 0.
+  BlockedLayout layout = BlockedLayout::none;
+  /// fractal_z or fractal_z_3d: w is blocked, with `groups`, from weights of `weight_shape`.
+  BlockedLayout weight_layout = BlockedLayout::none;
+  Dims weight_shape{};  ///< (Co, Ci/G, k...), for `conv_transpose` too, whose taps are not flipped
+  StagedBuffers buffers{};
 };
 
 }  // namespace tilefold

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <optional>
 
+#include "core/blocked.hpp"
 #include "core/geometry.hpp"
 #include "core/quantization.hpp"
 #include "core/text.hpp"
@@ -76,13 +77,25 @@ Index3 spatial_strides(const TensorDesc& tensor) {
   return strides;
 }
 
-Operand make_operand(const ConstTensorView& tensor) {
-  return {tensor.dtype, alignment_of(tensor.data), live_stride(tensor, 0), tensor.shape[1] > 1 ? tensor.strides[1] : 1,
+Operand strided_operand(const TensorDesc& tensor, const void* data) {
+  return {tensor.dtype, alignment_of(data), live_stride(tensor, 0), tensor.shape[1] > 1 ? tensor.strides[1] : 1,
           spatial_strides(tensor)};
 }
 
-Weights make_weights(Operator op, const ConvTensors& tensors, int64_t groups) {
-  const ConstTensorView& w = tensors.w;
+Operand make_operand(const ConstTensorView& tensor, BlockedLayout layout, int64_t channels) {
+  if (layout == BlockedLayout::none) return strided_operand(tensor, tensor.data);
+  const TensorDesc blocks = blocks_of(tensor, "a tensor", layout);
+  Operand operand = strided_operand(blocks, tensor.data);
+  if (c0_of(tensor) == 1 || channels == 1) return operand;
+  operand.channel_stride = tensor.strides[blocks.shape.size()];
+  if (blocks.shape[1] > 1) operand.block = c0_of(tensor), operand.block_stride = blocks.strides[1];
+  return operand;
+}
+
+Weights make_weights(Operator op, const ConvTensors& tensors, const ConvOptions& options) {
+  const int64_t groups = options.groups;
+  ConstTensorView w = tensors.w;
+  if (options.weight_layout != BlockedLayout::none) w = {nullptr, unblocked_weights(w, options)}, op = Operator::conv;
   const int64_t outer = live_stride(w, 0), inner = live_stride(w, 1);
   return {.dtype = w.dtype,
           .alignment = alignment_of(w.data),
@@ -95,12 +108,28 @@ Weights make_weights(Operator op, const ConvTensors& tensors, int64_t groups) {
           .bias_stride = tensors.bias ? live_stride(*tensors.bias, 0) : 0};
 }
 
-void check_weights(Operator op, const TensorDesc& w, const ConvOptions& options) {
-  check_desc(w, "w");
+// Gives the plain weights.
+TensorDesc check_weights(Operator op, const TensorDesc& given, const ConvOptions& options) {
+  const TensorDesc w = plain_weights(op, given, options);
   if (w.dtype == DType::int32) fail(ErrorCode::invalid_type, "w is int32, but must be floating-point, int8 or uint8");
   check_geometry(op, w.shape, options);
   resolve_precision(options.precision, w.dtype);
   resolve_epilogue(options, false);
+  const BlockedLayout fitting = w.shape.size() == 2 + kAxes ? BlockedLayout::ndc1hwc0 : BlockedLayout::nc1hwc0;
+  require(options.layout == BlockedLayout::none || options.layout == fitting, "layout is ", options.layout,
+          ", but weights with ", w.shape.size() - 2, " spatial axes take ", fitting);
+  require(options.buffers.input_bytes > 0 && options.buffers.accumulator_bytes > 0, "buffers is (",
+          options.buffers.input_bytes, ", ", options.buffers.accumulator_bytes, "), but both sizes must be positive");
+  return w;
+}
+
+// (N, C, spatial...). A blocked x does not show its channel count, which is that of the weights.
+Dims input_shape(Operator op, const TensorDesc& x, const Dims& w_shape, const ConvOptions& options) {
+  if (options.layout == BlockedLayout::none) return x.shape;
+  Dims shape = blocks_of(x, "x", options.layout).shape;
+  shape[1] = op == Operator::conv ? w_shape[1] * options.groups : w_shape[0];
+  check_blocked(x, "x", shape, options.layout);
+  return shape;
 }
 
 Dims output_shape(const Dims& x_shape, int64_t channels, const std::array<Axis, kAxes>& axes) {
@@ -135,10 +164,31 @@ double Problem::least_bytes() const {
   return static_cast<double>(groups * (inputs * element_bytes(x.dtype) + outputs * element_bytes(y.dtype)));
 }
 
+TensorDesc unblocked_weights(const TensorDesc& w, const ConvOptions& options) {
+  return {w.dtype, options.weight_shape, MemoryFormat::channels_last, w.device};
+}
+
+TensorDesc plain_weights(Operator op, const TensorDesc& w, const ConvOptions& options) {
+  check_desc(w, "w");
+  Dims shape = options.weight_shape;
+  if (options.weight_layout == BlockedLayout::none) {
+    require(shape.empty(), "weight_shape is ", shape, ", but only blocked weights take it");
+    return w;
+  }
+  require(holds_weights(options.weight_layout), "weight_layout is ", options.weight_layout,
+          ", but must be FRACTAL_Z or FRACTAL_Z_3D");
+  check_shape(shape, "the plain form of w");
+  check_blocked(w, "w", shape, options.weight_layout, options.groups);
+  if (op == Operator::conv_transpose) {
+    shape[0] = options.weight_shape[1] * options.groups;
+    shape[1] = options.weight_shape[0] / options.groups;
+  }
+  return {w.dtype, shape, MemoryFormat::channels_first, w.device};
+}
+
 void check_layer(Operator op, const ConvTensors& tensors, const ConvOptions& options) {
   const std::optional<ConstTensorView>& bias = tensors.bias;
-  check_weights(op, tensors.w, options);
-  const Dims expected{output_channels(op, tensors.w.shape, options)};
+  const Dims expected{output_channels(op, check_weights(op, tensors.w, options).shape, options)};
   check_quantization(tensors, expected[0], options);
   if (!bias) return;
   check_beside_weights(*bias, "bias", tensors.w, true);
@@ -146,40 +196,49 @@ void check_layer(Operator op, const ConvTensors& tensors, const ConvOptions& opt
           expected);
 }
 
-TensorDesc output_desc(Operator op, const TensorDesc& x, const TensorDesc& w, const ConvOptions& options) {
-  check_weights(op, w, options);
+TensorDesc output_desc(Operator op, const TensorDesc& x, const TensorDesc& weights, const ConvOptions& options) {
+  const TensorDesc w = check_weights(op, weights, options);
   check_input(x, w);
+  const Dims x_shape = input_shape(op, x, w.shape, options);
   const Dims shape =
-      output_shape(x.shape, output_channels(op, w.shape, options), resolve_axes(op, x.shape, w.shape, options));
-  return {default_output_type(x.dtype, options.quantization), shape,
-          format_of(x).value_or(format_of(w).value_or(MemoryFormat::channels_first)), x.device};
+      output_shape(x_shape, output_channels(op, w.shape, options), resolve_axes(op, x_shape, w.shape, options));
+  const DType dtype = default_output_type(x.dtype, options.quantization);
+  if (options.layout != BlockedLayout::none)
+    return {dtype, blocked_shape(shape, options.layout, c0_of(x)), MemoryFormat::channels_first, x.device};
+  return {dtype, shape, format_of(x).value_or(format_of(w).value_or(MemoryFormat::channels_first)), x.device};
 }
 
 Problem make_problem(Operator op, const ConvTensors& tensors, const ConvOptions& options) {
   const auto& [x, w, y, bias, residual, w_scale, w_zero_point] = tensors;
   check_layer(op, tensors, options);
   check_input(x, w);
-  const auto axes = resolve_axes(op, x.shape, w.shape, options);
-  const Dims shape = output_shape(x.shape, output_channels(op, w.shape, options), axes);
+  const BlockedLayout layout = options.layout;
+  const Dims w_shape = plain_weights(op, w, options).shape, x_shape = input_shape(op, x, w_shape, options);
+  const auto axes = resolve_axes(op, x_shape, w_shape, options);
+  const Dims shape = output_shape(x_shape, output_channels(op, w_shape, options), axes);
   check_beside_weights(y, "the output", w);
-  require(y.shape == shape, "the output has shape ", y.shape, ", but this layer gives ", shape);
+  if (layout == BlockedLayout::none) {
+    require(y.shape == shape, "the output has shape ", y.shape, ", but this layer gives ", shape);
+  } else {
+    check_blocked(y, "the output", shape, layout);
+  }
   require(!may_overlap_itself(y), "the output has shape ", y.shape, " and strides ", y.strides,
           ", but its elements must not overlap");
   if (residual) {
     check_beside_weights(*residual, "residual", w);
-    require(residual->shape == shape, "residual has shape ", residual->shape, ", but needs the output's, ", shape);
+    require(residual->shape == y.shape, "residual has shape ", residual->shape, ", but needs the output's, ", y.shape);
   }
   Problem problem{.device = w.device,
                   .transposed = op == Operator::conv_transpose,
                   .batch = x.shape[0],
                   .groups = options.groups,
-                  .in_channels = x.shape[1] / options.groups,
+                  .in_channels = x_shape[1] / options.groups,
                   .out_channels = shape[1] / options.groups,
                   .axes = axes,
-                  .x = make_operand(x),
-                  .y = make_operand(y),
-                  .residual = residual ? make_operand(*residual) : Operand{},
-                  .w = make_weights(op, tensors, options.groups),
+                  .x = make_operand(x, layout, x_shape[1]),
+                  .y = make_operand(y, layout, shape[1]),
+                  .residual = residual ? make_operand(*residual, layout, shape[1]) : Operand{},
+                  .w = make_weights(op, tensors, options),
                   .epilogue = resolve_epilogue(options, residual.has_value()),
                   .precision = resolve_precision(options.precision, w.dtype)};
   if (!problem.quantized()) return problem;

@@ -30,15 +30,24 @@ struct Axis {
 
 /// How x, y or the residual lies in memory. Strides are in elements, and may be zero or negative except in y.
 /// An axis of extent 1 has stride 0, but a single channel has stride 1.
+///
+/// In a blocked tensor, channels (counted over all groups) come in blocks, and `channel_stride` steps within one. The
+/// lanes past the last channel exist. In x and the residual they may hold anything, NaN included. In y a kernel may
+/// write anything there or nothing, since the Plan zeroes them afterwards. A tensor of one block is not blocked.
 struct Operand {
   DType dtype = DType::float32;
   int alignment = 0;  ///< bytes: the largest power of two, up to 16, that divides the address
   int64_t batch_stride = 0;
   int64_t channel_stride = 0;
   Index3 stride{};
+  int64_t block = 0;  ///< C0, or 0 unless blocked
+  int64_t block_stride = 0;
 
+  [[nodiscard]] int64_t channel_offset(int64_t channel) const {
+    return block == 0 ? channel * channel_stride : channel / block * block_stride + channel % block * channel_stride;
+  }
   [[nodiscard]] int64_t offset(int64_t n, int64_t channel, const Index3& at) const {
-    return n * batch_stride + channel * channel_stride + at[0] * stride[0] + at[1] * stride[1] + at[2] * stride[2];
+    return n * batch_stride + channel_offset(channel) + at[0] * stride[0] + at[1] * stride[1] + at[2] * stride[2];
   }
   bool operator==(const Operand&) const = default;
 };
@@ -111,6 +120,8 @@ struct Problem {
   Quantized quant{};                      ///< if `quantized()`
 
   [[nodiscard]] bool quantized() const { return precision == Precision::int8; }
+  /// A residual has y's `block`.
+  [[nodiscard]] bool blocked() const { return x.block != 0 || y.block != 0; }
   [[nodiscard]] int64_t taps() const { return axes[0].kernel * axes[1].kernel * axes[2].kernel; }
   [[nodiscard]] int64_t in_pixels() const { return axes[0].in * axes[1].in * axes[2].in; }
   [[nodiscard]] int64_t out_pixels() const { return axes[0].out * axes[1].out * axes[2].out; }
@@ -123,6 +134,12 @@ struct Problem {
 
 /// Validates a call. Addresses count only for their alignment.
 Problem make_problem(Operator op, const ConvTensors& tensors, const ConvOptions& options);
+
+/// Blocked weights are unblocked to this dense (Co, Ci/G, k...) tensor for packing, and `Problem::w` describes it.
+TensorDesc unblocked_weights(const TensorDesc& w, const ConvOptions& options);
+
+/// w itself or, if it is blocked, a dense stand-in with the operator's own order of axes. Validates the layouts.
+TensorDesc plain_weights(Operator op, const TensorDesc& w, const ConvOptions& options);
 
 /// Validates what a layer knows before it sees an input: it reads neither x, y nor the residual.
 void check_layer(Operator op, const ConvTensors& tensors, const ConvOptions& options);

@@ -9,16 +9,6 @@
 namespace tilefold {
 namespace {
 
-void check_shape(const Dims& shape, const char* name) {
-  double elements = 1;
-  for (const int64_t extent : shape) {
-    require(extent >= 0 && extent <= kMaxExtent, name, " has shape ", shape, ", but extents must be from 0 to ",
-            kMaxExtent);
-    elements *= static_cast<double>(std::max<int64_t>(extent, 1));
-  }
-  require(elements <= kMaxElements, name, " has shape ", shape, ", but may have at most 2^44 elements");
-}
-
 // The bytes that a view covers when every axis whose stride is a multiple of `period` is dropped; 0 drops none.
 ByteRange range_within(const TensorDesc& tensor, int64_t period) {
   const auto size = static_cast<int64_t>(element_bytes(tensor.dtype));
@@ -90,6 +80,16 @@ ByteRange byte_range(const TensorDesc& tensor) {
 int alignment_of(const void* data) {
   const uintptr_t bits = reinterpret_cast<uintptr_t>(data) | kFullAlignment;
   return static_cast<int>(bits & (~bits + 1));
+}
+
+void check_shape(const Dims& shape, const char* name) {
+  double elements = 1;
+  for (const int64_t extent : shape) {
+    require(extent >= 0 && extent <= kMaxExtent, name, " has shape ", shape, ", but extents must be from 0 to ",
+            kMaxExtent);
+    elements *= static_cast<double>(std::max<int64_t>(extent, 1));
+  }
+  require(elements <= kMaxElements, name, " has shape ", shape, ", but may have at most 2^44 elements");
 }
 
 void check_desc(const TensorDesc& tensor, const char* name) {

@@ -24,6 +24,9 @@ ByteRange byte_range(const TensorDesc& tensor);
 /// The largest power of two, up to `kFullAlignment`, that divides the address.
 int alignment_of(const void* data);
 
+/// Throws unless the extents are within the limits.
+void check_shape(const Dims& shape, const char* name);
+
 /// Throws unless the description is well formed and within the limits.
 void check_desc(const TensorDesc& tensor, const char* name);
 

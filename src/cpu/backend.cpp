@@ -21,8 +21,10 @@ const Microkernels& active_isa() {
 
 template <class Planner, class... More>
 Algorithm make_algorithm(std::string name, const Microkernels& isa, Planner plan, More... more) {
-  return {std::move(name),
-          [=, &isa](const Problem& problem, const Target& target) { return plan(problem, isa, target, more...); }};
+  return {
+      .name = std::move(name),
+      .plan = [=, &isa](const Problem& problem, const Target& target) { return plan(problem, isa, target, more...); },
+      .takes_blocks = true};
 }
 
 std::vector<Algorithm> im2col_algorithms(const Microkernels& isa, const NamedGemm& gemm) {

@@ -22,6 +22,19 @@ void clear(float* tile, Steps steps, int64_t pixels, int64_t channels) {
   }
 }
 
+// Calls `visit(part, channel)` for each part of the row that lies in one block of the tensor, from that channel on.
+template <class Visit>
+void for_each_block(const Operand& tensor, const Row& row, Visit visit) {
+  if (tensor.block == 0) return visit(row, 0);
+  Row part = row;
+  for (int64_t done = 0, lane = row.first_channel % tensor.block; done < row.channels;
+       done += part.channels, lane = 0) {
+    part.first_channel = row.first_channel + done;
+    part.channels = std::min(tensor.block - lane, row.channels - done);
+    visit(part, done);
+  }
+}
+
 }  // namespace
 
 TensorIo::Inside TensorIo::clip(const Row& row, int64_t Axis::*extent) const {
@@ -40,31 +53,40 @@ int64_t TensorIo::byte_offset(const Operand& tensor, const Row& row, int64_t pix
 }
 
 void TensorIo::load(const Row& row, float* tile, Steps steps) const {
-  const auto [first, count] = clip(row, &Axis::in);
+  const Inside inside = clip(row, &Axis::in);
+  const int64_t first = inside.first, count = inside.count;
   clear(tile, steps, first, row.channels);
   clear(tile + (first + count) * steps.pixel, steps, row.pixels - first - count, row.channels);
   if (count == 0) return;
   const Operand& x = problem_.x;
-  isa_.load({x.dtype, static_cast<const char*>(args_.x) + byte_offset(x, row, first),
-             row_steps(x, count > 1 ? row.step : 1), tile + first * steps.pixel, steps, count, row.channels,
-             problem_.epilogue.input_activation});
+  for_each_block(x, row, [&](const Row& part, int64_t channel) {
+    isa_.load({x.dtype, static_cast<const char*>(args_.x) + byte_offset(x, part, first),
+               row_steps(x, count > 1 ? row.step : 1), tile + first * steps.pixel + channel * steps.channel, steps,
+               count, part.channels, problem_.epilogue.input_activation});
+  });
 }
 
 void TensorIo::store(const Row& row, const float* tile, Steps steps) const {
-  const auto [first, count] = clip(row, &Axis::out);
+  const Inside inside = clip(row, &Axis::out);
+  const int64_t first = inside.first, count = inside.count;
   if (count == 0) return;
   const Problem& p = problem_;
   const int64_t step = count > 1 ? row.step : 1;
   const auto* residual = static_cast<const char*>(args_.residual);
-  isa_.store({p.y.dtype, tile + first * steps.pixel, steps, static_cast<char*>(args_.y) + byte_offset(p.y, row, first),
-              row_steps(p.y, step), residual != nullptr ? residual + byte_offset(p.residual, row, first) : nullptr,
-              row_steps(p.residual, step), count, row.channels, p.epilogue.output_scale, p.epilogue.activation});
+  for_each_block(p.y, row, [&](const Row& part, int64_t channel) {
+    isa_.store({p.y.dtype, tile + first * steps.pixel + channel * steps.channel, steps,
+                static_cast<char*>(args_.y) + byte_offset(p.y, part, first), row_steps(p.y, step),
+                residual != nullptr ? residual + byte_offset(p.residual, part, first) : nullptr,
+                row_steps(p.residual, step), count, part.channels, p.epilogue.output_scale, p.epilogue.activation});
+  });
 }
 
 void TensorIo::expect(const Operand& tensor, const void* data, const Row& row, Inside inside, LineQueue& queue) const {
   if (inside.count == 0) return;
-  queue.add(static_cast<const char*>(data) + byte_offset(tensor, row, inside.first), bytes_,
-            row_steps(tensor, inside.count > 1 ? row.step : 1), inside.count, row.channels);
+  for_each_block(tensor, row, [&](const Row& part, int64_t) {
+    queue.add(static_cast<const char*>(data) + byte_offset(tensor, part, inside.first), bytes_,
+              row_steps(tensor, inside.count > 1 ? row.step : 1), inside.count, part.channels);
+  });
 }
 
 void TensorIo::expect_load(const Row& row, LineQueue& queue) const {

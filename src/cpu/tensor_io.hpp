@@ -48,15 +48,15 @@ class TensorIo {
 
 /// Whether microkernels can read x as it is: float, channels-last, with no activation to apply.
 inline bool reads_plainly(const Problem& problem) {
-  return problem.x.dtype == DType::float32 && problem.x.channel_stride == 1 &&
+  return problem.x.dtype == DType::float32 && problem.x.channel_stride == 1 && problem.x.block == 0 &&
          problem.epilogue.input_activation.kind == ActivationKind::none;
 }
 
 /// Whether they can write y themselves: float, channels-last, with `output_bounds` for the whole epilogue.
 inline bool writes_plainly(const Problem& problem) {
   const Epilogue& epilogue = problem.epilogue;
-  return problem.y.dtype == DType::float32 && problem.y.channel_stride == 1 && !epilogue.has_residual &&
-         epilogue.output_scale == 1 && epilogue.activation.kind <= ActivationKind::clamp;
+  return problem.y.dtype == DType::float32 && problem.y.channel_stride == 1 && problem.y.block == 0 &&
+         !epilogue.has_residual && epilogue.output_scale == 1 && epilogue.activation.kind <= ActivationKind::clamp;
 }
 
 inline Bounds output_bounds(const Problem& problem) {

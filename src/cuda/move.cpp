@@ -17,7 +17,10 @@ using layout::Direction;
 using layout::Move;
 using layout::MoveAxis;
 
-static int64_t knob(const char* n, int64_t d) { const char* v = getenv(n); return v ? atoll(v) : d; }  // KNOB
+static int64_t knob(const char* n, int64_t d) {
+  const char* v = getenv(n);
+  return v ? atoll(v) : d;
+}  // KNOB
 static_assert(kMostMoveAxes == Move::kMostAxes);
 // More positions to a thread keep more loads in flight, but spread a warp's accesses over more lines.
 #define kCopiedRun knob("COPIED", 2)

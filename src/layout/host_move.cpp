@@ -18,7 +18,10 @@
 namespace tilefold::layout {
 namespace {
 
-static int64_t knob(const char* n, int64_t d) { const char* v = getenv(n); return v ? atoll(v) : d; }  // KNOB
+static int64_t knob(const char* n, int64_t d) {
+  const char* v = getenv(n);
+  return v ? atoll(v) : d;
+}  // KNOB
 constexpr int64_t kLineBytes = 64;
 // A box's source and its copy share the first-level cache.
 constexpr int64_t kBoxBytes = 16 << 10;
@@ -238,8 +241,10 @@ class Mover {
         const int64_t count = std::min(bytes - done, 4 * kLineBytes - past);
         for (int64_t line = 0; fetches && line < count; line += kLineBytes) {
           const auto at = reinterpret_cast<uintptr_t>(from_) + (next.from + ahead.sums[0]) * move_.element_bytes;
-          if (kPre == 1) __builtin_prefetch(reinterpret_cast<const void*>(at + fetched), 0, 2);
-          else __builtin_prefetch(reinterpret_cast<const void*>(at + fetched), 0, 3);
+          if (kPre == 1)
+            __builtin_prefetch(reinterpret_cast<const void*>(at + fetched), 0, 2);
+          else
+            __builtin_prefetch(reinterpret_cast<const void*>(at + fetched), 0, 3);
           if ((fetched += kLineBytes) >= ahead_bytes) fetched = 0, fetches = ahead.next();
         }
         stream(to + done, from + done, count);
@@ -267,8 +272,8 @@ void move_on_host(const Move& move, const void* from, void* to, Executor* execut
     int jobs = 1;
   } work{{move, from, to, streamed_bytes}, work.mover.boxes()};
   if (executor != nullptr) {
-    work.jobs = static_cast<int>(std::min<int64_t>(
-        {1 + move.elements() * move.element_bytes / kJobBytes, work.boxes, executor->concurrency()}));
+    work.jobs = static_cast<int>(
+        std::min<int64_t>({1 + move.elements() * move.element_bytes / kJobBytes, work.boxes, executor->concurrency()}));
   }
   if (work.jobs == 1) return work.mover.copy_boxes(0, work.boxes);
   const auto job = [](void* state, int index) {

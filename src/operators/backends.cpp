@@ -24,6 +24,7 @@ Request make_request(Operator op, const ConvTensors& tensors, const ConvOptions&
     request.target = cuda::device_info(device.index).target;
   } else {
     request.target.workers = complete(context, device).executor->concurrency();
+    request.target.buffers = options.buffers;
   }
   return request;
 }

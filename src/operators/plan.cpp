@@ -4,6 +4,7 @@
 #include "core/quantization.hpp"
 #include "core/views.hpp"
 #include "operators/backends.hpp"
+#include "operators/layout.hpp"
 #include "operators/tuning.hpp"
 
 namespace tilefold {
@@ -60,6 +61,12 @@ bool same_elements(const ConstTensorView& a, const ConstTensorView& b) {
   return a.data == b.data;
 }
 
+std::unique_ptr<const BlockedSteps> blocked_steps(const Problem& problem, const ConvTensors& tensors,
+                                                  const ConvOptions& options, const AlgorithmInfo& info) {
+  if (options.layout == BlockedLayout::none && options.weight_layout == BlockedLayout::none) return nullptr;
+  return std::make_unique<const BlockedSteps>(problem, tensors, options, info);
+}
+
 }  // namespace
 
 struct Plan::State {
@@ -67,12 +74,14 @@ struct Plan::State {
   Device device;
   Expected x, w, y, bias, residual, w_scale, w_zero_point;
   Quantized quant;
+  std::unique_ptr<const BlockedSteps> blocked;  // null if nothing is
 };
 
 Plan::Plan(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context) {
   const Request request = make_request(op, tensors, options, context);
   const Device device = request.problem.device;
-  state_ = std::make_shared<const State>(State{choose_cached(algorithms_for(device.kind), request, tuned_algorithm),
+  const auto choice = choose_cached(algorithms_for(device.kind), request, tuned_algorithm);
+  state_ = std::make_shared<const State>(State{choice,
                                                device,
                                                {tensors.x, "x"},
                                                {tensors.w, "w"},
@@ -81,12 +90,16 @@ Plan::Plan(Operator op, const ConvTensors& tensors, const ConvOptions& options, 
                                                {tensors.residual, "residual"},
                                                {tensors.w_scale, "w_scale"},
                                                {tensors.w_zero_point, "w_zero_point"},
-                                               request.problem.quant});
+                                               request.problem.quant,
+                                               blocked_steps(request.problem, tensors, options, choice->info)});
 }
 
-const AlgorithmInfo& Plan::info() const { return state_->choice->info; }
+const AlgorithmInfo& Plan::info() const { return state_->blocked ? state_->blocked->info() : state_->choice->info; }
 
-void Plan::compile() const { state_->choice->kernel->compile(); }
+void Plan::compile() const {
+  state_->choice->kernel->compile();
+  if (state_->blocked) state_->blocked->compile();
+}
 
 void Plan::pack(const ConvTensors& tensors, Buffer packed, const Context& context) const {
   const auto check = [&](const Expected& expected, const ConstTensorView* tensor) {
@@ -100,7 +113,9 @@ void Plan::pack(const ConvTensors& tensors, Buffer packed, const Context& contex
   check(state_->w_zero_point, pointer_to(tensors.w_zero_point));
   if (tensors.w_scale && state_->device.kind == DeviceKind::cpu)
     check_weight_scales(*tensors.w_scale, state_->quant.x_scale, state_->quant.y_scale);
-  state_->choice->kernel->pack(pack_args(tensors, start, complete(context, state_->device)));
+  PackArgs args = pack_args(tensors, start, complete(context, state_->device));
+  if (state_->blocked) args.w = state_->blocked->unblock(args.w, start, context);
+  state_->choice->kernel->pack(args);
 }
 
 void Plan::run(const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context) const {
@@ -124,15 +139,20 @@ void Plan::run(const ConvTensors& tensors, Buffer packed, Buffer workspace, cons
   check_apart(workspace, info().workspace_bytes, "workspace", residual, "residual");
   check_apart(workspace, info().workspace_bytes, "workspace", packed.data,
               {0, static_cast<int64_t>(info().packed_bytes)}, "packed");
-  if (y.elements() > 0) state_->choice->kernel->run(args);
+  if (y.elements() == 0) return;
+  state_->choice->kernel->run(args);
+  if (state_->blocked) state_->blocked->clear_padding(args.y, context);
 }
 
 std::vector<AlgorithmInfo> explain(Operator op, const ConvTensors& tensors, const ConvOptions& options,
                                    const Context& context) {
   const Request request = make_request(op, tensors, options, context);
   std::vector<AlgorithmInfo> answers;
-  for (const Algorithm& algorithm : algorithms_for(request.problem.device.kind))
-    answers.push_back(ask(algorithm, request).info);
+  for (const Algorithm& algorithm : algorithms_for(request.problem.device.kind)) {
+    const AlgorithmInfo info = ask(algorithm, request).info;
+    const auto blocked = blocked_steps(request.problem, tensors, options, info);
+    answers.push_back(blocked ? blocked->info() : info);
+  }
   return answers;
 }
 

@@ -12,7 +12,7 @@
 
 namespace tilefold {
 
-/// A call without its data: the addresses are null, and no stride is negative.
+/// A call without its data: the addresses are null, no stride is negative, and the weights are not blocked.
 struct Workload {
   Operator op = Operator::conv;
   ConvTensors tensors{};

@@ -74,9 +74,13 @@ TuneResult tune(Operator op, const ConvTensors& tensors, const ConvOptions& opti
   const Device device = request.problem.device;
   check_tuning_file();
 
-  const Workload workload{op, without_data(tensors), options};
+  // The layout of the weights has no bearing on a run.
+  Workload workload{op, without_data(tensors), options};
+  workload.tensors.w = {nullptr, plain_weights(op, workload.tensors.w, options)};
+  workload.options.weight_layout = BlockedLayout::none;
+  workload.options.weight_shape = {};
   const std::string untuned =
-      choose(algorithms_for(device.kind), make_request(op, workload.tensors, options, context)).info.name;
+      choose(algorithms_for(device.kind), make_request(op, workload.tensors, workload.options, context)).info.name;
   const std::vector<Plan> plans = usable_plans(workload, context);
   compile_together(plans);
   TuneResult result;

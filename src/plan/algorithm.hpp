@@ -26,6 +26,7 @@ struct Target {
   int shared_bytes = 0;        ///< CUDA: the most shared memory that a block can have
   /// The most `Needs::workspace_bytes` that will be accepted, for planners that can trade speed for less.
   size_t workspace_limit = std::numeric_limits<size_t>::max();
+  StagedBuffers buffers{};
   bool operator==(const Target&) const = default;
 };
 
@@ -95,6 +96,7 @@ struct Algorithm {
   bool reproducible = true;
   bool last_resort = false;  ///< chosen only if pinned, or if all others decline
   Numbers numbers = Numbers::floats;
+  bool takes_blocks = false;  ///< whether it heeds `Operand::block`; if not, blocked problems are declined for it
 };
 
 /// A back end's algorithms, most specialised first.

@@ -86,6 +86,10 @@ Candidate ask(const Algorithm& algorithm, const Request& request) {
     info.declined = request.problem.quantized() ? "needs floating-point tensors" : "needs int8 or uint8 tensors";
     return candidate;
   }
+  if (request.problem.blocked() && !algorithm.takes_blocks) {
+    info.declined = "does not take blocked tensors";
+    return candidate;
+  }
   Problem problem = request.problem;
   problem.batch = std::max<int64_t>(problem.batch, 1);
   Target target = request.target;

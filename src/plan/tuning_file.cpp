@@ -25,7 +25,8 @@ std::string set_name(DeviceKind kind, AlgorithmList algorithms) {
   return cat(kind == DeviceKind::cuda ? "cuda-" : "cpu-", std::hex, std::setfill('0'), std::setw(16), hash);
 }
 
-const char* layout_name(const Operand& operand) {
+std::string layout_name(const Operand& operand) {
+  if (operand.block != 0) return cat("blocked:", operand.block);
   if (operand.channel_stride == 1) return "channels_last";
   const Index3& stride = operand.stride;
   return stride[0] == 1 || stride[1] == 1 || stride[2] == 1 ? "channels_first" : "strided";

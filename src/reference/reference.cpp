@@ -35,9 +35,10 @@ void for_each_term(const Problem& p, int64_t n, int64_t channel, const Index3& a
       if ((from[1] = source(p.axes[1], p.transposed, at[1], tap[1])) < 0) continue;
       for (tap[2] = 0; tap[2] < p.axes[2].kernel; ++tap[2]) {
         if ((from[2] = source(p.axes[2], p.transposed, at[2], tap[2])) < 0) continue;
-        const int64_t x_at = p.x.offset(n, group * p.in_channels, from);
+        const int64_t x_at = p.x.offset(n, 0, from);
         const int64_t w_at = p.w.offset(group, channel % p.out_channels, 0, tap);
-        for (int64_t c = 0; c < p.in_channels; ++c) visit(x_at + c * p.x.channel_stride, w_at + c * p.w.in_stride);
+        for (int64_t c = 0; c < p.in_channels; ++c)
+          visit(x_at + p.x.channel_offset(group * p.in_channels + c), w_at + c * p.w.in_stride);
       }
     }
   }
@@ -196,7 +197,7 @@ Algorithm algorithm() {
   const auto plan = [](const Problem& problem, const Target& target) -> Offer {
     return std::make_unique<const ReferenceKernel>(problem, target);
   };
-  return {.name = kName, .plan = plan, .last_resort = true, .numbers = Numbers::both};
+  return {.name = kName, .plan = plan, .last_resort = true, .numbers = Numbers::both, .takes_blocks = true};
 }
 
 }  // namespace tilefold::reference

@@ -206,8 +206,11 @@ TEST(Conversion, RefusesWhatDoesNotFit) {
   EXPECT_TRUE(refuses([&] { blocked_desc(plain, nc1hwc0, -1); }, "c0 is -1"));
   EXPECT_TRUE(refuses([&] { from_layout(blocked, {blocked.data, plain}, nc1hwc0); }, "must not overlap"));
   EXPECT_TRUE(refuses([&] { from_layout(blocked, {nullptr, plain}, nc1hwc0); }, "null address"));
-  EXPECT_TRUE(refuses([&] { from_layout(blocked, {plain.data, {DType::int32, plain.shape}}, nc1hwc0); },
-                      "the input's type", ErrorCode::invalid_type));
+  EXPECT_TRUE(refuses(
+      [&] {
+        from_layout(blocked, {plain.data, {DType::int32, plain.shape}}, nc1hwc0);
+      },
+      "the input's type", ErrorCode::invalid_type));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/blocked.hpp"
 #include "core/problem.hpp"
 #include "core/quantization.hpp"
 #include "core/text.hpp"
@@ -95,15 +96,40 @@ bool is_usable(const Case& c, const CaseSpace& space) {
   try {
     const ConvTensors tensors = describe(c);
     const Problem problem = make_problem(c.op, tensors, c.options);
-    return tensors.y.elements() >= 32 &&
-           problem.flops() + 20.0 * static_cast<double>(tensors.y.elements() * problem.axes[2].kernel) <=
-               space.most_flops;
+    const int64_t outputs = problem.batch * problem.groups * problem.out_channels * problem.out_pixels();
+    return outputs >= 32 &&
+           problem.flops() + 20.0 * static_cast<double>(outputs * problem.axes[2].kernel) <= space.most_flops;
   } catch (const Error&) {
     return false;
   }
 }
 
+TensorDesc lay_out_activations(const Case& c, DType dtype, const Dims& plain, Layout layout, Device device,
+                               uint64_t seed) {
+  if (c.c0 == 0) return lay_out(dtype, plain, layout, device, seed);
+  const Dims shape = blocked_shape(plain, c.options.layout, c.c0);
+  if (layout == Layout::scrambled) return lay_out(dtype, shape, layout, device, seed);
+  Dims wider = shape;
+  wider[block_axis(c.options.layout)] += layout == Layout::channel_slice ? 1 : 0;
+  TensorDesc desc(dtype, wider, MemoryFormat::channels_first, device);
+  desc.shape = shape;
+  return desc;
+}
+
 }  // namespace
+
+Case with_blocks(Case c, int64_t c0, int64_t w_c0) {
+  ConvOptions& o = c.options;
+  const bool deep = c.x.size() == 5;
+  c.c0 = c0;
+  c.w_c0 = w_c0;
+  if (c0 != 0) o.layout = deep ? BlockedLayout::ndc1hwc0 : BlockedLayout::nc1hwc0;
+  if (w_c0 == 0) return c;
+  o.weight_layout = deep ? BlockedLayout::fractal_z_3d : BlockedLayout::fractal_z;
+  o.weight_shape = c.w;
+  if (c.op == Operator::conv_transpose) o.weight_shape[0] = c.w[1] * o.groups, o.weight_shape[1] = c.w[0] / o.groups;
+  return c;
+}
 
 std::ostream& operator<<(std::ostream& out, const Case& c) {
   constexpr std::array kLayouts{"first", "last", "slice", "scrambled"};
@@ -114,6 +140,7 @@ std::ostream& operator<<(std::ostream& out, const Case& c) {
         << static_cast<int>(c.quant.w_zero_point) << '/' << o.quantization.y_zero_point << " rounding "
         << static_cast<int>(o.quantization.rounding) << " extreme " << c.quant.extreme << ' ';
   }
+  if (c.c0 != 0 || c.w_c0 != 0) out << "c0 " << c.c0 << '/' << c.w_c0 << ' ';
   return out << "seed " << c.seed << ": " << c.op << ' ' << c.dtype << '/' << o.precision << " x" << c.x << " w" << c.w
              << " groups " << o.groups << " stride" << o.stride << " dilation" << o.dilation << " padding" << o.padding
              << o.padding_end << " mode " << static_cast<int>(o.padding_mode) << " output_padding" << o.output_padding
@@ -136,6 +163,8 @@ Case random_case(uint64_t seed, const CaseSpace& space) {
     c.y_layout = dice.one_in(3) ? dice.among(space.layouts) : c.x_layout;
     c.residual_layout = dice.one_in(3) ? dice.among(space.layouts) : c.y_layout;
     c.w_layout = static_cast<Layout>(dice.below(4));
+    if (!space.blocks.empty()) c = with_blocks(c, dice.among(space.blocks));
+    if (!space.weight_blocks.empty()) c = with_blocks(c, c.c0, dice.among(space.weight_blocks));
     if (is_usable(c, space)) return c;
   }
 }
@@ -163,10 +192,17 @@ TensorDesc lay_out(DType dtype, const Dims& shape, Layout layout, Device device,
 ConvTensors describe(const Case& c, Device device) {
   const bool quantized = is_8_bit(c.dtype);
   const DType w_dtype = quantized ? c.quant.w_dtype : c.dtype, y_dtype = quantized ? c.quant.y_dtype : c.dtype;
-  ConvTensors tensors{.x = {nullptr, lay_out(c.dtype, c.x, c.x_layout, device, c.seed + 1)},
+  ConvTensors tensors{.x = {nullptr, lay_out_activations(c, c.dtype, c.x, c.x_layout, device, c.seed + 1)},
                       .w = {nullptr, lay_out(w_dtype, c.w, c.w_layout, device, c.seed + 2)}};
-  const Dims shape = output_desc(c.op, tensors.x, tensors.w, c.options).shape;
-  tensors.y = {nullptr, lay_out(y_dtype, shape, c.y_layout, device, c.seed + 3)};
+  ConvOptions plain = c.options;
+  plain.layout = plain.weight_layout = BlockedLayout::none;
+  plain.weight_shape = {};
+  const Dims shape = output_desc(c.op, {c.dtype, c.x, MemoryFormat::channels_first, device}, tensors.w, plain).shape;
+  if (c.w_c0 != 0) {
+    tensors.w = {nullptr,
+                 blocked_desc(unblocked_weights(tensors.w, c.options), c.options.weight_layout, c.w_c0, plain.groups)};
+  }
+  tensors.y = {nullptr, lay_out_activations(c, y_dtype, shape, c.y_layout, device, c.seed + 3)};
   const auto vector = [&](DType dtype, Per per, uint64_t salt) {
     return ConstTensorView(nullptr,
                            lay_out(dtype, {per == Per::channel ? shape[1] : 1}, c.w_layout, device, c.seed + salt));
@@ -178,7 +214,7 @@ ConvTensors describe(const Case& c, Device device) {
     tensors.w_zero_point = vector(w_dtype, c.quant.w_zero_point, 7);
   if (c.residual == Residual::in_place) tensors.residual = tensors.y;
   if (c.residual == Residual::separate)
-    tensors.residual = {nullptr, lay_out(y_dtype, shape, c.residual_layout, device, c.seed + 5)};
+    tensors.residual = {nullptr, lay_out_activations(c, y_dtype, shape, c.residual_layout, device, c.seed + 5)};
   return tensors;
 }
 

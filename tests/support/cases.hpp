@@ -44,7 +44,12 @@ struct Case {
   Residual residual = Residual::none;
   uint64_t seed = 0;
   QuantizedCase quant{};
+  int64_t c0 = 0, w_c0 = 0;  ///< set by `with_blocks`; x and w above stay the plain shapes
 };
+
+/// The case with NC1HWC0 or NDC1HWC0 activations of this C0, and FRACTAL_Z weights of `w_c0`; 0 leaves either plain.
+/// Blocked activations are dense, but for a `channel_slice` of the blocks and `scrambled` ones.
+Case with_blocks(Case c, int64_t c0, int64_t w_c0 = 0);
 
 std::ostream& operator<<(std::ostream& out, const Case& c);
 
@@ -63,6 +68,8 @@ struct CaseSpace {
   std::vector<int64_t> dilations{1, 1, 1, 1, 2, 3};
   std::array<int64_t, 3> longest{300, 40, 12};  ///< input extent, by rank
   double most_flops = 2e7;                      ///< keeps the reference quick
+  std::vector<int64_t> blocks{};                ///< if given, the C0 of activations, or 0
+  std::vector<int64_t> weight_blocks{};         ///< the same for weights, which only a Plan can pack, not a bare Kernel
 };
 
 /// A valid case. Half of them have the same kernel, stride and dilation on every axis, as most real layers do.

@@ -40,6 +40,7 @@ class GuardedTensor {
   [[nodiscard]] TensorView view() const { return {static_cast<char*>(memory_.buffer().data) + origin_, desc_}; }
   /// Sets the elements in row-major order of the shape, and uploads them.
   void fill(const std::function<double()>& next) const;
+  void upload() const { memory_.upload(); }
   /// Downloads. Returns false if anything but the tensor's elements was written.
   [[nodiscard]] bool fetch() const;
   /// The host's elements, in row-major order of the shape.

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "core/blocked.hpp"
+#include "core/element.hpp"
 #include "core/quantization.hpp"
 #include "reference/check.hpp"
 
@@ -26,6 +28,21 @@ std::function<double()> levels(uint64_t seed, DType dtype, int centre, int reach
   };
 }
 
+// Calls `visit(offset)` for each lane of a blocked operand that lies past its channels.
+template <class Visit>
+void for_each_padding(const TensorDesc& tensor, BlockedLayout layout, int64_t channels, Visit visit) {
+  const TensorDesc blocks = blocks_of(tensor, "a tensor", layout);
+  const int rank = blocks.shape.size();
+  for (int64_t pixel = 0; pixel < blocks.elements() / blocks.shape[1]; ++pixel) {
+    int64_t offset = (blocks.shape[1] - 1) * blocks.strides[1], rest = pixel;
+    for (int axis = 0; axis < rank; ++axis) {
+      if (axis != 1) offset += rest % blocks.shape[axis] * blocks.strides[axis], rest /= blocks.shape[axis];
+    }
+    for (int64_t lane = (channels - 1) % c0_of(tensor) + 1; lane < c0_of(tensor); ++lane)
+      visit(offset + lane * tensor.strides[rank]);
+  }
+}
+
 }  // namespace
 
 Trial::Trial(const Case& c, Device device)
@@ -34,8 +51,10 @@ Trial::Trial(const Case& c, Device device)
     slot.emplace(desc, edge_).fill(noise(c.seed * 8 + salt, scale));
     return slot->view();
   };
+  const TensorDesc given_w = tensors_.w;
+  if (c.w_c0 != 0) tensors_.w = {nullptr, unblocked_weights(given_w, c.options)};
   // Sums of about unit size reach the curved part of each activation.
-  const int64_t terms = tensors_.w.elements() / tensors_.y.shape[1];
+  const int64_t terms = tensors_.w.elements() / out_channels();
   tensors_.x = make(x_, tensors_.x, 0, 2);
   tensors_.w = make(w_, tensors_.w, 1, 2 / std::sqrt(static_cast<double>(terms)));
   tensors_.y = y_.emplace(tensors_.y, edge_).view();
@@ -43,7 +62,32 @@ Trial::Trial(const Case& c, Device device)
   if (c.residual != Residual::none) tensors_.residual = make(residual_, *tensors_.residual, 3, 1);
   if (c.residual == Residual::in_place) tensors_.residual = tensors_.y;
   if (is_8_bit(c.dtype)) fill_quantized();
+  block_inputs(given_w);
   reset();
+}
+
+int64_t Trial::out_channels() const {
+  return case_.op == Operator::conv ? case_.w[0] : case_.w[1] * case_.options.groups;
+}
+
+void Trial::block_inputs(const TensorDesc& w) {
+  const ConvOptions& options = case_.options;
+  const auto poison = [&](const GuardedTensor& tensor, int64_t channels) {
+    const DType dtype = tensor.view().dtype;
+    for_each_padding(tensor.view(), options.layout, channels, [&](int64_t offset) {
+      store_element(dtype, tensor.host(), offset, is_integer(dtype) ? 77 : std::nan(""));
+    });
+    tensor.upload();
+  };
+  if (case_.c0 != 0) poison(*x_, case_.x[1]);
+  if (case_.c0 != 0 && case_.residual == Residual::separate) poison(*residual_, out_channels());
+  if (case_.w_c0 == 0) return;
+  // The reference goes on reading the plain weights.
+  TensorView from{w_->host(), tensors_.w}, to{blocked_w_.emplace(w, edge_).host(), w};
+  from.device = to.device = kCpu;
+  to_layout(from, to, options.weight_layout, options.groups);
+  blocked_w_->upload();
+  tensors_.w = blocked_w_->view();
 }
 
 void Trial::fill_quantized() {
@@ -63,7 +107,7 @@ void Trial::fill_quantized() {
   const auto mean = [](const std::vector<double>& values) {
     return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
   };
-  const double terms = static_cast<double>(tensors_.w.elements()) / static_cast<double>(tensors_.y.shape[1]);
+  const double terms = static_cast<double>(tensors_.w.elements()) / static_cast<double>(out_channels());
   const double term = (mean(x_->values()) - given.x_zero_point) *
                       (mean(w_->values()) - (w_zero_point_ ? mean(w_zero_point_->values()) : 0));
   const double size = std::abs(term) * terms + (q.ties ? 4 : 1e4) * std::sqrt(terms);
@@ -87,8 +131,15 @@ void Trial::reset() const {
   const GuardedBytes workspace(device_, plan.info().workspace_bytes, edge_);
   plan.pack(tensors_, packed.buffer(), context);
   plan.run(tensors_, packed.buffer(), workspace.buffer(), context);
-  if (packed.download() && workspace.download() && y_->fetch()) return ::testing::AssertionSuccess();
-  return ::testing::AssertionFailure() << "wrote outside its buffers; " << case_;
+  if (!packed.download() || !workspace.download() || !y_->fetch())
+    return ::testing::AssertionFailure() << "wrote outside its buffers; " << case_;
+  int64_t dirty = 0;
+  if (case_.c0 != 0) {
+    for_each_padding(tensors_.y, case_.options.layout, out_channels(),
+                     [&](int64_t offset) { dirty += load_element(tensors_.y.dtype, y_->host(), offset) != 0; });
+  }
+  if (dirty == 0) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure() << dirty << " padding lanes are not 0; " << case_;
 }
 
 ::testing::AssertionResult Trial::verify(int64_t samples) const {

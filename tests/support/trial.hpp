@@ -40,19 +40,22 @@ class Trial {
 
   /// Poisons the output or, if it is the residual too, refills it.
   void reset() const;
-  /// Resets, then packs and runs in guarded buffers of just the sizes that the plan asks for.
+  /// Resets, then packs and runs in guarded buffers of just the sizes that the plan asks for. Checks that the
+  /// padding of a blocked output is 0. That of blocked inputs is NaN.
   [[nodiscard]] ::testing::AssertionResult run(const Plan& plan, const Context& context = {}) const;
   /// Fetches the output and holds it against the reference: all of it, or `samples` elements.
   [[nodiscard]] ::testing::AssertionResult verify(int64_t samples = std::numeric_limits<int64_t>::max()) const;
 
  private:
   void fill_quantized();
+  void block_inputs(const TensorDesc& w);
+  [[nodiscard]] int64_t out_channels() const;
 
   Case case_;
   Device device_;
   Edge edge_;
   ConvTensors tensors_;
-  std::optional<GuardedTensor> x_, w_, y_, bias_, residual_, w_scale_, w_zero_point_;
+  std::optional<GuardedTensor> x_, w_, y_, bias_, residual_, w_scale_, w_zero_point_, blocked_w_;
 };
 
 /// Runs and verifies the case with the algorithm that its options pin, or else the default one.
