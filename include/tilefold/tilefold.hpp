@@ -10,4 +10,5 @@
 #include "tilefold/options.hpp"
 #include "tilefold/plan.hpp"
 #include "tilefold/tensor.hpp"
+#include "tilefold/tile.hpp"
 #include "tilefold/tune.hpp"

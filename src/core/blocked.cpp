@@ -58,6 +58,11 @@ BlockedLayout parse_layout(std::string_view name, std::string_view argument) {
   fail(ErrorCode::invalid_argument, argument, " is \"", name, "\", but must be one of ", valid);
 }
 
+int64_t resolve_c0(int64_t c0, DType dtype) {
+  require(c0 >= 0 && c0 <= kMostC0, "c0 is ", c0, ", but must be from 1 to ", kMostC0);
+  return c0 > 0 ? c0 : kDefaultBlockBytes / static_cast<int64_t>(element_bytes(dtype));
+}
+
 int64_t merged_groups(const Dims& shape, int64_t c0, int64_t groups) {
   return std::min(groups,
                   std::lcm(c0 / std::gcd(shape[1], c0), kFractalRows / std::gcd(shape[0] / groups, kFractalRows)));
@@ -68,7 +73,6 @@ Dims blocked_shape(const Dims& shape, BlockedLayout layout, int64_t c0, int64_t 
   const int rank = shape.size();
   require(rank >= form.least_rank && rank <= form.most_rank, "the plain shape is ", shape, ", but ", layout, " holds ",
           form.holds);
-  require(c0 >= 1 && c0 <= kMostC0, "c0 is ", c0, ", but must be from 1 to ", kMostC0);
   if (holds_weights(layout)) return fractal_z_shape(shape, c0, groups);
   require(groups == 1, "groups is ", groups, ", but must be 1 for ", layout);
   Dims blocked = shape;
@@ -113,7 +117,7 @@ TensorDesc blocks_of(const TensorDesc& blocked, const char* name, BlockedLayout 
 
 TensorDesc blocked_desc(const TensorDesc& plain, BlockedLayout layout, int64_t c0, int64_t groups) {
   check_desc(plain, "the plain tensor");
-  if (c0 == 0) c0 = kDefaultBlockBytes / static_cast<int64_t>(element_bytes(plain.dtype));
+  c0 = resolve_c0(c0, plain.dtype);
   return {plain.dtype, blocked_shape(plain.shape, layout, c0, groups), MemoryFormat::channels_first, plain.device};
 }
 

@@ -4,6 +4,7 @@
 #include <ostream>
 #include <string_view>
 
+#include "core/problem.hpp"
 #include "tilefold/layout.hpp"
 
 namespace tilefold {
@@ -28,6 +29,9 @@ constexpr int block_axis(BlockedLayout layout) { return layout == BlockedLayout:
 
 inline int64_t c0_of(const TensorDesc& blocked) { return blocked.shape[blocked.shape.size() - 1]; }
 
+/// Gives 32 bytes of elements for a `c0` of 0, and throws if it is out of range.
+int64_t resolve_c0(int64_t c0, DType dtype);
+
 /// How many groups of these weights FRACTAL_Z merges into one block-diagonal filter.
 int64_t merged_groups(const Dims& shape, int64_t c0, int64_t groups);
 
@@ -40,5 +44,8 @@ void check_blocked(const TensorDesc& blocked, const char* name, const Dims& shap
 
 /// Blocked activations as (N, C1, spatial...), without the lanes. Throws if the rank does not fit the layout.
 TensorDesc blocks_of(const TensorDesc& blocked, const char* name, BlockedLayout layout);
+
+/// Checked activations of so many channels, plain or blocked, as kernels address them.
+Operand make_operand(const ConstTensorView& tensor, BlockedLayout layout, int64_t channels);
 
 }  // namespace tilefold

@@ -82,16 +82,6 @@ Operand strided_operand(const TensorDesc& tensor, const void* data) {
           spatial_strides(tensor)};
 }
 
-Operand make_operand(const ConstTensorView& tensor, BlockedLayout layout, int64_t channels) {
-  if (layout == BlockedLayout::none) return strided_operand(tensor, tensor.data);
-  const TensorDesc blocks = blocks_of(tensor, "a tensor", layout);
-  Operand operand = strided_operand(blocks, tensor.data);
-  if (c0_of(tensor) == 1 || channels == 1) return operand;
-  operand.channel_stride = tensor.strides[blocks.shape.size()];
-  if (blocks.shape[1] > 1) operand.block = c0_of(tensor), operand.block_stride = blocks.strides[1];
-  return operand;
-}
-
 Weights make_weights(Operator op, const ConvTensors& tensors, const ConvOptions& options) {
   const int64_t groups = options.groups;
   ConstTensorView w = tensors.w;
@@ -162,6 +152,16 @@ double Problem::least_bytes() const {
   const int64_t outputs = batch * out_pixels() * out_channels * (epilogue.has_residual ? 2 : 1);
   const int64_t inputs = batch * in_pixels() * in_channels + in_channels * out_channels * taps();
   return static_cast<double>(groups * (inputs * element_bytes(x.dtype) + outputs * element_bytes(y.dtype)));
+}
+
+Operand make_operand(const ConstTensorView& tensor, BlockedLayout layout, int64_t channels) {
+  if (layout == BlockedLayout::none) return strided_operand(tensor, tensor.data);
+  const TensorDesc blocks = blocks_of(tensor, "a tensor", layout);
+  Operand operand = strided_operand(blocks, tensor.data);
+  if (c0_of(tensor) == 1 || channels == 1) return operand;
+  operand.channel_stride = tensor.strides[blocks.shape.size()];
+  if (blocks.shape[1] > 1) operand.block = c0_of(tensor), operand.block_stride = blocks.strides[1];
+  return operand;
 }
 
 TensorDesc unblocked_weights(const TensorDesc& w, const ConvOptions& options) {

@@ -7,17 +7,13 @@
 #include "core/process.hpp"
 #include "cpu/algorithms.hpp"
 #include "cpu/machine.hpp"
+#include "cpu/staged.hpp"
 #include "plan/choice.hpp"
 #include "reference/reference.hpp"
 
 namespace tilefold {
 namespace cpu {
 namespace {
-
-const Microkernels& active_isa() {
-  static const Microkernels& isa = capped_isa(environment("TILEFOLD_ISA"));
-  return isa;
-}
 
 template <class Planner, class... More>
 Algorithm make_algorithm(std::string name, const Microkernels& isa, Planner plan, More... more) {
@@ -70,10 +66,17 @@ std::vector<Algorithm> algorithms_on(const Microkernels& isa) {
   list.push_back(make_algorithm("col2im", isa, plan_col2im));
   list.push_back(make_algorithm("direct", isa, plan_direct));
   for (Algorithm& algorithm : im2col_algorithms(isa, built_in_gemm(isa))) list.push_back(std::move(algorithm));
+  list.push_back(make_algorithm("staged", isa, plan_staged));
+  list.back().last_resort = true;  // a model of an accelerator, not the fastest way here
   return list;
 }
 
 AlgorithmList algorithms() { return current_listing().load()->algorithms; }
+
+const Microkernels& active_isa() {
+  static const Microkernels& isa = capped_isa(environment("TILEFOLD_ISA"));
+  return isa;
+}
 
 const char* isa_name() { return active_isa().name; }
 

@@ -1,6 +1,7 @@
 // What the operators see of the CPU back end.
 #pragma once
 
+#include "cpu/microkernels.hpp"
 #include "cpu/pool.hpp"
 #include "plan/algorithm.hpp"
 
@@ -11,5 +12,6 @@ AlgorithmList algorithms();
 
 /// The instruction set that those algorithms use: "avx512", "avx2", "neon" or "portable".
 const char* isa_name();
+const Microkernels& active_isa();
 
 }  // namespace tilefold::cpu

@@ -17,16 +17,12 @@ using layout::Direction;
 using layout::Move;
 using layout::MoveAxis;
 
-static int64_t knob(const char* n, int64_t d) {
-  const char* v = getenv(n);
-  return v ? atoll(v) : d;
-}  // KNOB
 static_assert(kMostMoveAxes == Move::kMostAxes);
 // More positions to a thread keep more loads in flight, but spread a warp's accesses over more lines.
-#define kCopiedRun knob("COPIED", 2)
-#define kTurnedRun knob("TURNED", 4)
+constexpr int64_t kCopiedRun = 2;
+constexpr int64_t kTurnedRun = 4;
 // A thread holds all the taps of a filter that has no more than this.
-#define kMostTaps knob("TAPS", 27)
+constexpr int64_t kMostTaps = 27;
 // Threads and positions are counted in 31 bits.
 constexpr int64_t kMostLaunchElements = int64_t{1} << 30;
 

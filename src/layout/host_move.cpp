@@ -18,15 +18,11 @@
 namespace tilefold::layout {
 namespace {
 
-static int64_t knob(const char* n, int64_t d) {
-  const char* v = getenv(n);
-  return v ? atoll(v) : d;
-}  // KNOB
 constexpr int64_t kLineBytes = 64;
 // A box's source and its copy share the first-level cache.
 constexpr int64_t kBoxBytes = 16 << 10;
 // Longer pieces of the destination leave fewer partial lines, but make more streams of the source.
-const int64_t kPieceBytes = knob("PIECE", 512), kBox = knob("BOX", kBoxBytes), kPre = knob("PRE", 1);
+constexpr int64_t kPieceBytes = 512;
 // Less than this is not worth waking a thread for.
 constexpr int64_t kJobBytes = 128 << 10;
 
@@ -101,7 +97,7 @@ class Mover {
     box_.fill(1);
     box_[0] = std::min(move.axes[0].extent, kLineBytes);
     grow(to_order_, kPieceBytes, true);
-    grow(from_order_, kBox, false);
+    grow(from_order_, kBoxBytes, false);
     for (int i = 1; i < move.rank; ++i) {
       if (move.axes[i].channel == 0 && (run_ < 0 || worth_as_run(i) > worth_as_run(run_))) run_ = i;
     }
@@ -153,7 +149,7 @@ class Mover {
       int64_t& size = box_[order[i]];
       const int64_t extent = move_.axes[order[i]].extent;
       const int64_t others = std::accumulate(box_.begin(), box_.end(), move_.element_bytes, std::multiplies()) / size;
-      const int64_t room = kBox / others;
+      const int64_t room = kBoxBytes / others;
       int64_t wanted = piece ? std::min(room, ceil_div(bytes, inner)) : room;
       if (wanted < extent && wanted > kLineBytes) wanted -= wanted % kLineBytes;  // pieces then end with a line
       size = std::clamp(wanted, size, extent);
@@ -231,7 +227,7 @@ class Mover {
     Walk pieces, ahead;
     const int64_t bytes = pieces_of(box, to_order_, to_step_, pieces);
     const int64_t ahead_bytes = pieces_of(next, from_order_, from_step_, ahead);
-    bool fetches = kPre && ahead_bytes >= kLineBytes && move_.channels > 0;
+    bool fetches = ahead_bytes >= kLineBytes && move_.channels > 0;
     int64_t fetched = 0;
     const char* from = buffer.data();
     do {
@@ -241,10 +237,7 @@ class Mover {
         const int64_t count = std::min(bytes - done, 4 * kLineBytes - past);
         for (int64_t line = 0; fetches && line < count; line += kLineBytes) {
           const auto at = reinterpret_cast<uintptr_t>(from_) + (next.from + ahead.sums[0]) * move_.element_bytes;
-          if (kPre == 1)
-            __builtin_prefetch(reinterpret_cast<const void*>(at + fetched), 0, 2);
-          else
-            __builtin_prefetch(reinterpret_cast<const void*>(at + fetched), 0, 3);
+          __builtin_prefetch(reinterpret_cast<const void*>(at + fetched), 0, 2);
           if ((fetched += kLineBytes) >= ahead_bytes) fetched = 0, fetches = ahead.next();
         }
         stream(to + done, from + done, count);
