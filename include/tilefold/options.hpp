@@ -85,6 +85,9 @@ struct ConvOptions {
   BlockedLayout weight_layout = BlockedLayout::none;
   Dims weight_shape{};  ///< (Co, Ci/G, k...), for `conv_transpose` too, whose taps are not flipped
   StagedBuffers buffers{};
+  /// Says that packed weights will serve one run only, so that the CPU's estimates count packing too. `conv` and
+  /// `conv_transpose` always plan that way.
+  bool packs_every_call = false;
 };
 
 }  // namespace tilefold

@@ -53,15 +53,20 @@ std::optional<ConstTensorView> optional_view(const OptionalLayout& layout, const
 
 nb::tuple tuple_of(const Dims& dims) { return nb::tuple(nb::cast(Integers(dims.begin(), dims.end()))); }
 
+ConvOptions with_packing(ConvOptions options, bool every_call) {
+  options.packs_every_call = every_call;
+  return options;
+}
+
 // A Plan with the tensors that it was made for, so that a call passes only addresses.
 class BoundPlan {
  public:
   BoundPlan(const Options& layer, const Layout& x, const Layout& w, const Layout& y, const OptionalLayout& bias,
-            const OptionalLayout& residual, int openmp_threads)
+            const OptionalLayout& residual, int openmp_threads, bool packs_every_call)
       : tensors_{view_of(x, "x"), view_of(w, "w"), view_of(y, "out"), optional_view(bias, "bias"),
                  optional_view(residual, "residual")},
         openmp_(openmp_threads),
-        plan_(layer.op, tensors_, layer.options, context(0)) {}
+        plan_(layer.op, tensors_, with_packing(layer.options, packs_every_call), context(0)) {}
 
   [[nodiscard]] const Plan& plan() const { return plan_; }
 
@@ -141,7 +146,7 @@ void bind_plan(nb::module_& module) {
 
   nb::class_<BoundPlan>(module, "Plan")
       .def(nb::init<const Options&, const Layout&, const Layout&, const Layout&, const OptionalLayout&,
-                    const OptionalLayout&, int>())
+                    const OptionalLayout&, int, bool>())
       .def("info",
            [](const BoundPlan& self) {
              const AlgorithmInfo& info = self.plan().info();

@@ -34,12 +34,13 @@ def plan_for(
     residual: Layout | None,
     out: Layout | None,
     channels_last: bool | None,
+    packs_every_call: bool,
 ) -> Plan:
     """The plan for these layouts. `threads` is 0 on CUDA, and `channels_last` overrules a new output's format."""
     if x[3] != CPU:
         _nvrtc.preload()
     output = out or (*options.output(x, w, channels_last), x[2], x[3], 0)
-    native = _core.Plan(options, x, w, output, bias, residual, threads if framework.openmp else 0)
+    native = _core.Plan(options, x, w, output, bias, residual, threads if framework.openmp else 0, packs_every_call)
     return Plan(native, output, *native.info())
 
 
@@ -123,7 +124,8 @@ def prepare(
     layout = framework.view(x, "x")[1]
     threads = framework.threads() if layout[3] == CPU else 0
     others = view_beside(framework, residual, "residual")[1], view_beside(framework, out, "out")[1]
-    return plan_for(framework, threads, options, layout, weights.w[1], weights.bias[1], *others, channels_last)
+    once = weights.packed is None
+    return plan_for(framework, threads, options, layout, weights.w[1], weights.bias[1], *others, channels_last, once)
 
 
 def call(
@@ -152,6 +154,7 @@ def call(
         residual_view[1],
         out_view[1],
         channels_last,
+        weights.packed is None,
     )
     inputs = (x, residual, *weights.tensors)
     if out is None:

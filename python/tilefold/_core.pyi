@@ -49,6 +49,7 @@ class Plan:
         bias: _Layout | None,
         residual: _Layout | None,
         openmp_threads: int,
+        packs_every_call: bool,
         /,
     ) -> None: ...
     def info(self) -> tuple[str, str, str, int, int]: ...

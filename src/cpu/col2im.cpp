@@ -48,14 +48,14 @@ class Col2imKernel final : public Kernel {
         pitch_(spread_pitch(problem.in_channels)) {}
 
   /// Returns false if no task fits.
-  bool settle(int workers) {
+  bool settle(const Target& target) {
     const auto& axes = problem_.axes;
     const Index5 extent{problem_.groups * blocks_.count(), problem_.batch, axes[0].out, axes[1].out, axes[2].out};
     const TaskCost cost = [this](const Index5& size) { return task_cycles(size); };
     grid_ = search_grid(extent, kRatedWorkers, cost);
     if (grid_.cycles == kDoesNotFit) return false;
-    seconds_ = estimated_seconds(grid_.cycles, workers);
-    if (workers != kRatedWorkers) grid_ = search_grid(extent, workers, cost);
+    const double cycles = grid_.cycles + pack_cycles(problem_, target, real(layout_.floats()));
+    if (target.workers != kRatedWorkers) grid_ = search_grid(extent, target.workers, cost);
     const Index5 size = grid_.largest();
     const int64_t pixels = size[kImages] * most_inputs(size, 0) * most_inputs(size, 1) * most_inputs(size, 2);
     for (int64_t k = 0; k < layout_.slabs.size; ++k) steps_.push_back(k);
@@ -65,7 +65,8 @@ class Col2imKernel final : public Kernel {
     rows_ = scratch.add<int64_t>(pixels);
     columns_ = scratch.add<float>(pixels * unit_columns());
     sums_ = scratch.add<float>(positions_in(size) / size[kX] * line_ * blocks_.size);
-    schedule_ = Schedule(grid_.tasks(), workers, scratch.bytes());
+    schedule_ = Schedule(grid_.tasks(), target, scratch.bytes());
+    seconds_ = estimated_seconds(cycles, target, schedule_);
     return true;
   }
 
@@ -266,7 +267,7 @@ Offer plan_col2im(const Problem& problem, const Microkernels& isa, const Target&
     terms *= ceil_div(axis.kernel, axis.stride / std::gcd(axis.stride, axis.dilation));
   if (terms == 1 || terms > kMostTerms) return decline("needs from 2 to ", kMostTerms, " taps to meet in an output");
   auto kernel = std::make_unique<Col2imKernel>(problem, isa);
-  if (!kernel->settle(target.workers)) return "the inputs of one output do not fit in a thread's scratch memory";
+  if (!kernel->settle(target)) return "the inputs of one output do not fit in a thread's scratch memory";
   return kernel;
 }
 

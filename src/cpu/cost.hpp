@@ -8,6 +8,7 @@
 
 #include "cpu/grid.hpp"
 #include "cpu/machine.hpp"
+#include "cpu/tasks.hpp"
 
 namespace tilefold::cpu {
 
@@ -18,8 +19,23 @@ constexpr double kTaskCycles = 400;
 /// Handing work to other threads and hearing back from them.
 constexpr double kWakeCycles = 4000;
 
-inline double estimated_seconds(double rated_cycles, int workers) {
-  return rated_cycles * kRatedWorkers / workers / kCyclesPerSecond;
+inline double estimated_seconds(double rated_cycles, const Target& target, const Schedule& schedule) {
+  return rated_cycles * kRatedWorkers / target.workers / kCyclesPerSecond * schedule.slowdown();
+}
+
+/// The rated cycles of packing, where it counts. The allocator hands out a large buffer as fresh pages each time.
+inline double pack_cycles(const Problem& problem, const Target& target, double packed_floats) {
+  constexpr double kPerWeight = 0.8, kPerPackedFloat = 1.5, kPerFreshFloat = 4, kRecycledFloats = 8e6;
+  if (!target.packs_every_call) return 0;
+  const double weights = real(problem.groups * problem.in_channels * problem.out_channels * problem.taps());
+  const double per_float = kPerPackedFloat + (packed_floats > kRecycledFloats ? kPerFreshFloat : 0);
+  return (weights * kPerWeight + packed_floats * per_float) / kRatedWorkers;
+}
+
+/// Whether the tensors are large enough for prefetching to repay its instructions: the shared cache needs none.
+inline bool is_worth_prefetching(const Problem& problem) {
+  constexpr double kLeastBytes = 8e6;
+  return problem.least_bytes() > kLeastBytes;
 }
 
 /// The bytes that a task can count on finding in the second-level cache again.
@@ -43,15 +59,18 @@ inline double overlapped(double arithmetic, double memory) {
 /// One `load` or `store` of a matrix between a tensor and a tile that has its channels, or else its pixels, together.
 inline double move_cycles(const Microkernels& isa, Steps tensor, bool tile_channels_last, double pixels,
                           double channels) {
-  constexpr double kCall = 60, kPerVector = 2.5, kPerRow = 2, kPerTransposedVector = 7, kPerElement = 2;
+  constexpr double kPerVector = 2.5, kPerRow = 2, kPerTransposedVector = 7, kPerElement = 2;
   const double lanes = isa.lanes, along = tile_channels_last ? channels : pixels, across = pixels * channels / along;
   const auto vectors = [&](double count) { return real(static_cast<int64_t>((count + lanes - 1) / lanes)); };
+  // Each channel of a channels-first tensor is a stream of its own, too short for the hardware to prefetch.
+  constexpr int64_t kPageElements = 1024;
+  const double call = 60 + (tensor.pixel == 1 && tensor.channel >= kPageElements ? 15 * channels : 0);
   const double scale = isa.lanes >= 16 ? 1 : 0.6;
   if ((tile_channels_last ? tensor.channel : tensor.pixel) == 1 && along > 1)
-    return kCall + across * (vectors(along) * kPerVector * scale + kPerRow);
-  if ((tile_channels_last ? tensor.pixel : tensor.channel) != 1) return kCall + pixels * channels * kPerElement;
-  if (along == 1) return kCall + vectors(across) * kPerVector;
-  return kCall + vectors(pixels) * vectors(channels) * lanes * kPerTransposedVector * scale;
+    return call + across * (vectors(along) * kPerVector * scale + kPerRow);
+  if ((tile_channels_last ? tensor.pixel : tensor.channel) != 1) return call + pixels * channels * kPerElement;
+  if (along == 1) return call + vectors(across) * kPerVector;
+  return call + vectors(pixels) * vectors(channels) * lanes * kPerTransposedVector * scale;
 }
 
 /// One call of a product microkernel over `rows` by `vectors` sums of `depth` terms each.

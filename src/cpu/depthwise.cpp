@@ -10,15 +10,16 @@ namespace {
 
 // Beyond these, a group fills vectors on its own, and spreading costs more than the direct algorithm's broadcasts.
 constexpr int64_t kMostInChannels = 16, kMostOutChannels = 15;
-// Output channels in a block: four cache lines of each pixel.
-constexpr int64_t kBlockChannels = 64;
+// Output channels in a block, so that x is read in long runs: whole pixels if channels-last, and else whole rows.
+constexpr int64_t kBlockChannels = 256, kPlanarBlockChannels = 32;
 constexpr int kMostLanes = 16;
 
 class DepthwiseKernel final : public TiledKernel {
  public:
   DepthwiseKernel(const Problem& problem, const Microkernels& isa, PhaseForm form)
       : TiledKernel(problem, isa, form,
-                    {.blocks = Pieces::even(problem.groups * problem.out_channels, kBlockChannels, isa.lanes),
+                    {.blocks = Pieces::even(problem.groups * problem.out_channels,
+                                            is_planar(problem.x) ? kPlanarBlockChannels : kBlockChannels, isa.lanes),
                      .panels = {isa.lanes, 1},
                      .fold = false,
                      .strided_window = true,
@@ -29,8 +30,7 @@ class DepthwiseKernel final : public TiledKernel {
                                : layout_.blocks.size),
         tile_pitch_(spread_pitch(round_up(block_inputs_, isa.lanes))),
         spread_pitch_(spreads_ ? spread_pitch(problem.in_channels * isa.lanes) : 0) {
-    writes_plainly_ = writes_plainly_ && layout_.blocks.total % isa.lanes == 0 &&
-                      lowering_.most_taps * problem.in_channels <= kMostDepth;
+    writes_plainly_ = writes_plainly_ && lowering_.most_taps * problem.in_channels <= kMostDepth;
   }
 
  private:
@@ -151,10 +151,11 @@ class DepthwiseKernel final : public TiledKernel {
     LanewiseArgs call{};
     call.a_step = position_steps_[kX];
     call.pixels = size[kX];
-    call.channels = spreads_ ? isa_.lanes : column.channels;
+
     call.c_step = steps[kX];
     call.bounds = plain != nullptr ? output_bounds(problem_) : kUnbounded;
     for (int64_t first = 0; first < column.channels; first += call.channels) {
+      call.channels = std::min(spreads_ ? isa_.lanes : column.channels, column.channels - first);
       const float* tile = input(work, column, first);
       for_each_index({size[kImages], size[kZ], size[kY]}, [&](const Index3& at) {
         const auto offset = [&](const Index5& step) {

@@ -54,7 +54,8 @@ class PanelGemm final : public Gemm {
 
 class Im2colKernel final : public Kernel {
  public:
-  Im2colKernel(const Problem& problem, const Microkernels& isa, int workers, const NamedGemm& gemm, int64_t tile)
+  Im2colKernel(const Problem& problem, const Microkernels& isa, const Target& target, const NamedGemm& gemm,
+               int64_t tile)
       : problem_(problem),
         isa_(isa),
         name_(gemm.name),
@@ -75,7 +76,7 @@ class Im2colKernel final : public Kernel {
     // Channels are split only as far as it takes to give each thread a few tasks.
     constexpr int64_t kTasksPerWorker = 4;
     const int64_t others = problem.batch * problem.groups * std::ssize(lowering_.units) * pixels_.count();
-    const int64_t splits = workers == 1 ? 1 : ceil_div(kTasksPerWorker * workers, others);
+    const int64_t splits = target.workers == 1 ? 1 : ceil_div(kTasksPerWorker * target.workers, others);
     task_tiles_ = Pieces::even(outs_.count(), std::clamp<int64_t>(outs_.count() / splits, 1, kMostTaskTiles), 1);
     tasks_ = others * task_tiles_.count();
     ScratchLayout scratch;
@@ -83,15 +84,18 @@ class Im2colKernel final : public Kernel {
     packed_inputs_ = scratch.add<float>(
         gemm_.packing() == Gemm::Packing::both ? static_cast<int64_t>(gemm_.packed_input_floats(tile, depth)) : 0);
     sums_ = scratch.add<float>(task_tiles_.size * tile * outs_.size);
-    schedule_ = Schedule(tasks_, workers, scratch.bytes());
-    seconds_ = cycles() / workers / kCyclesPerSecond;
+    schedule_ = Schedule(tasks_, target, scratch.bytes());
+    // Weights are read a tap at a time and then packed again, which takes several passes.
+    constexpr double kPackingPasses = 3;
+    seconds_ = estimated_seconds(
+        cycles() / kRatedWorkers + kPackingPasses * pack_cycles(problem, target, real(packed_floats())), target,
+        schedule_);
   }
 
   [[nodiscard]] Needs needs() const override {
-    const int64_t slots = problem_.groups * first_block_.back() * outs_.count();
     return {.estimated_seconds = seconds_,
             .workspace_bytes = schedule_.workspace_bytes(),
-            .packed_bytes = static_cast<size_t>(bias_floats_ + slots * slot_) * sizeof(float),
+            .packed_bytes = static_cast<size_t>(packed_floats()) * sizeof(float),
             .packed_format = cat("im2col:", name_),
             .detail = cat(isa_.name, ", ", tasks_, " tasks of ", std::min(pixels_.size, pixels_.total), " pixels by ",
                           task_tiles_.size, " tiles of ", outs_.size, " channels")};
@@ -150,6 +154,8 @@ class Im2colKernel final : public Kernel {
     return pixel_tiles * real(problem_.groups) * (kTaskCycles + products + gather + store) +
            fetch_cycles(moved, problem_.least_bytes());
   }
+
+  [[nodiscard]] int64_t packed_floats() const { return slot_offset(problem_.groups, 0, 0); }
 
   [[nodiscard]] int64_t slot_offset(int64_t group, int64_t block, int64_t tile) const {
     return bias_floats_ + ((group * first_block_.back() + block) * outs_.count() + tile) * slot_;
@@ -270,7 +276,7 @@ void check_gemm(const NamedGemm& named) {
 Offer plan_im2col(const Problem& problem, const Microkernels& isa, const Target& target, const NamedGemm& gemm,
                   int64_t tile) {
   if (const char* reason = cannot_tile(problem)) return reason;
-  return std::make_unique<const Im2colKernel>(problem, isa, target.workers, gemm, tile);
+  return std::make_unique<const Im2colKernel>(problem, isa, target, gemm, tile);
 }
 
 }  // namespace tilefold::cpu

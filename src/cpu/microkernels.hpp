@@ -106,7 +106,7 @@ struct TapRun {
 };
 constexpr int kLongestRun = 5;
 
-/// Whole vectors of channels that do not mix, along a row of pixels. For channel j, with the runs' taps numbered k, and
+/// Channels that do not mix, along a row of pixels. For channel j, with the runs' taps numbered k, and
 /// t within a run:
 ///   c[i * c_step + j] = addend[i * addend_step + j] + sum of a[offset + (i + t) * a_step + j] * b[j / lanes][k][j %
 ///   lanes]

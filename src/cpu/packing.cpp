@@ -33,12 +33,12 @@ void simplify(std::array<Loop, 4>& loops) {
 }  // namespace
 
 void WeightReader::read(int64_t first_out, int64_t outs, int64_t first_in, int64_t ins, const Index3& first_tap,
-                        const Index3& taps, float* to) const {
+                        const Index3& taps, float* to, int64_t pitch) const {
   const Weights& w = problem_.w;
-  std::array<Loop, 4> loops{{{ins, w.in_stride, taps[0] * taps[1] * taps[2] * outs},
-                             {taps[0], w.stride[0], taps[1] * taps[2] * outs},
-                             {taps[1], w.stride[1], taps[2] * outs},
-                             {taps[2], w.stride[2], outs}}};
+  std::array<Loop, 4> loops{{{ins, w.in_stride, taps[0] * taps[1] * taps[2] * pitch},
+                             {taps[0], w.stride[0], taps[1] * taps[2] * pitch},
+                             {taps[1], w.stride[1], taps[2] * pitch},
+                             {taps[2], w.stride[2], pitch}}};
   simplify(loops);
   const auto bytes = static_cast<int64_t>(element_bytes(w.dtype));
   const int64_t per_group = problem_.out_channels, out_step = per_group == 1 ? w.group_stride : w.out_stride;
@@ -123,8 +123,9 @@ class PackedLayout::Packer {
         first_in_(slab_ * layout.slabs.size),
         ins_(layout.slabs.size_of(slab_)) {}
 
-  void pack(const Index3& kernel) {
+  void pack(const Index3& kernel, bool transposed) {
     if (slab_ == 0) pack_bias();
+    if (!transposed) return pack_in_order(kernel);
     const int64_t per_in = kernel[0] * kernel[1] * kernel[2] * outs_;
     if (per_in > WeightReader::kBufferFloats) return pack_tap_by_tap();
     const Pieces pieces = Pieces::even(ins_, WeightReader::kBufferFloats / per_in, 1);
@@ -148,6 +149,17 @@ class PackedLayout::Packer {
       WeightReader::repeat(buffer_, outs_, product.phases, start_of(product),
                            layout_.panels.padded(product.phases * outs_));
     }
+  }
+
+  // A convolution has one product, whose taps are the kernel's in their own order: each panel is a box of the weights.
+  void pack_in_order(const Index3& kernel) const {
+    const Product& product = lowering_.products[0];
+    const int64_t depth = ins_ * product.taps;
+    float* slab = start_of(product) + layout_.panels.padded(outs_) * (1 + first_in_ * product.taps);
+    layout_.panels.for_each(outs_, [&](int64_t first, int64_t columns, int64_t width) {
+      if (columns < width) std::fill_n(slab + first * depth, depth * width, 0.F);
+      reader_.read(first_out_ + first, columns, first_in_, ins_, {}, kernel, slab + first * depth, width);
+    });
   }
 
   // For kernels so large that one input channel's weights overflow the buffer.
@@ -196,7 +208,7 @@ void PackedLayout::pack(const Problem& problem, const Lowering& lowering, const 
   const WeightReader reader(problem, isa, args);
   const Index3 kernel{problem.axes[0].kernel, problem.axes[1].kernel, problem.axes[2].kernel};
   run_evenly(*args.context.executor, groups * blocks.count() * slabs.count(), real(floats()), [&](int64_t task) {
-    Packer(*this, lowering, reader, static_cast<float*>(args.packed), task).pack(kernel);
+    Packer(*this, lowering, reader, static_cast<float*>(args.packed), task).pack(kernel, problem.transposed);
   });
 }
 

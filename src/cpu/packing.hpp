@@ -60,9 +60,13 @@ class WeightReader {
       : problem_(problem), isa_(isa), args_(args) {}
 
   [[nodiscard]] const Microkernels& isa() const { return isa_; }
-  /// Fills to[in][z][y][x][out] for a box of the weights.
+  /// Fills to[in][z][y][x][out] for a box of the weights, with `pitch` floats for each tap.
   void read(int64_t first_out, int64_t outs, int64_t first_in, int64_t ins, const Index3& first_tap, const Index3& taps,
-            float* to) const;
+            float* to, int64_t pitch) const;
+  void read(int64_t first_out, int64_t outs, int64_t first_in, int64_t ins, const Index3& first_tap, const Index3& taps,
+            float* to) const {
+    read(first_out, outs, first_in, ins, first_tap, taps, to, outs);
+  }
   /// Zeros if the layer has no bias.
   void read_bias(int64_t first_out, int64_t outs, float* to) const;
   /// Writes `count` values `times` over, then zeros up to `width`.

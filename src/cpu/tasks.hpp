@@ -69,9 +69,17 @@ void run_evenly(Executor& executor, int64_t tasks, double cycles, Work work) {
 class Schedule {
  public:
   Schedule() = default;
-  Schedule(int64_t tasks, int workers, int64_t scratch_bytes)
-      : tasks_(tasks), scratch_bytes_(scratch_bytes), jobs_(static_cast<int>(std::min<int64_t>(tasks, workers))) {}
+  /// Leaves workers out if the workspace limit has no room for their scratch memory.
+  Schedule(int64_t tasks, const Target& target, int64_t scratch_bytes)
+      : tasks_(tasks),
+        scratch_bytes_(scratch_bytes),
+        wanted_jobs_(static_cast<int>(std::min<int64_t>(tasks, target.workers))),
+        jobs_(static_cast<int>(
+            std::clamp<size_t>(target.workspace_limit / (sizeof(Cursor) + scratch_bytes), 1, wanted_jobs_))) {}
 
+  Schedule(int64_t tasks, int workers, int64_t scratch_bytes) : Schedule(tasks, Target{workers}, scratch_bytes) {}
+
+  [[nodiscard]] double slowdown() const { return static_cast<double>(wanted_jobs_) / jobs_; }
   [[nodiscard]] size_t workspace_bytes() const { return jobs_ * (sizeof(Cursor) + scratch_bytes_); }
 
   /// Calls `work(task, scratch)` for each task.
@@ -101,7 +109,7 @@ class Schedule {
   };
 
   int64_t tasks_ = 0, scratch_bytes_ = 0;
-  int jobs_ = 0;
+  int wanted_jobs_ = 1, jobs_ = 1;
 };
 
 }  // namespace tilefold::cpu

@@ -6,7 +6,7 @@ namespace tilefold::cpu {
 namespace {
 
 // The columns of one unit: enough to store whole vectors in any layout, few enough to leave the cache to many rows.
-constexpr int64_t kUnitColumns = 512;
+constexpr int64_t kUnitColumns = 512, kLeastUnitPhases = 8;
 
 Pieces slabs_for(int64_t channels, int64_t taps, int64_t depth) {
   constexpr int64_t kLine = kLineBytes / sizeof(float);
@@ -21,7 +21,7 @@ Pieces slabs_for(int64_t channels, int64_t taps, int64_t depth) {
 TiledKernel::TiledKernel(const Problem& problem, const Microkernels& isa, PhaseForm form, const Shape& shape)
     : problem_(problem),
       isa_(isa),
-      lowering_(problem, form, kUnitColumns / shape.blocks.size, shape.fold),
+      lowering_(problem, form, std::max(kUnitColumns / shape.blocks.size, kLeastUnitPhases), shape.fold),
       layout_(problem, lowering_, shape.blocks,
               shape.in_slabs ? slabs_for(problem.in_channels, lowering_.most_taps, kDepth)
                              : Pieces{problem.in_channels, problem.in_channels},
@@ -32,6 +32,10 @@ TiledKernel::TiledKernel(const Problem& problem, const Microkernels& isa, PhaseF
   const auto& axes = lowering_.axes;
   grid_.extent = {layout_.groups * layout_.blocks.count() * std::ssize(lowering_.units), problem.batch,
                   axes[0].positions, axes[1].positions, axes[2].positions};
+  // Neither the lanewise microkernel nor a short sum has time to spare for prefetching.
+  constexpr int64_t kLeastTerms = 32;
+  prefetches_ = layout_.panels.most_granules > 1 && lowering_.most_taps * problem_.in_channels >= kLeastTerms &&
+                is_worth_prefetching(problem_);
   output_steps_[kImages] = problem.y.batch_stride;
   for (int i = 0; i < kAxes; ++i)
     output_steps_[kZ + i] = axes[i].positions > 1 ? axes[i].out_step * problem.y.stride[i] : 0;
@@ -81,13 +85,20 @@ double TiledKernel::weight_bytes(const Index5& size) const {
   return real(layout_.floats()) * sizeof(float) * real(size[kColumns]) / real(grid_.extent[kColumns]);
 }
 
-double TiledKernel::task_cycles(const Index5& size) const {
+double TiledKernel::task_cycles(const Index5& size, int64_t scratch_bytes) const {
   const Demand need = demand(size);
-  // Row tables and the like take at most as much again as the sums.
+  // Beside the tile and the sums: a line of interleaved sums, two tables of rows, the queue and some padding.
+  constexpr double kSlackBytes = 1024;
+  const double lines_bytes = prefetches_ ? LineQueue::kCapacity * sizeof(char*) : 0;
   const double tile_bytes = need.tile_floats * sizeof(float), sum_bytes = need.sum_floats * sizeof(float);
-  if (tile_bytes + 3 * sum_bytes > kMaxScratchBytes - 2 * LineQueue::kCapacity * sizeof(char*)) return kDoesNotFit;
+  if (tile_bytes + 2 * sum_bytes + 16 * real(positions_in(size)) + lines_bytes + kSlackBytes > real(scratch_bytes))
+    return kDoesNotFit;
   const double outputs = real(positions_in(size)) * real(size[kColumns] * unit_phases_) * real(layout_.blocks.size);
-  const double moved = (need.input_floats + outputs) * (problem_.x.dtype == DType::float32 ? 4 : 2);
+  // Blocks of channels write pieces of each pixel, which is slower once the pixels leave the cache in between.
+  const double pixel_bytes = real(positions_in(size)) * real(unit_phases_) * real(layout_.blocks.total) * sizeof(float);
+  const double scatter =
+      layout_.blocks.count() > 1 && problem_.y.channel_stride == 1 ? 1 + overflow(4 * pixel_bytes) / 2 : 1;
+  const double moved = (need.input_floats + outputs * scatter) * (problem_.x.dtype == DType::float32 ? 4 : 2);
   const double weights = weight_bytes(size), footprint = problem_.least_bytes();
   // The tile shares the cache with the sums, the rows of y and the next tile's input. What overflows is fetched again
   // for each column, and weights that do not fit beside all this for each task.
@@ -98,21 +109,27 @@ double TiledKernel::task_cycles(const Index5& size) const {
   return kTaskCycles + overlapped(need.cycles, memory) + fetch_cycles(spilled, 0);
 }
 
-Grid TiledKernel::search(int workers) const {
-  return search_grid(grid_.extent, workers, [this](const Index5& size) { return task_cycles(size); });
+Grid TiledKernel::search(int workers, int64_t scratch_bytes) const {
+  return search_grid(grid_.extent, workers, [&](const Index5& size) { return task_cycles(size, scratch_bytes); });
 }
 
-void TiledKernel::settle(int workers) {
-  seconds_ = estimated_seconds(grid_.cycles, workers);
-  if (grid_.cycles < kWakeCycles) workers = 1;
-  if (workers != kRatedWorkers) grid_ = search(workers);
+void TiledKernel::settle(Target target) {
+  const Target rated = target;
+  const double cycles = grid_.cycles + pack_cycles(problem_, target, real(layout_.floats()));
+  if (grid_.cycles < kWakeCycles) target.workers = 1;
+  const int workers = target.workers;
+  const auto room = static_cast<int64_t>(std::min<size_t>(target.workspace_limit / workers, kMaxScratchBytes));
+  if (workers != kRatedWorkers || room < kMaxScratchBytes) {
+    if (const Grid grid = search(workers, room); grid.cycles < kDoesNotFit) grid_ = grid;
+  }
   const Index5 size = grid_.largest();
   streams_weights_ = weight_bytes(size) > cache_budget() / 2 || grid_.parts[kColumns] > workers;
   halo_.settle(size);
   ScratchLayout scratch;
-  lines_ = scratch.add<const char*>(LineQueue::kCapacity);
+  lines_ = scratch.add<const char*>(prefetches_ ? LineQueue::kCapacity : 0);
   prepare(size, scratch);
-  schedule_ = Schedule(grid_.tasks(), workers, scratch.bytes());
+  schedule_ = Schedule(grid_.tasks(), target, scratch.bytes());
+  seconds_ = estimated_seconds(cycles, rated, schedule_);
 }
 
 Kernel::Needs TiledKernel::needs() const {
@@ -154,7 +171,7 @@ void TiledKernel::run_task(const RunArgs& args, int64_t task, char* scratch) con
     for (const Product& product : lowering_.products_of(current.unit))
       terms += product.taps * problem_.in_channels * layout_.panels.padded(product.phases * current.channels);
     work.queue.restart(terms);
-    if (layout_.panels.most_granules > 1) {  // the lanewise microkernel has no time to spare for prefetching
+    if (prefetches_) {
       for_each_output(work.box, current, [&](const Row& row, auto...) { work.io.expect_store(row, work.queue); });
       if (index == end - 1 && task + 1 < grid_.tasks()) {
         const Box next = grid_.box(task + 1);

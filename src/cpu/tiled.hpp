@@ -22,11 +22,11 @@ class TiledKernel : public Kernel {
     std::unique_ptr<TiledKernel> best;
     for (const PhaseForm form : phase_forms(problem)) {
       std::unique_ptr<TiledKernel> kernel = std::make_unique<Derived>(problem, isa, form);
-      kernel->grid_ = kernel->search(kRatedWorkers);
+      kernel->grid_ = kernel->search(kRatedWorkers, kMaxScratchBytes);
       if (!best || kernel->grid_.cycles < best->grid_.cycles) best = std::move(kernel);
     }
     if (best->grid_.cycles == kDoesNotFit) return "the inputs of one output do not fit in a thread's scratch memory";
-    best->settle(target.workers);
+    best->settle(target);
     return best;
   }
 
@@ -154,13 +154,14 @@ class TiledKernel : public Kernel {
  private:
   [[nodiscard]] Column column(int64_t index) const;
   [[nodiscard]] double weight_bytes(const Index5& size) const;
-  [[nodiscard]] double task_cycles(const Index5& size) const;
-  [[nodiscard]] Grid search(int workers) const;
-  void settle(int workers);
+  [[nodiscard]] double task_cycles(const Index5& size, int64_t scratch_bytes) const;
+  [[nodiscard]] Grid search(int workers, int64_t scratch_bytes) const;
+  void settle(Target target);
   void run_task(const RunArgs& args, int64_t task, char* scratch) const;
 
   Grid grid_;
   double seconds_ = 0;
+  bool prefetches_ = false;
   Schedule schedule_;
   ScratchLayout::Part<const char*> lines_;
 };

@@ -25,6 +25,7 @@ Request make_request(Operator op, const ConvTensors& tensors, const ConvOptions&
   } else {
     request.target.workers = complete(context, device).executor->concurrency();
     request.target.buffers = options.buffers;
+    request.target.packs_every_call = options.packs_every_call;
   }
   return request;
 }

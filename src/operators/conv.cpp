@@ -18,7 +18,8 @@ namespace {
 constexpr std::array<std::pair<std::optional<ConstTensorView> ConvTensors::*, const char*>, 3> kPerChannel{
     {{&ConvTensors::bias, "bias"}, {&ConvTensors::w_scale, "w_scale"}, {&ConvTensors::w_zero_point, "w_zero_point"}}};
 
-void run_once(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context) {
+void run_once(Operator op, const ConvTensors& tensors, ConvOptions options, const Context& context) {
+  options.packs_every_call = true;
   const Plan plan(op, tensors, options, context);
   require(!may_overlap(tensors.y, tensors.w), "the output at address ", tensors.y.data, " must not overlap w");
   for (const auto& [member, name] : kPerChannel) {

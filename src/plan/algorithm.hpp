@@ -27,6 +27,7 @@ struct Target {
   /// The most `Needs::workspace_bytes` that will be accepted, for planners that can trade speed for less.
   size_t workspace_limit = std::numeric_limits<size_t>::max();
   StagedBuffers buffers{};
+  bool packs_every_call = false;  ///< CPU: whether estimates should count `pack` too
   bool operator==(const Target&) const = default;
 };
 

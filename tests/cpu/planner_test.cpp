@@ -114,6 +114,27 @@ TEST(CpuPlanner, ChangingLengthsShareAFewPackedFormats) {
   EXPECT_LE(formats.size(), 4U);
 }
 
+TEST(CpuPlanner, WeightsThatServeOneRunAreNotExpanded) {
+  Case c{.x = {1, 640, 8, 8}, .w = {640, 640, 3, 3}, .options = {.padding = {1}}};
+  const auto packed_bytes = [&] { return Plan(c.op, describe(c), c.options).info().packed_bytes; };
+  const size_t reused = packed_bytes();
+  c.options.packs_every_call = true;
+  EXPECT_LT(packed_bytes(), reused);
+}
+
+TEST(CpuPlanner, AWorkspaceLimitShrinksTilesBeforeItFallsBackToTheReference) {
+  PretendThreads executor(8);
+  Case c{.x = {1, 32, 40, 40}, .w = {32, 32, 3, 3}, .options = {.padding = {1}}};
+  for (const size_t limit : {1 << 20, 100 << 10, 20 << 10}) {
+    c.options.workspace_limit = limit;
+    const Trial trial(c);
+    const Plan plan(c.op, trial.tensors(), c.options, {&executor});
+    EXPECT_NE(plan.info().name, "reference") << limit;
+    ASSERT_TRUE(trial.run(plan, {&executor}));
+    EXPECT_TRUE(trial.verify(2000));
+  }
+}
+
 TEST(CpuPlanner, AGridsBoxesCoverEachPositionOnce) {
   const cpu::Grid grid{{3, 2, 1, 7, 10}, {2, 2, 1, 3, 4}};
   std::vector<int> visits(size_t{3} * 2 * 7 * 10);

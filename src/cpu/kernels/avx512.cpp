@@ -10,6 +10,7 @@ namespace {
 struct Avx512 : kernels::Generic<Avx512, 16> {
   static constexpr int kRegisters = 32, kPanelVectors = 4, kPlanarColumns = 4;
   static constexpr double kFmaCycles = 1;
+  static constexpr bool kHasMasks = true;
   static constexpr __mmask16 kAll = 0xffff;
 
   TILEFOLD_INLINE static __mmask16 first(int64_t count) { return static_cast<__mmask16>((1U << count) - 1); }

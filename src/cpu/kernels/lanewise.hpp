@@ -49,6 +49,14 @@ template <class Isa, int kPixels>
     const auto low = Isa::broadcast(args.bounds.low), high = Isa::broadcast(args.bounds.high);
     const float* addend = args.addend + first * addend_step + channel;
     float* c = args.c + first * c_step + channel;
+    if (const int64_t count = args.channels - channel; count < Isa::kLanes) {
+      typename Isa::Vec ends[kPixels];
+      TILEFOLD_UNROLL
+      for (int i = 0; i < kPixels; ++i) ends[i] = sums[i];
+      for (int i = 0; i < kPixels; ++i, addend += addend_step, c += c_step)
+        Isa::store_first(c, Isa::within(ends[i] + Isa::load(addend), low, high), count);
+      return;
+    }
     TILEFOLD_UNROLL
     for (int i = 0; i < kPixels; ++i, addend += addend_step, c += c_step) {
       __asm__("" : "+r"(addend), "+r"(c));

@@ -124,11 +124,13 @@ template <class Isa, int kRows, int kVectors>
     for (int v = 0; v < kVectors - 1; ++v) Isa::store(c + v * kLanes, sums[i][v]);
     if (last == kLanes) {
       Isa::store(c + (kVectors - 1) * kLanes, sums[i][kVectors - 1]);
+    } else if (Isa::kHasMasks) {
+      Isa::store_first(c + (kVectors - 1) * kLanes, sums[i][kVectors - 1], last);
     } else {
       ends[i] = sums[i][kVectors - 1];
     }
   }
-  if (last == kLanes) return;
+  if (last == kLanes || Isa::kHasMasks) return;
   for (int i = 0; i < kRows; ++i) Isa::store_first(row_of_c(i) + (kVectors - 1) * kLanes, ends[i], last);
 }
 

@@ -24,6 +24,7 @@ struct VectorOf {
 template <class Isa, int kLaneCount>
 struct Generic {
   static constexpr int kLanes = kLaneCount;
+  static constexpr bool kHasMasks = false;  ///< whether `store_first` is a single instruction
   using Vec = typename VectorOf<float, kLanes>::Type;
   using Ints = typename VectorOf<int32_t, kLanes>::Type;
   using Bits = typename VectorOf<uint32_t, kLanes>::Type;

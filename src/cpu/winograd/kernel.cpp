@@ -22,14 +22,13 @@ constexpr int64_t kBlockChannels = 64, kUnitColumns = 512, kWidestVector = 16;
 
 class WinogradKernel final : public Kernel {
  public:
-  WinogradKernel(std::unique_ptr<const Problem> problem, const Microkernels& isa, Tiling tiling, int workers)
+  WinogradKernel(std::unique_ptr<const Problem> problem, const Microkernels& isa, Tiling tiling, const Target& target)
       : problem_(std::move(problem)),
         isa_(isa),
         tiling_(std::move(tiling)),
         lowering_(*tiling_.lowering),
         layout_(*problem_, tiling_.scheme, isa, tiling_.blocks),
-        grid_(workers == kRatedWorkers ? tiling_.grid : tiling_.search(workers)),
-        seconds_(estimated_seconds(tiling_.grid.cycles, workers)),
+        grid_(target.workers == kRatedWorkers ? tiling_.grid : tiling_.search(target.workers)),
         tiles_(grid_.largest()[kX] * tiling_.interleaved) {
     for (const PointProducts& product : layout_.products) add_tables(product);
     // Each point's plane is an odd number of cache lines, since a transform walks all of them in step.
@@ -42,7 +41,9 @@ class WinogradKernel final : public Kernel {
         std::max(tiling_.staged_rows * row_floats_, positions * lowering_.units[0].phases * tiling_.blocks.size));
     inputs_ = scratch.add<float>(tiles_ * tiling_.input_floats + slack);
     sums_ = scratch.add<float>(tiles_ * tiling_.sum_floats + slack);
-    schedule_ = Schedule(grid_.tasks(), workers, scratch.bytes());
+    schedule_ = Schedule(grid_.tasks(), target, scratch.bytes());
+    seconds_ = estimated_seconds(tiling_.grid.cycles + pack_cycles(*problem_, target, real(layout_.floats())), target,
+                                 schedule_);
   }
 
   [[nodiscard]] Needs needs() const override {
@@ -438,6 +439,7 @@ class WinogradKernel final : public Kernel {
   // Lists the outputs of this column and, before a new task, that task's inputs.
   void look_ahead(Work& work, const Column& current, std::optional<Box> next) const {
     work.queue.restart(layout_.block_floats(current.unit));
+    if (!is_worth_prefetching(*problem_)) return;
     tiling_.for_each_strip(work.first_bundle, work.bundles, [&](const Strip& strip) {
       for_each_line(current, strip, [&](int64_t, int64_t, const Row& first) {
         for_each_run(current, strip, first, [&](const Row& row, int64_t) { work.io.expect_store(row, work.queue); });
@@ -475,7 +477,7 @@ class WinogradKernel final : public Kernel {
   const Lowering& lowering_;
   WeightLayout layout_;
   Grid grid_;
-  double seconds_;
+  double seconds_ = 0;
   int64_t tiles_, row_floats_ = 0;
   std::vector<Tables> tables_;
   Schedule schedule_;
@@ -522,6 +524,7 @@ std::vector<std::array<int, kAxes>> tile_shapes(const Problem& problem, int outp
     }
     ++taken;
   }
+  std::ranges::reverse(shapes);  // the largest usually wins, which spares the others their searches
   return shapes;
 }
 
@@ -540,7 +543,8 @@ Offer plan_winograd(const Problem& given, const Microkernels& isa, const Target&
     for (const auto& shape : tile_shapes(given, outputs)) {
       // Longer pieces take fewer products but round worse, so shorter ones are tried only where those fail.
       for (int most_taps = kMostTaps; most_taps >= 2; --most_taps) {
-        Tiling tiling(*problem, isa, lowering, Scheme(given, *lowering, shape, most_taps), blocks);
+        Tiling tiling(*problem, isa, lowering, Scheme(given, *lowering, shape, most_taps), blocks,
+                      best ? best->grid.cycles : kDoesNotFit);
         if (tiling.grid.cycles == kDoesNotFit) continue;
         if (!best || tiling.grid.cycles < best->grid.cycles) best = std::move(tiling);
         break;
@@ -548,7 +552,7 @@ Offer plan_winograd(const Problem& given, const Microkernels& isa, const Target&
     }
   }
   if (!best) return "its tiles would not fit in a thread's scratch memory";
-  return std::make_unique<const WinogradKernel>(std::move(problem), isa, std::move(*best), target.workers);
+  return std::make_unique<const WinogradKernel>(std::move(problem), isa, std::move(*best), target);
 }
 
 }  // namespace tilefold::cpu

@@ -12,6 +12,8 @@ namespace {
 constexpr int64_t kMostInterleaved = 8;
 // Input channels that are staged together: enough of each pixel for the hardware to prefetch.
 constexpr int64_t kChunkChannels = 256;
+// Channels-first input wants long rows instead.
+constexpr int64_t kPlanarChunkChannels = 16;
 // The staged rows of a strip: long enough to share their halo, short enough to stay near the core.
 constexpr int64_t kStripFloats = 32 << 10;
 // The share of the error bound that the expected error may take. The rest is for inputs less kind than noise.
@@ -22,11 +24,12 @@ constexpr int64_t kLongestDepth = 512, kShortestDepth = 64;
 }  // namespace
 
 Tiling::Tiling(const Problem& problem, const Microkernels& isa, std::shared_ptr<const Lowering> lowered,
-               const Scheme& given, Pieces blocks)
+               const Scheme& given, Pieces blocks, double cycles_to_beat)
     : lowering(std::move(lowered)),
       scheme(given),
       blocks(blocks),
-      chunks(Pieces::even(round_up(problem.in_channels, isa.lanes), kChunkChannels, isa.lanes)),
+      chunks(Pieces::even(round_up(problem.in_channels, isa.lanes),
+                          is_planar(problem.x) ? kPlanarChunkChannels : kChunkChannels, isa.lanes)),
       piece_pitch(chunks.total),
       problem_(&problem),
       isa_(&isa) {
@@ -50,7 +53,13 @@ Tiling::Tiling(const Problem& problem, const Microkernels& isa, std::shared_ptr<
   writes_plainly =
       contiguous && cpu::writes_plainly(problem) && lowering->units[0].phases == lowering->axes[2].out_step;
   measure();
-  if (fits_) grid = search(kRatedWorkers);
+  const double columns = real(grid.extent[kColumns]) * real(blocks.total) / real(blocks.count() * blocks.size);
+  const double least =
+      real(bundles) *
+      (columns * (real(interleaved) * load_.terms * isa.fma_cycles + bundle_output_cycles_) + bundle_input_cycles_);
+  if (!fits_) return;
+  grid.cycles = least / kRatedWorkers;
+  if (grid.cycles < cycles_to_beat) grid = search(kRatedWorkers);
 }
 
 bool Tiling::same_input(const Unit& a, const Unit& b) const {

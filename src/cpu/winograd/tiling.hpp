@@ -22,9 +22,10 @@ struct Strip {
 
 class Tiling {
  public:
-  /// `grid.cycles` is kDoesNotFit if the scheme is too large or too inexact for this problem.
+  /// `grid.cycles` is kDoesNotFit if the scheme is too large or too inexact for this problem. If its arithmetic alone
+  /// takes `cycles_to_beat`, the grid has that figure and no parts.
   Tiling(const Problem& problem, const Microkernels& isa, std::shared_ptr<const Lowering> lowering,
-         const Scheme& scheme, Pieces blocks);
+         const Scheme& scheme, Pieces blocks, double cycles_to_beat);
 
   /// Only the axes kColumns, which counts (group, unit, block), and kX, which counts bundles, are used.
   [[nodiscard]] Grid search(int workers) const;
