@@ -157,6 +157,10 @@ Selection select(const Arguments& arguments) {
     selected.skipped = layer.skipped;
     selected.attempt([&] {
       const DType type = dtype.value_or(layer.dtype.value_or(on_gpu ? DType::float16 : DType::float32));
+      if (layer.carafe && is_8_bit(type)) {
+        selected.skipped = "CARAFE has no 8-bit form";
+        return;
+      }
       if (layer.carafe) {
         selected.carafe = describe_carafe_layer(layer, type, selection, arguments);
         return;

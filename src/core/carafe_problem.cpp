@@ -30,9 +30,12 @@ void check_mask(const TensorDesc& mask, const char* name, const TensorDesc& x, c
 
 CarafeProblem check_inputs(const TensorDesc& x, const TensorDesc& mask, const CarafeOptions& options) {
   const int64_t k = options.kernel_size;
-  require(k < 1 || k % 2 == 1, "kernel_size is ", k, ", but must be odd: the window has shape [", k, ", ", k,
-          "] and no centre, where [", k - 1, ", ", k - 1, "] or [", k | 1, ", ", k | 1,
-          "] would have one (the mask has shape ", mask.shape, ")");
+  if (k > 0 && k % 2 == 0) {
+    CarafeOptions odd = options;
+    ++odd.kernel_size;
+    fail(ErrorCode::invalid_argument, "kernel_size is ", k, ", but must be odd; the mask has shape ", mask.shape,
+         ", and with kernel_size ", k + 1, " it must have shape ", carafe_mask_shape(carafe_geometry(x, odd)));
+  }
   const CarafeProblem p = carafe_geometry(x, options);
   check_mask(mask, "mask", x, p);
   return p;
@@ -61,6 +64,9 @@ double CarafeProblem::least_bytes() const {
 
 CarafeProblem carafe_geometry(const TensorDesc& x, const CarafeOptions& options) {
   check_desc(x, "x");
+  if (x.dtype > DType::float64) {
+    fail(ErrorCode::invalid_type, "x is ", x.dtype, ", but CARAFE takes float32, float16, bfloat16 or float64");
+  }
   if (is_integer(x.dtype)) fail(ErrorCode::invalid_type, "x is ", x.dtype, ", but must be floating-point");
   require(x.shape.size() == 4, "x has shape ", x.shape, ", but must have the 4 axes [N, C, H, W]");
   require(x.shape[1] > 0 && x.shape[2] > 0 && x.shape[3] > 0, "x has shape ", x.shape,

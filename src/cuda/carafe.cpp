@@ -81,11 +81,14 @@ class TiledKernel final : public Launcher {
     program.set("UNITS", v_.units);
     program.set("STAGES", v_.stages);
     program.set("PHASE_ROWS", v_.phase_rows);
+    program.set("STEP_PHASES", v_.step_phases);
     program.set("RESIDENT", v_.resident);
     program.set("MASK_BYTES", shared_.mask_bytes);
     program.set("STAGE_BYTES", shared_.stage_bytes);
     program.set("X_PATH", path_of(p.x, p.width, for_input || even_halo));
-    program.set("Y_PATH", path_of(p.y, p.width * p.scale, !for_input || (p.scale == 1 && even_halo)));
+    program.set("Y_PATH",
+                path_of(p.y, p.width * p.scale,
+                        !for_input || (v_.step_phases == p.scale && (p.scale == 1 ? even_halo : p.scale % 2 == 0))));
     program.set("MASK_INNER", p.mask.channels_are_inner());
     program.set("DMASK_INNER", p.dmask.channels_are_inner());
     return program;

@@ -13,6 +13,7 @@ struct CarafeVariant {
   int64_t units = 8;               ///< 16-byte units of channels in a chunk: 4 or 8
   int64_t stages = 2;
   int64_t phase_rows = 1;   ///< of a block: S, or for the mask gradient a divisor of it
+  int64_t step_phases = 1;  ///< that the input gradient fetches at once: 1 or S
   int64_t resident = 1;     ///< blocks that a multiprocessor should have registers for
   int64_t part_chunks = 1;  ///< chunks for one block; the mask gradient takes them all
 };

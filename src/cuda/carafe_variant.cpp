@@ -13,6 +13,8 @@ namespace {
 constexpr int64_t kLargestKernel = 11, kLargestScale = 8;
 // Registers that a thread may give to what it keeps for all the channels.
 constexpr int64_t kMostKept = 128;
+// Those that it needs besides, without the sums of the forward pass.
+constexpr int64_t kWorkingRegisters = 44;
 
 int64_t size_of(const CarafeProblem& p) { return static_cast<int64_t>(element_bytes(p.dtype)); }
 
@@ -35,6 +37,25 @@ bool has_short_offsets(const CarafeProblem& p) {
   return fits(p.x, p.channels, 1) && fits(p.y, p.channels, p.scale) && fits(p.mask, taps, mask_scale) &&
          fits(p.dmask, taps, mask_scale) && std::max(p.height, p.width) * p.scale < kMaxExtent / 2 &&
          p.channels < kMaxExtent / 2;
+}
+
+CarafeVariant preferred_variant(const CarafeProblem& p, bool tensor_cores) {
+  const bool for_input = p.pass == CarafePass::input_gradient, for_mask = p.pass == CarafePass::mask_gradient;
+  CarafeVariant v{.tensor_cores = tensor_cores, .phase_rows = p.scale};
+  // With all its phases in one block the mask gradient reads x once, but a large scale has too many.
+  if (for_mask && (p.scale > 2 || kept_registers(p, v) > kMostKept / 2)) v.phase_rows = 1;
+  if (!p.y.channels_are_inner()) {
+    // Pixels are contiguous, so the tile is wide. Its loads wait in registers, so small chunks and many blocks hide
+    // them.
+    std::tie(v.tile_h, v.tile_w, v.units) = std::tuple(4, 16, 4);
+    if (for_input) v.step_phases = p.scale;
+  } else if (for_input) {
+    v.stages = 3;  // its steps are short, and the halo of dy is costly, so its tile is the larger one
+  } else {
+    v.tile_h = 4;
+  }
+  if (p.channels * size_of(p) <= 64) v.units = 4;
+  return v;
 }
 
 // The planner cuts the tile down, with less of a budget each time, until the ring and the padding fit too.
@@ -62,7 +83,8 @@ CarafeShared shared_of(const CarafeProblem& p, const CarafeVariant& v) {
   const int64_t mask = round_up(weights * size_of(p), 16);
   if (p.pass != CarafePass::mask_gradient) {
     const int64_t outgoing = tile * (p.pass == CarafePass::forward ? p.scale : 1) * pitch;
-    return {mask, halo * pitch, mask + v.stages * halo * pitch + outgoing};
+    const int64_t stage = halo * v.step_phases * pitch;
+    return {mask, stage, mask + v.stages * stage + outgoing};
   }
   const int64_t stage = (halo + tile * v.phase_rows * p.scale) * pitch, logits = p.logits ? mask : 0;
   return {logits, stage, logits + std::max(v.stages * stage, weights * 4)};
@@ -86,24 +108,22 @@ std::variant<CarafeVariant, std::string> choose_carafe_variant(const CarafeProbl
   }
   if (!has_short_offsets(p)) return "one image of one group spans 2^31 elements or more";
 
-  const bool for_mask = p.pass == CarafePass::mask_gradient;
-  CarafeVariant v{.tensor_cores = tensor_cores, .phase_rows = for_mask ? 1 : p.scale};
+  CarafeVariant v = preferred_variant(p, tensor_cores);
   if (kept_registers(p, v) > kMostKept) return "the window and the scale need too many registers";
-  // Where pixels are contiguous, a wide tile makes for longer runs.
-  if (!p.y.channels_are_inner()) std::tie(v.tile_h, v.tile_w) = std::pair(4, 16);
-  if (p.channels * size_of(p) <= 64 || (p.pass == CarafePass::forward && p.scale > 2)) v.units = 4;
-  if (p.pass == CarafePass::input_gradient) v.stages = 3;
-
   const auto budget = static_cast<int64_t>(std::min<size_t>(p.scratchpad_bytes - 1, target.shared_bytes - 1) + 1);
   if (!fit(p, budget, v)) return cat("no tile fits in ", budget, " bytes of shared memory");
 
   // The system keeps 1 KiB for each block.
-  const int64_t threads = v.tile_h * v.tile_w * 4, registers = kept_registers(p, v) + 56;
+  const int64_t threads = v.tile_h * v.tile_w * 4,
+                registers = kept_registers(p, v) + kWorkingRegisters +
+                            (p.pass == CarafePass::forward ? 2 * v.units * p.scale : 0);
   v.resident = std::clamp<int64_t>(
-      std::min((target.shared_bytes + 1024) / (shared_of(p, v).bytes + 1024), 65536 / (threads * registers)), 1, 4);
+      std::min((target.shared_bytes + 1024) / (shared_of(p, v).bytes + 1024), 65536 / (threads * registers)), 1,
+      1024 / threads);
   v.part_chunks = chunks_of(p, v);
-  // Each part builds the weights again, so the channels are split only to fill the GPU.
-  while (!for_mask && v.part_chunks > 1 && blocks_of(p, v) < target.workers * v.resident) {
+  // Each part builds the weights again, so the channels are split only while all blocks can run at once.
+  while (p.pass != CarafePass::mask_gradient && v.part_chunks > 1 &&
+         2 * blocks_of(p, v) <= target.workers * v.resident) {
     v.part_chunks = ceil_div(v.part_chunks, 2);
   }
   if (blocks_of(p, v) > kMaxExtent) return "it would need 2^31 blocks or more";

@@ -112,6 +112,8 @@ def test_other_bad_arguments():
         carafe(x, mask, 3, 1, 2.0)
     with pytest.raises(TypeError, match="mask is float16, but x is float32"):
         carafe(x, mask.half(), 3, 1, 2)
+    with pytest.raises(TypeError, match="x is int8"):
+        carafe(x.char(), mask.char(), 3, 1, 2)
     with pytest.raises(TypeError, match="mask is of type NoneType"):
         tilefold.carafe(x, None, 3, 1, 2)
     with pytest.raises(ValueError, match="dy has shape"):

@@ -32,6 +32,15 @@ TILEFOLD_INLINE void for_each_phase_block(const WindowArgs& args, Visit visit) {
   }
 }
 
+/// Far enough to hide a miss behind the products of the pixels between, and near enough to stay in the first cache.
+constexpr int64_t kPixelsAhead = 2;
+
+template <class Isa, int kVectors, int kForWriting>
+TILEFOLD_INLINE void prefetch(const float* at) {
+  TILEFOLD_UNROLL
+  for (int i = 0; i < kVectors * Isa::kLanes; i += kLineBytes / sizeof(float)) __builtin_prefetch(at + i, kForWriting);
+}
+
 /// kVectors vectors from channel c on or, with kPartial, the channels that are left.
 template <class Isa, int kVectors, bool kPartial, int kPhases>
 TILEFOLD_INLINE void blend_vectors(const WindowArgs& args, const PhaseBlock<Isa, kPhases>& block, int64_t c) {
@@ -47,6 +56,9 @@ TILEFOLD_INLINE void blend_vectors(const WindowArgs& args, const PhaseBlock<Isa,
   for (int64_t a = 0; a < args.rows; ++a) {
     const float* from = block.window + a * args.window_row + c;
     int64_t tap = a * args.weight_row;
+    // What a later pixel will need is asked for a little at a time: a column of its window, and its outputs.
+    prefetch<Isa, kVectors, 0>(from + (args.columns - 1 + kPixelsAhead) * args.window_pixel);
+    if (a < kPhases) prefetch<Isa, kVectors, 1>(block.outputs[a] + kPixelsAhead * args.output_pixel + c);
     for (int64_t b = 0; b < args.columns; ++b, from += args.window_pixel, tap += args.weight_column) {
       Vec values[kVectors];
       TILEFOLD_UNROLL

@@ -89,13 +89,16 @@ DEV void forward(const CarafeArguments& a, const Block& block, const Image& x, c
   }
 }
 
-// A step is one phase of a chunk of dy, with its halo.
+// A step is a chunk of dy with its halo, for STEP_PHASES phases: one, or a row of them.
 template <class Weights>
 DEV void input_gradient(const CarafeArguments& a, const Block& block, const Image& dx, const Image& dy) {
   const int first = block.part * a.part_chunks * CHUNK, chunks = chunks_from(a, first);
   const int top = block.row - RADIUS, left = block.column - RADIUS;
-  const Ring ring(chunks * S * S, [&](u32 step, u32 to) {
-    Tile<Y_PATH, HALO_H, HALO_W, S, S>(dy, top * S + step / S % S, left * S + step % S, first + step / (S * S) * CHUNK)
+  constexpr int CHUNK_STEPS = S * S / STEP_PHASES;
+  const Ring ring(chunks * CHUNK_STEPS, [&](u32 step, u32 to) {
+    const int phase = step % CHUNK_STEPS * STEP_PHASES;
+    Tile<Y_PATH, HALO_H, HALO_W * STEP_PHASES, S, S / STEP_PHASES, STEP_PHASES>(
+        dy, top * S + phase / S, left * S + phase % S, first + step / CHUNK_STEPS * CHUNK)
         .load(to);
   });
   Mask(a, block, top, left).load_weights(shared);
@@ -103,9 +106,11 @@ DEV void input_gradient(const CarafeArguments& a, const Block& block, const Imag
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
     Sums<1> sums;
+    u32 stage = 0;
     static_for<S * S>([&](auto phase) {
       constexpr int PHASE = decltype(phase)::value;
-      weights.template apply<PHASE>(ring.take(chunk * S * S + PHASE), sums);
+      if (PHASE % STEP_PHASES == 0) stage = ring.take(chunk * CHUNK_STEPS + PHASE / STEP_PHASES);
+      weights.template apply<PHASE>(stage + PHASE % STEP_PHASES * HALO_BYTES, sums);
     });
     const int channel = first + chunk * CHUNK;
     deliver(a, block, sums, channel, 0);

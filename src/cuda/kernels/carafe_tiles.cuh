@@ -41,9 +41,11 @@ struct Image {
 };
 
 // ROWS x COLUMNS pixels of an image, ROW_STEP and COLUMN_STEP apart. What lies outside the image is loaded as zeros.
-template <int PATH, int ROWS, int COLUMNS, int ROW_STEP = 1, int COLUMN_STEP = 1>
+// In shared memory the columns are dealt out to PLANES tiles, one after the other.
+template <int PATH, int ROWS, int COLUMNS, int ROW_STEP = 1, int COLUMN_STEP = 1, int PLANES = 1>
 class Tile {
   static constexpr int RUN = PATH == kByPairs ? 2 : 1, RUNS = ROWS * COLUMNS / RUN, ROUNDS = rounds(RUNS * UNITS);
+  static constexpr int PLANE = ROWS * COLUMNS / PLANES * PITCH, NEXT = PLANES == 1 ? PITCH : PLANE;
 
  public:
   DEV Tile(const Image& image, int row, int column, int channel)
@@ -80,7 +82,7 @@ class Tile {
               unit.word[w] =
                   SIZE == 4 ? words[i][w] : halves(words[i][2 * w % PER_UNIT], words[i][(2 * w + 1) % PER_UNIT], pixel);
             }
-            if (item.exists) store_shared(to + item.shared + pixel * PITCH, unit);
+            if (item.exists) store_shared(to + item.shared + pixel * NEXT, unit);
           }
         }
       }
@@ -96,7 +98,7 @@ class Tile {
       if constexpr (PATH == kByUnits) {
         store_if<16>(item.channels > 0, address(item, 0), unit);
       } else {
-        const Bits<16> next = RUN == 2 ? load_shared(from + item.shared + PITCH) : unit;
+        const Bits<16> next = RUN == 2 ? load_shared(from + item.shared + NEXT) : unit;
 #pragma unroll
         for (int e = 0; e < PER_UNIT; ++e) {
           const u32 word = SIZE == 4 ? unit.word[e % 4] : halves(unit.word[e / 2], next.word[e / 2], e % 2);
@@ -123,7 +125,7 @@ class Tile {
     const int c = channel + unit * PER_UNIT;
     const bool exists = (round + 1) * THREADS <= RUNS * UNITS || index < RUNS * UNITS;
     return {exists, exists && within(y, image.height) && within(x, image.width) ? image.channels - c : 0,
-            int(pixel * PITCH + unit * 16),
+            int(pixel % PLANES * PLANE + pixel / PLANES * PITCH + unit * 16),
             u32(y) * image.y + u32(x) * image.x + u32(c) * (PATH == kByUnits ? 1 : image.c)};
   }
 
