@@ -11,6 +11,8 @@ from torch import nn
 
 import classify
 import speak
+import tilefold
+import upsample
 from helpers import assert_close
 from vocoder import Decoder, Layer
 
@@ -87,3 +89,10 @@ def test_classify_lists_pytorchs_top_five(capsys):
     assert classify.compare(model, x, "class {}".format)
     listed = [int(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if "class" in line]
     assert listed == model(x)[0].topk(5).indices.tolist()
+
+
+def test_the_guided_mask_keeps_an_edge_that_crosses_source_pixels():
+    guide = np.zeros((24, 32))
+    guide[:, 14:] = 1
+    y = tilefold.carafe(upsample.shrunk(guide)[None, None], upsample.guided_mask(guide)[None], 5, 1, 4)
+    np.testing.assert_allclose(y[0, 0], guide, atol=1e-6)
