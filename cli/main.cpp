@@ -45,7 +45,8 @@ CLI::App& add_command(CLI::App& app, const char* name, const char* help, Argumen
                      "fp32, fp16, bf16, fp64, int8 or uint8. "
                      "Default: the layer's own, else fp32 on the CPU and fp16 on CUDA");
   command.add_option("--precision", arguments.precision, "tf32 or mixed: faster products of fp32 tensors");
-  command.add_option("--layout", arguments.layout, "channels_last (the default) or channels_first");
+  command.add_option("--layout", arguments.layout, "channels_last (the default), channels_first or blocked");
+  command.add_option("--c0", arguments.c0, "The channels in a block of --layout blocked. Default: 32 bytes of them");
   command.add_option("-t,--threads", arguments.threads, "CPU threads. Default: one for each CPU");
   // The conversion to a size would wrap a negative number round.
   const auto no_sign = [](const std::string& text) {
@@ -58,6 +59,8 @@ CLI::App& add_command(CLI::App& app, const char* name, const char* help, Argumen
         ->type_name("SIZE");
   };
   add_size("--workspace-limit", arguments.workspace_limit, "Bytes, or a size such as 8MiB");
+  add_size("--input-buffer", arguments.input_buffer, "For the staged algorithm. Default: 256KiB");
+  add_size("--accumulator-buffer", arguments.accumulator_buffer, "For the staged algorithm. Default: 64KiB");
   add_size("--scratchpad", arguments.scratchpad, "For carafe: the tile planner's budget");
   command.add_option("--pass", arguments.pass, "For carafe: forward (the default), input_gradient or mask_gradient");
   command.add_option("--tuning-file", arguments.tuning_file, "Default: tuning.json in the cache folder");

@@ -19,13 +19,16 @@ std::vector<int64_t> to_vector(const Dims& dims) { return {dims.begin(), dims.en
 
 Report::Report(const char* command, const Selection& selection, bool as_json)
     : as_json_(as_json), total_(selection.layers.size()) {
-  const char* layout = selection.layout == MemoryFormat::channels_last ? "channels_last" : "channels_first";
+  const char* layout = selection.c0                                      ? "blocked"
+                       : selection.layout == MemoryFormat::channels_last ? "channels_last"
+                                                                         : "channels_first";
   document_ = {{"version", kReportVersion},
                {"command", command},
                {"device", cat(selection.device)},
                {"device_name", selection.device_name},
                {"threads", selection.threads > 0 ? Json(selection.threads) : Json()},
                {"layout", layout},
+               {"c0", selection.c0.value_or(0) > 0 ? Json(*selection.c0) : Json()},
                {"tuning_file", tuning_path().string()}};
   for (const SelectedLayer& layer : selection.layers) name_width_ = std::max(name_width_, layer.name.size());
   for (const Algorithm& algorithm : algorithms_for(selection.device.kind)) {

@@ -41,8 +41,9 @@ Device parse_device(const std::string& typed) {
 MemoryFormat parse_layout(const std::string& typed) {
   std::string name = lower_case(typed);
   std::replace(name.begin(), name.end(), '-', '_');
-  if (name.empty() || name == "channels_last") return MemoryFormat::channels_last;
-  require(name == "channels_first", "--layout is \"", typed, "\", but must be channels_last or channels_first");
+  if (name.empty() || name == "channels_last" || name == "blocked") return MemoryFormat::channels_last;
+  require(name == "channels_first", "--layout is \"", typed,
+          "\", but must be channels_last, channels_first or blocked");
   return MemoryFormat::channels_first;
 }
 
@@ -91,6 +92,18 @@ ConvTensors describe(const SuiteLayer& layer, DType dtype, const Selection& sele
   return tensors;
 }
 
+void block(Workload& workload, int64_t c0) {
+  ConvTensors& t = workload.tensors;
+  const BlockedLayout layout = t.x.shape.size() == 2 + kAxes ? BlockedLayout::ndc1hwc0 : BlockedLayout::nc1hwc0;
+  t.x = {nullptr, blocked_desc(t.x, layout, c0)};
+  t.y = {nullptr, blocked_desc(t.y, layout, c0)};
+  workload.options.layout = layout;
+}
+
+void set_size(int64_t& size, std::optional<size_t> given) {
+  if (given) size = static_cast<int64_t>(std::min<size_t>(*given, std::numeric_limits<int64_t>::max()));
+}
+
 CarafeLayer describe_carafe_layer(const SuiteLayer& layer, DType dtype, const Selection& selection,
                                   const Arguments& arguments) {
   CarafeOptions options = *layer.carafe;
@@ -119,6 +132,9 @@ Selection select(const Arguments& arguments) {
   Suite suite = filtered_suite(arguments);
   Selection selection;
   selection.layout = parse_layout(arguments.layout);
+  if (lower_case(arguments.layout) == "blocked") selection.c0 = arguments.c0.value_or(0);
+  require(!arguments.c0 || (selection.c0 && *arguments.c0 >= 1), "--c0 is ", arguments.c0.value_or(0),
+          ", but must be positive, and needs --layout blocked");
   selection.device = parse_device(arguments.device);
   selection.device_name = device_name(selection.device);
   const bool on_gpu = selection.device.kind == DeviceKind::cuda;
@@ -148,6 +164,9 @@ Selection select(const Arguments& arguments) {
   for (SuiteLayer& layer : suite) {
     if (!arguments.pass.empty()) layer.pass = parse_pass(arguments.pass);
     if (layer.carafe && arguments.writes_tuning) layer.skipped = "CARAFE has nothing to tune";
+    if (layer.carafe && selection.c0) layer.skipped = "CARAFE takes no blocked tensors";
+    set_size(layer.options.buffers.input_bytes, arguments.input_buffer);
+    set_size(layer.options.buffers.accumulator_bytes, arguments.accumulator_buffer);
     layer.options.activation = {ActivationKind::relu};
     layer.options.precision = precision;
     layer.options.algorithm = arguments.algorithm;
@@ -170,7 +189,8 @@ Selection select(const Arguments& arguments) {
             .x_zero_point = type == DType::uint8 ? 120 : 0, .x_scale = 0.03F, .y_scale = 0.05F};
       }
       selected.workload = {layer.op, describe(layer, type, selection), layer.options};
-      const Request request = make_request(layer.op, selected.workload.tensors, layer.options, {});
+      if (selection.c0) block(selected.workload, *selection.c0);
+      const Request request = make_request(layer.op, selected.workload.tensors, selected.workload.options, {});
       selected.problem = request.problem;
       if (arguments.algorithm.empty() && !arguments.writes_tuning) selected.tuned = tuned_algorithm(request);
     });

@@ -17,7 +17,8 @@ struct Arguments {
   std::vector<std::string> filters;
   std::string device, dtype, precision, layout, algorithm, tuning_file, pass;
   std::optional<int> threads;
-  std::optional<size_t> workspace_limit, scratchpad;
+  std::optional<size_t> workspace_limit, scratchpad, input_buffer, accumulator_buffer;
+  std::optional<int64_t> c0;
   std::optional<double> seconds;
   bool all = false;
   bool untuned = false;
@@ -52,6 +53,7 @@ struct Selection {
   std::string device_name;
   int threads = 0;  ///< 0 on a GPU
   MemoryFormat layout = MemoryFormat::channels_last;
+  std::optional<int64_t> c0;  ///< set where activations are blocked; 0 for 32 bytes
   std::vector<SelectedLayer> layers;
 };
 

@@ -30,6 +30,7 @@ inline Device device_of(int index) { return index < 0 ? Device{} : Device{Device
 TensorView view_of(const Layout& layout, const char* name);
 
 void bind_carafe(nb::module_& module);
+void bind_layout(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_plan(nb::module_& module);
 

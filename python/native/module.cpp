@@ -38,6 +38,7 @@ void bind(nb::module_& module) {
   module.def("pool_threads", [] { return cpu::default_executor().concurrency(); });
   module.def("adopt_openmp", &OpenMP::adopt);
   bind_carafe(module);
+  bind_layout(module);
   bind_memory(module);
   bind_plan(module);
 }

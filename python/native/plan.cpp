@@ -2,6 +2,7 @@
 #include "tilefold/plan.hpp"
 
 #include "bindings.hpp"
+#include "core/blocked.hpp"
 #include "core/problem.hpp"
 #include "core/text.hpp"
 #include "openmp.hpp"
@@ -12,6 +13,9 @@ namespace {
 
 using OptionalLayout = std::optional<Layout>;
 using NamedActivation = std::optional<std::tuple<std::string, float, float>>;
+
+// The layout of the activations, that of the weights with their plain shape, and the staged algorithm's buffers.
+using Blocking = std::tuple<std::optional<std::string>, std::optional<std::tuple<std::string, Integers>>, Integers>;
 
 struct Options {
   Operator op;
@@ -24,10 +28,21 @@ Activation activation_of(const NamedActivation& named, const char* argument) {
   return {parse_activation(name, argument), alpha, beta};
 }
 
-void make_options(Options* self, bool transposed, const Integers& stride, const Integers& padding,
-                  const Integers& padding_end, PaddingMode padding_mode, const Integers& dilation, int64_t groups,
-                  const Integers& output_padding, const Integers& output_shape, const NamedActivation& input_activation,
-                  float output_scale, const NamedActivation& activation, const std::optional<std::string>& precision,
+void set_blocking(ConvOptions& options, const Blocking& blocking) {
+  const auto& [layout, weights, buffers] = blocking;
+  if (layout) options.layout = parse_layout(*layout, "layout");
+  if (weights) {
+    options.weight_layout = parse_layout(std::get<0>(*weights), "weight_layout");
+    options.weight_shape = Dims(std::get<1>(*weights));
+  }
+  if (!buffers.empty()) options.buffers = {buffers.at(0), buffers.at(1)};
+}
+
+void make_options(Options* self, const Blocking& blocking, bool transposed, const Integers& stride,
+                  const Integers& padding, const Integers& padding_end, PaddingMode padding_mode,
+                  const Integers& dilation, int64_t groups, const Integers& output_padding,
+                  const Integers& output_shape, const NamedActivation& input_activation, float output_scale,
+                  const NamedActivation& activation, const std::optional<std::string>& precision,
                   const std::optional<std::string>& algorithm, std::optional<size_t> workspace_limit) {
   new (self) Options{transposed ? Operator::conv_transpose : Operator::conv,
                      {.stride = Dims(stride),
@@ -44,6 +59,7 @@ void make_options(Options* self, bool transposed, const Integers& stride, const 
                       .precision = precision ? parse_precision(*precision, "precision") : Precision::automatic,
                       .algorithm = algorithm.value_or(""),
                       .workspace_limit = workspace_limit.value_or(ConvOptions().workspace_limit)}};
+  set_blocking(self->options, blocking);
 }
 
 std::optional<ConstTensorView> optional_view(const OptionalLayout& layout, const char* name) {
@@ -107,7 +123,8 @@ class BoundPlan {
 
 TensorView view_of(const Layout& layout, const char* name) {
   const auto& [shape, strides, dtype, device, misalignment] = layout;
-  require(shape.size() <= Dims::kCapacity, name, " has ", shape.size(), " axes, but may have at most ", 2 + kAxes);
+  require(shape.size() <= Dims::kCapacity, name, " has ", shape.size(), " axes, but may have at most ",
+          Dims::kCapacity);
   TensorView view;
   view.data = pointer(misalignment);
   view.device = device_of(device);

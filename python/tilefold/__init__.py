@@ -3,6 +3,7 @@
 from ._carafe import carafe, carafe_backward
 from ._conv import Conv, ConvTranspose, conv, conv_transpose, set_num_threads
 from ._core import version as __version__
+from ._layout import from_layout, to_layout
 
 __all__ = [
     "Conv",
@@ -12,5 +13,7 @@ __all__ = [
     "carafe_backward",
     "conv",
     "conv_transpose",
+    "from_layout",
     "set_num_threads",
+    "to_layout",
 ]

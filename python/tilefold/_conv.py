@@ -1,12 +1,13 @@
 """The public operators. docs/operators.md describes their options."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
 from . import _core
 from ._call import Weights, call, on_stream, plan_for, prepare
 from ._frameworks import Tensor
-from ._options import Activation, Padding, PerAxis, integer, make_options
+from ._options import Activation, Padding, PerAxis, WeightLayout, integer, make_options
 
 
 def conv(
@@ -25,6 +26,9 @@ def conv(
     precision: str | None = None,
     algorithm: str | None = None,
     workspace_limit: int | None = None,
+    layout: str | None = None,
+    weight_layout: WeightLayout = None,
+    buffers: Sequence[int] | None = None,
     out: Tensor | None = None,
     stream: Any = None,
 ) -> Tensor:
@@ -39,6 +43,10 @@ def conv(
         precision: "tf32" or "mixed" lets float32 tensors be multiplied with less precision.
         algorithm: pins an algorithm by name.
         workspace_limit: the most scratch memory that the algorithm may use, in bytes.
+        layout: "NC1HWC0" or "NDC1HWC0" if x, the residual and the result are blocked, as `to_layout` makes them.
+        weight_layout: `("FRACTAL_Z", shape)` or `("FRACTAL_Z_3D", shape)` if w is blocked, from weights of the shape
+            (Co, Ci/groups, kernel...), for `conv_transpose` too.
+        buffers: the bytes of the "staged" algorithm's input buffer and accumulator.
         out: where to write the result. It may be the residual.
         stream: a CUDA stream or its handle. The default is the current stream of x's framework.
     """
@@ -54,6 +62,9 @@ def conv(
         precision,
         algorithm,
         workspace_limit,
+        layout=layout,
+        weight_layout=weight_layout,
+        buffers=buffers,
     )
     return _call_once(options, x, w, bias, residual, out, stream)
 
@@ -76,6 +87,9 @@ def conv_transpose(
     precision: str | None = None,
     algorithm: str | None = None,
     workspace_limit: int | None = None,
+    layout: str | None = None,
+    weight_layout: WeightLayout = None,
+    buffers: Sequence[int] | None = None,
     out: Tensor | None = None,
     stream: Any = None,
 ) -> Tensor:
@@ -99,6 +113,9 @@ def conv_transpose(
         workspace_limit,
         output_padding,
         output_shape,
+        layout=layout,
+        weight_layout=weight_layout,
+        buffers=buffers,
     )
     return _call_once(options, x, w, bias, residual, out, stream)
 
@@ -162,6 +179,9 @@ class Conv(_Layer):
         precision: str | None = None,
         algorithm: str | None = None,
         workspace_limit: int | None = None,
+        layout: str | None = None,
+        weight_layout: WeightLayout = None,
+        buffers: Sequence[int] | None = None,
         stream: Any = None,
     ) -> None:
         options = make_options(
@@ -176,6 +196,9 @@ class Conv(_Layer):
             precision,
             algorithm,
             workspace_limit,
+            layout=layout,
+            weight_layout=weight_layout,
+            buffers=buffers,
         )
         super().__init__(options, w, bias, stream)
 
@@ -200,6 +223,9 @@ class ConvTranspose(_Layer):
         precision: str | None = None,
         algorithm: str | None = None,
         workspace_limit: int | None = None,
+        layout: str | None = None,
+        weight_layout: WeightLayout = None,
+        buffers: Sequence[int] | None = None,
         stream: Any = None,
     ) -> None:
         options = make_options(
@@ -216,6 +242,9 @@ class ConvTranspose(_Layer):
             workspace_limit,
             output_padding,
             output_shape,
+            layout=layout,
+            weight_layout=weight_layout,
+            buffers=buffers,
         )
         super().__init__(options, w, bias, stream)
 

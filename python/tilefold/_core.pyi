@@ -17,6 +17,7 @@ class PaddingMode(enum.Enum):
 class Options:
     def __init__(
         self,
+        blocking: tuple[str | None, tuple[str, Sequence[int]] | None, Sequence[int]],
         transposed: bool,
         stride: Sequence[int],
         padding: Sequence[int],
@@ -77,6 +78,23 @@ class Carafe:
     def outputs(self) -> list[tuple[list[int], list[int]]]: ...
     def forward(self, x: int, mask: int, y: int, stream: int, /) -> None: ...
     def backward(self, x: int, mask: int, dy: int, dx: int | None, dmask: int | None, stream: int, /) -> None: ...
+
+class Conversion:
+    def __init__(
+        self,
+        layout: str,
+        groups: int,
+        c0: int,
+        shape: Sequence[int] | None,
+        channels_last: bool,
+        a: _Layout,
+        out: _Layout | None,
+        bits: int,
+        openmp_threads: int,
+        /,
+    ) -> None: ...
+    def output(self) -> tuple[list[int], list[int]]: ...
+    def run(self, a: int, out: int, stream: int, /) -> None: ...
 
 class Memory:
     def __init__(self, device: int, size: int, /) -> None: ...

@@ -11,6 +11,7 @@ from . import _core
 PerAxis = int | Sequence[int]
 Padding = int | Sequence[int] | Sequence[Sequence[int]] | str
 Activation = str | tuple[str] | tuple[str, float] | tuple[str, float, float] | None
+WeightLayout = tuple[str, Sequence[int]] | None
 
 _MAX_AXES = 3
 _FIXED = _core.PaddingMode.fixed
@@ -56,6 +57,12 @@ def per_axis(value: Any, name: str, rule: str = "an int or one int per spatial a
         return (integer(value, name, rule),)
     if not 1 <= len(value) <= _MAX_AXES:
         raise ValueError(f"{name} is {value!r}, but must be {rule}")
+    return tuple([integer(each, name, rule, value) for each in value])
+
+
+def integers(value: Any, name: str, rule: str = "a sequence of ints") -> tuple[int, ...]:
+    if not _is_list(value):
+        raise TypeError(f"{name} is {value!r}, but must be {rule}")
     return tuple([integer(each, name, rule, value) for each in value])
 
 
@@ -113,6 +120,18 @@ def _name(value: Any, name: str) -> str | None:
     return value
 
 
+def _blocking(layout: Any, weights: Any, buffers: Any) -> tuple[Any, ...]:
+    if weights is not None:
+        rule = 'a name and the shape that to_layout was given, such as ("FRACTAL_Z", (64, 32, 3, 3))'
+        if not isinstance(weights, (tuple, list)) or len(weights) != 2 or not isinstance(weights[0], str):
+            raise TypeError(f"weight_layout is {weights!r}, but must be {rule}")
+        weights = weights[0], integers(weights[1], "the shape in weight_layout")
+    sizes = () if buffers is None else integers(buffers, "buffers")
+    if buffers is not None and len(sizes) != 2:
+        raise ValueError(f"buffers is {buffers!r}, but must be the bytes of the input buffer and of the accumulator")
+    return _name(layout, "layout"), weights, sizes
+
+
 def make_options(
     transposed: bool,
     stride: PerAxis = 1,
@@ -127,12 +146,17 @@ def make_options(
     workspace_limit: int | None = None,
     output_padding: PerAxis = 0,
     output_shape: PerAxis | None = None,
+    *,
+    layout: str | None = None,
+    weight_layout: WeightLayout = None,
+    buffers: Sequence[int] | None = None,
 ) -> _core.Options:
     if workspace_limit is not None:
         workspace_limit = integer(workspace_limit, "workspace_limit", "a number of bytes or None")
         if workspace_limit < 0:
             raise ValueError(f"workspace_limit is {workspace_limit}, but must not be negative")
     return _interned(
+        _blocking(layout, weight_layout, buffers),
         transposed,
         per_axis(stride, "stride"),
         *_padding(padding),

@@ -1,5 +1,5 @@
 // A Move is cut into boxes that are contiguous for some cache lines in both tensors, and those are taken in the
-// source's order. A large move puts each box together in the first-level cache and streams it out in whole lines, so
+// source's order. A large move puts each box together in the cache and streams it out in whole lines, so
 // that the destination is never read, as in a large memcpy.
 #include "layout/host_move.hpp"
 
@@ -19,10 +19,10 @@ namespace tilefold::layout {
 namespace {
 
 constexpr int64_t kLineBytes = 64;
-// A box's source and its copy share the first-level cache.
-constexpr int64_t kBoxBytes = 16 << 10;
+// Large enough for the hardware to prefetch a box's source, and small enough for a thread's stack.
+constexpr int64_t kBoxBytes = 64 << 10;
 // Longer pieces of the destination leave fewer partial lines, but make more streams of the source.
-constexpr int64_t kPieceBytes = 512;
+constexpr int64_t kPieceBytes = 2048;
 // Less than this is not worth waking a thread for.
 constexpr int64_t kJobBytes = 128 << 10;
 
@@ -111,16 +111,9 @@ class Mover {
   }
 
   void copy_boxes(int64_t first, int64_t end) const {
-    Box next = box_at(first);
     for (int64_t index = first; index < end; ++index) {
-      const Box box = next;
-      if (index + 1 < end) next = box_at(index + 1);
-      // Padding leaves holes in a plain destination, which whole pieces would overwrite.
-      if (streams_ && (to_blocked_ || is_full(box))) {
-        stream_box(box, next);
-      } else {
-        copy_box(box, to_ + box.to * move_.element_bytes, to_step_);
-      }
+      const Box box = box_at(index);
+      if (!streams_ || !stream_box(box)) copy_box(box, to_ + box.to * move_.element_bytes, to_step_);
     }
     if (streams_) finish_streaming();
   }
@@ -208,43 +201,55 @@ class Mover {
     } while (walk.next());
   }
 
-  // Gives the bytes of the box's contiguous pieces in a tensor, and has `walk` visit their offsets.
-  int64_t pieces_of(const Box& box, const Order& order, const Index& steps, Walk& walk) const {
-    int64_t piece = 1;
-    int i = 0;
-    for (; i < move_.rank && (steps[order[i]] == piece || box.size[order[i]] == 1); ++i) piece *= box.size[order[i]];
-    for (; i < move_.rank; ++i) walk.add(box.size[order[i]], {steps[order[i]], 0, 0});
-    return piece * move_.element_bytes;
+  // Padding leaves holes in a plain destination. Whole pieces can still be written if all of it comes after one even
+  // run of channels: gives the last axis of that run, or else -1.
+  [[nodiscard]] int end_of_channel_run(const Box& box) const {
+    int last = 0;
+    for (int i = 0; i < move_.rank; ++i) {
+      const int axis = to_order_[i];
+      if (axis == 0 || move_.axes[axis].channel == 0 || box.size[axis] == 1) continue;
+      if (i == 0 || to_order_[i - 1] != 0 || move_.axes[axis].channel != box.size[0] ||
+          to_step_[axis] != box.size[0] * to_step_[0])
+        return -1;
+      last = axis;
+    }
+    return box.channel >= 0 && box.channel < move_.channels ? last : -1;
   }
 
-  void stream_box(const Box& box, const Box& next) const {
-    alignas(kLineBytes) std::array<char, kBoxBytes> buffer;
-    Index dense{};
-    for (int64_t i = 0, step = 1; i < move_.rank; step *= box.size[to_order_[i++]]) dense[to_order_[i]] = step;
-    copy_box(box, buffer.data(), dense);
-
-    // The next box's source is fetched as this one leaves, so that memory is read and written at once.
-    Walk pieces, ahead;
-    const int64_t bytes = pieces_of(box, to_order_, to_step_, pieces);
-    const int64_t ahead_bytes = pieces_of(next, from_order_, from_step_, ahead);
-    bool fetches = ahead_bytes >= kLineBytes && move_.channels > 0;
-    int64_t fetched = 0;
-    const char* from = buffer.data();
-    do {
-      char* to = to_ + (box.to + pieces.sums[0]) * move_.element_bytes;
-      for (int64_t done = 0; done < bytes;) {
-        const auto past = static_cast<int64_t>(reinterpret_cast<uintptr_t>(to + done) % kLineBytes);
-        const int64_t count = std::min(bytes - done, 4 * kLineBytes - past);
-        for (int64_t line = 0; fetches && line < count; line += kLineBytes) {
-          const auto at = reinterpret_cast<uintptr_t>(from_) + (next.from + ahead.sums[0]) * move_.element_bytes;
-          __builtin_prefetch(reinterpret_cast<const void*>(at + fetched), 0, 2);
-          if ((fetched += kLineBytes) >= ahead_bytes) fetched = 0, fetches = ahead.next();
-        }
-        stream(to + done, from + done, count);
-        done += count;
+  // False, with nothing written, if the box has holes.
+  [[nodiscard]] bool stream_box(const Box& box) const {
+    const bool clipped = !to_blocked_ && !is_full(box);
+    const int clipped_axis = clipped ? end_of_channel_run(box) : -1;
+    if (clipped && clipped_axis < 0) return false;
+    const int64_t bytes = move_.element_bytes;
+    Index steps{};                // of the buffer
+    int64_t step = 1, piece = 0;  // a piece is contiguous in the destination too
+    Walk pieces;
+    for (int i = 0; i < move_.rank; ++i) {
+      const int axis = to_order_[i];
+      if (piece == 0 && box.size[axis] > 1 && to_step_[axis] != step) {
+        piece = step;
+        if (step * bytes % (4 * kLineBytes) == 0) step += kLineBytes / bytes;  // or pieces crowd into a few cache sets
       }
-      from += bytes;
+      const int64_t live = move_.channels - box.channel;
+      if (piece != 0 && clipped && axis == 0 && clipped_axis != 0) return false;
+      if (piece != 0) pieces.add(axis == clipped_axis ? live : box.size[axis], {step, to_step_[axis], 0});
+      steps[axis] = step;
+      step = axis == clipped_axis ? steps[0] * live : step * box.size[axis];
+    }
+    piece = (piece == 0 ? step : piece) * bytes;
+    const auto start = [&] { return to_ + (box.to + pieces.sums[1]) * bytes; };
+    // A partial line is read before it is written, and every later store would wait for that.
+    do {
+      if (reinterpret_cast<uintptr_t>(start()) % kLineBytes != 0) __builtin_prefetch(start(), 1);
+      if (reinterpret_cast<uintptr_t>(start() + piece) % kLineBytes != 0) __builtin_prefetch(start() + piece - 1, 1);
     } while (pieces.next());
+    alignas(kLineBytes) std::array<char, kBoxBytes + kBoxBytes / 4> buffer;
+    copy_box(box, buffer.data(), steps);
+    do {
+      stream(start(), buffer.data() + pieces.sums[0] * bytes, piece);
+    } while (pieces.next());
+    return true;
   }
 
   const Move& move_;

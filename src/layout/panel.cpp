@@ -65,15 +65,15 @@ struct Panels {
   // a time, and the rest in ever smaller counts, so that the few taps of a filter are vectorised too.
   template <bool kGathers, int kCount = kLanes>
   static void turn(Panel from, Panel to, int64_t lanes, int64_t position, int64_t end) {
-    for (; position + kCount <= end; position += kCount) {
-      for (int64_t lane = 0; lane < lanes; lane += kLanes) {
+    const int64_t first = std::exchange(position, end - (end - position) % kCount);
+    for (int64_t lane = 0; lane < lanes; lane += kLanes) {
+      for (int64_t i = first; i < position; i += kCount) {
         if constexpr (kGathers) {
-          transpose<kLanes, kCount>(from.data + (lane * from.lane_step + position) * kSize, from.lane_step * kSize,
-                                    to.data + (position * to.position_step + lane) * kSize, to.position_step * kSize);
+          transpose<kLanes, kCount>(from.data + (lane * from.lane_step + i) * kSize, from.lane_step * kSize,
+                                    to.data + (i * to.position_step + lane) * kSize, to.position_step * kSize);
         } else {
-          transpose<kCount, kLanes>(from.data + (position * from.position_step + lane) * kSize,
-                                    from.position_step * kSize, to.data + (lane * to.lane_step + position) * kSize,
-                                    to.lane_step * kSize);
+          transpose<kCount, kLanes>(from.data + (i * from.position_step + lane) * kSize, from.position_step * kSize,
+                                    to.data + (lane * to.lane_step + i) * kSize, to.lane_step * kSize);
         }
       }
     }
