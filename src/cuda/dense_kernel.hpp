@@ -31,7 +31,8 @@ class DenseKernel : public LoadedKernel {
 
  private:
   [[nodiscard]] int64_t packed_values() const {
-    return (problem().in_channels * problem().taps() + 1) * problem().groups * problem().out_channels;
+    return (problem().in_channels * problem().taps() + (problem().quantized() ? 2 : 1)) * problem().groups *
+           problem().out_channels;
   }
 };
 

@@ -9,6 +9,8 @@ namespace tilefold::cuda {
 namespace {
 
 constexpr int64_t kMostGroupChannels = 8, kMostKernel = 128;
+// fp32 holds any sum of this many products of 9-bit integers exactly.
+constexpr int64_t kMostExactTerms = (1 << 24) / (255 * 255);
 // Bounds on the unrolled body: more sums spill, and more products outgrow the instruction cache and the compile time.
 constexpr int64_t kMostSums = 64, kMostRegisters = 190, kMostProducts = 1000;
 
@@ -92,8 +94,9 @@ double cycles(const Problem& p, const Target& target, const DirectPlan& plan) {
           : real(plan.y_run);
   const double stores = real(plan.sums()) / store_run;
   const double issues =
-      kSetUp + trips * (real(plan.products()) + loads * kPerLoad + (size == 2 ? inputs : 0) + weight_loads + 20) +
-      stores * kPerStore + 1.5 * real(plan.sums());
+      kSetUp +
+      trips * (real(plan.products()) + loads * kPerLoad + (size < 4 ? inputs * 2 / size : 0) + weight_loads + 20) +
+      stores * kPerStore + (p.quantized() ? 8 : 1.5) * real(plan.sums());
   const double x_step =
       real(plan.x.spread > 1 ? 1 : plan.x.tile) * (p.transposed ? 1 / real(p.axes[2].stride) : real(p.axes[2].stride));
   const double cache = trips * (loads * wavefronts(plan, p.x, real(plan.x_run) * size, x_step) +
@@ -185,11 +188,11 @@ std::vector<Unrolled> unrollings(const Axis& axis, bool transposed, std::initial
 
 std::vector<Variant> direct_variants(const Problem& p, const Problem& standing, const Target& target) {
   std::vector<Variant> variants;
-  if (p.in_channels > kMostGroupChannels) return variants;
+  if (p.in_channels > kMostGroupChannels || (p.quantized() && most_terms(p) > kMostExactTerms)) return variants;
   DirectPlan plan;
   plan.depthwise = p.in_channels == 1 && p.out_channels == 1;
   plan.channels_fastest = channels_are_inner(p.y);
-  const auto widest = static_cast<int64_t>(16 / element_bytes(p.x.dtype));
+  const auto widest = static_cast<int64_t>(16 / element_bytes(p.y.dtype));
   const std::vector<Unrolled> columns = unrollings(p.axes[2], p.transposed, {1, 2, 4, 7, 8, 16});
   std::vector<Unrolled> rows = unrollings(p.axes[1], p.transposed, {1, 2, 4, 8});
   const size_t unrolled_rows = rows.size();
@@ -198,6 +201,7 @@ std::vector<Variant> direct_variants(const Problem& p, const Problem& standing, 
        plan.lanes *= 2) {
     // Channels of a channels-first image share only the set-up, which a tile of several rows already spreads.
     if (plan.lanes > 1 && plan.depthwise && !plan.channels_fastest && p.axes[1] != Axis{}) break;
+    if (p.y.block % plan.lanes != 0 || (plan.depthwise && p.x.block % plan.lanes != 0)) break;
     plan.x_run = plan.depthwise && has_channel_runs(p.x, plan.lanes) ? plan.lanes : 1;
     plan.y_run = has_channel_runs(p.y, plan.lanes) ? plan.lanes : 1;
     for (size_t row = 0; row < rows.size(); ++row) {
@@ -216,11 +220,15 @@ std::vector<Variant> direct_variants(const Problem& p, const Problem& standing, 
 }
 
 Algorithm direct_algorithm() {
-  return {"direct:cuda", [](const Problem& problem, const Target& target) {
-            return cheapest_variant(
-                direct_variants, problem, target,
-                "needs at most 8 input channels in a group, and a row of taps that fits in registers");
-          }};
+  return {.name = "direct:cuda",
+          .plan =
+              [](const Problem& problem, const Target& target) {
+                return cheapest_variant(
+                    direct_variants, problem, target,
+                    "needs at most 8 input channels in a group, and a row of taps that fits in registers");
+              },
+          .numbers = Numbers::both,
+          .takes_blocks = true};
 }
 
 }  // namespace tilefold::cuda

@@ -17,7 +17,7 @@ constexpr int kFunctionMaxDynamicShared = 8;
 constexpr int kCaptureThreadLocal = 1, kCaptureRelaxed = 2;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr int kLaunchProgrammaticSerialization = 6;
-constexpr int kMapFloat16 = 6, kMapFloat32 = 7, kMapBFloat16 = 9, kMapTFloat32 = 11, kMapPromote128 = 2;
+constexpr int kMapBytes = 0, kMapFloat16 = 6, kMapFloat32 = 7, kMapBFloat16 = 9, kMapTFloat32 = 11, kMapPromote128 = 2;
 constexpr int kMapSwizzle32 = 1, kMapSwizzle64 = 2, kMapSwizzle128 = 3;
 constexpr int kPoolReleaseThreshold = 4;
 

@@ -6,6 +6,22 @@
 
 namespace tilefold::cuda {
 
+namespace {
+
+int64_t all_columns(const Folding& folding) {
+  return folding.tiles_across() * folding.choice.panel * folding.choice.panels;
+}
+
+DType packed_integer_type(const Problem& problem) {
+  return problem.quant.has_w_zero_point ? DType::int8 : problem.w.dtype;
+}
+
+}  // namespace
+
+std::string integer_types(const Problem& problem) {
+  return cat(problem.x.dtype == DType::int8 ? "s8." : "u8.", packed_integer_type(problem) == DType::int8 ? "s8" : "u8");
+}
+
 FoldedKernel::FoldedKernel(const Problem& problem, const Target& target, const Folding& folding,
                            const Reduction& reduction)
     : LoadedKernel(problem, target), folding_(folding), reduction_(reduction) {
@@ -32,6 +48,7 @@ void FoldedKernel::pack(const PackArgs& args) const {
                         folding_.choice.panels);
   launch(Entry::pack, {ceil_div(folding_.tiles_across() * folding_.choice.panel * per_column, kThreads), kThreads},
          args.context, arguments);
+  if (problem().quant.x_zero_point != 0) launch(Entry::correct, {all_columns(folding_) / 4}, args.context, arguments);
 }
 
 Program FoldedKernel::folded_program(const char* source) const {
@@ -39,6 +56,9 @@ Program FoldedKernel::folded_program(const char* source) const {
   Program program(source, problem(), target());
   program.set_window(problem());
   program.set("OPERAND", reduction_.operand);
+  program.set("W_OPERAND", static_cast<int>(packed_integer_type(problem())));
+  program.define("X_ZERO_POINT", problem().quant.x_zero_point != 0 ? "1" : "0");
+  if (problem().quant.x_zero_point != 0) program.entries.push_back(Entry::correct);
   program.set("GROUPS", l.groups);
   program.set("MERGED", l.choice.merged);
   program.set("CIN", l.in_channels);
@@ -82,7 +102,7 @@ Kernel::Needs FoldedKernel::folded_needs() const {
                                  l.choice.widened != Index3{1, 1, 1} ? cat(", widened ", Dims(l.choice.widened)) : "",
                                  l.choice.merged > 1 ? cat(", ", l.choice.merged, " groups merged") : "",
                                  l.choice.folded_axes > 0 ? cat(", ", l.depth / l.in_channels, " taps in a row") : "");
-  return {.packed_bytes = static_cast<size_t>(weights + folding_.tiles_across() * c.panel * c.panels * 4),
+  return {.packed_bytes = static_cast<size_t>(weights + all_columns(folding_) * (problem().quantized() ? 12 : 4)),
           .packed_format = cat("columns of type ", static_cast<int>(reduction_.operand), ", ", layout, ", pads ", pads),
           .detail = cat(layout, c.paired ? ", paired" : "")};
 }

@@ -6,6 +6,9 @@
 
 namespace tilefold::cuda {
 
+/// The types of a quantised layer's two operands, as PTX spells them: "u8.s8".
+std::string integer_types(const Problem& problem);
+
 class FoldedKernel : public LoadedKernel {
  public:
   FoldedKernel(const Problem& problem, const Target& target, const Folding& folding, const Reduction& reduction);

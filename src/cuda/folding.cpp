@@ -16,7 +16,9 @@ constexpr int64_t kMostListedPhases = 512;
 // Channels up to which taps are folded into the row, and groups are merged.
 constexpr int64_t kThinChannels = 12, kMostMergedChannels = 64;
 
-int64_t operand_bytes(Type operand) { return operand == kFloat16 || operand == kBFloat16 ? 2 : 4; }
+int64_t operand_bytes(Type operand) {
+  return operand == kFloat16 || operand == kBFloat16 ? 2 : operand == kInt8 || operand == kUInt8 ? 1 : 4;
+}
 
 int64_t tap_count(const Lowering& l) {
   return std::ssize(l.offsets[0]) * std::ssize(l.offsets[1]) * std::ssize(l.offsets[2]);
@@ -142,7 +144,7 @@ bool has_column_runs(const Problem& p, const Folding& f, const Operand& o, int64
   if (!f.choice.phase_inner && l.out_channels % run == 0 && has_channel_runs(o, run)) return true;
   // Otherwise a run may cross x phases, whose outputs must then be adjacent. Phases that come from widening do not
   // divide every extent, and would cost a program for each remainder.
-  if (l.choice.widened[2] > 1) return false;
+  if (l.choice.widened[2] > 1 || o.block != 0) return false;
   const int64_t pixel = f.choice.phase_inner ? 1 : l.out_channels;
   if (o.stride[2] != pixel || (!f.choice.phase_inner && (o.channel_stride != 1 || l.groups > 1))) return false;
   const int64_t bounds = l.out_step[2] * pixel | l.shift[2] * pixel | p.axes[2].out * pixel;
@@ -164,7 +166,7 @@ TapSet taps_of_panel(const Folding& f, int64_t tile, int panel) {
   return taps;
 }
 
-bool classify_tiles(Folding& f) {
+bool classify_tiles(Folding& f, int parts) {
   const Lowering& l = *f.lowering;
   const bool listed = !l.taps_of_phase.empty() && f.tiles <= kMaxListedTiles;
   std::vector<std::array<TapSet, kMaxPanels>> kinds;
@@ -182,8 +184,11 @@ bool classify_tiles(Folding& f) {
         for (int64_t tap = 0; tap < tap_count(l); ++tap) {
           if (!kind[panel][tap]) continue;
           const Index3 o = tap_offsets(l, tap);
-          slots.push_back({{static_cast<short>(o[0]), static_cast<short>(o[1]), static_cast<short>(o[2])},
-                           static_cast<short>(panel)});
+          for (u8 part = 0; part < parts; ++part) {
+            slots.push_back({{static_cast<short>(o[0]), static_cast<short>(o[1]), static_cast<short>(o[2])},
+                             static_cast<u8>(panel),
+                             part});
+          }
         }
       }
       table_slots += slots.size();
@@ -225,7 +230,7 @@ std::optional<Folding> fold(const Problem& problem, const std::shared_ptr<const 
   if (problem.epilogue.has_residual) f.residual_run = has_column_runs(problem, f, problem.residual, f.run) ? f.run : 1;
   f.across = choice.phase_inner && choice.panels == 2 && f.run == 2 && lowering->out_step[2] == 2;
   if (choice.paired && (f.run > 1 || !can_pair(problem, *lowering))) return std::nullopt;
-  if (!classify_tiles(f)) return std::nullopt;
+  if (!classify_tiles(f, problem.quant.has_w_zero_point ? kWeightParts : 1)) return std::nullopt;
   const double packed = static_cast<double>(f.tiles_across()) * static_cast<double>(f.most_slots) * choice.panel *
                         static_cast<double>(round_up(lowering->depth, 64));
   const auto given = static_cast<double>(problem.groups * problem.in_channels * problem.out_channels * problem.taps());
@@ -237,13 +242,13 @@ std::optional<Folding> fold(const Problem& problem, const std::shared_ptr<const 
 bool can_pair(const Problem& problem, const Lowering& lowering) {
   const Operand& y = problem.y;
   const int64_t steps = y.batch_stride | y.stride[0] | y.stride[1] | y.channel_stride | problem.axes[2].out;
-  return element_bytes(y.dtype) == 2 && y.stride[2] == 1 && lowering.out_step[2] == 1 && steps % 2 == 0 &&
-         y.alignment >= 4;
+  return element_bytes(y.dtype) == 2 && y.block == 0 && y.stride[2] == 1 && lowering.out_step[2] == 1 &&
+         steps % 2 == 0 && y.alignment >= 4;
 }
 
 std::vector<bool> phase_orders(const Problem& problem) {
-  const bool helps = problem.transposed && problem.axes[2].stride > 1 && problem.y.stride[2] == 1 &&
-                     problem.out_channels * problem.groups > 1;
+  const bool helps = problem.transposed && problem.y.block == 0 && problem.axes[2].stride > 1 &&
+                     problem.y.stride[2] == 1 && problem.out_channels * problem.groups > 1;
   return helps ? std::vector{false, true} : std::vector{false};
 }
 
@@ -257,6 +262,7 @@ Sectors store_sectors(const Problem& problem, const Folding& f, int64_t adjacent
   const bool dense = y.channel_stride == 1 && y.stride[2] == l.out_channels;
   const int64_t contiguous = f.choice.phase_inner    ? l.out_step[2]
                              : dense                 ? l.out_step[2] * l.out_channels
+                             : y.block != 0          ? y.block
                              : y.channel_stride == 1 ? l.out_channels
                                                      : 1;
   const int64_t piece = std::clamp<int64_t>(contiguous, f.run, 4 * f.run) * size,
@@ -282,12 +288,14 @@ Reduction::Reduction(const Problem& p, const Lowering& l, Type operand, int row_
   x_run = static_cast<int>(16 / std::max(size, operand_bytes(operand)));
   while (l.in_channels % x_run != 0 || !has_channel_runs(p.x, x_run)) x_run /= 2;
   along_rows = l.choice.folded_axes > 0 || !channels_are_inner(p.x);
-  plain = !along_rows && x_run * size == 16 && size == operand_bytes(operand) &&
+  plain = !along_rows && p.x.block == 0 && x_run * size == 16 && size == operand_bytes(operand) &&
           p.epilogue.input_activation.kind == ActivationKind::none;
 }
 
-Type tensor_core_type(Precision precision) {
-  return precision == Precision::tf32 ? kTFloat32 : precision == Precision::bf16 ? kBFloat16 : kFloat16;
+Type tensor_core_type(const Problem& problem) {
+  return problem.precision == Precision::tf32    ? kTFloat32
+         : problem.precision == Precision::mixed ? kFloat16
+                                                 : static_cast<Type>(problem.x.dtype);
 }
 
 std::vector<int> row_widths(const Lowering& lowering, Type operand) {

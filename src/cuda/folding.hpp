@@ -90,8 +90,8 @@ struct Reduction {
   bool plain = false;  ///< rows are aligned runs of 16 bytes that need no conversion, so hardware can copy them
 };
 
-/// The type that tensor cores multiply for this precision, which must not be fp32.
-Type tensor_core_type(Precision precision);
+/// The type that tensor cores take x in. The precision must not be fp32.
+Type tensor_core_type(const Problem& problem);
 constexpr const char* kStrictFloat =
     "tensor cores do not multiply in strict fp32; tf32 or mixed precision would allow them";
 

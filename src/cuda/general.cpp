@@ -42,7 +42,7 @@ Algorithm general_algorithm() {
   const auto plan = [](const Problem& problem, const Target& target) -> Offer {
     return std::make_unique<const GeneralKernel>(problem, target);
   };
-  return {.name = "general:cuda", .plan = plan, .last_resort = true};
+  return {.name = "general:cuda", .plan = plan, .last_resort = true, .numbers = Numbers::both, .takes_blocks = true};
 }
 
 }  // namespace tilefold::cuda

@@ -13,7 +13,7 @@ namespace {
 
 using Functions = LoadedKernel::Functions;
 
-constexpr std::array kEntryNames{"pack", "convolve", "reduce", "relayout"};
+constexpr std::array kEntryNames{"pack", "convolve", "reduce", "relayout", "correct"};
 // Graphs can hold an overlapped launch from CUDA 12.3 on.
 constexpr int kOverlapDriver = 12030, kOverlapCapability = 90;
 

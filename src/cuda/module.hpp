@@ -20,7 +20,7 @@ struct Grid {
 /// else on disk, else by compiling it. Programs stay loaded, since a captured graph may refer to them.
 class LoadedKernel : public DeviceKernel {
  public:
-  using Functions = std::array<Handle, 4>;
+  using Functions = std::array<Handle, 5>;
 
   LoadedKernel(const Problem& problem, const Target& target) : problem_(problem), target_(target) {}
   void compile() const final;

@@ -9,7 +9,7 @@ namespace tilefold::cuda {
 namespace {
 
 Strides strides_of(const Operand& o) {
-  return {o.batch_stride, o.channel_stride, o.stride[0], o.stride[1], o.stride[2]};
+  return {o.batch_stride, o.channel_stride, o.stride[0], o.stride[1], o.stride[2], o.block_stride};
 }
 
 }  // namespace
@@ -35,6 +35,12 @@ Tensors tensors_of(const Problem& problem) {
   tensors.scale = epilogue.output_scale;
   tensors.alpha = epilogue.activation.alpha;
   tensors.beta = epilogue.activation.beta;
+  const Quantized& quant = problem.quant;
+  tensors.x_padding = static_cast<u8>(quant.x_zero_point) * 0x01010101U;
+  tensors.x_origin = static_cast<float>((1 << 23) + quant.x_zero_point + (problem.x.dtype == DType::int8 ? 128 : 0));
+  tensors.low = static_cast<float>(quant.low - quant.y_zero_point);
+  tensors.high = quant.high;
+  tensors.y_zero_point = quant.y_zero_point;
   return tensors;
 }
 
@@ -52,6 +58,7 @@ Geometry geometry_of(const Problem& problem) {
 
 WeightSource weight_source(const Problem& problem, const PackArgs& args) {
   const Weights& w = problem.w;
+  const Quantized& quant = problem.quant;
   return {args.w,
           args.bias,
           static_cast<char*>(args.packed),
@@ -60,7 +67,14 @@ WeightSource weight_source(const Problem& problem, const PackArgs& args) {
           w.in_stride,
           {w.stride[0], w.stride[1], w.stride[2]},
           w.bias_stride,
-          static_cast<int>(w.bias_dtype)};
+          static_cast<int>(w.bias_dtype),
+          args.w_scale,
+          args.w_zero_point,
+          quant.w_scale_stride,
+          quant.w_zero_point_stride,
+          quant.x_scale,
+          quant.y_scale,
+          quant.x_zero_point};
 }
 
 void bind(Tensors& tensors, const RunArgs& args) {
@@ -70,28 +84,33 @@ void bind(Tensors& tensors, const RunArgs& args) {
   tensors.y = args.y;
 }
 
+int64_t most_terms(const Problem& problem) {
+  int64_t terms = problem.in_channels;
+  for (const Axis& axis : problem.axes)
+    terms *= problem.transposed && axis.dilation == 1 ? ceil_div(axis.kernel, axis.stride) : axis.kernel;
+  return terms;
+}
+
 const char* beyond_tuned_kernels(const Problem& problem) {
   constexpr int64_t kMostExtent = 2'000'000'000, kMostReach = 16384;
   // A running fp32 sum of this many products still meets the fp32 bound.
   constexpr int64_t kMostTerms = int64_t{1} << 17;
   if (problem.precision == Precision::fp64) return "does not compute in float64";
   if (!can_lower(problem)) return kCannotLower;
-  int64_t terms = problem.in_channels;
   for (const Axis& axis : problem.axes) {
     if (std::max({axis.in, axis.out, problem.batch}) > kMostExtent) return "needs extents of at most 2e9";
     if (std::max({axis.pad, (axis.kernel - 1) * axis.dilation, axis.stride}) > kMostReach) {
       return "needs padding, stride and a dilated kernel of at most 16384";
     }
-    terms *= problem.transposed && axis.dilation == 1 ? ceil_div(axis.kernel, axis.stride) : axis.kernel;
   }
-  return terms > kMostTerms ? "sums at most 131072 products for an output" : nullptr;
+  return most_terms(problem) > kMostTerms ? "sums at most 131072 products for an output" : nullptr;
 }
 
 bool has_channel_runs(const Operand& o, int64_t count) {
   if (count == 1) return true;
   const auto bytes = count * static_cast<int64_t>(element_bytes(o.dtype));
   return o.channel_stride == 1 && o.alignment % bytes == 0 &&
-         (o.batch_stride | o.stride[0] | o.stride[1] | o.stride[2]) % count == 0;
+         (o.block | o.block_stride | o.batch_stride | o.stride[0] | o.stride[1] | o.stride[2]) % count == 0;
 }
 
 bool channels_are_inner(const Operand& o) {

@@ -7,7 +7,7 @@ namespace {
 
 Problem plain_problem(DType dtype) {
   Problem problem;
-  problem.x.dtype = dtype;
+  problem.x.dtype = problem.y.dtype = dtype;
   return problem;
 }
 
@@ -17,6 +17,13 @@ Program::Program(std::string source, const Problem& problem, const Target& targe
     : source(std::move(source)),
       architecture(cat("sm_", target.compute_capability, target.compute_capability == 90 ? "a" : "")) {
   set("TYPE", static_cast<int>(problem.x.dtype));
+  set("W_TYPE", static_cast<int>(problem.w.dtype));
+  set("Y_TYPE", static_cast<int>(problem.y.dtype));
+  set("X_BLOCK", problem.x.block);
+  set("Y_BLOCK", problem.y.block);
+  set("HALF_AWAY", problem.quant.rounding != Rounding::half_even);
+  set("FLOAT_BIAS", problem.quantized() && problem.w.has_bias && problem.w.bias_dtype != DType::int32);
+  set("W_ZERO_POINT", problem.quant.has_w_zero_point);
   set("TRANSPOSED", problem.transposed);
   set("INPUT_ACTIVATION", static_cast<int>(problem.epilogue.input_activation.kind));
   set("ACTIVATION", static_cast<int>(problem.epilogue.activation.kind));

@@ -11,7 +11,7 @@
 namespace tilefold::cuda {
 
 /// The functions that a source may define. All define the first two.
-enum class Entry { pack, convolve, reduce, relayout };
+enum class Entry { pack, convolve, reduce, relayout, correct };
 
 struct Program {
   /// Starts with the constants of element.cuh.

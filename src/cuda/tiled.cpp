@@ -58,6 +58,7 @@ class TiledKernel final : public FoldedKernel {
 
   [[nodiscard]] Program program() const override {
     Program program = folded_program("tiled.cu");
+    if (problem().quantized()) program.define("INTEGER_TYPES", cat('"', integer_types(problem()), '"'));
     program.set("STAGES", plan_.stages);
     program.set("ASYNC", plan_.async);
     program.set("WARPS_ACROSS", plan_.folding.choice.panel / plan_.folding.choice.fragment);
@@ -102,9 +103,11 @@ std::vector<Variant> variants_of(Type operand, const Problem& problem, const Pro
       const auto rows = static_cast<double>(plan.rows(problem));
       if (rows > kMostIndices || std::ceil(rows / kRows) * static_cast<double>(folding.tiles_across()) > kMostIndices)
         continue;
-      plan.async = plan.reduction.plain && target.compute_capability >= 80;
+      plan.async = plan.reduction.plain && problem.quant.x_zero_point == 0 && target.compute_capability >= 80;
       // Registers hold 32 elements of a row on its way, and the multiply-adds of more than 16 are too much code.
-      if (plan.reduction.chunk > (operand == kFloat32 ? 16 : plan.async ? 64 : 32)) continue;
+      if (operand == kFloat32 ? plan.reduction.chunk > 16
+                              : !plan.async && plan.reduction.chunk > (plan.reduction.x_run == 16 ? 64 : 32))
+        continue;
       // Two blocks to a multiprocessor, so that one multiplies while the other waits.
       if (plan.async) plan.stages = std::clamp((target.shared_bytes / 2 - 1024) / plan.stage_bytes(), 2, kMostStages);
       if (plan.stages * plan.stage_bytes() > target.shared_bytes) continue;
@@ -120,27 +123,33 @@ constexpr const char* kNoTiling = "no tiling of these taps and channels fits its
 }  // namespace
 
 std::vector<Variant> mma_variants(const Problem& problem, const Problem& standing, const Target& target) {
-  return variants_of(tensor_core_type(problem.precision), problem, standing, target);
+  return variants_of(tensor_core_type(problem), problem, standing, target);
 }
 
 std::vector<Variant> fma_variants(const Problem& problem, const Problem& standing, const Target& target) {
+  if (problem.quantized()) return {};
   return variants_of(kFloat32, problem, standing, target);
 }
 
 Algorithm mma_algorithm() {
-  return {"tiled:mma", [](const Problem& problem, const Target& target) -> Offer {
+  return {.name = "tiled:mma",
+          .plan = [](const Problem& problem, const Target& target) -> Offer {
             if (problem.precision == Precision::fp32) return decline(kStrictFloat);
-            if (target.compute_capability < 80 && tensor_core_type(problem.precision) != kFloat16) {
+            if (target.compute_capability < 80 &&
+                (problem.precision == Precision::bf16 || problem.precision == Precision::tf32)) {
               return decline("sm_", target.compute_capability, " has no tensor cores for ", problem.precision);
             }
             return cheapest_variant(mma_variants, problem, target, kNoTiling);
-          }};
+          },
+          .numbers = Numbers::both,
+          .takes_blocks = true};
 }
 
 Algorithm fma_algorithm() {
-  return {"tiled:fma", [](const Problem& problem, const Target& target) {
-            return cheapest_variant(fma_variants, problem, target, kNoTiling);
-          }};
+  return {.name = "tiled:fma",
+          .plan = [](const Problem& problem,
+                     const Target& target) { return cheapest_variant(fma_variants, problem, target, kNoTiling); },
+          .takes_blocks = true};
 }
 
 }  // namespace tilefold::cuda

@@ -35,6 +35,7 @@ TEST(DriverAbi, ConstantsAgree) {
       {kPoolReleaseThreshold, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD},
       {PoolProperties().allocation_type, CU_MEM_ALLOCATION_TYPE_PINNED},
       {PoolProperties().location_type, CU_MEM_LOCATION_TYPE_DEVICE},
+      {kMapBytes, CU_TENSOR_MAP_DATA_TYPE_UINT8},
       {kMapFloat16, CU_TENSOR_MAP_DATA_TYPE_FLOAT16},
       {kMapFloat32, CU_TENSOR_MAP_DATA_TYPE_FLOAT32},
       {kMapBFloat16, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16},

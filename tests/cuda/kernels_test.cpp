@@ -8,7 +8,7 @@
 namespace tilefold::testing {
 namespace {
 
-constexpr uint64_t kCases = 16;
+constexpr uint64_t kCases = 24;
 
 // A few multiprocessors make a small layer go round the persistent loops and the rings many times.
 Target this_gpu(int workers = 0) {
@@ -65,7 +65,8 @@ TEST(CudaKernels, SumsThatAreStoredUnchangedAreRight) {
 void check_variants(cuda::VariantLister list, const CaseSpace& space) {
   check_cases(space, 0, [&](const Problem& problem, uint64_t seed) -> std::unique_ptr<const Kernel> {
     const Target target = this_gpu();
-    if (target.compute_capability < 80 && list == cuda::mma_variants && problem.precision != Precision::fp16)
+    if (target.compute_capability < 80 && list == cuda::mma_variants &&
+        (problem.precision == Precision::bf16 || problem.precision == Precision::tf32))
       return nullptr;
     const std::vector<cuda::Variant> variants = list(problem, problem, target);
     return variants.empty() ? nullptr : variants[std::mt19937_64(seed)() % variants.size()].make();
@@ -84,15 +85,18 @@ TEST(CudaKernels, FmaMatchesTheReference) {
 
 TEST(CudaKernels, DirectMatchesTheReference) {
   TILEFOLD_SKIP_WITHOUT_GPU();
-  check_variants(
-      cuda::direct_variants,
-      {.groups = {1, 3, 8, 16, 19, 24, 64}, .in_channels = {1, 1, 1, 1, 2, 3}, .out_channels = {1, 1, 1, 1, 2, 3, 8}});
+  check_variants(cuda::direct_variants,
+                 {.dtypes = {DType::float32, DType::float16, DType::bfloat16, DType::int8, DType::uint8},
+                  .groups = {1, 3, 8, 16, 19, 24, 64},
+                  .in_channels = {1, 1, 1, 1, 2, 3},
+                  .out_channels = {1, 1, 1, 1, 2, 3, 8}});
 }
 
 TEST(CudaKernels, GeneralMatchesTheReference) {
   TILEFOLD_SKIP_WITHOUT_GPU();
   side_by_side(kCases, [](uint64_t seed) {
-    Case c = random_case(seed, {.dtypes = {DType::float32, DType::float16, DType::bfloat16, DType::float64}});
+    Case c = random_case(
+        seed, {.dtypes = {DType::float32, DType::float16, DType::bfloat16, DType::float64, DType::int8, DType::uint8}});
     c.options.algorithm = "general:cuda";
     EXPECT_TRUE(passes(c, kGpu));
   });

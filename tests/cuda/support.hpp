@@ -8,6 +8,7 @@
 #include "cuda/backend.hpp"
 #include "cuda/device.hpp"
 #include "cuda/halo/kernel.hpp"
+#include "plan/choice.hpp"
 #include "support/trial.hpp"
 
 namespace tilefold::testing {
@@ -19,7 +20,7 @@ inline Problem problem_of(const Case& c) { return make_problem(c.op, describe(c,
 
 /// Cases that tensor cores may run.
 inline CaseSpace tensor_core_space() {
-  return {.dtypes = {DType::float16, DType::float16, DType::bfloat16, DType::float32},
+  return {.dtypes = {DType::float16, DType::float16, DType::bfloat16, DType::float32, DType::int8, DType::uint8},
           .float32_precisions = {Precision::tf32, Precision::mixed}};
 }
 
@@ -27,11 +28,10 @@ inline CaseSpace tensor_core_space() {
 inline std::unique_ptr<const cuda::DeviceKernel> kernel_of(std::string_view name, const Problem& problem,
                                                            const Target& target) {
   const AlgorithmList list = cuda::algorithms();
-  Offer offer =
-      std::find_if(list.begin(), list.end(), [&](const Algorithm& a) { return a.name == name; })->plan(problem, target);
-  auto* kernel = std::get_if<0>(&offer);
+  const Algorithm& algorithm =
+      *std::find_if(list.begin(), list.end(), [&](const Algorithm& a) { return a.name == name; });
   return std::unique_ptr<const cuda::DeviceKernel>(
-      kernel != nullptr ? static_cast<const cuda::DeviceKernel*>(kernel->release()) : nullptr);
+      static_cast<const cuda::DeviceKernel*>(ask(algorithm, {problem, target}).kernel.release()));
 }
 
 /// One feature of the halo kernel, and cases that tend to have it.
@@ -52,7 +52,13 @@ inline const std::vector<HaloKind>& halo_kinds() {
     batched.batches = {8, 11, 16, 35};
     CaseSpace doubling = first;
     doubling.strides = {2};
+    CaseSpace integers = tensor_core_space();
+    integers.dtypes = {DType::int8, DType::uint8};
+    CaseSpace blocked = tensor_core_space();
+    blocked.blocks = {8, 16, 32, 3};
     return std::vector<HaloKind>{
+        {"BlockedTensors", [](P) { return true; }, blocked},
+        {"QuantizedByTma", [](P p) { return p.input == InputPath::tma; }, integers},
         {"Resident", [](P p) { return p.input == InputPath::tma && !p.stream; }},
         {"StreamedWeights", [](P p) { return p.input == InputPath::tma && p.stream; }},
         {"Gather", [](P p) { return p.input == InputPath::gather; }},
@@ -119,7 +125,7 @@ inline ::testing::AssertionResult kernel_passes(const Trial& trial, const Kernel
   const GuardedBytes packed(kGpu, needs.packed_bytes, Edge::start), workspace(kGpu, needs.workspace_bytes, Edge::start);
   const auto run = [&] {
     trial.reset();
-    kernel.pack({t.w.data, t.bias ? t.bias->data : nullptr, packed.buffer().data, {}});
+    kernel.pack(pack_args(t, packed.buffer().data, {}));
     kernel.run({t.x.data,
                 packed.buffer().data,
                 t.residual ? t.residual->data : nullptr,

@@ -74,6 +74,7 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
 
   const double passes = problem.epilogue.has_residual ? 2 : 1;
   d.sums = plan.sums_per_thread();
+  d.requantized = problem.quantized() && !plan.split ? d.sums : 0;
   d.stores = plan.split ? d.sums / 4 : passes * d.sums / (folding.choice.paired ? 2 : folding.run);
   if (plan.split) {
     d.store_sectors = d.sums * plan.consumers * 16;
@@ -106,7 +107,7 @@ double cycles(const Demands& d, const Rates& r) {
       std::max(d.stages * r.input_latency / d.input_ahead, d.stream ? d.steps * r.weight_latency / d.weights_ahead : 0);
   const double store =
       d.store_sectors * r.store_sector + d.partial_sectors * r.partial_sector + d.store_lines * r.store_line;
-  const double epilogue = r.item + d.sums * r.sum + d.stores * r.store + store;
+  const double epilogue = r.item + d.sums * r.sum + d.requantized * r.requantize + d.stores * r.store + store;
   const double main = overlapped(multiply, transfer, produce, latency);
   const double item =
       d.stream ? main + r.exposed * epilogue : overlapped(main, (multiply + epilogue) / d.consumers, store);

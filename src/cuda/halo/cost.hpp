@@ -16,7 +16,7 @@ struct Demands {
   double input_bytes, weight_bytes, rows, raw_lines, raw_bytes;
   double gather_loads, gather_pieces, gather_lines, turns;
   double input_ahead, weights_ahead;  ///< stages that can be in flight
-  double sums, stores;                ///< per consumer thread
+  double sums, requantized, stores;   ///< per consumer thread
   double store_sectors, partial_sectors;
   double store_lines;                                  ///< stretches of y that are contiguous
   double first_bytes;                                  ///< needed before the first product
@@ -36,7 +36,8 @@ struct Rates {
   double row = 2.3, raw_line = 5.28, raw_byte = 0.0389;
   double gather_load = 9.82, gather_piece = 2.08, gather_line = 0.731, turn = 294;
   double input_latency = 2100, weight_latency = 571;
-  double item = 693, sum = 10.8, store = 24.1, store_sector = 1.13, partial_sector = 1.19, store_line = 4.56;
+  double item = 693, sum = 10.8, requantize = 10, store = 24.1, store_sector = 1.13, partial_sector = 1.19,
+         store_line = 4.56;
   double exposed = 0.797;  ///< the share of a streamed item's epilogue that nothing overlaps
   double first_byte = 0.00252;
   double memory = 1.03;

@@ -12,20 +12,27 @@ namespace {
 static_assert(sizeof(TensorMap) + sizeof(HaloArguments) <= 4096);
 
 // wgmma names each of its registers, so there is one spelling for each width.
-void define_wgmma(Program& program, int panel, Type operand) {
+void define_wgmma(Program& program, const Problem& problem, int panel) {
   const int sums = panel / 2;
   std::string registers, operands;
   for (int i = 0; i < sums; ++i) {
     registers.append(i > 0 ? ",%" : "%").append(std::to_string(i));
-    operands.append(i > 0 ? "," : "").append("\"+f\"(d[").append(std::to_string(i)).append("])");
+    operands.append(i > 0 ? "," : "")
+        .append(problem.quantized() ? "\"+r\"(d[" : "\"+f\"(d[")
+        .append(std::to_string(i))
+        .append("])");
   }
-  const char* types = operand == kTFloat32   ? "k8.f32.tf32.tf32"
-                      : operand == kBFloat16 ? "k16.f32.bf16.bf16"
-                                             : "k16.f32.f16.f16";
+  const Type operand = tensor_core_type(problem);
+  const std::string types = problem.quantized()    ? cat("k32.s32.", integer_types(problem))
+                            : operand == kTFloat32 ? "k8.f32.tf32.tf32"
+                            : operand == kBFloat16 ? "k16.f32.bf16.bf16"
+                                                   : "k16.f32.f16.f16";
+  // Add to the sums; then, where the type has them, no negation and no transposition.
+  const char* flags = problem.quantized() ? "1" : operand == kTFloat32 ? "1, 1, 1" : "1, 1, 1, 0, 0";
   program.define("WGMMA_SUMS(d)", operands);
   program.define("WGMMA_TEXT", cat("\"{.reg .b64 a, b; mov.b64 a, {%", sums, ",%", sums + 1, "}; mov.b64 b, {%",
                                    sums + 2, ",%", sums + 3, "}; wgmma.mma_async.sync.aligned.m64n", panel, types, " {",
-                                   registers, "}, a, b, 1, 1, 1", operand == kTFloat32 ? "" : ", 0, 0", ";}\""));
+                                   registers, "}, a, b, ", flags, ";}\""));
 }
 
 // All of a tensor map but its address.
@@ -36,7 +43,8 @@ class InputMap {
     const Reduction& reduction = plan.reduction;
     const bool copied = plan.input == InputPath::relayout, turned = plan.input == InputPath::turned;
     const int64_t size = turned ? reduction.x_bytes : reduction.row_bytes / reduction.chunk;
-    type_ = size == 4                        ? (turned ? kMapFloat32 : kMapTFloat32)
+    type_ = size == 1                        ? kMapBytes
+            : size == 4                      ? (turned ? kMapFloat32 : kMapTFloat32)
             : reduction.operand == kBFloat16 ? kMapBFloat16
                                              : kMapFloat16;
     swizzle_ = turned                       ? 0
@@ -161,7 +169,7 @@ class HaloKernel final : public FoldedKernel {
     program.define("TURN", plan_.input == InputPath::turned ? "1" : "0");
     program.define("SPLIT", plan_.split ? "1" : "0");
     program.define("RELAYOUT", plan_.input == InputPath::relayout ? "1" : "0");
-    define_wgmma(program, plan_.folding.choice.panel, plan_.reduction.operand);
+    define_wgmma(program, problem(), plan_.folding.choice.panel);
     if (plan_.split) program.entries.push_back(Entry::reduce);
     if (plan_.input == InputPath::relayout) program.entries.push_back(Entry::relayout);
     return program;
@@ -172,15 +180,15 @@ class HaloKernel final : public FoldedKernel {
     const bool gathers = plan_.input == InputPath::gather, copies = plan_.input == InputPath::relayout;
     HaloArguments a = arguments_;
     bind(a.tensors, args);
-    if (plan_.split)
-      a.partial_sums = reinterpret_cast<float*>(static_cast<char*>(args.workspace) + plan_.copy_bytes(problem()));
+    if (plan_.split) a.partial_sums = static_cast<char*>(args.workspace) + plan_.copy_bytes(problem());
     const TensorMap map = gathers ? TensorMap{} : map_.at(copies ? args.workspace : args.x);
     if (copies) relay_input(a.tensors, args);
     launch(Entry::convolve, {plan_.grid(target()), (plan_.consumers + plan_.producers()) * 128, plan_.shared_bytes()},
            args.context, map, a);
     if (!plan_.split) return;
     const Folding::Choice& columns = plan_.folding.choice;
-    const int slices = plan_.item_blocks() * columns.panels * columns.panel / std::gcd(columns.panel, 32);
+    const int slices = plan_.item_blocks() * columns.panels * columns.panel /
+                       std::gcd(columns.panel, std::max(32, 4 * plan_.folding.run));
     launch(Entry::reduce, {.blocks = plan_.items() / plan_.splits, .blocks_y = slices}, args.context, a);
   }
 
@@ -208,7 +216,8 @@ std::unique_ptr<const DeviceKernel> make_halo_kernel(const Problem& problem, con
 }
 
 Algorithm halo_algorithm() {
-  return {"halo:wgmma", [](const Problem& given, const Target& target) -> Offer {
+  return {.name = "halo:wgmma",
+          .plan = [](const Problem& given, const Target& target) -> Offer {
             const Problem problem = with_pixels_merged(given);
             if (target.compute_capability != 90)
               return decline("needs sm_90, but this GPU is sm_", target.compute_capability);
@@ -217,7 +226,9 @@ Algorithm halo_algorithm() {
             const std::optional<HaloPlan> plan = plan_halo(problem, target);
             if (!plan) return decline("no tiling of these taps and channels fits its tables and shared memory");
             return make_halo_kernel(problem, target, *plan);
-          }};
+          },
+          .numbers = Numbers::both,
+          .takes_blocks = true};
 }
 
 }  // namespace tilefold::cuda

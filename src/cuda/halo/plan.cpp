@@ -26,10 +26,12 @@ std::vector<Folding::Choice> column_choices(const Problem& problem, const Loweri
                                    can_pair(problem, lowering)};
       const bool tight = static_cast<double>(round_up(columns, panel * panels)) <=
                          kMostWaste * static_cast<double>(round_up(columns, 8));
-      if (tight && panel * panels <= 256 && std::find(choices.begin(), choices.end(), choice) == choices.end())
+      // Integer products come in fewer widths.
+      if (tight && (!problem.quantized() || panel <= 32 || panel % 16 == 0) && panel * panels <= 256 &&
+          std::find(choices.begin(), choices.end(), choice) == choices.end())
         choices.push_back(choice);
     };
-    for (const int64_t multiple : {8, 16, 32}) add(round_up(columns, multiple), 1);
+    for (const int64_t multiple : {8, 16, 32, 64}) add(round_up(columns, multiple), 1);
     for (const int64_t panel : {128, 256, 192, 96, 64, 32, 16}) {
       if (panel >= columns) continue;
       if (panel > 16 || columns < 64) add(panel, 1);
@@ -49,7 +51,8 @@ bool tma_reads(const Problem& p, const Lowering& l, const Reduction& r, bool len
   const auto fits = [&](int64_t extent, int64_t stride) {
     return extent == 1 || (stride > 0 && stride < kLargestStride && stride * r.x_bytes % 16 == 0);
   };
-  const bool innermost = lengthwise ? p.x.stride[2] == 1 && p.x.alignment == 16 && p.axes[2].in * r.x_bytes % 16 == 0 &&
+  const bool innermost = lengthwise ? r.x_bytes > 1 && p.x.block == 0 && p.x.stride[2] == 1 && p.x.alignment == 16 &&
+                                          p.axes[2].in * r.x_bytes % 16 == 0 &&
                                           fits(l.groups * l.in_channels, p.x.channel_stride)
                                     : r.plain && fits(p.axes[2].in, p.x.stride[2]);
   // A chunk that ran on into the next group would multiply that group's NaNs by zero weights.
@@ -73,7 +76,7 @@ class Search {
   using Visit = std::function<double(const HaloPlan&)>;
 
   Search(const Problem& problem, const Target& target, const HaloPlan* like, const Visit& visit)
-      : problem_(problem), target_(target), like_(like), visit_(visit), operand_(tensor_core_type(problem.precision)) {}
+      : problem_(problem), target_(target), like_(like), visit_(visit), operand_(tensor_core_type(problem)) {}
 
   void over_foldings() {
     for (const auto& lowering : lowerings_of(problem_)) {

@@ -10,8 +10,8 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-/// Element types as kernels name them. The first four are in DType's order.
-enum Type { kFloat32, kFloat16, kBFloat16, kFloat64, kTFloat32 };
+/// Element types as kernels name them. All but the last are in DType's order.
+enum Type { kFloat32, kFloat16, kBFloat16, kFloat64, kInt8, kUInt8, kInt32, kTFloat32 };
 
 /// Division of numbers below 2^31 as a multiply and a shift.
 struct Divisor {
@@ -20,6 +20,7 @@ struct Divisor {
 
 struct Strides {
   i64 n, c, z, y, x;
+  i64 block = 0;  ///< between blocks of channels, if the tensor has them
 };
 
 struct Tensors {
@@ -31,6 +32,11 @@ struct Tensors {
   int batch, in[3], out[3];
   int shift[3];  ///< phase r of position q is output q * step + r - shift
   float input_slope, scale, alpha, beta;
+  // Of a quantised layer.
+  u32 x_padding;   ///< x's zero point in each byte
+  float x_origin;  ///< 2^23 plus x's zero point, counted from the least value of its type
+  float low;       ///< the output's least value, less its zero point
+  int high, y_zero_point;
 };
 
 struct Geometry {
@@ -45,6 +51,12 @@ struct WeightSource {
   char* packed;
   i64 group_stride, out_stride, in_stride, stride[3], bias_stride;
   int bias_type;
+  // Of a quantised layer.
+  const float* scale;
+  const void* zero_point;
+  i64 scale_stride, zero_point_stride;
+  float x_scale, y_scale;
+  int x_zero_point;
 };
 
 // The tables below travel as kernel arguments, which may take 4 KiB in all.
@@ -59,8 +71,13 @@ struct TileClasses {
 
 /// One panel's weights for one input offset.
 struct alignas(8) Slot {
-  short offset[3], panel;
+  short offset[3];
+  u8 panel;
+  u8 part;  ///< of a weight that 8 bits cannot hold
 };
+
+/// A weight less its zero point takes 9 bits, and is multiplied as the sum of this many int8 values.
+constexpr int kWeightParts = 3;
 
 struct SlotTable {
   TileClasses classes;
@@ -95,7 +112,7 @@ struct Window {
 
 struct HaloArguments {
   Tensors tensors;
-  float* partial_sums;
+  void* partial_sums;
   int items;  ///< pixel tiles times column tiles times splits
   Divisor splits, rotation, tiles[3];
   int chunks_per_split;

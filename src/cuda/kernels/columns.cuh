@@ -16,7 +16,9 @@
 // a chunk, the OPERAND type, SLOTS in one group's tiles, ONE_CLASS.
 #pragma once
 
-#include "element.cuh"
+#include "quantized.cuh"
+
+using Sum = Either<QUANTIZED, u32, float>::Type;
 
 constexpr int COLUMNS = OUT_STEP_Z * OUT_STEP_Y * OUT_STEP_X * COUT, TILE_COLUMNS = PANEL * PANELS;
 constexpr int COLUMN_TILES = (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
@@ -24,9 +26,12 @@ constexpr int UNIT = 16 / bytes_of(OPERAND);  // elements in 16 bytes
 constexpr int ROW_UNITS = ROW_BYTES / 16, CHUNK = ROW_UNITS * UNIT, CHUNKS = (DEPTH + CHUNK - 1) / CHUNK;
 
 // Packed weights: [group][tile][slot][chunk] of blocks [unit][column][16 bytes], which is wgmma's unswizzled layout.
-// Then the bias in fp32: [group][tile][panel][8 columns].
+// Then arrays [group][tile][column] of 32 bits: what the sums start from and, if quantised, the multipliers and a float
+// bias. The input is padded with its zero point, so a quantised sum starts from the bias less that times all weights.
 constexpr int BLOCK_BYTES = PANEL * ROW_BYTES;
 constexpr i64 WEIGHT_BYTES = i64(GROUPS) * SLOTS * CHUNKS * BLOCK_BYTES;
+
+constexpr i64 ALL_COLUMNS = i64(GROUPS) * COLUMN_TILES * TILE_COLUMNS;
 
 struct ColumnTile {
   int group, tile, tile_class;
@@ -71,33 +76,20 @@ class Fragment {
     }
   }
 
-  // Sets the sums to the bias plus the residual, or to zero unless `ok`.
-  DEV void begin(float (&sums)[WIDTH / 2], bool ok = true) const {
-    const float* bias = reinterpret_cast<const float*>(t.packed + WEIGHT_BYTES) +
-                        i64(group) * COLUMN_TILES * TILE_COLUMNS + first + threadIdx.x % 4 * 2;
+  // Sets the sums to the bias plus a float layer's residual, or to zero unless `ok`.
+  DEV void begin(Sum (&sums)[WIDTH / 2], bool ok = true) const {
 #pragma unroll
-    for (int j = 0; j < WIDTH / 8; ++j) {
-      const float2 pair = ok ? *reinterpret_cast<const float2*>(bias + 8 * j) : float2{};
-      sums[4 * j] = sums[4 * j + 2] = pair.x;
-      sums[4 * j + 1] = sums[4 * j + 3] = pair.y;
-    }
-    if constexpr (RESIDUAL_RUN > 0) {
-      constexpr int LOADED = most(RESIDUAL_RUN, 1);
+    for (int i = 0; i < WIDTH / 4; ++i) sums[slot(i, 0)] = sums[slot(i, 1)] = ok ? constant<Sum>(0, i) : 0;
+    if constexpr (RESIDUAL_RUN > 0 && !QUANTIZED) {
 #pragma unroll
-      for (int i = 0; i < WIDTH / 4; i += LOADED) {
-        const Column c = column(i / RUN * 4 * RUN, i % RUN);
+      for (int i = 0; i < WIDTH / 4; i += RUN) {
 #pragma unroll
-        for (int h = 0; h < 2; ++h) {
-          const auto bits = load_if<LOADED * SIZE>(
-              ok && inside(pixel[h], c), address(t.residual, t.residual_strides, t.residual_strides.c, pixel[h], c));
-#pragma unroll
-          for (int e = 0; e < LOADED; ++e) sums[slot(i + e, h)] += widen<TYPE>(bits, e);
-        }
+        for (int h = 0; h < 2; ++h) for_residual(i, h, ok, [&](int e, float value) { sums[slot(i + e, h)] += value; });
       }
     }
   }
 
-  DEV void store(const float (&sums)[WIDTH / 2]) const {
+  DEV void store(const Sum (&sums)[WIDTH / 2]) const {
     const i64 channel_stride = Y_UNIT ? 1 : t.y_strides.c;
     // PAIRED: a thread of an even row stores for it and the next; one of an odd row for its second and the one before.
     const bool odd = threadIdx.x & 4;
@@ -105,23 +97,71 @@ class Fragment {
 #pragma unroll
     for (int i = 0; i < WIDTH / 4; i += RUN) {
       const Column c = column(4 * i, 0);
+      Sum runs[2][RUN];
+#pragma unroll
+      for (int h = 0; h < 2; ++h) take_run(runs[h], sums, i, h);
       if constexpr (PAIRED) {
-        const u32 mine = finish(t, {sums[slot(i, 0)], sums[slot(i, 1)]}).word[0];
+        const u32 mine = round({runs[0][0], runs[1][0]}).word[0];
         const Bits<4> bits = {__byte_perm(mine, __shfl_xor_sync(~0u, mine, 4), odd ? 0x3276 : 0x5410)};
         store_if(inside(pair, c), address(t.y, t.y_strides, channel_stride, pair, c), bits);
       } else {
 #pragma unroll
-        for (int h = 0; h < 2; ++h) {
-          float run[RUN];
-#pragma unroll
-          for (int e = 0; e < RUN; ++e) run[e] = sums[slot(i + e, h)];
-          store_if(inside(pixel[h], c), address(t.y, t.y_strides, channel_stride, pixel[h], c), finish(t, run));
-        }
+        for (int h = 0; h < 2; ++h)
+          store_if(inside(pixel[h], c), address(t.y, t.y_strides, channel_stride, pixel[h], c), round(runs[h]));
       }
     }
   }
 
  private:
+  // The value for the thread's i-th column in one of the arrays behind the weights.
+  template <class T>
+  DEV T constant(int array, int i) const {
+    struct alignas(8) Pair {
+      T of[2];
+    };
+    const i64 start = array * ALL_COLUMNS + i64(group) * COLUMN_TILES * TILE_COLUMNS + first;
+    const Pair pair =
+        reinterpret_cast<const Pair*>(t.packed + WEIGHT_BYTES + start * 4)[threadIdx.x % 4 + slot(i, 0) / 4 * 4];
+    return pair.of[slot(i, 0) % 2];
+  }
+
+  // Calls take(e, the residual's element) for the run that starts at the thread's i-th column.
+  template <class Take>
+  DEV void for_residual(int i, int h, bool ok, Take take) const {
+    constexpr int LOADED = most(RESIDUAL_RUN, 1);
+#pragma unroll
+    for (int e = 0; e < RUN; e += LOADED) {
+      const Column c = column(4 * i, e);
+      const auto bits = load_if<LOADED * Y_SIZE>(
+          ok && inside(pixel[h], c), address(t.residual, t.residual_strides, t.residual_strides.c, pixel[h], c));
+#pragma unroll
+      for (int j = 0; j < LOADED; ++j) take(e + j, widen<Y_TYPE>(bits, j));
+    }
+  }
+
+  DEV void take_run(Sum (&run)[RUN], const Sum (&sums)[WIDTH / 2], int i, int h) const {
+    float addends[RUN];
+#pragma unroll
+    for (int e = 0; e < RUN; ++e) {
+      run[e] = sums[slot(i + e, h)];
+      addends[e] = FLOAT_BIAS ? constant<float>(2, i + e) : 0;
+    }
+    if constexpr (QUANTIZED) {
+      if constexpr (RESIDUAL_RUN > 0) for_residual(i, h, true, [&](int e, float value) { addends[e] += value; });
+#pragma unroll
+      for (int e = 0; e < RUN; ++e) run[e] = dequantize(t, run[e], constant<float>(1, i + e), addends[e]);
+    }
+  }
+
+  template <int N>
+  DEV Bits<N * Y_SIZE> round(const Sum (&run)[N]) const {
+    if constexpr (QUANTIZED) {
+      return finish_quantized(t, run);
+    } else {
+      return finish(t, run);
+    }
+  }
+
   // The register of the thread's i-th column in row h.
   static DEV constexpr int slot(int i, int h) {
     const int j = ACROSS ? i % 2 * (PANEL / 4) + i / 2 : i;
@@ -147,8 +187,13 @@ class Fragment {
   }
 
   DEV char* address(const void* base, const Strides& s, i64 channel_stride, const Point& p, const Column& c) const {
-    const char* row = advance(base, offset_of(p, s) + i64(group) * COUT * channel_stride);
-    return advance(row, c.z * s.z + c.y * s.y + c.x * s.x + c.channel * channel_stride);
+    if constexpr (Y_BLOCK > 0) {
+      return advance<Y_SIZE>(
+          advance<Y_SIZE>(base, offset_of(p, s)),
+          c.z * s.z + c.y * s.y + c.x * s.x + channel_offset<Y_BLOCK>(group * COUT + c.channel, s, channel_stride));
+    }
+    const char* row = advance<Y_SIZE>(base, offset_of(p, s) + i64(group) * COUT * channel_stride);
+    return advance<Y_SIZE>(row, c.z * s.z + c.y * s.y + c.x * s.x + c.channel * channel_stride);
   }
 
   const Tensors& t;

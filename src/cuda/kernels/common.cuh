@@ -15,6 +15,15 @@ struct Int {
   static constexpr int value = I;
 };
 
+template <bool FIRST, class A, class B>
+struct Either {
+  using Type = A;
+};
+template <class A, class B>
+struct Either<false, A, B> {
+  using Type = B;
+};
+
 template <int END, int BEGIN = 0, class F>
 DEV void static_for(F f) {
   if constexpr (END - BEGIN == 1) {
@@ -49,6 +58,14 @@ DEV Point unflatten(u32 index, const Divisor (&extents)[3]) {
 }
 
 DEV i64 offset_of(const Point& p, const Strides& s) { return p.n * s.n + p.z * s.z + p.y * s.y + p.x * s.x; }
+
+// `BLOCK` channels lie together, or all of them if it is 0. `stride` stands for `s.c`, so that a caller can make it
+// constant.
+template <int BLOCK>
+DEV i64 channel_offset(u32 channel, const Strides& s, i64 stride) {
+  if constexpr (BLOCK == 0) return channel * stride;
+  return channel / most(BLOCK, 1) * s.block + channel % most(BLOCK, 1) * stride;
+}
 
 // From sm_90 on, a kernel may start while the one before it in the stream ends. Every thread calls this before it
 // touches global memory.

@@ -8,6 +8,8 @@
 // Tiles come in SPREAD_X interleaved ones, so that a dilated kernel's outputs share their inputs. z is a run-time loop,
 // and so is y unless UNROLL_Y.
 //
+// A quantised layer is summed in fp32 too, which is exact for the few terms that the host allows.
+//
 // DEPTHWISE: a thread's channels each read their own input channel. Otherwise they share a group, and its CIN inputs.
 // CHANNELS_FASTEST says which way adjacent threads go. X_RUN and Y_RUN: the channels are one load, or one store.
 // X_STEP and Y_STEP: the strides along x where they do not change with the image, else 0.
@@ -15,6 +17,8 @@
 
 constexpr int CHANNELS = GROUPS * COUT, VECTORS = CHANNELS / LANES, TAPS = KERNEL_Z * KERNEL_Y * KERNEL_X;
 constexpr int TAPS_Y = UNROLL_Y ? KERNEL_Y : 1, INPUT_LANES = DEPTHWISE ? LANES : 1;
+
+constexpr bool INTEGER_OUTPUT = Y_SIZE == 1 || Y_TYPE == kInt32;
 
 using Sums = float[TILE_Y][TILE_X][LANES];
 
@@ -72,10 +76,12 @@ DEV void accumulate(Sums& sums, const Tensors& t, const char* plane, int y, int 
       const bool ok = within(y + dy, t.in[1]) & within(x + dx, t.in[2]);
 #pragma unroll
       for (int i = 0; i < INPUT_LANES; i += X_RUN) {
-        const auto bits = load_if<X_RUN * SIZE>(ok, advance(line, dx * x_step(t) + i * t.x_strides.c));
+        const auto bits =
+            load_if<X_RUN * SIZE>(ok, advance(line, dx * x_step(t) + i * t.x_strides.c), QUANTIZED ? t.x_padding : 0);
 #pragma unroll
         for (int e = 0; e < X_RUN; ++e)
-          inputs[column.value][i + e] = activate<INPUT_ACTIVATION>(widen<TYPE>(bits, e), t.input_slope);
+          inputs[column.value][i + e] =
+              QUANTIZED ? centred_input(t, bits, e) : activate<INPUT_ACTIVATION>(widen<TYPE>(bits, e), t.input_slope);
       }
     });
     static_for<TILE_Y * TAPS_Y>([&](auto pair) {
@@ -85,18 +91,40 @@ DEV void accumulate(Sums& sums, const Tensors& t, const char* plane, int y, int 
   });
 }
 
-DEV void add_residual(Sums& sums, const Tensors& t, const Point& p, int channel) {
+// Leaves each output activated but not yet rounded; an integer output, as its bits.
+DEV void complete(Sums& sums, const Tensors& t, const Point& p, int channel, const float* packed) {
   const Strides& s = t.residual_strides;
-  const char* corner = advance(t.residual, offset_of(p, s) + channel * s.c);
+  const char* corner = advance<Y_SIZE>(t.residual, offset_of(p, s) + channel_offset<Y_BLOCK>(channel, s, s.c));
+  float biases[LANES], multipliers[LANES];
+  if constexpr (QUANTIZED) load_floats(biases, packed), load_floats(multipliers, packed + CHANNELS);
 #pragma unroll
-  for (int i = 0; i < TILE_Y * TILE_X; ++i) {
-    const int dy = i / TILE_X * SPREAD_Y, dx = i % TILE_X * SPREAD_X;
-#pragma unroll
-    for (int e = 0; e < LANES; ++e) {
-      const auto bits =
-          load_if<SIZE>(p.y + dy < t.out[1] && p.x + dx < t.out[2], advance(corner, dy * s.y + dx * s.x + e * s.c));
-      sums[i / TILE_X][i % TILE_X][e] += widen<TYPE>(bits, 0);
+  for (int i = 0; i < TILE_Y * TILE_X * LANES; ++i) {
+    const int oy = i / LANES / TILE_X, ox = i / LANES % TILE_X, e = i % LANES, dy = oy * SPREAD_Y, dx = ox * SPREAD_X;
+    float& sum = sums[oy][ox][e];
+    float residual = 0;
+    if constexpr (RESIDUAL) {
+      residual = widen<Y_TYPE>(load_if<Y_SIZE>(p.y + dy < t.out[1] && p.x + dx < t.out[2],
+                                               advance<Y_SIZE>(corner, dy * s.y + dx * s.x + e * s.c)),
+                               0);
     }
+    if constexpr (QUANTIZED) {
+      sum = __uint_as_float(dequantize_with_bias(t, int(sum), biases[e], multipliers[e], residual));
+    } else if constexpr (RESIDUAL) {
+      sum += residual;
+    }
+    if constexpr (!INTEGER_OUTPUT) sum = scale_and_activate(t, sum);
+  }
+}
+
+template <int N>
+DEV Bits<N * Y_SIZE> round(const Tensors& t, const float (&run)[N]) {
+  if constexpr (INTEGER_OUTPUT) {
+    u32 values[N];
+#pragma unroll
+    for (int e = 0; e < N; ++e) values[e] = __float_as_uint(run[e]);
+    return finish_quantized(t, values);
+  } else {
+    return narrow<Y_TYPE>(run);
   }
 }
 
@@ -107,38 +135,37 @@ DEV bool store_along_x(const float (&sums)[TILE_X][LANES], int lane, const Tenso
   if constexpr (RUN == 1) {
     return false;
   } else {
-    if (u64(line) % (RUN * SIZE) != 0) return store_along_x<(RUN > 2 ? 2 : 1)>(sums, lane, t, line, ok);
+    if (u64(line) % (RUN * Y_SIZE) != 0) return store_along_x<(RUN > 2 ? 2 : 1)>(sums, lane, t, line, ok);
 #pragma unroll
     for (int ox = 0; ox < TILE_X; ox += RUN) {
       float run[RUN];
 #pragma unroll
       for (int e = 0; e < RUN; ++e) run[e] = sums[ox + e][lane];
-      store_if(ok, advance(line, ox), narrow<TYPE>(run));
+      store_if(ok, advance<Y_SIZE>(line, ox), round(t, run));
     }
     return true;
   }
 }
 
-DEV void store(Sums& sums, const Tensors& t, const Point& p, int channel) {
-  constexpr int ALONG_X = Y_STEP == 1 && SPREAD_X == 1 ? gcd(TILE_X, 16 / SIZE) : 1;
+DEV void store(const Sums& sums, const Tensors& t, const Point& p, int channel) {
+  constexpr int ALONG_X = Y_STEP == 1 && SPREAD_X == 1 ? gcd(TILE_X, 16 / Y_SIZE) : 1;
   const Strides& s = t.y_strides;
 #pragma unroll
   for (int oy = 0; oy < TILE_Y; ++oy) {
     const bool row_inside = p.y + oy * SPREAD_Y < t.out[1];
-#pragma unroll
-    for (int i = 0; i < TILE_X * LANES; ++i)
-      sums[oy][i / LANES][i % LANES] = scale_and_activate(t, sums[oy][i / LANES][i % LANES]);
+
 #pragma unroll
     for (int lane = 0; lane < LANES; lane += Y_RUN) {
-      char* line = advance(t.y, offset_of(p, s) + oy * SPREAD_Y * s.y + (channel + lane) * s.c);
+      char* line = advance<Y_SIZE>(
+          t.y, offset_of(p, s) + oy * SPREAD_Y * s.y + channel_offset<Y_BLOCK>(channel, s, s.c) + lane * s.c);
       if (p.x + TILE_X <= t.out[2] && store_along_x<ALONG_X>(sums[oy], lane, t, line, row_inside)) continue;
 #pragma unroll
       for (int ox = 0; ox < TILE_X; ++ox) {
         float run[Y_RUN];
 #pragma unroll
         for (int e = 0; e < Y_RUN; ++e) run[e] = sums[oy][ox][lane + e];
-        store_if(row_inside && p.x + ox * SPREAD_X < t.out[2], advance(line, ox * SPREAD_X * (Y_STEP ? Y_STEP : s.x)),
-                 narrow<TYPE>(run));
+        store_if(row_inside && p.x + ox * SPREAD_X < t.out[2],
+                 advance<Y_SIZE>(line, ox * SPREAD_X * (Y_STEP ? Y_STEP : s.x)), round(t, run));
       }
     }
   }
@@ -156,14 +183,14 @@ KERNEL __launch_bounds__(128, RESIDENT_BLOCKS) convolve(const __grid_constant__ 
   if (thread >= a.threads) return;
 
   const float* packed = reinterpret_cast<const float*>(t.packed) + channel;
-  Sums sums;
-  load_floats(sums[0][0], packed);
+  Sums sums = {};
+  if constexpr (!QUANTIZED) load_floats(sums[0][0], packed);
 #pragma unroll
   for (int i = LANES; i < TILE_Y * TILE_X * LANES; ++i)
     sums[i / LANES / TILE_X][i / LANES % TILE_X][i % LANES] = sums[0][0][i % LANES];
 
   const Strides& s = t.x_strides;
-  const char* image = advance(t.x, p.n * s.n + channel / COUT * CIN * s.c);
+  const char* image = advance(t.x, p.n * s.n);
 #pragma unroll 1
   for (int jz = 0; jz < KERNEL_Z; ++jz) {
     const int z = source<STRIDE_Z, DILATION_Z, PAD_Z>(p.z, jz);
@@ -174,11 +201,12 @@ KERNEL __launch_bounds__(128, RESIDENT_BLOCKS) convolve(const __grid_constant__ 
       if (!UNROLL_Y && !within(y, t.in[1])) continue;
 #pragma unroll 1
       for (int c = 0; c < CIN; ++c) {
-        accumulate(sums, t, advance(image, z * s.z + c * s.c), y, first_input<STRIDE_X>(p.x),
-                   packed + i64(1 + c * TAPS + (jz * KERNEL_Y + jy) * KERNEL_X) * CHANNELS);
+        accumulate(sums, t, advance(image, z * s.z + channel_offset<X_BLOCK>(channel / COUT * CIN + c, s, s.c)), y,
+                   first_input<STRIDE_X>(p.x),
+                   packed + i64(LEADING_ROWS + c * TAPS + (jz * KERNEL_Y + jy) * KERNEL_X) * CHANNELS);
       }
     }
   }
-  if constexpr (RESIDUAL) add_residual(sums, t, p, channel);
+  complete(sums, t, p, channel, packed);
   store(sums, t, p, channel);
 }

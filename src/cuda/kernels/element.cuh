@@ -1,24 +1,31 @@
-// Elements: loads and stores of 2 to 16 bytes, conversions, and the activations.
-// Constants: TYPE of the tensors, INPUT_ACTIVATION, ACTIVATION (as ActivationKind), SCALED.
+// Elements: loads and stores of 1 to 16 bytes, conversions, and the activations.
+// Constants: TYPE of x, Y_TYPE, INPUT_ACTIVATION, ACTIVATION (as ActivationKind), SCALED.
 #pragma once
 
 #include "common.cuh"
 
-DEV constexpr int bytes_of(int type) { return type == kFloat64 ? 8 : type == kFloat16 || type == kBFloat16 ? 2 : 4; }
-constexpr int SIZE = bytes_of(TYPE);
+DEV constexpr int bytes_of(int type) {
+  return type == kFloat64 ? 8 : type == kFloat16 || type == kBFloat16 ? 2 : type == kInt8 || type == kUInt8 ? 1 : 4;
+}
+constexpr int SIZE = bytes_of(TYPE), Y_SIZE = bytes_of(Y_TYPE);
+constexpr bool QUANTIZED = SIZE == 1;
 
 template <int BYTES>
 struct Bits {
   u32 word[(BYTES + 3) / 4];
 };
 
-// Zero unless `ok`. Predicated rather than branched, so that many are in flight at once.
+// Every word is `otherwise` unless `ok`. Predicated rather than branched, so that many are in flight at once.
 template <int BYTES>
-DEV Bits<BYTES> load_if(bool ok, const void* at) {
-  Bits<BYTES> bits = {};
+DEV Bits<BYTES> load_if(bool ok, const void* at, u32 otherwise = 0) {
+  Bits<BYTES> bits;
   u32* w = bits.word;
+#pragma unroll
+  for (u32& word : bits.word) word = otherwise;
 #define PREDICATED(n, load) "{.reg .pred p; setp.ne.u32 p, %" #n ", 0; @p ld.global." load ";}"
-  if constexpr (BYTES == 2) {
+  if constexpr (BYTES == 1) {
+    asm volatile(PREDICATED(2, "u8 %0, [%1]") : "+r"(w[0]) : "l"(at), "r"(u32(ok)));
+  } else if constexpr (BYTES == 2) {
     asm volatile(PREDICATED(2, "u16 %0, [%1]") : "+r"(w[0]) : "l"(at), "r"(u32(ok)));
   } else if constexpr (BYTES == 4) {
     asm volatile(PREDICATED(2, "u32 %0, [%1]") : "+r"(w[0]) : "l"(at), "r"(u32(ok)));
@@ -38,7 +45,9 @@ template <int BYTES>
 DEV void store_if(bool ok, void* at, const Bits<BYTES>& bits) {
   const u32* w = bits.word;
 #define PREDICATED(store) "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." store ";}" ::"r"(u32(ok)), "l"(at)
-  if constexpr (BYTES == 2) {
+  if constexpr (BYTES == 1) {
+    asm volatile(PREDICATED("u8 [%1], %2"), "r"(w[0]));
+  } else if constexpr (BYTES == 2) {
     asm volatile(PREDICATED("u16 [%1], %2"), "r"(w[0]));
   } else if constexpr (BYTES == 4) {
     asm volatile(PREDICATED("u32 [%1], %2"), "r"(w[0]));
@@ -120,6 +129,18 @@ DEV u32 narrow_pair(float lo, float hi) {
   return pair;
 }
 
+// The low byte of each value.
+template <int N>
+DEV Bits<N> pack_bytes(const u32 (&values)[N]) {
+  Bits<N> bits;
+  const auto pair = [&](int i) {
+    return i + 1 < N ? __byte_perm(values[i], values[least(i + 1, N - 1)], 0x40) : values[least(i, N - 1)];
+  };
+#pragma unroll
+  for (int i = 0; i < N; i += 4) bits.word[i / 4] = i + 2 < N ? __byte_perm(pair(i), pair(i + 2), 0x5410) : pair(i);
+  return bits;
+}
+
 template <int T, bool RELU = false, int N>
 DEV Bits<N * bytes_of(T)> narrow(const float (&values)[N]) {
   Bits<N * bytes_of(T)> bits;
@@ -138,7 +159,7 @@ DEV Bits<N * bytes_of(T)> narrow(const float (&values)[N]) {
 
 enum { kNone, kRelu, kRelu6, kClamp, kLeakyRelu, kSigmoid, kTanh, kSilu, kGelu, kHardswish };
 
-DEV float logistic(float v) { return SIZE == 2 ? __fdividef(1.0f, 1.0f + __expf(-v)) : 1.0f / (1.0f + expf(-v)); }
+DEV float logistic(float v) { return Y_SIZE == 2 ? __fdividef(1.0f, 1.0f + __expf(-v)) : 1.0f / (1.0f + expf(-v)); }
 DEV double logistic(double v) { return 1.0 / (1.0 + exp(-v)); }
 
 // Every comparison is false for NaN, which therefore passes through.
@@ -163,10 +184,10 @@ DEV float scale_and_activate(const Tensors& t, float sum) {
 
 // Scales, activates and rounds sums that already hold the bias and the residual.
 template <int N>
-DEV Bits<N * SIZE> finish(const Tensors& t, const float (&sums)[N]) {
-  constexpr bool RELU_IN_CONVERSION = ACTIVATION == kRelu && SIZE == 2 && __CUDA_ARCH__ >= 800;
+DEV Bits<N * Y_SIZE> finish(const Tensors& t, const float (&sums)[N]) {
+  constexpr bool RELU_IN_CONVERSION = ACTIVATION == kRelu && Y_SIZE == 2 && __CUDA_ARCH__ >= 800;
   float values[N];
 #pragma unroll
   for (int i = 0; i < N; ++i) values[i] = scale_and_activate<(RELU_IN_CONVERSION ? kNone : ACTIVATION)>(t, sums[i]);
-  return narrow<TYPE, RELU_IN_CONVERSION>(values);
+  return narrow<Y_TYPE, RELU_IN_CONVERSION>(values);
 }

@@ -33,13 +33,17 @@ class Piece {
   DEV void load(const Tensors& t, const Point& p, int group, int first) {
     const Strides& s = t.x_strides;
     const i64 channel_stride = X_UNIT ? 1 : s.c;
-    const char* pixel = advance(t.x, offset_of(p, s) + (i64(group) * CIN + (FOLDED ? 0 : first)) * channel_stride);
+    const u32 start = group * CIN + (FOLDED ? 0 : first);
+    const char* pixel = advance(t.x, offset_of(p, s) + (X_BLOCK > 0 ? 0 : start * channel_stride));
 #pragma unroll
     for (int i = 0; i < UNITS * UNIT; i += X_RUN) {
       const Folded f = unfold(FOLDED ? first + i : i);
       const bool ok = in_image(t, {p.n, p.z + f.z, p.y + f.y, p.x + f.x}) & (DEPTH % CHUNK == 0 || first + i < DEPTH);
-      runs[i / X_RUN] =
-          load_if<X_RUN * SIZE>(ok, advance(pixel, f.z * s.z + f.y * s.y + f.x * s.x + f.channel * channel_stride));
+      runs[i / X_RUN] = load_if<X_RUN * SIZE>(
+          ok,
+          advance(pixel, f.z * s.z + f.y * s.y + f.x * s.x +
+                             channel_offset<X_BLOCK>((X_BLOCK > 0 ? start : 0) + f.channel, s, channel_stride)),
+          QUANTIZED ? t.x_padding : 0);
     }
   }
 
@@ -49,8 +53,11 @@ class Piece {
 #pragma unroll
       for (int w = 0; w < 4; ++w) {
         const int i = u * UNIT + w * 4 / SIZE;
-        if constexpr (X_RUN * SIZE == 2) {
-          bits.word[w] = __byte_perm(runs[i].word[0], runs[i + 1].word[0], 0x5410);
+        if constexpr (X_RUN * SIZE == 1) {
+          bits.word[w] =
+              pack_bytes({runs[i].word[0], runs[i + 1].word[0], runs[i + 2].word[0], runs[i + 3].word[0]}).word[0];
+        } else if constexpr (X_RUN * SIZE == 2) {
+          bits.word[w] = __byte_perm(runs[i / X_RUN].word[0], runs[i / X_RUN + 1].word[0], 0x5410);
         } else {
           bits.word[w] = runs[i / X_RUN].word[i % X_RUN * SIZE / 4];
         }

@@ -42,10 +42,11 @@ KERNEL __launch_bounds__(256) convolve(const GeneralArguments a) {
     const Point p = {int(i / pixels / channels), int(pixel / t.out[2] / t.out[1]), int(pixel / t.out[2] % t.out[1]),
                      int(pixel % t.out[2])};
     const Reach z = reach(g, 0, p.z, t.in[0]), y = reach(g, 1, p.y, t.in[1]), x = reach(g, 2, p.x, t.in[2]);
+    const i64 first_input = channel / a.out_channels * a.in_channels;
     // Runs of 64 products are summed in `Real`, and the runs in double, so that no length of sum breaks the bound.
     double sum = packed[channel];
     Real run = 0;
-    u32 terms = 0;
+    u32 terms = 0, exact = 0;
     for (i64 jz = 0; jz < z.count; ++jz) {
       for (i64 jy = 0; jy < y.count; ++jy) {
         for (i64 jx = 0; jx < x.count; ++jx) {
@@ -53,19 +54,33 @@ KERNEL __launch_bounds__(256) convolve(const GeneralArguments a) {
                               int(x.input + jx * x.input_step)};
           const i64 tap = ((z.tap + jz * z.tap_step) * g.kernel[1] + y.tap + jy * y.tap_step) * g.kernel[2] + x.tap +
                           jx * x.tap_step;
-          const i64 at = offset_of(from, t.x_strides) + channel / a.out_channels * a.in_channels * t.x_strides.c;
           for (i64 c = 0; c < a.in_channels; ++c) {
-            run += activate<INPUT_ACTIVATION>(load_real(TYPE, t.x, at + c * t.x_strides.c), t.input_slope) *
-                   packed[(c * taps + tap + 1) * channels + channel];
+            const i64 at =
+                offset_of(from, t.x_strides) + channel_offset<X_BLOCK>(first_input + c, t.x_strides, t.x_strides.c);
+            const Real weight = packed[(c * taps + tap + LEADING_ROWS) * channels + channel];
+            if constexpr (QUANTIZED) {
+              exact += int(centred_input(t, load_if<1>(true, advance(t.x, at)), 0) * weight);
+              continue;
+            }
+            run += activate<INPUT_ACTIVATION>(load_real(TYPE, t.x, at), t.input_slope) * weight;
             if (++terms % 64 == 0) sum += run, run = 0;
           }
         }
       }
     }
-    sum += run;
-    if (RESIDUAL) sum += load_real(TYPE, t.residual, offset_of(p, t.residual_strides) + channel * t.residual_strides.c);
-    char* to = advance(t.y, offset_of(p, t.y_strides) + channel * t.y_strides.c);
-    if constexpr (TYPE == kFloat64) {
+    const Real residual =
+        RESIDUAL ? load_real(Y_TYPE, t.residual,
+                             offset_of(p, t.residual_strides) +
+                                 channel_offset<Y_BLOCK>(channel, t.residual_strides, t.residual_strides.c))
+                 : 0;
+    sum = sum + run + residual;
+    char* to =
+        advance<Y_SIZE>(t.y, offset_of(p, t.y_strides) + channel_offset<Y_BLOCK>(channel, t.y_strides, t.y_strides.c));
+    if constexpr (QUANTIZED) {
+      store_if(
+          true, to,
+          finish_quantized(t, {dequantize_with_bias(t, exact, packed[channel], packed[channels + channel], residual)}));
+    } else if constexpr (TYPE == kFloat64) {
       *reinterpret_cast<double*>(to) = activate<ACTIVATION>(sum * t.scale, t.alpha, t.beta);
     } else {
       store_if(true, to, finish(t, {float(sum)}));

@@ -22,7 +22,10 @@
 constexpr int THREADS = (CONSUMERS + PRODUCERS) * 128, SUMS = TILE_COLUMNS / 2;
 // The block starts with the register file shared evenly; producers then hand what they do not need to consumers.
 constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
-constexpr int PRODUCER_REGISTERS = TURN ? (PRODUCERS == 1 ? 40 : 56) : !GATHER ? 32 : BLOCKS * SUMS > 64 ? 80 : 112;
+constexpr int PRODUCER_REGISTERS = TURN                 ? (PRODUCERS == 1 ? 40 : 56)
+                                   : !GATHER            ? (PATCH && CONSUMERS == 2 ? 40 : 32)
+                                   : BLOCKS * SUMS > 64 ? 80
+                                                        : 112;
 constexpr int CONSUMER_REGISTERS =
     (LAUNCH_REGISTERS * (THREADS / 128) - PRODUCER_REGISTERS * PRODUCERS) / CONSUMERS / 8 * 8;
 
@@ -48,14 +51,18 @@ DEV Fragment<WIDTH> fragment_of(const HaloArguments& a, const Item& item, const 
           {position(places[0]), position(places[1])}};
 }
 
+struct alignas(16) Four {
+  Sum x, y, z, w;
+};
+
 // Partial sums: [item][block][4 registers][thread].
-DEV float4* partial_sums(const HaloArguments& a, u32 index, int block) {
-  return reinterpret_cast<float4*>(a.partial_sums) + (i64(index) * CONSUMERS * BLOCKS + block) * (SUMS / 4 * 128) +
+DEV Four* partial_sums(const HaloArguments& a, u32 index, int block) {
+  return reinterpret_cast<Four*>(a.partial_sums) + (i64(index) * CONSUMERS * BLOCKS + block) * (SUMS / 4 * 128) +
          threadIdx.x % 128;
 }
 
 DEV void multiply(const HaloArguments& a, const Item& item, Shared& shared, const u32 (&block_units)[BLOCKS],
-                  u32 next_turn, float (&sums)[BLOCKS][SUMS]) {
+                  u32 next_turn, Sum (&sums)[BLOCKS][SUMS]) {
   Ring &input = shared.input, &weights = shared.weights;
   // A stage is released one step late, when the products that read it are known to be done.
   u32 read_input = 0, read_weights = 0;
@@ -120,7 +127,7 @@ DEV void consume(const HaloArguments& a, Shared shared, int consumer) {
     const u32 mine = STREAM ? round : round * CONSUMERS + consumer, index = blockIdx.x + mine * gridDim.x;
     if (index >= a.items) break;
     const Item item = locate(a, index);
-    float sums[BLOCKS][SUMS];
+    Sum sums[BLOCKS][SUMS];
     static_for<BLOCKS>([&](auto b) { fragment_of(a, item, places[b.value]).begin(sums[b.value], item.split == 0); });
     static_for<BLOCKS>([&](auto b) { pin(sums[b.value]); });
 
@@ -136,10 +143,10 @@ DEV void consume(const HaloArguments& a, Shared shared, int consumer) {
     multiply(a, item, shared, block_units, shared.turns + 8 * ((consumer + 1) % CONSUMERS), sums);
 
     static_for<BLOCKS>([&](auto b) {
-      float(&part)[SUMS] = sums[b.value];
+      Sum(&part)[SUMS] = sums[b.value];
       pin(part);
       if constexpr (SPLIT) {
-        float4* to = partial_sums(a, index, first_block + b.value);
+        Four* to = partial_sums(a, index, first_block + b.value);
 #pragma unroll
         for (int i = 0; i < SUMS; i += 4) to[i * 32] = {part[i], part[i + 1], part[i + 2], part[i + 3]};
       } else {
@@ -158,9 +165,12 @@ KERNEL __launch_bounds__(THREADS, 1)
 
   if (threadIdx.x < kMaxStages) {
     constexpr int READERS = STREAM ? CONSUMERS * 4 : 4;
-    if (TURN) barrier_init(shared.raw.full() + threadIdx.x * 16, 1);
+    if (TURN || PATCH) barrier_init(shared.raw.full() + threadIdx.x * 16, 1);
     if (TURN) barrier_init(shared.raw.empty() + threadIdx.x * 16, TURN_WARPS);
-    barrier_init(shared.input.full() + threadIdx.x * 16, GATHER ? GATHER_WARPS : TURN ? TURN_WARPS : 1);
+    barrier_init(shared.input.full() + threadIdx.x * 16, GATHER  ? GATHER_WARPS
+                                                         : TURN  ? TURN_WARPS
+                                                         : PATCH ? PATCH_WARPS
+                                                                 : 1);
     barrier_init(shared.input.empty() + threadIdx.x * 16, READERS);
     barrier_init(shared.weights.full() + threadIdx.x * 16, 1);
     barrier_init(shared.weights.empty() + threadIdx.x * 16, READERS);
@@ -182,8 +192,10 @@ KERNEL __launch_bounds__(THREADS, 1)
 #else
     if constexpr (GATHER) {
       if (producer < GATHER_WARPS) load_input_by_gather(a, shared.input, producer);
-    } else if (producer == 0 && elect()) {
-      load_input_by_tma(a, &map, shared.input);
+    } else if (producer == 0) {
+      if (elect()) load_input_by_tma(a, &map, shared);
+    } else if (PATCH && producer <= PATCH_WARPS) {
+      patch_padding(a, shared, producer - 1);
     }
 #endif
   } else {
@@ -195,19 +207,19 @@ KERNEL __launch_bounds__(THREADS, 1)
 #if SPLIT
 // A block adds up one slice of the columns of one block of rows.
 KERNEL __launch_bounds__(128) reduce(const __grid_constant__ HaloArguments a) {
-  constexpr int SLICE = gcd(PANEL, 32), SLICES = TILE_COLUMNS / SLICE;
+  constexpr int SLICE = gcd(PANEL, most(32, 4 * RUN)), SLICES = TILE_COLUMNS / SLICE;
   const u32 slice = blockIdx.y % SLICES, block = blockIdx.y / SLICES;
   const u32 first = blockIdx.x * a.splits.value;
   const Item item = locate(a, first);
   const u32 places[2] = {place_of(a, block, 0), place_of(a, block, 1)};
-  float sums[SLICE / 2] = {};
+  Sum sums[SLICE / 2] = {};
   follow_previous_kernel();
 #pragma unroll 4
   for (u32 split = 0; split < a.splits.value; ++split) {
-    const float4* from = partial_sums(a, first + split, block) + slice * (SLICE / 8 * 128);
+    const Four* from = partial_sums(a, first + split, block) + slice * (SLICE / 8 * 128);
 #pragma unroll
     for (int i = 0; i < SLICE / 2; i += 4) {
-      const float4 part = from[i * 32];
+      const Four part = from[i * 32];
       sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
     }
   }

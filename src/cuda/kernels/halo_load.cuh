@@ -3,22 +3,60 @@
 
 #include "halo_work.cuh"
 
+// TMA pads with zeros. Where x has another zero point, each stage lands on a barrier of the raw ring, and these warps
+// mend it.
+constexpr bool PATCH = X_ZERO_POINT && !GATHER;
+constexpr int PATCH_WARPS = 2;
+
+DEV u32 landing_barrier(const Shared& shared) {
+  return PATCH ? shared.raw.barriers + shared.input.stage * 16 : shared.input.full();
+}
+
 // One thread.
-DEV void load_input_by_tma(const HaloArguments& a, const TensorMap* map, Ring ring) {
+DEV void load_input_by_tma(const HaloArguments& a, const TensorMap* map, Shared shared) {
+  Ring& ring = shared.input;
   for (u32 index = blockIdx.x; index < a.items; index += gridDim.x) {
     const Item item = locate(a, index);
     for_each_stage(a, item, [&](const Window&, const Point& p, int chunk) {
       const int channel = (item.columns.group * CHUNKS + chunk) * CHUNK;
       ring.wait_empty();
-      barrier_expect(ring.full(), a.copies * a.copy_rows * ROW_BYTES);
+      barrier_expect(landing_barrier(shared), a.copies * a.copy_rows * ROW_BYTES);
       if (a.inner_images.value > 1) {
-        tma_load(ring.data(), map, ring.full(), channel, p.n, p.x, p.y, p.z);
+        tma_load(ring.data(), map, landing_barrier(shared), channel, p.n, p.x, p.y, p.z);
       } else {
 #pragma unroll 1
         for (int row = 0; row < a.copies * a.copy_rows; row += a.copy_rows) {
-          tma_load(ring.data() + row * ROW_BYTES, map, ring.full(), channel, p.x + row * IN_STEP_X, p.y, p.z, p.n);
+          tma_load(ring.data() + row * ROW_BYTES, map, landing_barrier(shared), channel, p.x + row * IN_STEP_X, p.y,
+                   p.z, p.n);
         }
       }
+      ring.next();
+    });
+  }
+}
+
+DEV void patch_padding(const HaloArguments& a, Shared shared, int warp) {
+  Ring& ring = shared.input;
+  const u32 word = a.tensors.x_padding;
+  for (u32 index = blockIdx.x; index < a.items; index += gridDim.x) {
+    for_each_stage(a, locate(a, index), [&](const Window&, const Point& start, int) {
+      const auto is_inside = [&](int z, int y, int x) {
+        return in_image(a.tensors, {0, start.z + z * IN_STEP_Z, start.y + y * IN_STEP_Y, start.x + x * IN_STEP_X});
+      };
+      barrier_wait(landing_barrier(shared), ring.parity);
+      if (!is_inside(0, 0, 0) || !is_inside(a.box[0].value - 1, a.box[1].value - 1, a.box[2].value - 1)) {
+#pragma unroll 1
+        for (u32 row = warp * 32 + threadIdx.x % 32; row < a.rows.value; row += PATCH_WARPS * 32) {
+          const Point p = row_in_box(a, row);
+          if (is_inside(p.z, p.y, p.x)) continue;
+#pragma unroll
+          for (int u = 0; u < ROW_UNITS; ++u)
+            store_shared(swizzled<ROW_BYTES>(ring.data() + row * ROW_BYTES + u * 16), {word, word, word, word});
+        }
+        fence_async();
+        __syncwarp();
+      }
+      barrier_arrive(ring.full());
       ring.next();
     });
   }

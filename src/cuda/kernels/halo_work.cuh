@@ -40,10 +40,12 @@ DEV void for_each_stage(const HaloArguments& a, const Item& item, Visit visit) {
     const Window& window = a.windows[w];
     const Point start = {item.corner.n, item.corner.z * IN_STEP_Z + window.origin[0],
                          item.corner.y * IN_STEP_Y + window.origin[1], item.corner.x * IN_STEP_X + window.origin[2]};
-    // Consumers that take turns count on every item having the same number of stages.
-    if (STREAM && (in_padding(0, start.z, IN_STEP_Z, (FOLD_Z - 1) * FOLD_STEP_Z) ||
-                   in_padding(1, start.y, IN_STEP_Y, (FOLD_Y - 1) * FOLD_STEP_Y) ||
-                   in_padding(2, start.x, IN_STEP_X, (FOLD_X - 1) * FOLD_STEP_X))) {
+    // Consumers that take turns count on every item having the same number of stages, and a sum that starts from
+    // x's zero point times all weights counts on every tap.
+    if (STREAM && !X_ZERO_POINT &&
+        (in_padding(0, start.z, IN_STEP_Z, (FOLD_Z - 1) * FOLD_STEP_Z) ||
+         in_padding(1, start.y, IN_STEP_Y, (FOLD_Y - 1) * FOLD_STEP_Y) ||
+         in_padding(2, start.x, IN_STEP_X, (FOLD_X - 1) * FOLD_STEP_X))) {
       continue;
     }
 #pragma unroll 1

@@ -93,8 +93,15 @@ DEV void pin(float (&sums)[REGISTERS]) {
   for (int i = 0; i < REGISTERS; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
+template <int REGISTERS>
+DEV void pin(u32 (&sums)[REGISTERS]) {
+#pragma unroll
+  for (int i = 0; i < REGISTERS; ++i) asm volatile("" : "+r"(sums[i])::"memory");
+}
+
 // sums[64 x PANEL] += a[64 x 32 bytes] * b[PANEL x 32 bytes]'. The host spells out the instruction and its registers.
-DEV void wgmma(float* sums, Descriptor a, Descriptor b) {
+template <class Sum>
+DEV void wgmma(Sum* sums, Descriptor a, Descriptor b) {
 #ifdef UNPIPELINED  // see compile() in nvrtc.cpp
   asm volatile("wgmma.fence.sync.aligned;" WGMMA_TEXT
                "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"

@@ -21,7 +21,28 @@ DEV Slot slot_at(const SlotTable& table, u32 index) {
   asm("{.reg .b64 a; .reg .b32 z; mov.u32 z, %%tid.z; cvt.u64.u32 a, z; xor.b64 a, a, %2; ld.v2.u32 {%0,%1}, [a];}"
       : "=r"(lo), "=r"(hi)
       : "l"(address));
-  return {{short(lo), short(lo >> 16), short(hi)}, short(hi >> 16)};
+  return {{short(lo), short(lo >> 16), short(hi)}, u8(hi >> 16), u8(hi >> 24)};
+}
+
+template <int N>
+DEV Bits<16> operand_bits(const u32 (&values)[N]) {
+  return pack_bytes(values);
+}
+template <int N>
+DEV Bits<16> operand_bits(const float (&values)[N]) {
+  return narrow<OPERAND>(values);
+}
+
+DEV void pack_column(const WeightSource& s, u32 index) {
+  const Column c = decode_column(permuted(index % (COLUMN_TILES * TILE_COLUMNS)));
+  const i64 channel = i64(index / (COLUMN_TILES * TILE_COLUMNS)) * COUT + (c.real ? c.channel : 0);
+  float* to = reinterpret_cast<float*>(s.packed + WEIGHT_BYTES) + index;
+  if constexpr (QUANTIZED) {
+    const float bias = __uint_as_float(bias_bits(s, channel));
+    to[0] = FLOAT_BIAS ? 0 : bias, to[ALL_COLUMNS] = multiplier_of(s, channel), to[2 * ALL_COLUMNS] = bias;
+  } else {
+    *to = s.bias ? load_any(s.bias_type, s.bias, channel * s.bias_stride) : 0;
+  }
 }
 
 KERNEL __launch_bounds__(256) pack(const __grid_constant__ PackArguments a) {
@@ -31,12 +52,7 @@ KERNEL __launch_bounds__(256) pack(const __grid_constant__ PackArguments a) {
   const u32 thread = blockIdx.x * 256 + threadIdx.x;
   follow_previous_kernel();
 
-  if (thread < TILES * TILE_COLUMNS) {
-    const Column c = decode_column(permuted(thread % (COLUMN_TILES * TILE_COLUMNS)));
-    const i64 channel = i64(thread / (COLUMN_TILES * TILE_COLUMNS)) * COUT + c.channel;
-    reinterpret_cast<float*>(s.packed + WEIGHT_BYTES)[thread] =
-        c.real && s.bias ? load_any(s.bias_type, s.bias, channel * s.bias_stride) : 0;
-  }
+  if (thread < ALL_COLUMNS) pack_column(s, thread);
 
   u32 rest = thread;
   const auto take = [&](u32 count) {
@@ -60,6 +76,7 @@ KERNEL __launch_bounds__(256) pack(const __grid_constant__ PackArguments a) {
   const char* filter =
       advance(s.w, (i64(tile.group) * MERGED + member) * s.group_stride + u32(c.channel) % GROUP_OUT * s.out_stride);
   Bits<SIZE> loaded[UNIT];
+  bool live[UNIT];
 #pragma unroll
   for (int e = 0; e < UNIT; ++e) {
     const Folded f = unfold(unit * UNIT + e);
@@ -67,11 +84,40 @@ KERNEL __launch_bounds__(256) pack(const __grid_constant__ PackArguments a) {
               y = kernel_position<KERNEL_Y, STRIDE_Y, DILATION_Y>(a.lead[1], c.y, at.offset[1] + f.y),
               x = kernel_position<KERNEL_X, STRIDE_X, DILATION_X>(a.lead[2], c.x, at.offset[2] + f.x),
               in = f.channel - member * GROUP_IN;
-    loaded[e] = load_if<SIZE>(c.real & (unit * UNIT + e < DEPTH) & ((z | y | x) >= 0) & within(in, GROUP_IN),
-                              advance(filter, z * s.stride[0] + y * s.stride[1] + x * s.stride[2] + in * s.in_stride));
+    live[e] = c.real & (unit * UNIT + e < DEPTH) & ((z | y | x) >= 0) & within(in, GROUP_IN);
+    loaded[e] =
+        load_if<SIZE>(live[e], advance(filter, z * s.stride[0] + y * s.stride[1] + x * s.stride[2] + in * s.in_stride));
   }
-  float values[UNIT];
+  Sum values[UNIT];
 #pragma unroll
-  for (int e = 0; e < UNIT; ++e) values[e] = widen<TYPE>(loaded[e], 0);
-  store_if(true, s.packed + tile.weights + ((i64(slot) * UNITS + unit) * PANEL + column) * 16, narrow<OPERAND>(values));
+  for (int e = 0; e < UNIT; ++e) {
+    if constexpr (QUANTIZED) {
+      const int weight = live[e] ? centred_weight(s, loaded[e].word[0], i64(tile.group) * COUT + c.channel) : 0;
+      values[e] = W_ZERO_POINT ? (weight + at.part + 256 * kWeightParts) / kWeightParts - 256 : weight;
+    } else {
+      values[e] = widen<TYPE>(loaded[e], 0);
+    }
+  }
+  store_if(true, s.packed + tile.weights + ((i64(slot) * UNITS + unit) * PANEL + column) * 16, operand_bits(values));
 }
+
+#if X_ZERO_POINT
+// Takes x's zero point times the packed weights of each column off its start. A warp sums one column.
+KERNEL __launch_bounds__(128) correct(const __grid_constant__ PackArguments a) {
+  constexpr u32 UNITS = CHUNKS * ROW_UNITS;
+  const u32 index = blockIdx.x * 4 + threadIdx.x / 32, column = index % TILE_COLUMNS;
+  const ColumnTile tile = column_tile(index / TILE_COLUMNS, a.table.classes);
+  const u32 first = a.table.first[tile.tile_class], count = a.table.first[tile.tile_class + 1] - first;
+  follow_previous_kernel();
+  u32 sum = 0;
+  for (u32 i = threadIdx.x % 32; i < count * UNITS; i += 32) {
+    const Bits<16> bits = load_if<16>(slot_at(a.table, first + i / UNITS).panel == column / PANEL,
+                                      a.source.packed + tile.weights + (i64(i) * PANEL + column % PANEL) * 16);
+    for (const u32 word : bits.word)
+      sum = W_OPERAND == kInt8 ? __dp4a(int(word), 0x01010101, int(sum)) : __dp4a(word, 0x01010101u, sum);
+  }
+  for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+  if (threadIdx.x % 32 == 0)
+    reinterpret_cast<u32*>(a.source.packed + WEIGHT_BYTES)[index] -= sum * a.source.x_zero_point;
+}
+#endif

@@ -18,7 +18,7 @@ constexpr int UNITS = ALONG_ROWS ? ROW_UNITS : 1, PIECES = ROW_UNITS / UNITS;
 constexpr int WEIGHT_UNITS = (BLOCK_BYTES / 16 + THREADS - 1) / THREADS;
 constexpr bool HAS_ASYNC = __CUDA_ARCH__ >= 800;
 
-using Sums = float[FRAGMENTS][OCTETS * 4];
+using Sums = Sum[FRAGMENTS][OCTETS * 4];
 
 // Zeros unless `ok`. Through the L1 cache, where the next tap finds most of its input.
 DEV void copy_async(u32 to, const void* from, bool ok) {
@@ -124,6 +124,24 @@ DEV void mma(float* d, const u32 (&a)[4], const u32 (&b)[2]) {
   }
 #endif
 }
+
+#ifdef INTEGER_TYPES
+DEV void mma(u32* d, const u32 (&a)[4], const u32 (&b)[2]) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." INTEGER_TYPES
+      ".s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm("mma.sync.aligned.m8n8k16.row.col.s32." INTEGER_TYPES ".s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])
+        : "r"(a[i]), "r"(b[i / 2]));
+  }
+#endif
+}
+#endif
 
 // `input` and `weights` are the warp's first row and column in plane 0.
 DEV void multiply_on_tensor_cores(Sums& sums, u32 input, u32 weights) {
