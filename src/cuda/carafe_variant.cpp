@@ -49,7 +49,7 @@ CarafeVariant preferred_variant(const CarafeProblem& p, bool tensor_cores) {
     // them.
     std::tie(v.tile_h, v.tile_w, v.units) = std::tuple(4, 16, 4);
     if (for_input) v.step_phases = p.scale;
-  } else if (for_input) {
+  } else if (for_input && tensor_cores) {
     v.stages = 3;  // its steps are short, and the halo of dy is costly, so its tile is the larger one
   } else {
     v.tile_h = 4;
