@@ -46,7 +46,7 @@ class DepthwiseKernel final : public TiledKernel {
   }
 
   [[nodiscard]] Demand demand(const Index5& size) const override {
-    constexpr double kSpreadCycles = 3, kLoadShare = 1.2;
+    constexpr double kSpreadCycles = 2.2, kLoadShare = 1.2;
     const double pixels = halo_.pixels(size), lines = real(positions_in(size) / size[kX]);
     const double vectors = real(ceil_div(layout_.blocks.total, isa_.lanes)) / real(layout_.blocks.count());
     const double blocks = std::max(1.0, real(size[kColumns]) / real(std::ssize(lowering_.units)));

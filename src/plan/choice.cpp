@@ -105,6 +105,10 @@ Candidate ask(const Algorithm& algorithm, const Request& request) {
   info.workspace_bytes = with_slack(needs.workspace_bytes);
   info.packed_bytes = with_slack(needs.packed_bytes);
   info.packed_format = std::move(needs.packed_format);
+  // The CPU packs taps by phase, and a layer with an output_shape has another padding for each input extent.
+  if (problem.transposed && problem.device.kind == DeviceKind::cpu && algorithm.name != "reference") {
+    for (const Axis& axis : problem.axes) info.packed_format.append("/").append(std::to_string(axis.pad % axis.stride));
+  }
   info.detail = std::move(needs.detail);
   if (info.workspace_bytes > request.workspace_limit) {
     info.declined =

@@ -1,4 +1,6 @@
 // Every algorithm on every instruction set, against the reference, over seeded random geometry.
+#include <sys/mman.h>
+
 #include <algorithm>
 
 #include <cstring>
@@ -6,6 +8,7 @@
 #include <utility>
 
 #include "cpu/harness.hpp"
+#include "reference/check.hpp"
 
 namespace tilefold::testing {
 namespace {
@@ -118,6 +121,39 @@ TEST(CpuAlgorithms, PlainFloatChannelsLast) {
                 c.options.output_scale = 1;
                 if (c.options.activation.kind > ActivationKind::clamp) c.options.activation = {};
               });
+}
+
+// x and y are small views whose rows lie so far apart that their offsets pass 2^32 elements.
+TEST(CpuAlgorithms, OffsetsBeyondThirtyTwoBits) {
+  constexpr int64_t kRowStep = int64_t{1} << 30, kRows = 6, kWidth = 20, kChannels = 16, kRow = kWidth * kChannels;
+  constexpr size_t kBytes = kRows * kRowStep * sizeof(float);
+  void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) GTEST_SKIP() << "could not reserve " << kBytes << " bytes of address space";
+  float *x = static_cast<float*>(memory), *y = x + kRow;
+  for (int64_t i = 0; i < kRows * kRow; ++i) x[i / kRow * kRowStep + i % kRow] = static_cast<float>(i * 7 % 23 - 11);
+  for (const auto& [op, kernel] : {std::pair{Operator::conv, 1}, {Operator::conv, 3}, {Operator::conv_transpose, 3}}) {
+    const Case c{.op = op,
+                 .x = {1, kChannels, kRows, kWidth},
+                 .w = {kChannels, 8, kernel, kernel},
+                 .options = {.padding = {kernel / 2}, .groups = 2},
+                 .bias = false};
+    const Trial trial(c);
+    ConvTensors tensors = trial.tensors();
+    tensors.x.strides[2] = tensors.y.strides[2] = kRowStep;
+    const Request request{make_problem(op, tensors, c.options), {.workers = 1}};
+    for (const Subject& subject : subjects()) {
+      const Candidate candidate = ask(subject.algorithm, request);
+      if (!candidate.kernel) continue;
+      for (int64_t row = 0; row < kRows; ++row) std::fill_n(y + row * kRowStep, kRow, 1e9F);
+      const Memory packed(kCpu, candidate.info.packed_bytes), workspace(kCpu, candidate.info.workspace_bytes);
+      PretendThreads executor(1);
+      candidate.kernel->pack({tensors.w.data, nullptr, packed.data(), {&executor}});
+      candidate.kernel->run({x, packed.data(), nullptr, y, workspace.data(), {&executor}});
+      EXPECT_TRUE(reference::compare(request.problem, {x, tensors.w.data, nullptr, nullptr}, y).within(Precision::fp32))
+          << subject << "; " << c;
+    }
+  }
+  munmap(memory, kBytes);
 }
 
 TEST(CpuAlgorithms, Pointwise) {

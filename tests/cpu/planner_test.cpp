@@ -1,5 +1,6 @@
 // The planners, on sizes and thread counts that need no memory and no cores.
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "cpu/backend.hpp"
@@ -112,6 +113,28 @@ TEST(CpuPlanner, ChangingLengthsShareAFewPackedFormats) {
     formats.insert(choose(cpu::algorithms(), request_for(c, 4)).info.packed_format);
   }
   EXPECT_LE(formats.size(), 4U);
+}
+
+// With an output_shape, the padding and so the taps of each phase change with the input's length.
+TEST(CpuPlanner, EqualFormatsAreEqualBytes) {
+  for (const Algorithm& algorithm : cpu::algorithms_on(*cpu::supported_isas()[0])) {
+    std::map<std::string, std::string> packed_by_format;
+    for (int64_t length = 40; length < 46; ++length) {
+      const Case c{.op = kUp,
+                   .x = {1, 16, length},
+                   .w = {16, 4, 7},
+                   .options = {.stride = {3}, .groups = 2, .output_shape = {120}}};
+      const Candidate candidate = ask(algorithm, request_for(c, 1));
+      if (!candidate.kernel) continue;
+      const Trial trial(c);
+      const GuardedBytes packed(kCpu, candidate.info.packed_bytes, Edge::start);
+      PretendThreads executor(1);
+      candidate.kernel->pack({trial.tensors().w.data, trial.tensors().bias->data, packed.host(), {&executor}});
+      const std::string bytes(packed.host(), candidate.info.packed_bytes);
+      EXPECT_TRUE(packed_by_format.try_emplace(candidate.info.packed_format, bytes).first->second == bytes)
+          << algorithm.name << "; " << c;
+    }
+  }
 }
 
 TEST(CpuPlanner, WeightsThatServeOneRunAreNotExpanded) {

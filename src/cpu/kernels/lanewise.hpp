@@ -81,6 +81,16 @@ void spread(const SpreadArgs& given) {
   __builtin_memcpy(&index, args.index, sizeof index);
   const int32_t first = args.index[0], reach = args.index[kLanes - 1] - first;
   index -= first;
+  if (reach + args.copies <= kLanes) {
+    for (int64_t pixel = 0; pixel < args.pixels; ++pixel) {
+      const Vec groups = Isa::load(args.from + pixel * args.from_step + first);
+      float* to = args.to + pixel * args.to_step;
+      typename Isa::Ints own = index;
+      for (int64_t copy = 0; copy < args.copies; ++copy, own += 1)
+        Isa::store(to + copy * kLanes, Isa::permute(groups, own));
+    }
+    return;
+  }
   for (int64_t pixel = 0; pixel < args.pixels; ++pixel) {
     const float* from = args.from + pixel * args.from_step + first;
     float* to = args.to + pixel * args.to_step;
