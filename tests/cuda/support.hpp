@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstring>
 #include <functional>
 #include <thread>
 
@@ -138,7 +139,7 @@ inline ::testing::AssertionResult kernel_passes(const Trial& trial, const Kernel
     if (auto result = trial.verify(samples); !result) return result << "; " << needs.detail;
     const std::vector<double> first = trial.y().values();
     run();
-    if (!trial.y().fetch() || first != trial.y().values())
+    if (!trial.y().fetch() || std::memcmp(first.data(), trial.y().values().data(), first.size() * sizeof(double)) != 0)
       return ::testing::AssertionFailure() << "a second run differs; " << needs.detail;
     if (packed.download() && workspace.download()) return ::testing::AssertionSuccess();
     return ::testing::AssertionFailure() << "wrote outside its buffers; " << needs.detail;

@@ -36,7 +36,7 @@ struct Rates {
   double row = 2.3, raw_line = 5.28, raw_byte = 0.0389;
   double gather_load = 9.82, gather_piece = 2.08, gather_line = 0.731, turn = 294;
   double input_latency = 2100, weight_latency = 571;
-  double item = 693, sum = 10.8, requantize = 10, store = 24.1, store_sector = 1.13, partial_sector = 1.19,
+  double item = 693, sum = 10.8, requantize = 20, store = 24.1, store_sector = 1.13, partial_sector = 1.19,
          store_line = 4.56;
   double exposed = 0.797;  ///< the share of a streamed item's epilogue that nothing overlaps
   double first_byte = 0.00252;

@@ -135,8 +135,12 @@ class Search {
       const double score = static_cast<double>(s.count) * s.live *
                            (static_cast<double>(blocks_ * kBlockRows) + kLoadWeights[i] * loaded);
       auto& [first, second] = best_[i];
-      if (score < second.score) second = {s, score};
-      if (second.score < first.score) std::swap(first, second);
+      if (score < first.score) {
+        second = first;
+        first = {s, score};
+      } else if (score < second.score) {
+        second = {s, score};
+      }
     }
   }
 

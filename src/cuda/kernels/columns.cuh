@@ -79,7 +79,11 @@ class Fragment {
   // Sets the sums to the bias plus a float layer's residual, or to zero unless `ok`.
   DEV void begin(Sum (&sums)[WIDTH / 2], bool ok = true) const {
 #pragma unroll
-    for (int i = 0; i < WIDTH / 4; ++i) sums[slot(i, 0)] = sums[slot(i, 1)] = ok ? constant<Sum>(0, i) : 0;
+    for (int j = 0; j < WIDTH / 8; ++j) {
+      const Bits<8> pair = load_if<8>(ok, constants(0) + 8 * j);
+#pragma unroll
+      for (int e = 0; e < 4; ++e) set_bits(sums[4 * j + e], pair.word[e % 2]);
+    }
     if constexpr (RESIDUAL_RUN > 0 && !QUANTIZED) {
 #pragma unroll
       for (int i = 0; i < WIDTH / 4; i += RUN) {
@@ -94,12 +98,15 @@ class Fragment {
     // PAIRED: a thread of an even row stores for it and the next; one of an odd row for its second and the one before.
     const bool odd = threadIdx.x & 4;
     const Point pair = odd ? Point{pixel[1].n, pixel[1].z, pixel[1].y, pixel[1].x - 1} : pixel[0];
+ float multipliers[RUN];
+ if constexpr (QUANTIZED) load_constants(multipliers, 1, 0);
 #pragma unroll
     for (int i = 0; i < WIDTH / 4; i += RUN) {
       const Column c = column(4 * i, 0);
       Sum runs[2][RUN];
-#pragma unroll
-      for (int h = 0; h < 2; ++h) take_run(runs[h], sums, i, h);
+take_runs(runs, sums, i, multipliers);
+      // A load cannot pass a store, so the next run's go ahead of this one's.
+      if (QUANTIZED && i + RUN < WIDTH / 4) load_constants(multipliers, 1, i + RUN);
       if constexpr (PAIRED) {
         const u32 mine = round({runs[0][0], runs[1][0]}).word[0];
         const Bits<4> bits = {__byte_perm(mine, __shfl_xor_sync(~0u, mine, 4), odd ? 0x3276 : 0x5410)};
@@ -113,16 +120,23 @@ class Fragment {
   }
 
  private:
-  // The value for the thread's i-th column in one of the arrays behind the weights.
-  template <class T>
-  DEV T constant(int array, int i) const {
-    struct alignas(8) Pair {
-      T of[2];
-    };
-    const i64 start = array * ALL_COLUMNS + i64(group) * COLUMN_TILES * TILE_COLUMNS + first;
-    const Pair pair =
-        reinterpret_cast<const Pair*>(t.packed + WEIGHT_BYTES + start * 4)[threadIdx.x % 4 + slot(i, 0) / 4 * 4];
-    return pair.of[slot(i, 0) % 2];
+  static DEV void set_bits(u32& sum, u32 bits) { sum = bits; }
+  static DEV void set_bits(float& sum, u32 bits) { sum = __uint_as_float(bits); }
+
+  // The thread's first two columns in one of the arrays behind the weights. Its next two are 8 further on.
+  DEV const float* constants(int array) const {
+    return reinterpret_cast<const float*>(t.packed + WEIGHT_BYTES) + array * ALL_COLUMNS + i64(group) * COLUMN_TILES * TILE_COLUMNS + first + threadIdx.x % 4 * 2;
+  }
+
+  // Those of the run that starts at the thread's i-th column.
+  DEV void load_constants(float (&run)[RUN], int array, int i) const {
+    constexpr int TOGETHER = ACROSS || RUN == 1 ? 1 : 2;
+#pragma unroll
+    for (int e = 0; e < RUN; e += TOGETHER) {
+      const auto bits = load_if<TOGETHER * 4>(true, constants(array) + slot(i + e, 0) / 4 * 8 + slot(i + e, 0) % 2);
+#pragma unroll
+      for (int j = 0; j < TOGETHER; ++j) run[e + j] = widen<kFloat32>(bits, j);
+    }
   }
 
   // Calls take(e, the residual's element) for the run that starts at the thread's i-th column.
@@ -139,17 +153,18 @@ class Fragment {
     }
   }
 
-  DEV void take_run(Sum (&run)[RUN], const Sum (&sums)[WIDTH / 2], int i, int h) const {
-    float addends[RUN];
+  // The run from the thread's i-th column in both rows, ready for `round`.
+  DEV void take_runs(Sum (&runs)[2][RUN], const Sum (&sums)[WIDTH / 2], int i, const float (&multipliers)[RUN]) const {
 #pragma unroll
-    for (int e = 0; e < RUN; ++e) {
-      run[e] = sums[slot(i + e, h)];
-      addends[e] = FLOAT_BIAS ? constant<float>(2, i + e) : 0;
-    }
-    if constexpr (QUANTIZED) {
-      if constexpr (RESIDUAL_RUN > 0) for_residual(i, h, true, [&](int e, float value) { addends[e] += value; });
+    for (int h = 0; h < 2; ++h) {
+      float addends[RUN] = {};
+      if constexpr (FLOAT_BIAS) load_constants(addends, 2, i);
+      if constexpr (QUANTIZED && RESIDUAL_RUN > 0) for_residual(i, h, true, [&](int e, float value) { addends[e] += value; });
 #pragma unroll
-      for (int e = 0; e < RUN; ++e) run[e] = dequantize(t, run[e], constant<float>(1, i + e), addends[e]);
+      for (int e = 0; e < RUN; ++e) {
+        runs[h][e] = sums[slot(i + e, h)];
+        if constexpr (QUANTIZED) runs[h][e] = dequantize(t, runs[h][e], multipliers[e], addends[e]);
+      }
     }
   }
 
