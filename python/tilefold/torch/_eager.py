@@ -53,8 +53,9 @@ def convolve(
     activation: Any = None,
     channels_last: bool | None = None,
     first: bool = False,
+    frozen: bool = False,
 ) -> Tensor:
-    """Reads the weights anew. `channels_last` overrules the output's format."""
+    """Reads the weights anew. `channels_last` overrules the output's format; `frozen` is for a rehearsal."""
     if x.dim() == w.dim() - 1:
         return convolve(x.unsqueeze(0), w, bias, geometry, activation, channels_last, first).squeeze(0)
     if (dtype := autocast_dtype(x)) is not None:
@@ -62,5 +63,5 @@ def convolve(
     if is_plain(x) and type(w) in _PLAIN:
         return run(x, Weights(w, bias), geometry, activation, channels_last, first)
     if x.is_meta and (rehearsal := _rehearsal.current()):
-        return rehearsal.convolve(x, w, bias, geometry, activation, channels_last)
+        return rehearsal.convolve(x, w, bias, geometry, activation, channels_last, frozen)
     return _operator.convolve(x, w, bias, geometry, activation, channels_last)

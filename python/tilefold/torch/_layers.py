@@ -83,7 +83,7 @@ class Layer(Converted):
         cast = autocast_dtype(x)
         if not is_plain(x):
             w, bias = self._tilefold_weights(norm, cast)
-            return convolve(x, w, bias, geometry, activation, settings.channels_last)
+            return convolve(x, w, bias, geometry, activation, settings.channels_last, frozen=True)
         # Packed formats tell plans apart only within one set of options.
         key = (norm, x.get_device(), cast, activation, geometry, x.is_cuda and precision_for(x.dtype, True))
         try:

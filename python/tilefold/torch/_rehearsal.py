@@ -57,12 +57,21 @@ class Rehearsal:
         return tensor.shape, tensor.stride(), DTYPE_NAMES[tensor.dtype], self._index, misalignment
 
     def convolve(
-        self, x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry, activation: Any, last: bool | None
+        self,
+        x: Tensor,
+        w: Tensor,
+        bias: Tensor | None,
+        geometry: Geometry,
+        activation: Any,
+        last: bool | None,
+        frozen: bool,
     ) -> Tensor:
         options = options_for(geometry, activation, precision_for(x.dtype, self._index != CPU))
         threads = TORCH.threads() if self._index == CPU else 0
         bias_layout = None if bias is None else self._layout(bias)
-        plan = plan_for(TORCH, threads, options, self._layout(x), self._layout(w), bias_layout, None, None, last, True)
+        plan = plan_for(
+            TORCH, threads, options, self._layout(x), self._layout(w), bias_layout, None, None, last, not frozen
+        )
         self._pool.submit(plan.native.compile)
         return torch.empty_strided(plan.output[0], plan.output[1], dtype=x.dtype, device="meta")
 

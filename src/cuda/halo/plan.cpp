@@ -116,8 +116,8 @@ class Search {
     plan_.input = input;
     if (!within_workspace(plan_.copy_bytes(problem_))) return;
     for (const auto& [stream, consumers] : {std::pair{false, 2}, {false, 3}, {true, 2}, {true, 3}}) {
- // A third consumer taking turns helps only where the epilogue is long.
- if (!stream && consumers == 3 && !problem_.quantized()) continue;
+      // A third consumer taking turns helps only where the epilogue is long.
+      if (!stream && consumers == 3 && !problem_.quantized()) continue;
       if (consumers == 3 && (input == InputPath::gather || input == InputPath::turned)) continue;
       if (!stream && plan_.folding.tiles_across() > target_.workers) continue;
       plan_.stream = stream;

@@ -98,13 +98,13 @@ class Fragment {
     // PAIRED: a thread of an even row stores for it and the next; one of an odd row for its second and the one before.
     const bool odd = threadIdx.x & 4;
     const Point pair = odd ? Point{pixel[1].n, pixel[1].z, pixel[1].y, pixel[1].x - 1} : pixel[0];
- float multipliers[RUN];
- if constexpr (QUANTIZED) load_constants(multipliers, 1, 0);
+    float multipliers[RUN];
+    if constexpr (QUANTIZED) load_constants(multipliers, 1, 0);
 #pragma unroll
     for (int i = 0; i < WIDTH / 4; i += RUN) {
       const Column c = column(4 * i, 0);
       Sum runs[2][RUN];
-take_runs(runs, sums, i, multipliers);
+      take_runs(runs, sums, i, multipliers);
       // A load cannot pass a store, so the next run's go ahead of this one's.
       if (QUANTIZED && i + RUN < WIDTH / 4) load_constants(multipliers, 1, i + RUN);
       if constexpr (PAIRED) {
@@ -125,7 +125,8 @@ take_runs(runs, sums, i, multipliers);
 
   // The thread's first two columns in one of the arrays behind the weights. Its next two are 8 further on.
   DEV const float* constants(int array) const {
-    return reinterpret_cast<const float*>(t.packed + WEIGHT_BYTES) + array * ALL_COLUMNS + i64(group) * COLUMN_TILES * TILE_COLUMNS + first + threadIdx.x % 4 * 2;
+    return reinterpret_cast<const float*>(t.packed + WEIGHT_BYTES) + array * ALL_COLUMNS +
+           i64(group) * COLUMN_TILES * TILE_COLUMNS + first + threadIdx.x % 4 * 2;
   }
 
   // Those of the run that starts at the thread's i-th column.
@@ -159,7 +160,8 @@ take_runs(runs, sums, i, multipliers);
     for (int h = 0; h < 2; ++h) {
       float addends[RUN] = {};
       if constexpr (FLOAT_BIAS) load_constants(addends, 2, i);
-      if constexpr (QUANTIZED && RESIDUAL_RUN > 0) for_residual(i, h, true, [&](int e, float value) { addends[e] += value; });
+      if constexpr (QUANTIZED && RESIDUAL_RUN > 0)
+        for_residual(i, h, true, [&](int e, float value) { addends[e] += value; });
 #pragma unroll
       for (int e = 0; e < RUN; ++e) {
         runs[h][e] = sums[slot(i + e, h)];
