@@ -12,7 +12,7 @@ endif()
 include(GoogleTest)
 
 file(GLOB sources CONFIGURE_DEPENDS support/*.cpp core/*.cpp plan/*.cpp reference/*.cpp cpu/*.cpp cuda/*.cpp
-     layout/*.cpp operators/*.cpp)
+     cpu/int8/*_test.cpp layout/*.cpp operators/*.cpp)
 add_executable(tilefold_tests ${sources})
 target_include_directories(tilefold_tests PRIVATE .)
 target_compile_definitions(tilefold_tests PRIVATE TILEFOLD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
@@ -21,6 +21,11 @@ if(CMAKE_CROSSCOMPILING_EMULATOR)
 endif()
 target_compile_options(tilefold_tests PRIVATE -O1)
 target_link_libraries(tilefold_tests PRIVATE tilefold_internal GTest::gtest_main)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  target_sources(tilefold_tests PRIVATE cpu/int8/evex_twin.cpp)
+  set_source_files_properties(cpu/int8/evex_twin.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-mavx2")
+endif()
 
 # Where cuda.h is installed, a test holds the library's own driver declarations against it.
 if(NOT CMAKE_CROSSCOMPILING)

@@ -16,3 +16,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   tilefold_add_microkernels(neon)
 endif()
+
+add_subdirectory(int8)

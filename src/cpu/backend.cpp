@@ -6,6 +6,7 @@
 
 #include "core/process.hpp"
 #include "cpu/algorithms.hpp"
+#include "cpu/int8/algorithms.hpp"
 #include "cpu/machine.hpp"
 #include "cpu/staged.hpp"
 #include "plan/choice.hpp"
@@ -41,6 +42,8 @@ struct Listing {
 std::atomic<const Listing*>& current_listing() {
   static std::atomic<const Listing*> current = [] {
     Listing listing{algorithms_on(active_isa())};
+    for (Algorithm& algorithm : int8::algorithms_on({*int8::supported_kernels(active_isa())[0], active_isa()}))
+      listing.algorithms.push_back(std::move(algorithm));
     listing.algorithms.push_back(reference::algorithm());
     return new Listing(std::move(listing));
   }();

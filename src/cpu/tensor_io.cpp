@@ -49,7 +49,8 @@ TensorIo::Inside TensorIo::clip(const Row& row, int64_t Axis::*extent) const {
 }
 
 int64_t TensorIo::byte_offset(const Operand& tensor, const Row& row, int64_t pixel) const {
-  return bytes_ * tensor.offset(row.image, row.first_channel, {row.at[0], row.at[1], row.at[2] + pixel * row.step});
+  return bytes_of(tensor) *
+         tensor.offset(row.image, row.first_channel, {row.at[0], row.at[1], row.at[2] + pixel * row.step});
 }
 
 void TensorIo::load(const Row& row, float* tile, Steps steps) const {
@@ -84,7 +85,7 @@ void TensorIo::store(const Row& row, const float* tile, Steps steps) const {
 void TensorIo::expect(const Operand& tensor, const void* data, const Row& row, Inside inside, LineQueue& queue) const {
   if (inside.count == 0) return;
   for_each_block(tensor, row, [&](const Row& part, int64_t) {
-    queue.add(static_cast<const char*>(data) + byte_offset(tensor, part, inside.first), bytes_,
+    queue.add(static_cast<const char*>(data) + byte_offset(tensor, part, inside.first), bytes_of(tensor),
               row_steps(tensor, inside.count > 1 ? row.step : 1), inside.count, part.channels);
   });
 }

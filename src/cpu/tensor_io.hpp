@@ -20,7 +20,11 @@ struct Row {
 class TensorIo {
  public:
   TensorIo(const Problem& problem, const Microkernels& isa, const RunArgs& args)
-      : problem_(problem), isa_(isa), args_(args), bytes_(static_cast<int64_t>(element_bytes(problem.x.dtype))) {}
+      : problem_(problem),
+        isa_(isa),
+        args_(args),
+        x_bytes_(static_cast<int64_t>(element_bytes(problem.x.dtype))),
+        y_bytes_(static_cast<int64_t>(element_bytes(problem.y.dtype))) {}
 
   /// Applies the input activation. Pixels outside x are zero.
   void load(const Row& row, float* tile, Steps steps) const;
@@ -30,20 +34,22 @@ class TensorIo {
   void expect_load(const Row& row, LineQueue& queue) const;
   void expect_store(const Row& row, LineQueue& queue) const;
 
- private:
-  // The pixels [first, first + count) of a row lie within the tensor.
+  /// The pixels [first, first + count) of a row lie within the tensor.
   struct Inside {
     int64_t first, count;
   };
 
   [[nodiscard]] Inside clip(const Row& row, int64_t Axis::*extent) const;
+
+ private:
+  [[nodiscard]] int64_t bytes_of(const Operand& tensor) const { return &tensor == &problem_.x ? x_bytes_ : y_bytes_; }
   [[nodiscard]] int64_t byte_offset(const Operand& tensor, const Row& row, int64_t pixel) const;
   void expect(const Operand& tensor, const void* data, const Row& row, Inside inside, LineQueue& queue) const;
 
   const Problem& problem_;
   const Microkernels& isa_;
   const RunArgs& args_;
-  int64_t bytes_;
+  int64_t x_bytes_, y_bytes_;
 };
 
 /// Whether microkernels can read x as it is: float, channels-last, with no activation to apply.

@@ -144,15 +144,19 @@ Kernel::Needs TiledKernel::needs() const {
 }
 
 float* TiledKernel::plain_output(const Work& work, const Column& column) const {
-  if (!writes_plainly_) return nullptr;
+  const std::optional<int64_t> offset = writes_plainly_ ? output_offset(work, column) : std::nullopt;
+  return offset ? static_cast<float*>(work.args.y) + *offset : nullptr;
+}
+
+std::optional<int64_t> TiledKernel::output_offset(const Work& work, const Column& column) const {
   Index3 at{};
   for (int i = 0; i < kAxes; ++i) {
     const LoweredAxis& axis = lowering_.axes[i];
     at[i] = work.box.first[kZ + i] * axis.out_step + axis.phases[column.unit.phase[i]].first_output;
     const int64_t end = at[i] + (work.box.size[kZ + i] - 1) * axis.out_step + (i == 2 ? column.unit.phases : 1);
-    if (at[i] < 0 || end > problem_.axes[i].out) return nullptr;
+    if (at[i] < 0 || end > problem_.axes[i].out) return std::nullopt;
   }
-  return static_cast<float*>(work.args.y) + problem_.y.offset(work.box.first[kImages], column.first_channel, at);
+  return problem_.y.offset(work.box.first[kImages], column.first_channel, at);
 }
 
 void TiledKernel::store_sums(const Work& work, const Column& column, const float* sums, int64_t pitch) const {

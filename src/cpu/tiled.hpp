@@ -6,6 +6,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "cpu/cost.hpp"
 #include "cpu/halo.hpp"
@@ -16,12 +17,12 @@ namespace tilefold::cpu {
 class TiledKernel : public Kernel {
  public:
   /// The best of the phase forms, tiled for the target.
-  template <class Derived>
-  static Offer plan(const Problem& problem, const Microkernels& isa, const Target& target) {
+  template <class Derived, class Isa, class... More>
+  static Offer plan(const Problem& problem, const Isa& isa, const Target& target, More... more) {
     if (const char* reason = cannot_tile(problem)) return reason;
     std::unique_ptr<TiledKernel> best;
     for (const PhaseForm form : phase_forms(problem)) {
-      std::unique_ptr<TiledKernel> kernel = std::make_unique<Derived>(problem, isa, form);
+      std::unique_ptr<TiledKernel> kernel = std::make_unique<Derived>(problem, isa, form, more...);
       kernel->grid_ = kernel->search(kRatedWorkers, kMaxScratchBytes);
       if (!best || kernel->grid_.cycles < best->grid_.cycles) best = std::move(kernel);
     }
@@ -30,8 +31,8 @@ class TiledKernel : public Kernel {
     return best;
   }
 
-  [[nodiscard]] Needs needs() const final;
-  void pack(const PackArgs& args) const final { layout_.pack(problem_, lowering_, isa_, args); }
+  [[nodiscard]] Needs needs() const override;
+  void pack(const PackArgs& args) const override { layout_.pack(problem_, lowering_, isa_, args); }
   void run(const RunArgs& args) const final;
   [[nodiscard]] const Grid& grid() const { return grid_; }
 
@@ -125,6 +126,8 @@ class TiledKernel : public Kernel {
 
   /// Where in y the column's first output goes, if microkernels may write all of them there; else null.
   [[nodiscard]] float* plain_output(const Work& work, const Column& column) const;
+  /// The same place in elements, if all of them lie within y.
+  [[nodiscard]] std::optional<int64_t> output_offset(const Work& work, const Column& column) const;
   /// Stores sums that lie as [position][phase][pitch].
   void store_sums(const Work& work, const Column& column, const float* sums, int64_t pitch) const;
   /// Of one column.

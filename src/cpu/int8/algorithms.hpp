@@ -1,0 +1,28 @@
+// The CPU's quantised algorithms, and the instruction sets that they run on.
+#pragma once
+
+#include <vector>
+
+#include "cpu/int8/microkernels.hpp"
+#include "plan/algorithm.hpp"
+
+namespace tilefold::cpu::int8 {
+
+/// Integer microkernels, and the float ones that move words and store float outputs for them.
+struct Isa {
+  const IntegerKernels& integers;
+  const Microkernels& floats;
+};
+
+Offer plan_depthwise(const Problem& problem, const Isa& isa, const Target& target);
+Offer plan_planar(const Problem& problem, const Isa& isa, const Target& target);
+Offer plan_direct(const Problem& problem, const Isa& isa, const Target& target);
+Offer plan_im2col(const Problem& problem, const Isa& isa, const Target& target);
+
+/// Those that this processor runs and that ask no more of it than `cap` and its dot products do, best first.
+std::vector<const IntegerKernels*> supported_kernels(const Microkernels& cap);
+
+/// Most specialised first.
+std::vector<Algorithm> algorithms_on(const Isa& isa);
+
+}  // namespace tilefold::cpu::int8

@@ -1,0 +1,156 @@
+// Every quantised algorithm on every instruction set, against the int64 reference, over seeded random cases.
+#include "cpu/int8/algorithms.hpp"
+
+#include <cstdlib>
+#include <map>
+
+#include "core/quantization.hpp"
+#include "cpu/harness.hpp"
+
+namespace tilefold::cpu::int8 {
+extern const IntegerKernels kEvexTwin;
+}
+
+namespace tilefold::testing {
+namespace {
+
+#ifdef TILEFOLD_EMULATED
+constexpr uint64_t kSeedDivisor = 3;
+#else
+constexpr uint64_t kSeedDivisor = 1;
+#endif
+
+// Each integer instruction set, beside the least float one that goes with it.
+std::vector<cpu::int8::Isa> integer_isas() {
+  std::map<const cpu::int8::IntegerKernels*, const cpu::Microkernels*> floats;
+  for (const cpu::Microkernels* isa : cpu::supported_isas()) {
+    for (const cpu::int8::IntegerKernels* kernels : cpu::int8::supported_kernels(*isa)) floats[kernels] = isa;
+  }
+#if defined(__x86_64__)
+  if (floats.contains(&cpu::int8::kAvx512Vnni)) floats[&cpu::int8::kEvexTwin] = &cpu::kAvx2;
+#endif
+  std::vector<cpu::int8::Isa> isas;
+  isas.reserve(floats.size());
+  for (const auto& [kernels, isa] : floats) isas.push_back({*kernels, *isa});
+  return isas;
+}
+
+// The first result is held against the reference in full, and an integer one then stands for it.
+void check_case(const Case& c, std::map<std::string, int>& runs) {
+  static const std::vector<cpu::int8::Isa> isas = integer_isas();
+  const Trial trial(c);
+  std::vector<double> expected;
+  uint64_t turn = c.seed;
+  for (const cpu::int8::Isa& isa : isas) {
+    for (const Algorithm& algorithm : cpu::int8::algorithms_on(isa)) {
+      const int threads = std::array{1, 2, 2, 7, 16}[++turn % 5];
+      const Candidate candidate = ask(algorithm, request_for(c, threads));
+      if (!candidate.kernel) continue;
+      SCOPED_TRACE(cat(algorithm.name, ": ", candidate.info.detail, "; ", c));
+      ++runs[algorithm.name];
+      ASSERT_TRUE(execute(*candidate.kernel, trial, threads));
+      if (expected.empty()) {
+        ASSERT_TRUE(trial.verify());
+        expected = trial.y().values();
+      } else {
+        ASSERT_TRUE(is_integer(c.quant.y_dtype) ? trial.verify(1) : trial.verify(200));
+        ASSERT_TRUE(!is_integer(c.quant.y_dtype) || trial.y().values() == expected);
+      }
+    }
+  }
+}
+
+// TILEFOLD_TEST_SEEDS=5000 makes a longer search.
+void check_space(CaseSpace space, uint64_t seeds, const char* wanted, void (*adjust)(Case&) = nullptr) {
+  const char* asked = std::getenv("TILEFOLD_TEST_SEEDS");
+  seeds = asked != nullptr ? std::strtoull(asked, nullptr, 10) : seeds / kSeedDivisor;
+  space.dtypes = {DType::int8, DType::uint8};
+  std::map<std::string, int> runs;
+  for (uint64_t seed = 0; seed < seeds && !::testing::Test::HasFailure(); ++seed) {
+    Case c = random_case(seed, space);
+    if (adjust != nullptr) adjust(c);
+    check_case(c, runs);
+  }
+  EXPECT_GE(runs[wanted], seeds / 2);
+}
+
+// The form that most layers have, in which the microkernels write y themselves.
+void make_usual(Case& c) {
+  c.quant.w_dtype = DType::int8;
+  c.quant.w_zero_point = Per::nothing;
+  c.options.quantization.rounding = Rounding::half_even;
+  c.y_layout = c.seed % 3 == 0 ? Layout::channel_slice : Layout::channels_last;
+}
+
+TEST(CpuInt8, AnyGeometry) { check_space({.most_flops = 1e6}, 120, "im2col:int8"); }
+
+TEST(CpuInt8, UsualLayers) {
+  check_space({.groups = {1, 1, 2}, .out_channels = {1, 3, 8, 16, 21, 32, 72, 128}, .most_flops = 1e6}, 60,
+              "direct:int8", make_usual);
+}
+
+TEST(CpuInt8, Depthwise) {
+  const CaseSpace space{
+      .groups = {1, 5, 16, 37, 70}, .in_channels = {1}, .out_channels = {1, 1, 2, 3, 20}, .most_flops = 5e5};
+  check_space(space, 36, "depthwise:int8");
+  check_space(space, 24, "depthwise:int8", make_usual);
+}
+
+TEST(CpuInt8, ThinTransposedLayersGetThePlanarKernels) {
+  std::map<std::string, int> runs;
+  for (const int64_t stride : {1, 2}) {
+    for (const int64_t filter : {2, 3, 4, 5, 7}) {
+      for (const DType dtype : {DType::int8, DType::uint8}) {
+        Case c{.op = Operator::conv_transpose,
+               .x = {1, 12, 3, 19},
+               .w = {12, 3, filter, filter},
+               .dtype = dtype,
+               .seed = static_cast<uint64_t>(filter * stride)};
+        c.options = {.stride = {stride}, .padding = {(filter - 1) / 2}, .quantization = {.x_zero_point = 100}};
+        c.quant = {.w_dtype = dtype, .w_zero_point = dtype == DType::uint8 ? Per::tensor : Per::nothing};
+        check_case(c, runs);
+      }
+    }
+  }
+  EXPECT_EQ(runs["planar:int8"], 20 * integer_isas().size());
+}
+
+TEST(CpuInt8, LargeKernelsStridesAndDilations) {
+  check_space({.groups = {1, 1, 2},
+               .in_channels = {1, 2, 5, 17},
+               .out_channels = {1, 1, 3, 20, 70},
+               .kernels = {1, 2, 9, 16, 33, 200, 1100},
+               .strides = {1, 2, 5, 8, 17, 64, 600},
+               .dilations = {1, 1, 1, 4, 50},
+               .longest = {1500, 60, 14},
+               .most_flops = 1e6},
+              30, "direct:int8");
+}
+
+TEST(CpuInt8, ManyChannels) {
+  check_space({.groups = {1},
+               .in_channels = {256, 1100, 4200},
+               .out_channels = {2, 17, 65},
+               .kernels = {1, 2, 3},
+               .strides = {1, 2},
+               .longest = {12, 4, 3},
+               .most_flops = 3e6},
+              15, "direct:int8");
+}
+
+// x and w each hold one end of their range throughout, and the sums pass int32.
+TEST(CpuInt8, ExtremeSumsWrapAlike) {
+  std::map<std::string, int> runs;
+  for (const uint64_t seed : {0, 2, 8, 10}) {
+    for (const DType w : {DType::int8, DType::uint8}) {
+      Case c{.x = {1, 34000, 2}, .w = {2, 34000, 2}, .dtype = DType::uint8, .seed = seed};
+      c.options.quantization.x_zero_point = seed % 4 == 0 ? 0 : 255;
+      c.quant = {.w_dtype = w, .w_zero_point = seed < 8 ? Per::nothing : Per::channel, .extreme = true};
+      check_case(c, runs);
+    }
+  }
+  EXPECT_EQ(runs["direct:int8"], 8 * integer_isas().size());
+}
+
+}  // namespace
+}  // namespace tilefold::testing

@@ -1,0 +1,14 @@
+// The AVX-VNNI microkernels with vpdpbusd in its AVX-512 encoding, so that they are tested where only that one runs.
+#include "cpu/int8/kernels/ymm.hpp"
+
+namespace tilefold::cpu::int8 {
+namespace {
+
+struct Tag {};
+
+}  // namespace
+
+extern constinit const IntegerKernels kEvexTwin =
+    kernels::make_table<kernels::YmmPairs<Tag>, kernels::YmmQuads<Tag, false>>("avx-vnni's twin");
+
+}  // namespace tilefold::cpu::int8
