@@ -4,6 +4,7 @@
 #include "bindings.hpp"
 #include "core/blocked.hpp"
 #include "core/problem.hpp"
+#include "core/quantization.hpp"
 #include "core/text.hpp"
 #include "openmp.hpp"
 #include "tilefold/tune.hpp"
@@ -78,18 +79,26 @@ ConvOptions with_packing(ConvOptions options, bool every_call) {
 class BoundPlan {
  public:
   BoundPlan(const Options& layer, const Layout& x, const Layout& w, const Layout& y, const OptionalLayout& bias,
-            const OptionalLayout& residual, int openmp_threads, bool packs_every_call)
-      : tensors_{view_of(x, "x"), view_of(w, "w"), view_of(y, "out"), optional_view(bias, "bias"),
-                 optional_view(residual, "residual")},
+            const OptionalLayout& residual, int openmp_threads, bool packs_every_call, const OptionalLayout& w_scale,
+            const OptionalLayout& w_zero_point)
+      : tensors_{view_of(x, "x"),
+                 view_of(w, "w"),
+                 view_of(y, "out"),
+                 optional_view(bias, "bias"),
+                 optional_view(residual, "residual"),
+                 optional_view(w_scale, "w_scale"),
+                 optional_view(w_zero_point, "w_zero_point")},
         openmp_(openmp_threads),
         plan_(layer.op, tensors_, with_packing(layer.options, packs_every_call), context(0)) {}
 
   [[nodiscard]] const Plan& plan() const { return plan_; }
 
-  void pack(Address w, Address bias, Address packed, Address stream) {
+  void pack(Address w, Address bias, Address packed, Address stream, Address w_scale, Address w_zero_point) {
     ConvTensors tensors = tensors_;
     tensors.w.data = pointer(w);
     if (tensors.bias) tensors.bias->data = pointer(bias);
+    if (tensors.w_scale) tensors.w_scale->data = pointer(w_scale);
+    if (tensors.w_zero_point) tensors.w_zero_point->data = pointer(w_zero_point);
     plan_.pack(tensors, {pointer(packed), plan_.info().packed_bytes}, context(stream));
   }
 
@@ -130,11 +139,13 @@ TensorView view_of(const Layout& layout, const char* name) {
   view.device = device_of(device);
   view.shape = Dims(shape);
   view.strides = Dims(strides);
-  for (const DType known : {DType::float32, DType::float16, DType::bfloat16, DType::float64}) {
+  for (const DType known :
+       {DType::float32, DType::float16, DType::bfloat16, DType::float64, DType::int8, DType::uint8, DType::int32}) {
     view.dtype = known;
     if (cat(known) == dtype) return view;
   }
-  fail(ErrorCode::invalid_type, name, " is ", dtype, ", but must be float32, float16, bfloat16 or float64");
+  fail(ErrorCode::invalid_type, name, " is ", dtype,
+       ", but must be float32, float16, bfloat16 or float64, or in a quantised call int8, uint8 or int32");
 }
 
 void bind_plan(nb::module_& module) {
@@ -147,10 +158,28 @@ void bind_plan(nb::module_& module) {
 
   nb::class_<Options>(module, "Options")
       .def("__init__", &make_options)
+      .def("quantized",
+           [](Options self, int32_t x_zero_point, std::optional<float> x_scale, std::optional<float> y_scale,
+              int32_t y_zero_point, bool half_away) {
+             self.options.quantization = {x_zero_point, x_scale, y_scale, y_zero_point,
+                                          half_away ? Rounding::half_away : Rounding::half_even};
+             return self;
+           })
       .def("check",
-           [](const Options& self, const Layout& w, const OptionalLayout& bias) {
-             const auto bias_view = optional_view(bias, "bias");
-             check_layer(self.op, {.w = view_of(w, "w"), .bias = bias_view}, self.options);
+           [](const Options& self, const Layout& w, const OptionalLayout& bias, const OptionalLayout& w_scale,
+              const OptionalLayout& w_zero_point) {
+             check_layer(self.op,
+                         {.w = view_of(w, "w"),
+                          .bias = optional_view(bias, "bias"),
+                          .w_scale = optional_view(w_scale, "w_scale"),
+                          .w_zero_point = optional_view(w_zero_point, "w_zero_point")},
+                         self.options);
+           })
+      .def("check_scales",
+           [](const Options& self, Address scales, int64_t count) {
+             const Quantization& q = self.options.quantization;
+             check_weight_scales({pointer(scales), {DType::float32, {count}}}, q.x_scale.value_or(1),
+                                 q.y_scale.value_or(1));
            })
       .def("output", [](const Options& self, const Layout& x, const Layout& w, std::optional<bool> channels_last) {
         const TensorView x_view = view_of(x, "x");
@@ -158,12 +187,12 @@ void bind_plan(nb::module_& module) {
         if (channels_last) {
           y = {y.dtype, y.shape, *channels_last ? MemoryFormat::channels_last : MemoryFormat::channels_first, y.device};
         }
-        return nb::make_tuple(tuple_of(y.shape), tuple_of(y.strides));
+        return nb::make_tuple(tuple_of(y.shape), tuple_of(y.strides), cat(y.dtype));
       });
 
   nb::class_<BoundPlan>(module, "Plan")
       .def(nb::init<const Options&, const Layout&, const Layout&, const Layout&, const OptionalLayout&,
-                    const OptionalLayout&, int, bool>())
+                    const OptionalLayout&, int, bool, const OptionalLayout&, const OptionalLayout&>())
       .def("info",
            [](const BoundPlan& self) {
              const AlgorithmInfo& info = self.plan().info();

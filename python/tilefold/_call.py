@@ -35,12 +35,15 @@ def plan_for(
     out: Layout | None,
     channels_last: bool | None,
     packs_every_call: bool,
+    per_channel: tuple[Layout | None, Layout | None],
 ) -> Plan:
     """The plan for these layouts. `threads` is 0 on CUDA, and `channels_last` overrules a new output's format."""
     if x[3] != CPU:
         _nvrtc.preload()
-    output = out or (*options.output(x, w, channels_last), x[2], x[3], 0)
-    native = _core.Plan(options, x, w, output, bias, residual, threads if framework.openmp else 0, packs_every_call)
+    output = out or (*options.output(x, w, channels_last), x[3], 0)
+    native = _core.Plan(
+        options, x, w, output, bias, residual, threads if framework.openmp else 0, packs_every_call, *per_channel
+    )
     return Plan(native, output, *native.info())
 
 
@@ -77,6 +80,10 @@ class Weights:
 
     __slots__ = ("bias", "framework", "packed", "tensors", "w")
 
+    # The layouts and the addresses of quantised weights' scales and zero points.
+    per_channel: tuple[Layout | None, Layout | None] = (None, None)
+    per_channel_addresses = (0, 0)
+
     def __init__(self, w: Tensor, bias: Tensor, lasting: bool = False) -> None:
         self.framework = framework = framework_of(w, "w")
         self.w = framework.view(w, "w")
@@ -104,7 +111,7 @@ class Weights:
         """The address and the owner of the packed weights."""
         device = plan.output[3]
         packed = framework.scratch(plan.packed_bytes, device)
-        plan.native.pack(self.w[0], self.bias[0], packed[0], stream)
+        plan.native.pack(self.w[0], self.bias[0], packed[0], stream, *self.per_channel_addresses)
         # Other streams may read them only once they are written, which a pack recorded in a graph is not.
         if self.packed is not None and (device == CPU or _core.wait_unless_capturing(device, stream)):
             self.packed.setdefault(plan.packed_format, packed)
@@ -125,7 +132,18 @@ def prepare(
     threads = framework.threads() if layout[3] == CPU else 0
     others = view_beside(framework, residual, "residual")[1], view_beside(framework, out, "out")[1]
     once = weights.packed is None
-    return plan_for(framework, threads, options, layout, weights.w[1], weights.bias[1], *others, channels_last, once)
+    return plan_for(
+        framework,
+        threads,
+        options,
+        layout,
+        weights.w[1],
+        weights.bias[1],
+        *others,
+        channels_last,
+        once,
+        weights.per_channel,
+    )
 
 
 def call(
@@ -155,6 +173,7 @@ def call(
         out_view[1],
         channels_last,
         weights.packed is None,
+        weights.per_channel,
     )
     inputs = (x, residual, *weights.tensors)
     if out is None:

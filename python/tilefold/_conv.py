@@ -134,7 +134,7 @@ class _Layer:
         self._options = options
         with nullcontext() if stream is None else on_stream(stream, w, "w"):
             self._weights = Weights(w, bias, lasting=True)
-            options.check(self._weights.w[1], self._weights.bias[1])
+            options.check(self._weights.w[1], self._weights.bias[1], None, None)
             self._weights.detach()
 
     def __call__(

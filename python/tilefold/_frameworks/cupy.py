@@ -8,7 +8,7 @@ from typing import Any
 import cupy
 
 from .base import Framework, Layout, Tensor, View
-from .numpy import array_view
+from .numpy import array_view, output_dtype
 
 
 class CuPy(Framework):
@@ -19,9 +19,10 @@ class CuPy(Framework):
 
     def empty(self, layout: Layout, like: Tensor) -> tuple[int, Any]:
         shape, strides, _, device, _ = layout
-        address, memory = self.scratch(math.prod(shape) * like.itemsize, device)
+        dtype = output_dtype(layout, like)
+        address, memory = self.scratch(math.prod(shape) * dtype.itemsize, device)
         with cupy.cuda.Device(device):
-            return address, cupy.ndarray(shape, like.dtype, memory, tuple(step * like.itemsize for step in strides))
+            return address, cupy.ndarray(shape, dtype, memory, tuple(step * dtype.itemsize for step in strides))
 
     def scratch(self, size: int, device: int) -> tuple[int, Any]:
         with cupy.cuda.Device(device):

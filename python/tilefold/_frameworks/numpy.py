@@ -25,6 +25,11 @@ def array_view(array: Tensor, address: int, device: int, name: str) -> View:
     return address, (array.shape, strides, _name_of(array.dtype), device, address % 16), array
 
 
+def output_dtype(layout: Layout, like: Tensor) -> Any:
+    """NumPy cannot find bfloat16 by its name, but such an output has its input's type."""
+    return like.dtype if _name_of(like.dtype) == layout[2] else np.dtype(layout[2])
+
+
 class NumPy(Framework):
     name = "NumPy"
 
@@ -34,11 +39,12 @@ class NumPy(Framework):
         return array_view(tensor, tensor.ctypes.data, CPU, name)
 
     def empty(self, layout: Layout, like: Tensor) -> tuple[int, Any]:
-        shape, strides, size = layout[0], layout[1], like.itemsize
+        dtype = output_dtype(layout, like)
+        shape, strides, size = layout[0], layout[1], dtype.itemsize
         memory = np.empty(math.prod(shape) * size + _CACHE_LINE, np.uint8)
         address = memory.ctypes.data
         offset = -address % _CACHE_LINE
-        return address + offset, np.ndarray(shape, like.dtype, memory.data, offset, [step * size for step in strides])
+        return address + offset, np.ndarray(shape, dtype, memory.data, offset, [step * size for step in strides])
 
 
 NUMPY = NumPy()

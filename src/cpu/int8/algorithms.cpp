@@ -32,7 +32,8 @@ std::vector<Algorithm> algorithms_on(const Isa& isa) {
   const auto make = [&](const char* name, decltype(&plan_direct) plan) {
     return Algorithm{.name = name,
                      .plan = [=](const Problem& problem, const Target& target) { return plan(problem, isa, target); },
-                     .numbers = Numbers::quantized};
+                     .numbers = Numbers::quantized,
+                     .takes_blocks = true};
   };
   return {make("depthwise:int8", plan_depthwise), make("planar:int8", plan_planar), make("direct:int8", plan_direct),
           make("im2col:int8", plan_im2col)};

@@ -15,7 +15,13 @@ Problem in_words(Problem problem, const DotKernels& dot) {
 
 // Whether a row of pixels with these channels is one run of the tensor.
 bool is_dense(const Operand& tensor, int64_t channels) {
-  return tensor.stride[2] == channels && (tensor.channel_stride == 1 || channels == 1);
+  return tensor.block == 0 && tensor.stride[2] == channels && (tensor.channel_stride == 1 || channels == 1);
+}
+
+// How many of the row's channels, from the `done`th on, lie in one block of the tensor.
+int64_t channels_in_block(const Operand& tensor, const Row& row, int64_t done) {
+  const int64_t left = row.channels - done;
+  return tensor.block == 0 ? left : std::min(left, tensor.block - (row.first_channel + done) % tensor.block);
 }
 
 }  // namespace
@@ -30,8 +36,8 @@ WordKernel::WordKernel(const Problem& problem, const Isa& isa, const DotKernels&
       words_(given_, lowering_, layout_, encoding_, run, step_words) {
   const Quantized& q = problem.quant;
   levels_ = {static_cast<float>(q.low - q.y_zero_point), static_cast<float>(q.high - q.y_zero_point), q.y_zero_point};
-  fuses_ = is_8_bit(problem.y.dtype) && problem.y.channel_stride == 1 && q.rounding == Rounding::half_even &&
-           !encoding_.corrects;
+  fuses_ = is_8_bit(problem.y.dtype) && problem.y.channel_stride == 1 && problem.y.block == 0 &&
+           q.rounding == Rounding::half_even && !encoding_.corrects;
   // A vector of folded phases must be one run of y.
   const bool folds_well = shape.blocks.total % integers_.lanes == 0 ||
                           (shape.blocks.count() == 1 && is_dense(problem.y, shape.blocks.total));
@@ -105,14 +111,14 @@ void WordKernel::load_bytes(const Work& work, const Row& row, uint8_t* to, int64
     std::memset(to + end * pitch, encoding_.x_zero_point, (row.pixels - end) * pitch);
   if (count == 0) return;
   const Operand& x = given_.x;
-  const int64_t start = x.offset(row.image, row.first_channel, {row.at[0], row.at[1], row.at[2] + first * row.step});
-  integers_.copy({static_cast<const uint8_t*>(work.args.x) + start,
-                  row_steps(x, count > 1 ? row.step : 1),
-                  to + first * pitch,
-                  {pitch, 1},
-                  count,
-                  row.channels,
-                  static_cast<uint8_t>(encoding_.x_shift)});
+  const Index3 at{row.at[0], row.at[1], row.at[2] + first * row.step};
+  CopyArgs call{nullptr, row_steps(x, count > 1 ? row.step : 1), to + first * pitch, {pitch, 1}, count,
+                0,       static_cast<uint8_t>(encoding_.x_shift)};
+  for (int64_t done = 0; done < row.channels; done += call.channels, call.to += call.channels) {
+    call.from = static_cast<const uint8_t*>(work.args.x) + x.offset(row.image, row.first_channel + done, at);
+    call.channels = channels_in_block(x, row, done);
+    integers_.copy(call);
+  }
 }
 
 void WordKernel::load_operands(const Work& work, const Row& row, int64_t pixel, char* to, int64_t pitch) const {
@@ -193,28 +199,40 @@ void WordKernel::store_integers(const Work& work, const Row& row, int32_t* sums,
   const auto [first, count] = work.io.clip(row, &Axis::out);
   if (count == 0) return;
   const Operand& y = given_.y;
-  const int64_t start = y.offset(row.image, row.first_channel, {row.at[0], row.at[1], row.at[2] + first}),
-                channels = row.channels;
+  const Index3 at{row.at[0], row.at[1], row.at[2] + first};
+  const int64_t channels = row.channels;
+  const auto start = [&](int64_t channel) { return y.offset(row.image, row.first_channel + channel, at); };
   sums += first * channels;
   if (y.dtype == DType::int32) {
-    int32_t* to = static_cast<int32_t*>(work.args.y) + start;
-    for (int64_t i = 0; i < count; ++i) {
-      for (int64_t j = 0; j < channels; ++j) to[i * y.stride[2] + j * y.channel_stride] = sums[i * channels + j];
+    for (int64_t done = 0, part = 0; done < channels; done += part) {
+      part = channels_in_block(y, row, done);
+      int32_t* to = static_cast<int32_t*>(work.args.y) + start(done);
+      for (int64_t i = 0; i < count; ++i) {
+        for (int64_t j = 0; j < part; ++j) to[i * y.stride[2] + j * y.channel_stride] = sums[i * channels + done + j];
+      }
     }
     return;
   }
-  uint8_t* to = static_cast<uint8_t*>(work.args.y) + start;
-  const bool by_pixel = y.channel_stride == 1 && channels >= integers_.lanes && !is_dense(y, channels);
-  const bool straight = by_pixel || is_dense(y, channels);
+  auto* bytes = static_cast<uint8_t*>(work.args.y);
+  const bool dense = is_dense(y, channels),
+             by_pixel = !dense && y.channel_stride == 1 && y.block == 0 && channels >= integers_.lanes;
   scaling.sums = sums;
   scaling.sums_step = channels;
-  scaling.to = straight ? to : static_cast<void*>(sums);
+  scaling.to = dense || by_pixel ? bytes + start(0) : static_cast<void*>(sums);
   scaling.to_step = y.stride[2];
   scaling.rows = by_pixel ? count : 1;
   scaling.length = by_pixel ? channels : count * channels;
   integers_.scale(scaling);
-  if (!straight)
-    integers_.copy({reinterpret_cast<const uint8_t*>(sums), {channels, 1}, to, row_steps(y), count, channels, 0});
+  for (int64_t done = 0, part = 0; scaling.to == sums && done < channels; done += part) {
+    part = channels_in_block(y, row, done);
+    integers_.copy({reinterpret_cast<const uint8_t*>(sums) + done,
+                    {channels, 1},
+                    bytes + start(done),
+                    row_steps(y),
+                    count,
+                    part,
+                    0});
+  }
 }
 
 void WordKernel::finish(const Work& work, const Column& column) const {

@@ -89,6 +89,8 @@ TEST(CpuInt8, UsualLayers) {
               "direct:int8", make_usual);
 }
 
+TEST(CpuInt8, BlockedLayouts) { check_space({.most_flops = 5e5, .blocks = {4, 32}}, 24, "direct:int8"); }
+
 TEST(CpuInt8, Depthwise) {
   const CaseSpace space{
       .groups = {1, 5, 16, 37, 70}, .in_channels = {1}, .out_channels = {1, 1, 2, 3, 20}, .most_flops = 5e5};
