@@ -1,7 +1,7 @@
 # Each target does its own set-up on Debian or Ubuntu: system packages by apt, Python packages into $(VENV).
 #   make run        build the tilefold command, then check and time layers of real decoders on the best device here
 #   make test       the C++ and the Python tests; test-cpp and test-python run one part
-#   make test-arm   the C++ tests, cross-compiled for aarch64 and run under qemu-user
+#   make test-arm   the C++ tests, cross-compiled for aarch64 and run under qemu-user, with and without sdot
 #   make lint       clang-format, clang-tidy, ruff and mypy; make format applies the formatters
 
 BUILD ?= build
@@ -48,7 +48,8 @@ test-arm: test-tools
 	$(CONFIGURE) -B $(BUILD)-arm --toolchain cmake/aarch64-linux-gnu.cmake -DTILEFOLD_BUILD_TESTS=ON \
 	  -DTILEFOLD_GOOGLETEST_SOURCE=/usr/src/googletest
 	cmake --build $(BUILD)-arm --parallel $(JOBS)
-	$(OWN_CACHE) $(CTEST) --test-dir $(BUILD)-arm
+	$(OWN_CACHE) QEMU_CPU=max $(CTEST) --test-dir $(BUILD)-arm
+	$(OWN_CACHE) QEMU_CPU=cortex-a53 $(CTEST) --test-dir $(BUILD)-arm --tests-regex 'Quantized|CpuInt8.Thin'
 
 # clang-tidy reads every source of this architecture's build, and the project's headers through them.
 lint: everything

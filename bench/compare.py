@@ -3,7 +3,8 @@
 tilefold runs with bias and ReLU and its weights packed beforehand; a peer runs the convolution alone. Channels-last is
 compared with the peer in its faster layout, and channels-first with the peer in channels-first. Outputs are checked
 before they are timed, and the exit status is 1 if one of tilefold's was wrong or could not be computed.
-A CARAFE layer's peer is the unfold form in PyTorch.
+A CARAFE layer's peer is the unfold form in PyTorch. In int8, the peers are the quantised operators of PyTorch and ONNX
+Runtime, with their errors, and on CUDA tilefold itself in fp16.
 
     compare.py bench/workloads/cpu.jsonl --json cpu.json --chart cpu.svg
     compare.py bench/workloads/gpu.jsonl --device cuda --precision fp16 bf16 fp16/channels-first tf32
@@ -94,7 +95,7 @@ def begin(args: argparse.Namespace, device: Any, configs: list[Config]) -> Resul
 
 
 def new_row(layer: Layer | CarafeLayer, config: Config, results: Results) -> Row:
-    size = layer.elements * (4 if config.dtype == "float32" else 2)
+    size = layer.elements * {"float32": 4, "int8": 1}.get(config.dtype, 2)
     floor = max(layer.flops / results.peak_flops[config.precision], size / results.bytes_per_second)
     return Row(layer.name, layer.op, str(config), str(layer), layer.groups, layer.flops, floor)
 
@@ -130,6 +131,7 @@ def measure(args: argparse.Namespace) -> Results:
     device.prepare([layer for layer in layers if isinstance(layer, Layer)], configs)
     for layer in layers:
         rows = {each: new_row(layer, each, results) for each in configs if (layer.name, str(each)) not in done}
+        rows = {each: row for each, row in rows.items() if isinstance(layer, Layer) or each.dtype != "int8"}
         for row in rows.values():
             if earlier := reusable.get((row.op, row.shape, row.config)):
                 row.use_peers_of(earlier)

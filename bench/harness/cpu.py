@@ -15,7 +15,8 @@ import torch
 
 from . import carafe
 from .cpu_peers import PEERS
-from .operands import Operands, Ours, check
+from .operands import check
+from .quantized import QuantizedOperands, operands_for, ours_for
 from .results import Row
 from .suite import CarafeLayer, Config, Layer
 
@@ -23,6 +24,7 @@ ROUNDS = 3  # a contender's time is the median of its best turn, which a burst o
 TURN_SECONDS = 0.03
 HOPELESS = 2.0  # a peer that is this many times slower than PyTorch and ONNX Runtime gets no second turn
 PEER_SLACK = 10  # the peers' Winograd kernels are less exact than tilefold's bound allows
+SATURATION_SLACK = 0.3  # an int8 peer that is further off than this computes something else
 OURS, PACKING = "tilefold", "tilefold, packing"
 
 
@@ -72,6 +74,8 @@ class Cpu:
 
     def peak_flops(self, config: Config) -> float:
         """The better of MKL's and oneDNN's fp32 rates, since which is better depends on the processor's maker."""
+        if config.dtype == "int8":  # a dot product of four bytes takes the place of one multiply-add
+            return 4 * self.peak_flops(Config("fp32", config.layout))
         a = torch.ones(1024, 1024)
         x, w = (
             torch.ones(shape).contiguous(memory_format=torch.channels_last)
@@ -104,12 +108,12 @@ class Cpu:
             row.peers = {carafe.UNFOLD: take_turn(unfold)}
 
     def _checked_calls(self, layer: Layer, config: Config, row: Row) -> dict[str, Callable[[], Any]]:
-        operands = Operands(layer, config.dtype, "cpu")
+        operands = operands_for(layer, config, "cpu")
         x = operands.input(config.channels_last)
         bare = operands.bare_reference(x, torch.float32)
         calls: dict[str, Callable[[], Any]] = {}
         with row.noting_failure():
-            ours = Ours(operands, config, self.algorithm)
+            ours = ours_for(operands, config, self.algorithm)
             ours.describe(row)
             expected, y = operands.with_epilogue(bare), operands.output(config.channels_last)
             row.error = ours.verify(ours.prepared, x, expected)
@@ -118,6 +122,13 @@ class Cpu:
                 calls[PACKING] = partial(ours.packing, x, y)
             calls[OURS] = partial(ours.prepared, x, y)
         for peer in [] if row.peers else self.peers:
+            if isinstance(operands, QuantizedOperands):
+                for name, make in peer.quantized_variants(layer, config).items():
+                    with row.noting_failure(name):
+                        call, read = make(operands, x, self.threads)
+                        row.peer_errors[name] = check(read(call()), operands.requantized(bare), SATURATION_SLACK)
+                        calls[name] = call
+                continue
             for name, build in peer.variants(config).items():
                 with row.noting_failure(name):
                     call, read = build(layer, x, operands.w, self.threads)

@@ -12,12 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import quantized
 from .operands import arranged, pytorch_call
 from .suite import LAYOUTS, Config, Layer
 
 # The call to time, and how to turn what it returns into a tensor.
 Built = tuple[Callable[[], Any], Callable[[Any], Tensor]]
 Builder = Callable[[Layer, Tensor, Tensor, int], Built]
+QuantizedBuilder = Callable[[quantized.QuantizedOperands, Tensor, int], Built]
 
 
 class Peer:
@@ -26,6 +28,9 @@ class Peer:
 
     def variants(self, config: Config) -> dict[str, Builder]:
         return {self.name: self.build} if config.dtype == "float32" else {}
+
+    def quantized_variants(self, layer: Layer, config: Config) -> dict[str, QuantizedBuilder]:
+        return {}
 
     def build(self, layer: Layer, x: Tensor, w: Tensor, threads: int) -> Built:
         raise NotImplementedError
@@ -40,6 +45,15 @@ class PyTorch(Peer):
 
     def build(self, layer: Layer, x: Tensor, w: Tensor, threads: int, last: bool = False) -> Built:
         return partial(pytorch_call(layer, w, last), arranged(x, last)), lambda y: y
+
+    def quantized_variants(self, layer: Layer, config: Config) -> dict[str, QuantizedBuilder]:
+        """Its quantised operators are channels-last alone. The usual engine picks FBGEMM or oneDNN by the layer."""
+        known = torch.backends.quantized.supported_engines
+        engines = [engine for engine in ("x86", "onednn") if engine in known] or ["qnnpack"]
+        return {f"PyTorch channels-last, {engine}": partial(self.build_quantized, engine=engine) for engine in engines}
+
+    def build_quantized(self, operands: quantized.QuantizedOperands, x: Tensor, threads: int, engine: str) -> Built:
+        return quantized.pytorch_call(operands, x, engine)
 
 
 def onnx_model(layer: Layer, w: Tensor) -> bytes:
@@ -65,19 +79,33 @@ class OnnxRuntime(Peer):
         self._ort, self.version = onnxruntime, onnxruntime.__version__
 
     def build(self, layer: Layer, x: Tensor, w: Tensor, threads: int) -> Built:
+        return self._bind(onnx_model(layer, w), x.contiguous(), torch.empty(layer.y), threads), lambda y: y
+
+    def quantized_variants(self, layer: Layer, config: Config) -> dict[str, QuantizedBuilder]:
+        return {} if layer.transposed else {self.name: partial(self.build_quantized, last=config.channels_last)}
+
+    def build_quantized(self, operands: quantized.QuantizedOperands, x: Tensor, threads: int, last: bool) -> Built:
+        axis = -1 if last else 1
+        x, y = (
+            each.movedim(1, axis).contiguous()
+            for each in (quantized.unsigned(x), torch.empty(operands.layer.y, dtype=torch.uint8))
+        )
+        call = self._bind(quantized.onnx_model(operands, last), x, y, threads)
+        return call, lambda y: quantized.signed(y).movedim(axis, 1)
+
+    def _bind(self, model: bytes, x: Tensor, y: Tensor, threads: int) -> Callable[[], Tensor]:
         options = self._ort.SessionOptions()
         options.intra_op_num_threads = threads
-        session = self._ort.InferenceSession(onnx_model(layer, w), options, ["CPUExecutionProvider"])
-        x, y = x.contiguous(), torch.empty(layer.y)
+        session = self._ort.InferenceSession(model, options, ["CPUExecutionProvider"])
         binding = session.io_binding()
-        binding.bind_input("x", "cpu", 0, np.float32, layer.x, x.data_ptr())
-        binding.bind_output("y", "cpu", 0, np.float32, layer.y, y.data_ptr())
+        binding.bind_input("x", "cpu", 0, x.numpy().dtype, tuple(x.shape), x.data_ptr())
+        binding.bind_output("y", "cpu", 0, y.numpy().dtype, tuple(y.shape), y.data_ptr())
 
         def call(tensors: tuple[Tensor, Tensor] = (x, y)) -> Tensor:  # the binding holds only their addresses
             session.run_with_iobinding(binding)
             return tensors[1]
 
-        return call, lambda y: y
+        return call
 
 
 class OpenVino(Peer):

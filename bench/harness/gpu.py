@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from . import carafe
-from .operands import Operands, Ours, cudnn_flags, pytorch_call
+from .operands import Operands, cudnn_flags, pytorch_call
+from .quantized import operands_for, ours_for
 from .results import Row
 from .suite import LAYOUTS, CarafeLayer, Config, Layer, matches
 
 L2_MULTIPLE = 4  # how many times the inputs and outputs of a graph's calls fill the L2
 LEAST_CALLS, MOST_CALLS = 2, 64
 REPLAYS = 5
+OUR_FP16 = "tilefold fp16"  # the peer of int8: PyTorch has no int8 convolution on CUDA
 REST_CYCLES = 2_000_000  # about a millisecond of idling, in which the host enqueues the replays
 
 
@@ -53,6 +55,8 @@ class Gpu:
 
     def peak_flops(self, config: Config) -> float:
         """cuBLAS on zeros, which draw too little power to lower the clock."""
+        if config.dtype == "int8":  # tensor cores take twice as many bytes as halves
+            return 2 * self.peak_flops(Config("fp16", config.layout))
         torch.backends.cuda.matmul.allow_tf32 = config.precision == "tf32"
         dtype = torch.float16 if config.precision == "mixed" else getattr(torch, config.dtype)
         a = torch.zeros(8192, 8192, dtype=dtype, device="cuda")
@@ -70,7 +74,7 @@ class Gpu:
             for layer in layers:
                 for config in configs:
                     with suppress(Exception):
-                        plan = Ours(Operands(layer, config.dtype, "cuda"), config, self.algorithm).plan()
+                        plan = ours_for(operands_for(layer, config, "cuda"), config, self.algorithm).plan()
                         pool.submit(plan.native.compile)
 
     def is_lost(self) -> bool:
@@ -85,7 +89,10 @@ class Gpu:
         # The peers come first: PyTorch would reuse for them a cuDNN plan that it chose for a check without autotuning.
         times: dict[tuple[str, str], float] = {}
         for config, row in rows.items():
-            if self.with_cudnn and not row.peers:
+            if config.dtype == "int8" and not row.peers:
+                with row.noting_failure(OUR_FP16):
+                    row.peers[OUR_FP16] = self._time_fp16(layer, Config("fp16", config.layout))
+            elif self.with_cudnn and not row.peers:
                 self._measure_cudnn(layer, config, row, times)
         for config, row in rows.items():
             with row.noting_failure():
@@ -121,9 +128,14 @@ class Gpu:
                     times[key] = time_graph([partial(call, x) for x in self._inputs(operands, last)])
                 row.peers[name] = times[key]
 
+    def _time_fp16(self, layer: Layer, config: Config) -> float:
+        operands = operands_for(layer, config, "cuda")
+        ours, last = ours_for(operands, config, None), config.channels_last
+        return time_graph([partial(ours.prepared, x, operands.output(last)) for x in self._inputs(operands, last)])
+
     def _measure_ours(self, layer: Layer, config: Config, row: Row) -> None:
-        operands = Operands(layer, config.dtype, "cuda")
-        ours = Ours(operands, config, self.algorithm)
+        operands = operands_for(layer, config, "cuda")
+        ours = ours_for(operands, config, self.algorithm)
         ours.describe(row)
         inputs = self._inputs(operands, config.channels_last)
         exact = torch.float64 if config.precision == "fp32" else torch.float32
@@ -131,6 +143,6 @@ class Gpu:
         row.error = ours.verify(ours.prepared, inputs[0], expected)
         pairs = [(x, operands.output(config.channels_last)) for x in inputs]
         row.seconds = time_graph([partial(ours.prepared, *pair) for pair in pairs])
-        if self.packing:
+        if self.packing and config.dtype != "int8":  # qconv checks its scales on the host, which no graph records
             ours.verify(ours.packing, inputs[0], expected)
             row.packing_seconds = time_graph([partial(ours.packing, *pair) for pair in pairs])

@@ -104,7 +104,7 @@ class Ours:
         row.algorithm, row.detail, row.workspace_bytes = plan.algorithm, plan.detail, plan.workspace_bytes
 
     def verify(self, call: Callable[[Tensor, Tensor], Tensor], x: Tensor, expected: Tensor) -> float:
-        y = self.operands.output(self.config.channels_last).fill_(math.nan)
+        y = self.operands.output(self.config.channels_last).fill_(math.nan if x.is_floating_point() else -1)
         return check(call(x, y), expected, self.config.bound)
 
 

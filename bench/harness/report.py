@@ -64,6 +64,13 @@ def _mean(values: Iterable[float | None]) -> str:
     return _ratio(statistics.geometric_mean(known) if known else None)
 
 
+def _peer_cell(row: Row, library: str) -> str:
+    """The library's best time, with the error of that variant where errors are kept."""
+    seconds = peer_seconds(row, [library])
+    errors = [error for peer, error in row.peer_errors.items() if seconds and row.peers.get(peer) == seconds]
+    return _microseconds(seconds) + "".join(f" (error {error:.1g})" for error in errors[:1])
+
+
 def _packing_cost(row: Row) -> float | None:
     return row.packing_seconds / row.seconds if row.packing_seconds and row.seconds else None
 
@@ -78,7 +85,7 @@ def _layer_table(rows: Sequence[Row]) -> str:
             _text(row.algorithm),
             _microseconds(row.floor),
             "failed" if row.failure else _microseconds(row.seconds),
-            *(_microseconds(peer_seconds(row, [library])) for library in libraries),
+            *(_peer_cell(row, library) for library in libraries),
             _ratio(speedup(row, libraries)),
             _ratio(row.seconds and row.seconds / row.floor),
             *([_ratio(_packing_cost(row))] if packing else []),

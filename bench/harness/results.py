@@ -29,10 +29,11 @@ class Row:
     failure: str = ""
     peers: dict[str, float] = field(default_factory=dict)
     peer_failures: dict[str, str] = field(default_factory=dict)
+    peer_errors: dict[str, float] = field(default_factory=dict)  # int8: relative to the exact result
     peer_note: str = ""  # how the peers' times depart from the method
 
     def use_peers_of(self, other: "Row") -> None:
-        self.peers = other.peers
+        self.peers, self.peer_errors = other.peers, other.peer_errors
         self.peer_note = other.peer_note or "from an earlier run"
 
     @contextmanager

@@ -17,6 +17,7 @@ PRECISIONS = {
     "mixed": ("float32", 1e-3),
     "fp16": ("float16", 1e-3),
     "bf16": ("bfloat16", 5e-3),
+    "int8": ("int8", 0.0),
 }
 
 

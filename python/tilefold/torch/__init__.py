@@ -3,5 +3,6 @@
 from . import functional
 from ._carafe import CARAFE, CARAFEPack, carafe
 from ._convert import convert, revert
+from ._quantize import quantize
 
-__all__ = ["CARAFE", "CARAFEPack", "carafe", "convert", "functional", "revert"]
+__all__ = ["CARAFE", "CARAFEPack", "carafe", "convert", "functional", "quantize", "revert"]

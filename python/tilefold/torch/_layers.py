@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._call import Weights
+from . import _int8
 from ._classes import Converted
 from ._eager import autocast, autocast_bias, autocast_dtype, convolve, is_plain, run
 from ._geometry import Geometry
@@ -18,11 +19,12 @@ from ._operator import precision_for
 class Settings:
     frozen: bool
     channels_last: bool | None
+    levels: _int8.Levels | None = None  # of the input, if the layer is quantised
     first: bool = True  # it has not yet run on CUDA
     kept: dict[Any, Weights] = field(default_factory=dict)  # when frozen: by all that the packed bytes depend on
 
     def __reduce__(self) -> Any:
-        return Settings, (self.frozen, self.channels_last)  # a copy packs its own weights
+        return Settings, (self.frozen, self.channels_last, self.levels)  # a copy packs its own weights
 
 
 def _fold(layer: Any, w: Tensor, bias: Tensor | None, norm: Any) -> tuple[Tensor, Tensor]:
@@ -80,6 +82,8 @@ class Layer(Converted):
             return self._tilefold_frozen(x.unsqueeze(0), output_size, norm, activation).squeeze(0)
         settings = self._tilefold
         x, geometry = self._tilefold_prepare(x, output_size)
+        if settings.levels is not None:
+            return _int8.run(self, x, geometry, norm, activation)
         cast = autocast_dtype(x)
         if not is_plain(x):
             w, bias = self._tilefold_weights(norm, cast)

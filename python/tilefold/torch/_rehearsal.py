@@ -70,7 +70,17 @@ class Rehearsal:
         threads = TORCH.threads() if self._index == CPU else 0
         bias_layout = None if bias is None else self._layout(bias)
         plan = plan_for(
-            TORCH, threads, options, self._layout(x), self._layout(w), bias_layout, None, None, last, not frozen
+            TORCH,
+            threads,
+            options,
+            self._layout(x),
+            self._layout(w),
+            bias_layout,
+            None,
+            None,
+            last,
+            not frozen,
+            (None, None),
         )
         self._pool.submit(plan.native.compile)
         return torch.empty_strided(plan.output[0], plan.output[1], dtype=x.dtype, device="meta")

@@ -9,8 +9,8 @@ namespace tilefold::cpu::int8::kernels {
 
 template <class Tag>
 struct Neon : Integers<Neon<Tag>, 4> {
-  using Vec = float32x4_t;
-  using Bits = uint32x4_t;
+  using Vec = VectorOf<float, 4>::Type;
+  using Bits = VectorOf<uint32_t, 4>::Type;
   static constexpr int kRegisters = 32;
 
   TILEFOLD_INLINE static Vec within(Vec value, Vec low, Vec high) { return vminq_f32(vmaxq_f32(value, low), high); }

@@ -1,0 +1,64 @@
+"""What a layer does once `quantize` has given it levels for its input: float in, int8 products, float out."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._call import call
+from .._frameworks.torch import TORCH
+from .._quantized import QConv, QConvTranspose
+from ._geometry import Geometry
+
+_W_LEVELS = 127  # on each side of zero
+
+
+class Levels(NamedTuple):
+    """An input stands for `scale * (level - zero_point)`, with levels from 0 to 255."""
+
+    scale: float
+    zero_point: int
+
+    @classmethod
+    def spanning(cls, low: float, high: float) -> "Levels":
+        """Zero is always a level, since the padding must be one."""
+        low, high = min(low, 0.0), max(high, 0.0)
+        scale = (high - low) / 255 if high - low > 1e-12 else 1.0
+        return cls(scale, round(-low / scale))
+
+    def of(self, x: Tensor) -> Tensor:
+        # The conversion truncates, so the half makes it round.
+        shifted = torch.add(torch.tensor(self.zero_point + 0.5), x.detach().float(), alpha=1 / self.scale)
+        return shifted.clamp_(0, 255).to(torch.uint8)
+
+
+def make_layer(w: Tensor, bias: Tensor | None, geometry: Geometry, activation: Any, levels: Levels) -> Any:
+    """Gives each output channel's largest weight the last level."""
+    w = w.detach().float()
+    by_output = w.unflatten(0, (geometry.groups, -1)).transpose(1, 2) if geometry.transposed else w.unsqueeze(0)
+    largest = by_output.abs().amax(tuple(range(2, by_output.dim())), keepdim=True)
+    scales = torch.where(largest < 1e-12, 1.0, largest / _W_LEVELS)
+    integers = (by_output / scales).round().to(torch.int8)
+    options = geometry._asdict()
+    if options.pop("transposed"):
+        kind, integers = QConvTranspose, integers.transpose(1, 2)
+    else:
+        kind = QConv  # type: ignore[assignment]
+        del options["output_padding"]
+    options |= {"x_scale": levels.scale, "x_zero_point": levels.zero_point, "w_scale": scales.flatten()}
+    return kind(
+        integers.flatten(0, 1), bias if bias is None else bias.detach().float(), activation=activation, **options
+    )
+
+
+@torch.compiler.disable
+def run(module: Any, x: Tensor, geometry: Geometry, norm: Any, activation: Any) -> Tensor:
+    settings = module._tilefold
+    key = (norm, x.get_device(), activation, repr(geometry))
+    if (layer := settings.kept.get(key)) is None:
+        with torch.no_grad():
+            w, bias = module._tilefold_weights(norm, None)
+        layer = settings.kept[key] = make_layer(w, bias, geometry, activation, settings.levels)
+    y = call(layer._options, layer._weights, settings.levels.of(x), channels_last=settings.channels_last)
+    unused: Any = None
+    return TORCH.finish(y.to(x.dtype), unused, (x, *module.parameters()))

@@ -1,0 +1,83 @@
+"""`tilefold.torch.quantize`."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from helpers import assert_close, needs_cuda
+from tilefold.torch import quantize, revert
+
+
+def network():
+    body = nn.Sequential(nn.Conv2d(8, 8, 3, padding="same", padding_mode="reflect", groups=8), nn.SiLU())
+    up = nn.ConvTranspose2d(8, 6, 4, 2, 1, groups=2)
+    return nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.ReLU(), body, up).eval()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_is_close_to_float_survives_copies_and_reverts(device):
+    model, x = network().to(device), torch.randn(4, 3, 15, 17, device=device)
+    with torch.no_grad():
+        expected, keys = model(x), list(model.state_dict())
+        y = quantize(model, [x[:2], (x[2:],)])(x)
+        assert 1e-4 < (y - expected).norm() / expected.norm() < 0.02
+        assert list(model.state_dict()) == keys
+        assert torch.equal(copy.deepcopy(model)(x), y)
+        assert torch.equal(pickle.loads(pickle.dumps(model))(x), y)
+        assert torch.equal(revert(model)(x), expected)
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.ConvTranspose1d])
+def test_is_exact_for_values_that_lie_on_the_levels_of_their_channel(kind):
+    layer = kind(4, 6, 3, stride=2, padding=1, groups=2)
+    x = torch.randint(-55, 201, (2, 4, 9)) / 4
+    x[0, 0, :2] = torch.tensor([-55, 200]) / 4
+    with torch.no_grad():
+        layer.weight.random_(-127, 128)[..., 0] = 127
+        scales = torch.tensor([1, 1e-3, 0, 7, 0.02, 3])
+        layer.weight *= scales.view(2, 3, 1).repeat_interleave(2, 0) if layer.transposed else scales.view(6, 1, 1)
+        expected, y = layer(x), quantize(layer, [x])(x)
+    for channel in range(6):
+        assert_close(y[:, channel], expected[:, channel])
+
+
+def test_skipped_layers_stay_float_and_calibration_changes_no_statistics():
+    model, x = network(), torch.randn(2, 3, 9, 9)
+    with torch.no_grad():
+        expected = model(x)
+        quantize(model.train(), [x + 5], skip=["0", "3", "4*"])
+        assert model[1].training
+        assert_close(model.eval()(x), expected)
+
+
+def test_warns_of_a_layer_that_calibration_missed():
+    model = nn.Conv1d(2, 2, 1)
+    model.spare = nn.Conv1d(2, 2, 1)
+    with pytest.warns(UserWarning, match="spare: no calibration batch reached it"):
+        quantize(model, [{"input": torch.randn(1, 2, 4)}])
+
+
+def test_refuses_a_gradient():
+    x = torch.randn(1, 2, 4, requires_grad=True)
+    with pytest.raises(NotImplementedError):
+        quantize(nn.Conv1d(2, 2, 1).requires_grad_(False), [x])(x).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("kind", "words", "batches", "skip"),
+    [
+        (ValueError, "is empty", [], ()),
+        (ValueError, "must be finite", [torch.full((1, 3, 9, 9), torch.nan)], ()),
+        (TypeError, "is a Tensor", torch.ones(1, 3, 9, 9), ()),
+        (ValueError, "skip has 'head'", [torch.ones(1, 3, 9, 9)], "head"),
+    ],
+)
+def test_bad_arguments_leave_the_model_as_it_was(kind, words, batches, skip):
+    model = network()
+    with pytest.raises(kind, match=words):
+        quantize(model, batches, skip=skip)
+    assert type(model[0]) is nn.Conv2d
+    assert not model[0]._forward_pre_hooks
