@@ -17,7 +17,7 @@ PerChannel = float | Sequence[float] | Tensor
 
 _ROUNDINGS = ("half_even", "half_away")
 _OPTIONS = {"stride", "padding", "dilation", "groups", "input_activation", "output_scale", "activation", "precision"}
-_OPTIONS |= {"algorithm", "workspace_limit"}
+_OPTIONS |= {"algorithm", "workspace_limit", "layout", "weight_layout"}
 _TRANSPOSED_OPTIONS = _OPTIONS | {"output_padding", "output_shape"}
 
 # Equal options become one object, so that plans are looked up by its identity.

@@ -33,7 +33,7 @@ class DepthwiseKernel final : public WordKernel {
   }
 
   [[nodiscard]] Demand demand(const Index5& size) const override {
-    constexpr double kPerCall = 80, kPerSum = 3, kPerRolledVector = 2.5, kPerRoll = 20;
+    constexpr double kPerCall = 80, kPerSum = 5, kPerRolledVector = 4, kPerRoll = 20;
     const double rows = real(positions_in(size)), pixels = halo_.pixels(size), vectors = real(vectors_);
     const double row = real(halo_.axis(2).extent(size[kX]));
     const double blocks = std::max(1.0, real(size[kColumns]) / real(std::ssize(lowering_.units)));

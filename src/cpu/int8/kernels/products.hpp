@@ -1,6 +1,6 @@
 // The integer matrix product: one register block, in the three forms of ProductArgs.
 //
-// Blocks come in two heights. A short block repeats its last row, which then stores the same values again.
+// Blocks come in only three heights, which keeps the code small: full, about two thirds, and a single row.
 #pragma once
 
 #include "cpu/int8/kernels/vector.hpp"
@@ -82,11 +82,11 @@ struct Block {
     }
   }
 
-  template <bool kWhole, class RowOf>
-  TILEFOLD_INLINE void requantize(const ProductArgs& args, RowOf row) {
+  template <bool kWhole>
+  TILEFOLD_INLINE void requantize(const ProductArgs& args, int64_t first_row) {
     const auto low = Isa::broadcast(args.levels.low), high = Isa::broadcast(args.levels.high);
     const Bits zero_point = Isa::repeat_word(&args.levels.zero_point);
-    const int64_t last = args.columns - (kColumns - 1) * kLanes, *y_rows = args.y_rows;
+    const int64_t last = args.columns - (kColumns - 1) * kLanes, *y_rows = args.y_rows + first_row;
     TILEFOLD_UNROLL
     for (int j = 0; j < kColumns; ++j) {
       const auto multiplier = Isa::load(args.multipliers + j * kLanes);
@@ -96,19 +96,18 @@ struct Block {
         const auto value = Isa::within(Isa::to_float(D::total(sums[i][j])) * multiplier, low, high);
         const Bits levels = Isa::round_half_even(value) + zero_point;
         if (kWhole || j < kColumns - 1) {
-          Isa::store_bytes(y + y_rows[row(i)], levels);
+          Isa::store_bytes(y + y_rows[i], levels);
         } else {
-          Isa::store_first_bytes(y + y_rows[row(i)], levels, last);
+          Isa::store_first_bytes(y + y_rows[i], levels, last);
         }
       }
     }
   }
 
   TILEFOLD_INLINE void run(const ProductArgs& args, int64_t first_row, Prefetcher<Isa>& prefetcher) {
-    const int64_t last_row = args.row_count - 1, addend_step = args.addend_step, c_step = args.c_step;
-    const auto row = [=](int i) __attribute__((always_inline)) { return Isa::least(first_row + i, last_row); };
+    const int64_t addend_step = args.addend_step, c_step = args.c_step;
     const auto place = [=](int i, int j, int64_t step) __attribute__((always_inline)) {
-      return kForm == Form::planar ? j * step + row(i) * kLanes : row(i) * step + j * kLanes;
+      return kForm == Form::planar ? j * step + (first_row + i) * kLanes : (first_row + i) * step + j * kLanes;
     };
     const int32_t* addend = args.addend;
     if (addend_step == 0) {
@@ -123,7 +122,7 @@ struct Block {
     }
     TILEFOLD_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      const char* start = args.a + args.rows[row(i)];
+      const char* start = args.a + args.rows[first_row + i];
       __asm__("" : "+r"(start));  // else the compiler keeps the offsets, and adds the base at every step
       rows[i] = start;
     }
@@ -144,7 +143,8 @@ struct Block {
     }
     if constexpr (kForm != Form::planar) {
       if (args.y != nullptr)
-        return args.columns == kColumns * kLanes ? requantize<true>(args, row) : requantize<false>(args, row);
+        return args.columns == kColumns * kLanes ? requantize<true>(args, first_row)
+                                                 : requantize<false>(args, first_row);
     }
     int32_t* c = args.c;
     const int64_t last = kForm == Form::planar ? kLanes : args.columns - (kColumns - 1) * kLanes;
@@ -165,11 +165,15 @@ struct Block {
   const int32_t* b;
 };
 
+/// The rows from `first` to `end`, which are whole blocks.
 template <class D, Form kForm, int kRows, int kColumns>
-[[gnu::noinline]] void multiply_block(const ProductArgs& args, int64_t first_row,
-                                      Prefetcher<typename D::Isa>& prefetcher) {
-  Block<D, kForm, kRows, kColumns> block;
-  block.run(args, first_row, prefetcher);
+[[gnu::noinline]] void multiply_blocks(const ProductArgs& __restrict args, int64_t first, int64_t end,
+                                       Prefetcher<typename D::Isa>& prefetcher) {
+  for (; first < end; first += kRows) {
+    __asm__("" : "+r"(first));  // else the compiler keeps a running address for every sum
+    Block<D, kForm, kRows, kColumns> block;
+    block.run(args, first, prefetcher);
+  }
 }
 
 template <class D, Form kForm, int kColumns>
@@ -179,14 +183,17 @@ void multiply(const ProductArgs& args) {
     if (args.columns <= (kColumns - 1) * (kForm == Form::planar ? 1 : D::Isa::kLanes))
       return multiply<D, kForm, kColumns - 1>(args);
   }
-  Prefetcher<typename D::Isa> prefetcher(args.lookahead, (args.row_count + kRows - 1) / kRows);
-  for (int64_t first = 0; first < args.row_count;) {
-    const int64_t left = args.row_count - first;
-    const bool fewer = left <= kFewerRows || (left > kRows && left <= int64_t{2} * kFewerRows);
-    (fewer ? multiply_block<D, kForm, kFewerRows, kColumns> : multiply_block<D, kForm, kRows, kColumns>)(args, first,
-                                                                                                         prefetcher);
-    first += fewer ? kFewerRows : kRows;
+  // As many short blocks as leave the fewest single rows.
+  const int64_t count = args.row_count;
+  int64_t in_short = 0;
+  for (int64_t rows = kFewerRows; rows <= D::Isa::least(count, int64_t{3} * kFewerRows); rows += kFewerRows) {
+    if ((count - rows) % kRows < (count - in_short) % kRows) in_short = rows;
   }
+  const int64_t in_full = (count - in_short) / kRows * kRows;
+  Prefetcher<typename D::Isa> prefetcher(args.lookahead, (count + kRows - 1) / kRows);
+  multiply_blocks<D, kForm, kRows, kColumns>(args, 0, in_full, prefetcher);
+  multiply_blocks<D, kForm, kFewerRows, kColumns>(args, in_full, in_full + in_short, prefetcher);
+  multiply_blocks<D, kForm, 1, kColumns>(args, in_full + in_short, count, prefetcher);
 }
 
 template <class D>

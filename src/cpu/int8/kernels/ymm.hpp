@@ -36,7 +36,7 @@ template <class Tag>
 struct YmmPairs : Dot<Ymm<Tag>> {
   using Sum = typename Ymm<Tag>::Bits;
   static constexpr Operands kOperands = Operands::int16;
-  static constexpr double kCycles = 0.55;
+  static constexpr double kCycles = 0.7;
   static constexpr int kSpareRegisters = 1;
 
   // As one statement, so that the compiler holds a single product at a time and spills no sum.
