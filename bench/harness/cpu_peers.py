@@ -47,9 +47,9 @@ class PyTorch(Peer):
         return partial(pytorch_call(layer, w, last), arranged(x, last)), lambda y: y
 
     def quantized_variants(self, layer: Layer, config: Config) -> dict[str, QuantizedBuilder]:
-        """Its quantised operators are channels-last alone. The usual engine picks FBGEMM or oneDNN by the layer."""
+        """Its quantised operators are channels-last alone. Its default engine picks one of these two by the layer."""
         known = torch.backends.quantized.supported_engines
-        engines = [engine for engine in ("x86", "onednn") if engine in known] or ["qnnpack"]
+        engines = [engine for engine in ("fbgemm", "onednn") if engine in known] or ["qnnpack"]
         return {f"PyTorch channels-last, {engine}": partial(self.build_quantized, engine=engine) for engine in engines}
 
     def build_quantized(self, operands: quantized.QuantizedOperands, x: Tensor, threads: int, engine: str) -> Built:
