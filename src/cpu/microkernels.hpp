@@ -49,6 +49,12 @@ struct StoreArgs {
   Activation activation;
 };
 
+/// A blocked tensor, for loads and stores of whole vectors of channels that are contiguous in the tile and in a block.
+struct Blocks {
+  int64_t lanes, first_lane;  ///< of a block, and where the first channel lies in its own; whole half vectors
+  int64_t step;
+};
+
 /// The epilogues that a microkernel applies itself, on its way straight to y: none, relu and clamp.
 struct Bounds {
   float low, high;
@@ -200,6 +206,8 @@ struct Microkernels {
   double fma_cycles;   ///< per vector, at best
   void (*load)(const LoadArgs&);
   void (*store)(const StoreArgs&);
+  void (*load_blocks)(const LoadArgs&, Blocks);
+  void (*store_blocks)(const StoreArgs&, Blocks y, Blocks residual);
   void (*multiply_panel)(const PanelArgs&);
   void (*multiply_planar)(const PlanarArgs&);
   void (*multiply_lanewise)(const LanewiseArgs&);

@@ -22,17 +22,26 @@ void clear(float* tile, Steps steps, int64_t pixels, int64_t channels) {
   }
 }
 
-// Calls `visit(part, channel)` for each part of the row that lies in one block of the tensor, from that channel on.
+// Calls `visit(part, channel)` for each part of the row that lies in one block of the tensor, from channel `done` on.
 template <class Visit>
-void for_each_block(const Operand& tensor, const Row& row, Visit visit) {
+void for_each_block(const Operand& tensor, const Row& row, int64_t done, Visit visit) {
   if (tensor.block == 0) return visit(row, 0);
-  Row part = row;
-  for (int64_t done = 0, lane = row.first_channel % tensor.block; done < row.channels;
-       done += part.channels, lane = 0) {
+  for (Row part = row; done < row.channels; done += part.channels) {
     part.first_channel = row.first_channel + done;
-    part.channels = std::min(tensor.block - lane, row.channels - done);
+    part.channels = std::min(tensor.block - part.first_channel % tensor.block, row.channels - done);
     visit(part, done);
   }
+}
+
+// The row's leading channels that `load_blocks` or `store_blocks` can move.
+int64_t block_vector_channels(const Operand& tensor, const Row& row, Steps tile, int64_t lanes) {
+  const bool fits = tensor.block != 0 && tensor.channel_stride == 1 && tile.channel == 1 &&
+                    ((tensor.block | row.first_channel) & (lanes / 2 - 1)) == 0;
+  return fits ? row.channels & -lanes : 0;
+}
+
+Blocks blocks_from(const Operand& tensor, const Row& row) {
+  return tensor.block == 0 ? Blocks{} : Blocks{tensor.block, row.first_channel % tensor.block, tensor.block_stride};
 }
 
 }  // namespace
@@ -60,11 +69,20 @@ void TensorIo::load(const Row& row, float* tile, Steps steps) const {
   clear(tile + (first + count) * steps.pixel, steps, row.pixels - first - count, row.channels);
   if (count == 0) return;
   const Operand& x = problem_.x;
-  for_each_block(x, row, [&](const Row& part, int64_t channel) {
-    isa_.load({x.dtype, static_cast<const char*>(args_.x) + byte_offset(x, part, first),
-               row_steps(x, count > 1 ? row.step : 1), tile + first * steps.pixel + channel * steps.channel, steps,
-               count, part.channels, problem_.epilogue.input_activation});
-  });
+  const auto move = [&](const Row& part, int64_t channel, int64_t channels) -> LoadArgs {
+    return {x.dtype,
+            static_cast<const char*>(args_.x) + byte_offset(x, part, first),
+            row_steps(x, count > 1 ? row.step : 1),
+            tile + first * steps.pixel + channel * steps.channel,
+            steps,
+            count,
+            channels,
+            problem_.epilogue.input_activation};
+  };
+  const int64_t whole = block_vector_channels(x, row, steps, isa_.lanes);
+  if (whole > 0) isa_.load_blocks(move(row, 0, whole), blocks_from(x, row));
+  for_each_block(x, row, whole,
+                 [&](const Row& part, int64_t channel) { isa_.load(move(part, channel, part.channels)); });
 }
 
 void TensorIo::store(const Row& row, const float* tile, Steps steps) const {
@@ -74,17 +92,29 @@ void TensorIo::store(const Row& row, const float* tile, Steps steps) const {
   const Problem& p = problem_;
   const int64_t step = count > 1 ? row.step : 1;
   const auto* residual = static_cast<const char*>(args_.residual);
-  for_each_block(p.y, row, [&](const Row& part, int64_t channel) {
-    isa_.store({p.y.dtype, tile + first * steps.pixel + channel * steps.channel, steps,
-                static_cast<char*>(args_.y) + byte_offset(p.y, part, first), row_steps(p.y, step),
-                residual != nullptr ? residual + byte_offset(p.residual, part, first) : nullptr,
-                row_steps(p.residual, step), count, part.channels, p.epilogue.output_scale, p.epilogue.activation});
-  });
+  const auto move = [&](const Row& part, int64_t channel, int64_t channels) -> StoreArgs {
+    return {p.y.dtype,
+            tile + first * steps.pixel + channel * steps.channel,
+            steps,
+            static_cast<char*>(args_.y) + byte_offset(p.y, part, first),
+            row_steps(p.y, step),
+            residual != nullptr ? residual + byte_offset(p.residual, part, first) : nullptr,
+            row_steps(p.residual, step),
+            count,
+            channels,
+            p.epilogue.output_scale,
+            p.epilogue.activation};
+  };
+  const bool residual_fits = residual == nullptr || p.residual.channel_stride == 1;
+  const int64_t whole = residual_fits ? block_vector_channels(p.y, row, steps, isa_.lanes) : 0;
+  if (whole > 0) isa_.store_blocks(move(row, 0, whole), blocks_from(p.y, row), blocks_from(p.residual, row));
+  for_each_block(p.y, row, whole,
+                 [&](const Row& part, int64_t channel) { isa_.store(move(part, channel, part.channels)); });
 }
 
 void TensorIo::expect(const Operand& tensor, const void* data, const Row& row, Inside inside, LineQueue& queue) const {
   if (inside.count == 0) return;
-  for_each_block(tensor, row, [&](const Row& part, int64_t) {
+  for_each_block(tensor, row, 0, [&](const Row& part, int64_t) {
     queue.add(static_cast<const char*>(data) + byte_offset(tensor, part, inside.first), bytes_of(tensor),
               row_steps(tensor, inside.count > 1 ? row.step : 1), inside.count, part.channels);
   });

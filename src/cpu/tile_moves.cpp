@@ -81,7 +81,7 @@ void load_tile(const Microkernels& isa, InputTile& tile, const TileSource& from,
         isa.load({source.dtype, row, source_steps, reinterpret_cast<float*>(to), tile_steps, window.shape[4], count,
                   activation});
       } else {
-        copy({row, source_steps.channel, source_steps.pixel}, {to, 1, tile_steps.pixel}, count, window.shape[4]);
+        copy({row, source_steps.channel, source_steps.pixel}, {to, 1, tile_steps.pixel}, count, window.shape[4], 1);
       }
     });
   });

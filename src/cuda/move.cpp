@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "core/integer.hpp"
 #include "core/views.hpp"
@@ -18,66 +17,36 @@ using layout::Move;
 using layout::MoveAxis;
 
 static_assert(kMostMoveAxes == Move::kMostAxes);
-// More positions to a thread keep more loads in flight, but spread a warp's accesses over more lines.
-constexpr int64_t kCopiedRun = 2;
-constexpr int64_t kTurnedRun = 4;
-// A thread holds all the taps of a filter that has no more than this.
-constexpr int64_t kMostTaps = 27;
+// More positions to a thread make wider accesses to the plain tensor, but spread those to the blocked one.
+constexpr int64_t kMostRun = 2;
 // Threads and positions are counted in 31 bits.
 constexpr int64_t kMostLaunchElements = int64_t{1} << 30;
 
-// What one thread moves: the constants of move.cu, and the axes of its positions. Axis 0 stands for none.
+// What one thread moves: the constants of move.cu, and the axis of its positions, or 0 if its lanes are inner.
 struct Share {
-  int64_t lanes = 1, run = 1, row = 1, piece = 1;
-  bool lanes_inner = true;
-  int axis = 0, row_axis = 0;
+  int64_t lanes = 1, run = 1, piece = 1;
+  int axis = 0;
 };
 
-// The most elements, up to `most`, that every access can take at once if accesses step by that many along `along` and
-// cover the axes `skipped`.
-int64_t widest(const Move& move, int64_t MoveAxis::*side, const void* data, int64_t most, int along,
-               std::initializer_list<int> skipped = {}) {
+// The most elements, a power of two that divides `most`, that every access along this axis can take at once.
+int64_t widest(const Move& move, int64_t MoveAxis::*side, const void* data, int64_t most, int along) {
   if (move.axes[along].*side != 1) return 1;
   int64_t bits = most | alignment_of(data) / move.element_bytes | move.origin.*side;
   for (int i = 0; i < move.rank; ++i) {
-    if (i != along && std::ranges::count(skipped, i) == 0) bits |= move.axes[i].*side;
+    if (i != along) bits |= move.axes[i].*side;
   }
   return bits & -bits;
 }
 
-int find_axis(const Move& move, int64_t MoveAxis::*side, int64_t stride) {
-  for (int i = 1; i < move.rank; ++i) {
-    if (move.axes[i].channel == 0 && move.axes[i].*side == stride) return i;
-  }
-  return 0;
-}
-
 Share share_of(const Move& move, const void* plain, const void* blocked) {
-  const MoveAxis& lanes = move.axes[0];
-  const int64_t full = kFullAlignment / move.element_bytes;
   Share share;
-  share.lanes = widest(move, &MoveAxis::blocked, blocked, full | lanes.extent, 0);
+  share.lanes = widest(move, &MoveAxis::blocked, blocked, move.axes[0].extent, 0);
   if (move.channels == 0) return share;
-  const int inner = lanes.plain == 1 ? 0 : find_axis(move, &MoveAxis::plain, 1);
-  if (inner == 0) {
-    share.piece = widest(move, &MoveAxis::plain, plain, share.lanes, 0);
-    share.axis = find_axis(move, &MoveAxis::blocked, lanes.extent);
-    share.run = share.row = share.axis > 0 ? kCopiedRun : 1;
-    return share;
+  for (int i = 1; i < move.rank && move.axes[0].plain != 1; ++i) {
+    if (move.axes[i].plain == 1 && move.axes[i].channel == 0) share.axis = i;
   }
-  share.lanes_inner = false;
-  share.axis = inner;
-  const int64_t row = move.axes[inner].extent;
-  const int outer = lanes.plain == row ? 0 : find_axis(move, &MoveAxis::plain, row);
-  if (lanes.plain <= kMostTaps && lanes.plain == row * (outer > 0 ? move.axes[outer].extent : 1)) {
-    // The lanes' taps follow each other, so pieces may span them.
-    share.run = lanes.plain;
-    share.row = row;
-    share.row_axis = outer;
-    share.piece = widest(move, &MoveAxis::plain, plain, share.lanes, inner, {0, outer});
-  } else {
-    share.run = share.row = share.piece = widest(move, &MoveAxis::plain, plain, std::min(full, kTurnedRun), inner);
-  }
+  share.piece = widest(move, &MoveAxis::plain, plain, share.axis > 0 ? kMostRun : share.lanes, share.axis);
+  if (share.axis > 0) share.run = share.piece;
   return share;
 }
 
@@ -87,9 +56,8 @@ Program program_of(const Move& move, const Share& share, const Target& target) {
   program.set("TO_BLOCKED", move.direction == Direction::to_blocked);
   program.set("LANES", share.lanes);
   program.set("RUN", share.run);
-  program.set("ROW", share.row);
   program.set("PIECE", share.piece);
-  program.set("LANES_INNER", share.lanes_inner);
+  program.set("LANES_INNER", share.axis == 0);
   return program;
 }
 
@@ -99,22 +67,20 @@ MoveArguments arguments_of(const Move& move, const Share& share, const void* pla
     return static_cast<char*>(const_cast<void*>(data)) + offset * size;
   };
   const MoveAxis along = share.axis > 0 ? move.axes[share.axis] : MoveAxis{};
-  const MoveAxis rows = share.row_axis > 0 ? move.axes[share.row_axis] : MoveAxis{};
   MoveArguments a{.plain = move.channels > 0 ? at(plain, move.origin.plain) : nullptr,
                   .blocked = at(blocked, move.origin.blocked),
                   .plain_lane = move.axes[0].plain * size,
                   .plain_position = along.plain * size,
                   .blocked_position = along.blocked * size,
-                  .blocked_row = rows.blocked * size,
                   .first_channel = move.origin.channel,
                   .channels = move.channels,
-                  .positions = static_cast<int>(along.extent * rows.extent),
+                  .positions = static_cast<int>(along.extent),
                   .threads = 1,
                   .rank = 0,
                   .axes = {}};
   for (int i = 0; i < move.rank; ++i) {
     const MoveAxis& axis = move.axes[i];
-    const int64_t step = i == 0 ? share.lanes : i == share.axis ? share.row : i == share.row_axis ? axis.extent : 1;
+    const int64_t step = i == 0 ? share.lanes : i == share.axis ? share.run : 1;
     const int64_t count = ceil_div(axis.extent, step);
     if (count == 1) continue;
     a.axes[a.rank++] = {axis.plain * step * size, axis.blocked * step * size, axis.channel * step, divisor(count),

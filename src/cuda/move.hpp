@@ -6,7 +6,7 @@
 
 namespace tilefold::cuda {
 
-/// Addresses count only for their alignment. Extents are not compiled in, but for the taps of a small filter.
+/// Addresses count only for their alignment. No extent is compiled in.
 Program move_program(const layout::Move& move, const void* from, const void* to, const Target& target);
 
 void move_on_device(const layout::Move& move, const void* from, void* to, int device, const Context& context);

@@ -22,7 +22,9 @@ constexpr int64_t kLineBytes = 64;
 // Large enough for the hardware to prefetch a box's source, and small enough for a thread's stack.
 constexpr int64_t kBoxBytes = 64 << 10;
 // Longer pieces of the destination leave fewer partial lines, but make more streams of the source.
-constexpr int64_t kPieceBytes = 2048;
+constexpr int64_t kPieceBytes = 1024;
+// Below this, a call for each panel would take as long as the copy.
+constexpr int64_t kSmallPanelBytes = 1024;
 // Less than this is not worth waking a thread for.
 constexpr int64_t kJobBytes = 128 << 10;
 
@@ -180,24 +182,45 @@ class Mover {
     return least >= 0 && most < move_.channels;
   }
 
+  // Small panels, such as a filter's, are stacked along the longest axis on which their padding stays the same.
+  [[nodiscard]] int stacking_axis(const Box& box, int64_t positions) const {
+    if (box.size[0] * positions * move_.element_bytes >= kSmallPanelBytes) return -1;
+    const bool full = is_full(box);
+    int best = -1;
+    for (int axis = 1; axis < move_.rank; ++axis) {
+      if (axis == run_ || (!full && move_.axes[axis].channel != 0)) continue;
+      if (best < 0 || box.size[axis] > box.size[best]) best = axis;
+    }
+    return best;
+  }
+
   void copy_box(const Box& box, char* to, const Index& to_step) const {
-    const int64_t bytes = move_.element_bytes, lanes = box.size[0], positions = run_ < 0 ? 1 : box.size[run_];
+    const auto on = [](int axis, const Index& values, int64_t otherwise) {
+      return axis < 0 ? otherwise : values[axis];
+    };
+    const int64_t bytes = move_.element_bytes, lanes = box.size[0], positions = on(run_, box.size, 1);
+    const int stack = stacking_axis(box, positions);
+    const int64_t layers = on(stack, box.size, 1);
+    Panel source{nullptr, from_step_[0], on(run_, from_step_, 0), on(stack, from_step_, 0)};
+    Panel target{nullptr, to_step[0], on(run_, to_step, 0), on(stack, to_step, 0)};
     Walk walk;
     walk.sums = {box.from, 0, box.channel};
     for (int i = 0; i < move_.rank; ++i) {
       const int axis = from_order_[i];
-      if (axis != 0 && axis != run_)
+      if (axis != 0 && axis != run_ && axis != stack)
         walk.add(box.size[axis], {from_step_[axis], to_step[axis], move_.axes[axis].channel});
     }
     do {
       const auto [from_at, to_at, channel] = walk.sums;
       const int64_t first = std::max<int64_t>(-channel, 0), end = std::min(move_.channels - channel, lanes);
-      Panel target{to + to_at * bytes, to_step[0], run_ < 0 ? 0 : to_step[run_]};
-      if (to_blocked_ && end - first < lanes) kernels_.clear(target, lanes, positions);
+      for (int64_t layer = 0; to_blocked_ && end - first < lanes && layer < layers; ++layer) {
+        target.data = to + (to_at + layer * target.layer_step) * bytes;
+        kernels_.clear(target, lanes, positions);
+      }
       if (first >= end) continue;
-      target.data += first * to_step[0] * bytes;
-      kernels_.copy({from_ + (from_at + first * from_step_[0]) * bytes, from_step_[0], run_ < 0 ? 0 : from_step_[run_]},
-                    target, end - first, positions);
+      source.data = from_ + (from_at + first * source.lane_step) * bytes;
+      target.data = to + (to_at + first * target.lane_step) * bytes;
+      kernels_.copy(source, target, end - first, positions, layers);
     } while (walk.next());
   }
 

@@ -16,8 +16,8 @@ struct Panels {
   typedef T Vector __attribute__((vector_size(kVectorBytes)));  // NOLINT(modernize-use-using): GCC needs typedef
   using Words = uint64_t __attribute__((vector_size(kVectorBytes)));
 
-  static char* at(Panel panel, int64_t lane, int64_t position) {
-    return panel.data + (lane * panel.lane_step + position * panel.position_step) * kSize;
+  static char* at(Panel panel, int64_t lane, int64_t position, int64_t layer = 0) {
+    return panel.data + (lane * panel.lane_step + position * panel.position_step + layer * panel.layer_step) * kSize;
   }
 
   template <int kCount>
@@ -64,46 +64,54 @@ struct Panels {
   // Whole vectors of lanes, which are contiguous in one panel as the positions are in the other. Positions go kCount at
   // a time, and the rest in ever smaller counts, so that the few taps of a filter are vectorised too.
   template <bool kGathers, int kCount = kLanes>
-  static void turn(Panel from, Panel to, int64_t lanes, int64_t position, int64_t end) {
-    const int64_t first = std::exchange(position, end - (end - position) % kCount);
-    for (int64_t lane = 0; lane < lanes; lane += kLanes) {
-      for (int64_t i = first; i < position; i += kCount) {
-        if constexpr (kGathers) {
-          transpose<kLanes, kCount>(from.data + (lane * from.lane_step + i) * kSize, from.lane_step * kSize,
-                                    to.data + (i * to.position_step + lane) * kSize, to.position_step * kSize);
-        } else {
-          transpose<kCount, kLanes>(from.data + (i * from.position_step + lane) * kSize, from.position_step * kSize,
-                                    to.data + (lane * to.lane_step + i) * kSize, to.lane_step * kSize);
+  static void turn(Panel from, Panel to, int64_t lanes, int64_t first, int64_t positions, int64_t layers) {
+    const int64_t end = positions - (positions - first) % kCount;
+    for (int64_t layer = 0; layer < layers && first < end; ++layer) {
+      for (int64_t lane = 0; lane < lanes; lane += kLanes) {
+        const char* source = at(from, lane, first, layer);
+        char* target = at(to, lane, first, layer);
+        for (int64_t i = first; i < end; i += kCount) {
+          if constexpr (kGathers) {
+            transpose<kLanes, kCount>(source, from.lane_step * kSize, target, to.position_step * kSize);
+          } else {
+            transpose<kCount, kLanes>(source, from.position_step * kSize, target, to.lane_step * kSize);
+          }
+          source += kCount * kSize * (kGathers ? 1 : from.position_step);
+          target += kCount * kSize * (kGathers ? to.position_step : 1);
         }
       }
     }
     if constexpr (kCount > 1) {
-      if (position < end) turn<kGathers, kCount / 2>(from, to, lanes, position, end);
+      if (end < positions) turn<kGathers, kCount / 2>(from, to, lanes, end, positions, layers);
     }
   }
 
   // A constant size makes each copy a few instructions.
   template <class Bytes>
-  static void copy_runs(Panel from, Panel to, Bytes bytes, int64_t positions) {
-    for (int64_t i = 0; i < positions; ++i) std::memcpy(at(to, 0, i), at(from, 0, i), bytes);
+  static void copy_runs(Panel from, Panel to, Bytes bytes, int64_t positions, int64_t layers) {
+    for (int64_t layer = 0; layer < layers; ++layer) {
+      for (int64_t i = 0; i < positions; ++i) std::memcpy(at(to, 0, i, layer), at(from, 0, i, layer), bytes);
+    }
   }
 
-  static void copy(Panel from, Panel to, int64_t lanes, int64_t positions) {
+  static void copy(Panel from, Panel to, int64_t lanes, int64_t positions, int64_t layers) {
     int64_t lane = 0;
     const int64_t bytes = lanes * kSize;
     if (from.lane_step == 1 && to.lane_step == 1 && (bytes >= kVectorBytes || lanes > kFewLanes)) {
-      if (bytes == 16) return copy_runs(from, to, std::integral_constant<size_t, 16>(), positions);
-      if (bytes == 32) return copy_runs(from, to, std::integral_constant<size_t, 32>(), positions);
-      if (bytes == 64) return copy_runs(from, to, std::integral_constant<size_t, 64>(), positions);
-      return copy_runs(from, to, static_cast<size_t>(bytes), positions);
+      if (bytes == 16) return copy_runs(from, to, std::integral_constant<size_t, 16>(), positions, layers);
+      if (bytes == 32) return copy_runs(from, to, std::integral_constant<size_t, 32>(), positions, layers);
+      if (bytes == 64) return copy_runs(from, to, std::integral_constant<size_t, 64>(), positions, layers);
+      return copy_runs(from, to, static_cast<size_t>(bytes), positions, layers);
     }
     if (from.position_step == 1 && to.lane_step == 1) {
-      turn<true>(from, to, lane = lanes / kLanes * kLanes, 0, positions);
+      turn<true>(from, to, lane = lanes / kLanes * kLanes, 0, positions, layers);
     } else if (from.lane_step == 1 && to.position_step == 1) {
-      turn<false>(from, to, lane = lanes / kLanes * kLanes, 0, positions);
+      turn<false>(from, to, lane = lanes / kLanes * kLanes, 0, positions, layers);
     }
     for (; lane < lanes; ++lane) {
-      for (int64_t i = 0; i < positions; ++i) std::memcpy(at(to, lane, i), at(from, lane, i), kSize);
+      copy_runs({at(from, lane, 0), 0, from.position_step, from.layer_step},
+                {at(to, lane, 0), 0, to.position_step, to.layer_step}, std::integral_constant<size_t, kSize>(),
+                positions, layers);
     }
   }
 

@@ -7,13 +7,13 @@
 
 namespace tilefold::layout {
 
-/// A matrix in memory. Steps count elements.
+/// A matrix in memory, or a stack of them. Steps count elements.
 struct Panel {
   char* data;
-  int64_t lane_step, position_step;
+  int64_t lane_step, position_step, layer_step = 0;
 };
 
-using CopyPanel = void (*)(Panel from, Panel to, int64_t lanes, int64_t positions);
+using CopyPanel = void (*)(Panel from, Panel to, int64_t lanes, int64_t positions, int64_t layers);
 using ClearPanel = void (*)(Panel to, int64_t lanes, int64_t positions);
 
 struct PanelKernels {

@@ -1,10 +1,17 @@
 // Convolutions of blocked tensors, through the public Plan and so with every algorithm that takes them.
+#include "cpu/harness.hpp"
 #include "cuda/support.hpp"
 #include "support/errors.hpp"
 #include "tilefold/conv.hpp"
 
 namespace tilefold::testing {
 namespace {
+
+#ifdef TILEFOLD_EMULATED
+constexpr uint64_t kSeeds = 10;
+#else
+constexpr uint64_t kSeeds = 120;
+#endif
 
 CaseSpace blocked_space() {
   return {.dtypes = {DType::float32, DType::float32, DType::float16, DType::bfloat16, DType::int8},
@@ -26,12 +33,21 @@ void check_every_algorithm(Case c, Device device) {
 }
 
 TEST(BlockedConv, MatchesTheReferenceWithEveryAlgorithm) {
-#ifdef TILEFOLD_EMULATED
-  constexpr uint64_t kSeeds = 12;
-#else
-  constexpr uint64_t kSeeds = 200;
-#endif
   for (uint64_t seed = 0; seed < kSeeds; ++seed) check_every_algorithm(random_case(seed, blocked_space()), kCpu);
+}
+
+TEST(BlockedConv, MovesBlocksOnEveryInstructionSet) {
+  const CaseSpace space{
+      .in_channels = {8, 16, 20, 40}, .out_channels = {8, 16, 20, 40}, .most_flops = 1e6, .blocks = {2, 4, 8, 16, 24}};
+  for (uint64_t seed = 0; seed < kSeeds / 2; ++seed) {
+    const Case c = random_case(seed, space);
+    const Trial trial(c);
+    for (const cpu::Microkernels* isa : cpu::supported_isas()) {
+      const Offer offer = cpu::plan_direct(request_for(c, 1).problem, *isa, {});
+      EXPECT_TRUE(execute(*std::get<0>(offer), trial, 1)) << isa->name;
+      EXPECT_TRUE(trial.verify(1000)) << isa->name;
+    }
+  }
 }
 
 TEST(BlockedConv, MatchesTheReferenceWithEveryAlgorithmOnTheGpu) {

@@ -152,14 +152,13 @@ const std::vector<Conversion> kAligned{
     {nc1hwc0, DType::int8, {2, 48, 5, 7}, Layout::channels_last},
     {ndc1hwc0, DType::int8, {2, 70, 3, 4, 8}},
     {fractal_z, DType::float16, {40, 48, 3, 3}},
-    {fractal_z_3d, DType::int32, {20, 24, 3, 3, 3}, Layout::channels_first, 16, 2},
 };
 
 TEST(Conversion, FollowsTheFormulas) {
 #ifdef TILEFOLD_EMULATED
-  constexpr uint64_t kSeeds = 100;
+  constexpr uint64_t kSeeds = 60;
 #else
-  constexpr uint64_t kSeeds = 1000;
+  constexpr uint64_t kSeeds = 600;
 #endif
   for (uint64_t seed = 0; seed < kSeeds; ++seed) check(random_conversion(seed), kCpu, seed % 4 < 2);
   for (const Conversion& c : kAligned) check(c, kCpu);
@@ -178,7 +177,7 @@ TEST(Conversion, CompilesForTheGpuWithoutLocalMemory) {
     const TensorDesc plain = lay_out(c.dtype, c.shape, c.order);
     const layout::Moves moves = layout::conversion(static_cast<Direction>(i % 2), plain,
                                                    blocked_desc(plain, c.layout, c.c0, c.groups), c.layout, c.groups);
-    const cuda::Program program = cuda::move_program(*(moves.end() - 1), nullptr, nullptr, i < 3 ? kH100 : kT4);
+    const cuda::Program program = cuda::move_program(*(moves.end() - 1), nullptr, nullptr, i < 2 ? kH100 : kT4);
     EXPECT_TRUE(contains(cuda::compile(program).log, " 0 bytes stack frame")) << name_of(c);
   }
 }

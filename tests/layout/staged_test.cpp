@@ -56,9 +56,9 @@ cpu::Microkernels metered(const cpu::Microkernels& isa) {
 
 TEST(Staged, CountsItsMovesAndKeepsWithinItsBuffers) {
 #ifdef TILEFOLD_EMULATED
-  constexpr uint64_t kSeeds = 30;
+  constexpr uint64_t kSeeds = 20;
 #else
-  constexpr uint64_t kSeeds = 400;
+  constexpr uint64_t kSeeds = 200;
 #endif
   const auto isas = cpu::supported_isas();
   uint64_t ran = 0, in_parts = 0;

@@ -1,6 +1,7 @@
 // Every microkernel, instantiated for one instruction set.
 #pragma once
 
+#include "cpu/kernels/blocks.hpp"
 #include "cpu/kernels/carafe.hpp"
 #include "cpu/kernels/lanewise.hpp"
 #include "cpu/kernels/moves.hpp"
@@ -19,6 +20,8 @@ constexpr Microkernels make_table(const char* name) {
           .fma_cycles = Isa::kFmaCycles,
           .load = load<Isa>,
           .store = store<Isa>,
+          .load_blocks = load_blocks<Isa>,
+          .store_blocks = store_blocks<Isa>,
           .multiply_panel = multiply_panel<Isa>,
           .multiply_planar = multiply_planar<Isa>,
           .multiply_lanewise = multiply_lanewise<Isa>,

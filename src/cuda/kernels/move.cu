@@ -2,8 +2,8 @@
 // LANES lanes of RUN positions and turns them in its registers. Threads follow the plain tensor's order, and
 // neighbours complete the 32-byte sectors of the blocked one, which the L2 cache joins into lines.
 //
-// Constants: SIZE of an element in bytes; TO_BLOCKED; LANES, one access to the blocked tensor; RUN, in rows of ROW
-// positions; PIECE, the elements of one access to the plain tensor, in which lanes are inner if LANES_INNER.
+// Constants: SIZE of an element in bytes; TO_BLOCKED; LANES, one access to the blocked tensor; RUN; PIECE, the elements
+// of one access to the plain tensor, in which lanes are inner if LANES_INNER.
 #include "common.cuh"
 #include "move_arguments.hpp"
 
@@ -43,7 +43,7 @@ DEV constexpr int lane_of(int i) { return LANES_INNER ? i % LANES : i / RUN; }
 DEV constexpr int position_of(int i) { return LANES_INNER ? i / LANES : i % RUN; }
 
 DEV Vector<LANES>& blocked_at(const MoveArguments& a, char* blocked, int position) {
-  return Vector<LANES>::at(blocked + position / ROW * a.blocked_row + position % ROW * a.blocked_position);
+  return Vector<LANES>::at(blocked + position * a.blocked_position);
 }
 
 DEV void move_whole(const MoveArguments& a, char* plain, char* blocked) {

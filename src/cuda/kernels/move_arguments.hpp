@@ -17,7 +17,7 @@ struct ThreadAxis {
 struct MoveArguments {
   char *plain, *blocked;
   i64 plain_lane, plain_position;
-  i64 blocked_position, blocked_row;
+  i64 blocked_position;
   i64 first_channel, channels;
   int positions, threads, rank;
   ThreadAxis axes[kMostMoveAxes];
