@@ -11,8 +11,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 FORMS = ("panel", "long panel", "planar", "lanewise")
-PRODUCT = re.compile(r"\t(sdot|udot|smlal2?)\t")
-SOURCES = {"neon_dot": ["-march=armv8.2-a+dotprod"], "neon": []}
+PRODUCT = re.compile(r"\t(sdot|udot|smlal2?)\s")
+SOURCES = {"neon_dot": ["-march=armv8.2-a+dotprod", "-fno-schedule-insns"], "neon": []}
 
 
 def output_of(command: list[str], text: str | None = None) -> str:
@@ -22,6 +22,7 @@ def output_of(command: list[str], text: str | None = None) -> str:
 def inner_loops(assembly: str) -> Iterator[tuple[str, str, list[str]]]:
     """The instruction, the form and the shortest loop of the largest register block of each kernel."""
     largest: dict[tuple[str, str], tuple[int, list[str]]] = {}
+    assembly = re.sub(r"(?m)^(#|//).*\n", "", assembly)  # the marks around inline assembly
     for function in output_of(["c++filt"], assembly).split("\t.type\t"):
         block = re.match(r".*multiply_blocks<.*?Form\)(\d), (\d+), (\d+)>", function)
         bodies = re.findall(r"(?m)^(\.L\d+):\n((?:\t.*\n)+?\tb\w+\t\1\n)", function) if block else []

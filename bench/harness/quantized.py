@@ -48,7 +48,7 @@ class OursQuantized(Ours):
         scales = {"x_scale": 1.0, "w_scale": [operands.scale] * layer.y[1], "y_scale": 1.0}
         self._options = layer.geometry | scales | {"activation": "relu", "algorithm": algorithm}
         self._function = tilefold.qconv_transpose if layer.transposed else tilefold.qconv
-        kind = tilefold.QConvTranspose if layer.transposed else tilefold.QConv
+        kind: Any = tilefold.QConvTranspose if layer.transposed else tilefold.QConv
         self._layer = kind(self._w, operands.bias, **self._options)
 
 

@@ -7,5 +7,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   tilefold_add_microkernels(avx512_vnni -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   tilefold_add_microkernels(neon)
-  tilefold_add_microkernels(neon_dot -march=armv8.2-a+dotprod)
+  # GCC's first scheduling pass hoists so many loads that the sums spill.
+  tilefold_add_microkernels(neon_dot -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()

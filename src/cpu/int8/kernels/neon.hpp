@@ -34,7 +34,7 @@ struct NeonPairs : Dot<Neon<Tag>> {
   };
   static constexpr Operands kOperands = Operands::int16;
   static constexpr double kCycles = 1;
-  static constexpr int kPanelVectors = 2, kPlanarColumns = 3, kSumRegisters = 2;
+  static constexpr int kPanelVectors = 2, kPlanarColumns = 3, kSumRegisters = 2, kSpareRegisters = 4;
 
   TILEFOLD_INLINE static Sum start(uint32x4_t value) {
     const int32x4_t words = vreinterpretq_s32_u32(value), zero = vdupq_n_s32(0);

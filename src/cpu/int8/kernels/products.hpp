@@ -16,8 +16,7 @@ enum class Form { panel, long_panel, planar, lanewise };
 template <class D>
 constexpr int rows_for(Form form, int columns) {
   const int free = D::Isa::kRegisters - D::kSpareRegisters - columns - 1;
-  const int rows =
-      (free + (form == Form::long_panel ? 3 : 0)) / (columns * D::kSumRegisters + (form == Form::long_panel ? 1 : 0));
+  const int rows = free / (columns * D::kSumRegisters + (form == Form::long_panel ? 1 : 0));
   return rows < 8 ? rows : 8;
 }
 
