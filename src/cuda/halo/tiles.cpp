@@ -131,7 +131,7 @@ class Search {
       if (lowering_.offsets[axis].size() > 1) s.live *= live_share(axis, s.tile[axis + 1]);
     }
     const double loaded = static_cast<double>(s.rows()) * sector_overhead(problem_, lowering_, s);
-    for (size_t i = 0; i < kLoadWeights.size(); ++i) {
+    for (size_t i = 0; i < best_.size(); ++i) {
       const double score = static_cast<double>(s.count) * s.live *
                            (static_cast<double>(blocks_ * kBlockRows) + kLoadWeights[i] * loaded);
       auto& [first, second] = best_[i];
@@ -150,7 +150,7 @@ class Search {
   int64_t blocks_;
   bool paired_;
   Index4 extent_, halo_;
-  std::array<std::array<Scored, 2>, kLoadWeights.size()> best_;
+  std::vector<std::array<Scored, 2>> best_{kLoadWeights.size()};
 };
 
 }  // namespace
