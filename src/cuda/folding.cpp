@@ -166,7 +166,7 @@ TapSet taps_of_panel(const Folding& f, int64_t tile, int panel) {
   return taps;
 }
 
-bool classify_tiles(Folding& f, int parts) {
+bool classify_tiles(Folding& f, u8 parts) {
   const Lowering& l = *f.lowering;
   const bool listed = !l.taps_of_phase.empty() && f.tiles <= kMaxListedTiles;
   std::vector<std::array<TapSet, kMaxPanels>> kinds;
