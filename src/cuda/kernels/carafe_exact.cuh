@@ -7,15 +7,7 @@
 
 constexpr int TAPS = K * K, RADIUS = K / 2;
 
-template <bool WIDE>
-struct RealFor {
-  using Type = float;
-};
-template <>
-struct RealFor<true> {
-  using Type = double;
-};
-using Real = RealFor<TYPE == kFloat64>::Type;
+using Real = Either<TYPE == kFloat64, double, float>::Type;
 
 DEV i64 offset_in(const CarafeTensor& t, i64 n, i64 c, i64 y, i64 x) { return n * t.n + c * t.c + y * t.y + x * t.x; }
 

@@ -83,7 +83,7 @@ class Weights {
         u32 window[4];
         load_matrices<true>(window, at + slab * 32);
 #pragma unroll
-        for (int v = 0; v < COUNT; ++v) multiply_16x8x16(sums.values[v][slab], window, band[FIRST + v][step]);
+        for (int v = 0; v < COUNT; ++v) warp_multiply<TYPE>(sums.values[v][slab], window, band[FIRST + v][step]);
       }
     }
   }
@@ -110,7 +110,7 @@ class MaskSums {
         load_matrices(pixels, dy + phase / S * TILE_H * TILE_W * S * PITCH + Patch::place<S>(lane % 8, phase % S) +
                                   slab * 32 + lane / 8 % 2 * 16);
 #pragma unroll
-        for (int step = 0; step < STEPS; ++step) multiply_16x8x16(values[phase][step], window[step], pixels);
+        for (int step = 0; step < STEPS; ++step) warp_multiply<TYPE>(values[phase][step], window[step], pixels);
       }
     }
   }

@@ -7,6 +7,7 @@
 //
 // Constants: STAGES, ASYNC (the input needs no conversion and goes by cp.async), WARPS_ACROSS the columns.
 #include "pack.cuh"
+#include "warp.cuh"
 
 constexpr int THREADS = 128, ROWS = 128;
 constexpr int WARP_ROWS = ROWS * WARPS_ACROSS / 4, WARP_COLUMNS = PANEL / WARPS_ACROSS;
@@ -103,27 +104,7 @@ class Loader {
   Bits<16> weight_units[WEIGHT_UNITS];
 };
 
-// d[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes]'
-DEV void mma(float* d, const u32 (&a)[4], const u32 (&b)[2]) {
-#define SUMS "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-#if __CUDA_ARCH__ >= 800
-#define MMA(shape, type)                                           \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : SUMS                                                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (OPERAND == kFloat16) MMA("m16n8k16", "f16");
-  if constexpr (OPERAND == kBFloat16) MMA("m16n8k16", "bf16");
-  if constexpr (OPERAND == kTFloat32) MMA("m16n8k8", "tf32");
-#else
-#pragma unroll
-  for (int k = 0; k < 2; ++k) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-        : SUMS
-        : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(b[k]));
-  }
-#endif
-}
+DEV void mma(float* d, const u32 (&a)[4], const u32 (&b)[2]) { warp_multiply<OPERAND>(d, a, b); }
 
 #ifdef INTEGER_TYPES
 DEV void mma(u32* d, const u32 (&a)[4], const u32 (&b)[2]) {

@@ -1,4 +1,4 @@
-// Asynchronous copies and warp-wide matrix instructions for 16-bit types, with stand-ins on older GPUs.
+// Asynchronous copies and warp-wide matrix instructions, with stand-ins on older GPUs.
 #pragma once
 
 #include "element.cuh"
@@ -59,17 +59,19 @@ DEV void store_transposed(const u32 (&m)[4], u32 at) {
 #endif
 }
 
-// d[16 x 8] += a[16 x 16] * b[16 x 8]. bf16 needs sm_80.
-DEV void multiply_16x8x16(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+// d[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes]', in type T. bf16 and tf32 need sm_80.
+template <int T>
+DEV void warp_multiply(float* d, const u32 (&a)[4], const u32 (&b)[2]) {
 #define SUMS "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
 #if __CUDA_ARCH__ >= 800
-#define MMA(type)                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+#define MMA(shape, type)                                           \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
       ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
       : SUMS                                                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (TYPE == kFloat16) MMA("f16");
-  if constexpr (TYPE == kBFloat16) MMA("bf16");
+  if constexpr (T == kFloat16) MMA("m16n8k16", "f16");
+  if constexpr (T == kBFloat16) MMA("m16n8k16", "bf16");
+  if constexpr (T == kTFloat32) MMA("m16n8k8", "tf32");
 #undef MMA
 #else
 #pragma unroll
