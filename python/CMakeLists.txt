@@ -6,7 +6,7 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(tilefold_python NB_STATIC NB_SUPPRESS_WARNINGS
-  native/carafe.cpp native/layout.cpp native/memory.cpp native/module.cpp native/openmp.cpp native/plan.cpp)
+  native/backward.cpp native/carafe.cpp native/layout.cpp native/memory.cpp native/module.cpp native/openmp.cpp native/plan.cpp)
 target_link_libraries(tilefold_python PRIVATE tilefold_internal ${CMAKE_DL_LIBS})
 target_compile_definitions(tilefold_python PRIVATE TILEFOLD_PYTHON_VERSION="${PROJECT_VERSION}")
 set(package ${CMAKE_CURRENT_BINARY_DIR}/tilefold)

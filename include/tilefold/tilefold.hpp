@@ -1,6 +1,7 @@
 // The whole C++ API.
 #pragma once
 
+#include "tilefold/backward.hpp"
 #include "tilefold/carafe.hpp"
 #include "tilefold/context.hpp"
 #include "tilefold/conv.hpp"

@@ -10,7 +10,7 @@
 
 #include <cstdint>
 
-#include "tilefold/tensor.hpp"
+#include "tilefold/options.hpp"
 
 namespace tilefold::python {
 
@@ -20,6 +20,12 @@ using Address = uintptr_t;
 using Integers = std::vector<int64_t>;
 /// Shape, strides in elements, the name of the element type, the device, and the address modulo 16.
 using Layout = std::tuple<Integers, Integers, std::string, int, Address>;
+using OptionalLayout = std::optional<Layout>;
+
+struct Options {
+  Operator op;
+  ConvOptions options;
+};
 
 inline void* pointer(Address address) { return reinterpret_cast<void*>(address); }  // NOLINT(performance-no-int-to-ptr)
 
@@ -29,6 +35,11 @@ inline Device device_of(int index) { return index < 0 ? Device{} : Device{Device
 /// A view at an address that has the layout's alignment.
 TensorView view_of(const Layout& layout, const char* name);
 
+std::optional<ConstTensorView> optional_view(const OptionalLayout& layout, const char* name);
+
+nb::tuple tuple_of(const Dims& dims);
+
+void bind_backward(nb::module_& module);
 void bind_carafe(nb::module_& module);
 void bind_layout(nb::module_& module);
 void bind_memory(nb::module_& module);

@@ -37,6 +37,7 @@ void bind(nb::module_& module) {
   module.def("set_num_threads", &set_num_threads, nb::call_guard<nb::gil_scoped_release>());
   module.def("pool_threads", [] { return cpu::default_executor().concurrency(); });
   module.def("adopt_openmp", &OpenMP::adopt);
+  bind_backward(module);
   bind_carafe(module);
   bind_layout(module);
   bind_memory(module);

@@ -12,16 +12,10 @@
 namespace tilefold::python {
 namespace {
 
-using OptionalLayout = std::optional<Layout>;
 using NamedActivation = std::optional<std::tuple<std::string, float, float>>;
 
 // The layout of the activations, that of the weights with their plain shape, and the staged algorithm's buffers.
 using Blocking = std::tuple<std::optional<std::string>, std::optional<std::tuple<std::string, Integers>>, Integers>;
-
-struct Options {
-  Operator op;
-  ConvOptions options;
-};
 
 Activation activation_of(const NamedActivation& named, const char* argument) {
   if (!named) return {};
@@ -62,13 +56,6 @@ void make_options(Options* self, const Blocking& blocking, bool transposed, cons
                       .workspace_limit = workspace_limit.value_or(ConvOptions().workspace_limit)}};
   set_blocking(self->options, blocking);
 }
-
-std::optional<ConstTensorView> optional_view(const OptionalLayout& layout, const char* name) {
-  if (!layout) return std::nullopt;
-  return view_of(*layout, name);
-}
-
-nb::tuple tuple_of(const Dims& dims) { return nb::tuple(nb::cast(Integers(dims.begin(), dims.end()))); }
 
 ConvOptions with_packing(ConvOptions options, bool every_call) {
   options.packs_every_call = every_call;
@@ -147,6 +134,13 @@ TensorView view_of(const Layout& layout, const char* name) {
   fail(ErrorCode::invalid_type, name, " is ", dtype,
        ", but must be float32, float16, bfloat16 or float64, or in a quantised call int8, uint8 or int32");
 }
+
+std::optional<ConstTensorView> optional_view(const OptionalLayout& layout, const char* name) {
+  if (!layout) return std::nullopt;
+  return view_of(*layout, name);
+}
+
+nb::tuple tuple_of(const Dims& dims) { return nb::tuple(nb::cast(Integers(dims.begin(), dims.end()))); }
 
 void bind_plan(nb::module_& module) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;

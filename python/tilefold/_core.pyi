@@ -67,6 +67,40 @@ class Plan:
     def pack(self, w: int, bias: int, packed: int, stream: int, w_scale: int, w_zero_point: int, /) -> None: ...
     def run(self, x: int, residual: int, y: int, packed: int, workspace: int, stream: int, /) -> None: ...
 
+class Backward:
+    def __init__(
+        self,
+        options: Options,
+        x: _Layout,
+        w: _Layout,
+        dy: _Layout,
+        y: _Layout | None,
+        preactivation: _Layout | None,
+        wanted: tuple[bool, bool, bool, bool],
+        float32: tuple[bool, bool],
+        channels_last: bool | None,
+        openmp_threads: int,
+        /,
+    ) -> None: ...
+    def outputs(self) -> list[tuple[tuple[int, ...], tuple[int, ...], str] | None]: ...
+    def info(self) -> tuple[tuple[str, str] | None, tuple[str, str] | None, int]: ...
+    def compile(self) -> None: ...
+    def run(
+        self,
+        x: int,
+        w: int,
+        dy: int,
+        y: int,
+        preactivation: int,
+        dx: int,
+        dw: int,
+        dbias: int,
+        dresidual: int,
+        workspace: int,
+        stream: int,
+        /,
+    ) -> None: ...
+
 class Carafe:
     def __init__(
         self,

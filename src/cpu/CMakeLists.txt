@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp winograd/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp gradient/*.cpp winograd/*.cpp)
 target_sources(tilefold PRIVATE ${sources})
 
 # One translation unit per instruction set. Products are fused only where the

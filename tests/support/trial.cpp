@@ -8,15 +8,10 @@
 #include "core/element.hpp"
 #include "core/quantization.hpp"
 #include "reference/check.hpp"
+#include "support/noise.hpp"
 
 namespace tilefold::testing {
 namespace {
-
-std::function<double()> noise(uint64_t seed, double scale = 1) {
-  return [random = std::mt19937_64(seed), scale]() mutable {
-    return (static_cast<double>(random() >> 11) * 0x1p-52 - 1) * scale;
-  };
-}
 
 // Levels of an 8-bit type within `reach` of `centre`. With `ends`, only the first and the last, the first at `odds`.
 std::function<double()> levels(uint64_t seed, DType dtype, int centre, int reach, bool ends = false,

@@ -1,0 +1,50 @@
+// A layer's backward pass, validated and reduced to steps that kernels can run, in this order.
+#pragma once
+
+#include <optional>
+
+#include "plan/choice.hpp"
+#include "plan/gradient.hpp"
+#include "tilefold/backward.hpp"
+
+namespace tilefold {
+
+struct BackwardSteps {
+  Device device;
+  /// dz = output_scale * dy * activation'(saved), into `dresidual` or else the workspace, and its sum into `dbias`.
+  std::optional<Slope> output_slope{};
+  bool uses_dz = false;  ///< whether dz differs from dy; if not, the later steps read dy itself
+  /// The other operator, from dz to dx.
+  std::optional<Problem> input_gradient{};
+  /// dx *= input_activation'(x).
+  std::optional<Slope> input_slope{};
+  /// input_activation(x) into the workspace. For relu and leaky_relu that is x times the slope at x.
+  std::optional<Slope> activated_input{};
+  std::optional<Problem> weight_gradient{};
+  bool transposed = false;  ///< if so, the weight gradient's x is dz and its y is the layer's x
+
+  size_t dz_bytes = 0, activated_bytes = 0;  ///< in the workspace
+};
+
+/// Addresses count only for their alignment.
+BackwardSteps make_backward_steps(Operator op, const BackwardTensors& tensors, const ConvOptions& options);
+
+using WeightGradientList = std::span<const WeightGradientAlgorithm>;
+
+/// The byte count in `info` includes the slack for aligning a caller's buffer.
+struct WeightGradientCandidate {
+  AlgorithmInfo info;
+  std::unique_ptr<const WeightGradientKernel> kernel;  ///< null if it declined
+};
+
+inline bool pins_weight_gradient(const std::string& algorithm) { return algorithm.starts_with("wgrad:"); }
+
+/// Throws, with the names that `device` has, if there is none of this name.
+const WeightGradientAlgorithm& find_algorithm(WeightGradientList algorithms, const std::string& name, Device device);
+
+WeightGradientCandidate ask(const WeightGradientAlgorithm& algorithm, const Request& request);
+
+/// The pinned algorithm, else the lowest estimate within the workspace limit. An empty batch gets the last resort.
+WeightGradientCandidate choose(WeightGradientList algorithms, const Request& request);
+
+}  // namespace tilefold
