@@ -4,10 +4,12 @@ tilefold runs with bias and ReLU and its weights packed beforehand; a peer runs 
 compared with the peer in its faster layout, and channels-first with the peer in channels-first. Outputs are checked
 before they are timed, and the exit status is 1 if one of tilefold's was wrong or could not be computed.
 A CARAFE layer's peer is the unfold form in PyTorch. In int8, the peers are the quantised operators of PyTorch and ONNX
-Runtime, with their errors, and on CUDA tilefold itself in fp16.
+Runtime, with their errors, and on CUDA tilefold itself in fp16. The peer of a gradient is PyTorch's
+convolution_backward, and that of a layer with `upsample` is PyTorch's interpolate and convolution.
 
     compare.py bench/workloads/cpu.jsonl --json cpu.json --chart cpu.svg
     compare.py bench/workloads/gpu.jsonl --device cuda --precision fp16 bf16 fp16/channels-first tf32
+    compare.py bench/workloads/gpu.jsonl --passes input_gradient weight_gradient
     compare.py --redraw cpu.json --markdown cpu.md --chart cpu.svg
 """
 
@@ -21,7 +23,7 @@ from typing import Any
 
 from harness.report import libraries_in, markdown, speedup
 from harness.results import Results, Row
-from harness.suite import LAYOUTS, PRECISIONS, CarafeLayer, Config, Layer, matches, read_suite
+from harness.suite import LAYOUTS, PASSES, PRECISIONS, CarafeLayer, Config, Layer, matches, read_suite
 
 PEER_NAMES = {"cpu": ("pytorch", "onnxruntime", "openvino", "ncnn"), "cuda": ("cudnn",)}
 
@@ -39,6 +41,7 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="MODE[/LAYOUT]",
         help=f"any of {', '.join(PRECISIONS)}; default: fp32 on the CPU and fp16 on CUDA",
     )
+    add("--passes", nargs="+", choices=PASSES, default=["forward"], help="gradients is the other two in one call")
     add("--layout", choices=LAYOUTS, default=LAYOUTS[0], help="of the input and the output")
     add("--peers", nargs="*", metavar="PEER", help=f"of {PEER_NAMES}; default: all; no name: none")
     add("--threads", type=int, help="for every CPU library; default: PyTorch's")
@@ -96,8 +99,13 @@ def begin(args: argparse.Namespace, device: Any, configs: list[Config]) -> Resul
 
 def new_row(layer: Layer | CarafeLayer, config: Config, results: Results) -> Row:
     size = layer.elements * {"float32": 4, "int8": 1}.get(config.dtype, 2)
-    floor = max(layer.flops / results.peak_flops[config.precision], size / results.bytes_per_second)
-    return Row(layer.name, layer.op, str(config), str(layer), layer.groups, layer.flops, floor)
+    flops = layer.flops * max(sum(PASSES[config.step]), 1)
+    floor = max(flops / results.peak_flops[config.precision], size / results.bytes_per_second)
+    return Row(layer.name, layer.op, str(config), str(layer), layer.groups, flops, floor)
+
+
+def can_run(layer: Layer | CarafeLayer, config: Config) -> bool:
+    return (isinstance(layer, Layer) and not layer.upsample) or not (config.backward or config.dtype == "int8")
 
 
 def reusable_rows(args: argparse.Namespace, machine: str) -> dict[tuple[str, str, str], Row]:
@@ -123,7 +131,7 @@ def measure(args: argparse.Namespace) -> Results:
     layers = read_suite(args.suite, args.layers)
     device = open_device(args)
     modes = args.precision or ["fp16" if args.device == "cuda" else "fp32"]
-    configs = list(dict.fromkeys(Config.parse(mode, args.layout) for mode in modes))
+    configs = list(dict.fromkeys(Config.parse(mode, args.layout, step) for mode in modes for step in args.passes))
     reusable = reusable_rows(args, device.machine)
     results = begin(args, device, configs)
     done = {(row.layer, row.config) for row in results.rows}
@@ -131,7 +139,7 @@ def measure(args: argparse.Namespace) -> Results:
     device.prepare([layer for layer in layers if isinstance(layer, Layer)], configs)
     for layer in layers:
         rows = {each: new_row(layer, each, results) for each in configs if (layer.name, str(each)) not in done}
-        rows = {each: row for each, row in rows.items() if isinstance(layer, Layer) or each.dtype != "int8"}
+        rows = {each: row for each, row in rows.items() if can_run(layer, each)}
         for row in rows.values():
             if earlier := reusable.get((row.op, row.shape, row.config)):
                 row.use_peers_of(earlier)

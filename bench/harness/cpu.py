@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from . import carafe
+from . import carafe, gradients
 from .cpu_peers import PEERS
-from .operands import check
+from .operands import Operands, check
 from .quantized import QuantizedOperands, operands_for, ours_for
 from .results import Row
-from .suite import CarafeLayer, Config, Layer
+from .suite import LAYOUTS, CarafeLayer, Config, Layer
 
 ROUNDS = 3  # a contender's time is the median of its best turn, which a burst of noise cannot spoil
 TURN_SECONDS = 0.03
@@ -96,7 +96,8 @@ class Cpu:
     def measure(self, layer: Layer, rows: dict[Config, Row]) -> None:
         for config, row in rows.items():
             with row.noting_failure():
-                times = _compete(self._checked_calls(layer, config, row))
+                checked = self._checked_gradients if config.backward else self._checked_calls
+                times = _compete(checked(layer, config, row))
                 row.seconds, row.packing_seconds = times.pop(OURS, None), times.pop(PACKING, None)
                 row.peers = row.peers or times
 
@@ -105,6 +106,30 @@ class Cpu:
         row.seconds = best_turn(ours)
         if self.peers and not row.peers:
             row.peers = {carafe.UNFOLD: take_turn(unfold)}
+
+    def _checked_gradients(self, layer: Layer, config: Config, row: Row) -> dict[str, Callable[[], Any]]:
+        """Only PyTorch has gradients. A weight gradient's sums are too long for its float32 to be the reference."""
+        operands = Operands(layer, config.dtype, "cpu")
+        inputs = gradients.inputs_of(operands, config.channels_last)
+        exact = torch.float32 if config.step == "input_gradient" else torch.float64
+        expected = gradients.reference(operands, config, *inputs, exact)
+        calls: dict[str, Callable[[], Any]] = {}
+        with row.noting_failure():
+            ours = gradients.OurGradients(operands, config, self.algorithm)
+            ours.describe(row)
+            row.error = gradients.check_all(ours(*inputs), expected, config.bound)
+            calls[OURS] = partial(ours, *inputs)
+        if row.peers or "PyTorch" not in self.versions:
+            return calls
+        for layout in LAYOUTS if config.channels_last else [config.layout]:
+            name, last = f"PyTorch {layout}", layout == "channels-last"
+            with row.noting_failure(name):
+                call = partial(
+                    gradients.pytorch_gradients(layer, operands.w, config, last), *gradients.inputs_of(operands, last)
+                )
+                gradients.check_all(call(), expected, max(config.bound, PEER_SLACK * 1e-5))
+                calls[name] = call
+        return calls
 
     def _checked_calls(self, layer: Layer, config: Config, row: Row) -> dict[str, Callable[[], Any]]:
         operands = operands_for(layer, config, "cpu")
@@ -121,6 +146,8 @@ class Cpu:
                 calls[PACKING] = partial(ours.packing, x, y)
             calls[OURS] = partial(ours.prepared, x, y)
         for peer in [] if row.peers else self.peers:
+            if layer.upsample and peer.name != "PyTorch":
+                continue
             if isinstance(operands, QuantizedOperands):
                 for name, make in peer.quantized_variants(layer, config).items():
                     with row.noting_failure(name):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import carafe
+from . import carafe, gradients
 from .operands import Operands, cudnn_flags, pytorch_call
 from .quantized import operands_for, ours_for
 from .results import Row
@@ -74,7 +74,8 @@ class Gpu:
             for layer in layers:
                 for config in configs:
                     with suppress(Exception):
-                        plan = ours_for(operands_for(layer, config, "cuda"), config, self.algorithm).plan()
+                        make: Any = gradients.OurGradients if config.backward else ours_for
+                        plan = make(operands_for(layer, config, "cuda"), config, self.algorithm).plan()
                         pool.submit(plan.native.compile)
 
     def is_lost(self) -> bool:
@@ -87,7 +88,7 @@ class Gpu:
 
     def measure(self, layer: Layer, rows: dict[Config, Row]) -> None:
         # The peers come first: PyTorch would reuse for them a cuDNN plan that it chose for a check without autotuning.
-        times: dict[tuple[str, str], float] = {}
+        times: dict[tuple[str, ...], float] = {}
         for config, row in rows.items():
             if config.dtype == "int8" and not row.peers:
                 with row.noting_failure(OUR_FP16):
@@ -96,7 +97,7 @@ class Gpu:
                 self._measure_cudnn(layer, config, row, times)
         for config, row in rows.items():
             with row.noting_failure():
-                self._measure_ours(layer, config, row)
+                (self._measure_our_gradients if config.backward else self._measure_ours)(layer, config, row)
         if not self.is_lost():
             torch.cuda.empty_cache()
 
@@ -111,27 +112,51 @@ class Gpu:
     def _sets_for(self, size: int) -> int:
         return min(max(math.ceil(L2_MULTIPLE * self._l2_bytes / size), LEAST_CALLS), MOST_CALLS)
 
-    def _inputs(self, operands: Operands, channels_last: bool) -> list[Tensor]:
+    def _sets(self, operands: Operands) -> range:
         size = (math.prod(operands.layer.x) + math.prod(operands.layer.y)) * operands.dtype.itemsize
-        return [operands.input(channels_last, index) for index in range(self._sets_for(size))]
+        return range(self._sets_for(size))
 
-    def _measure_cudnn(self, layer: Layer, config: Config, row: Row, times: dict[tuple[str, str], float]) -> None:
+    def _inputs(self, operands: Operands, channels_last: bool) -> list[Tensor]:
+        return [operands.input(channels_last, index) for index in self._sets(operands)]
+
+    def _time_gradients(self, call: gradients.Gradients, operands: Operands, channels_last: bool) -> float:
+        sets = [gradients.inputs_of(operands, channels_last, index) for index in self._sets(operands)]
+        return time_graph([partial(call, *each) for each in sets])
+
+    def _time_cudnn(self, operands: Operands, config: Config, last: bool) -> float:
+        if config.backward:
+            peer = gradients.pytorch_gradients(operands.layer, operands.w, config, last)
+            return self._time_gradients(peer, operands, last)
+        call = pytorch_call(operands.layer, operands.w, last)
+        return time_graph([partial(call, x) for x in self._inputs(operands, last)])
+
+    def _measure_cudnn(self, layer: Layer, config: Config, row: Row, times: dict[tuple[str, ...], float]) -> None:
         autotune = not matches(layer.name, self.untuned)
         row.peer_note = "" if autotune else "without autotuning"
         for layout in LAYOUTS if config.channels_last else [config.layout]:
-            name, key, last = f"cuDNN {layout}", (config.precision, layout), layout == "channels-last"
+            name, key, last = f"cuDNN {layout}", (config.precision, config.step, layout), layout == "channels-last"
             with row.noting_failure(name):
                 if key not in times:
                     operands = Operands(layer, config.dtype, "cuda")
                     cudnn_flags(autotune, tf32=config.precision != "fp32")
-                    call = pytorch_call(layer, operands.w, last)
-                    times[key] = time_graph([partial(call, x) for x in self._inputs(operands, last)])
+                    times[key] = self._time_cudnn(operands, config, last)
                 row.peers[name] = times[key]
 
     def _time_fp16(self, layer: Layer, config: Config) -> float:
         operands = operands_for(layer, config, "cuda")
         ours, last = ours_for(operands, config, None), config.channels_last
         return time_graph([partial(ours.prepared, x, operands.output(last)) for x in self._inputs(operands, last)])
+
+    def _measure_our_gradients(self, layer: Layer, config: Config, row: Row) -> None:
+        operands = Operands(layer, config.dtype, "cuda")
+        ours = gradients.OurGradients(operands, config, self.algorithm)
+        ours.describe(row)
+        inputs = gradients.inputs_of(operands, config.channels_last)
+        exact = torch.float64 if config.precision == "fp32" else torch.float32
+        row.error = gradients.check_all(
+            ours(*inputs), gradients.reference(operands, config, *inputs, exact), config.bound
+        )
+        row.seconds = self._time_gradients(ours, operands, config.channels_last)
 
     def _measure_ours(self, layer: Layer, config: Config, row: Row) -> None:
         operands = operands_for(layer, config, "cuda")

@@ -32,15 +32,15 @@ class Operands:
         self.layer, self.dtype, self.device = layer, getattr(torch, dtype), device
         self._generator = torch.Generator(device).manual_seed(0)
         terms = max(layer.flops / 2 / math.prod(layer.y), 1)
-        self.w = self._random(layer.w, terms**-0.5)
-        self.bias = self._random(layer.y[1:2], 0.5)
+        self.w = self.random(layer.w, terms**-0.5)
+        self.bias = self.random(layer.y[1:2], 0.5)
 
-    def _random(self, shape: tuple[int, ...], deviation: float) -> Tensor:
+    def random(self, shape: tuple[int, ...], deviation: float) -> Tensor:
         return empty(shape, self.dtype, self.device, False).normal_(0, deviation, generator=self._generator)
 
     def input(self, channels_last: bool, index: int = 0) -> Tensor:
         self._generator.manual_seed(1 + index)
-        return arranged(self._random(self.layer.x, 1), channels_last)
+        return arranged(self.random(self.layer.x, 1), channels_last)
 
     def output(self, channels_last: bool) -> Tensor:
         return empty(self.layer.y, self.dtype, self.device, channels_last)
@@ -60,7 +60,7 @@ def cudnn_flags(autotune: bool, tf32: bool) -> None:
 
 
 def pytorch_call(layer: Layer, w: Tensor, channels_last: bool) -> Callable[[Tensor], Tensor]:
-    """The convolution alone. PyTorch has no channels-last in 1D, so that runs as 2D of height 1."""
+    """Any upsampling, and the convolution. PyTorch has no channels-last in 1D, so that runs as 2D of height 1."""
     flat = w.dim() == 3
     w = arranged(w.unsqueeze(2) if flat else w, channels_last)
     one, zero = ((1,), (0,)) if flat else ((), ())
@@ -68,10 +68,12 @@ def pytorch_call(layer: Layer, w: Tensor, channels_last: bool) -> Callable[[Tens
     rest = (*geometry, zero + layer.output_padding, layer.groups)
 
     def call(x: Tensor) -> Tensor:
-        if not flat:
-            return torch.convolution(x, w, None, *rest)
-        x = x.movedim(1, -1).unsqueeze(1).movedim(-1, 1) if channels_last else x.unsqueeze(2)
-        return torch.convolution(x, w, None, *rest).squeeze(2)
+        if flat:
+            x = x.movedim(1, -1).unsqueeze(1).movedim(-1, 1) if channels_last else x.unsqueeze(2)
+        if layer.upsample:
+            x = torch.nn.functional.interpolate(x, scale_factor=one + layer.upsample)
+        y = torch.convolution(x, w, None, *rest)
+        return y.squeeze(2) if flat else y
 
     return call
 
@@ -83,7 +85,7 @@ class Ours:
         self.operands, self.config = operands, config
         layer = operands.layer
         self._w = arranged(operands.w, config.channels_last)
-        self._options = layer.geometry | {"activation": "relu", "precision": config.precision, "algorithm": algorithm}
+        self._options = layer.options | {"activation": "relu", "precision": config.precision, "algorithm": algorithm}
         self._function: Any = tilefold.conv_transpose if layer.transposed else tilefold.conv
         kind: Any = tilefold.ConvTranspose if layer.transposed else tilefold.Conv
         self._layer = kind(self._w, operands.bias, **self._options)

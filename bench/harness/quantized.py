@@ -20,12 +20,12 @@ OFFSET = 128  # the peers take uint8, with this zero point
 class QuantizedOperands(Operands):
     def __init__(self, layer: Layer, device: str) -> None:
         super().__init__(layer, "int8", device)
-        self.w = self._random(layer.w, 1)
+        self.w = self.random(layer.w, 1)
         self.bias = self.w.new_zeros(layer.y[1], dtype=torch.int32).random_(-2000, 2000, generator=self._generator)
         terms = max(layer.flops / 2 / math.prod(layer.y), 1)
         self.scale = float(torch.tensor(1 / (DEVIATION * terms**0.5)))  # w's; those of x and y are 1
 
-    def _random(self, shape: tuple[int, ...], deviation: float) -> Tensor:
+    def random(self, shape: tuple[int, ...], deviation: float) -> Tensor:
         values = empty(shape, torch.float32, self.device, False).normal_(0, DEVIATION, generator=self._generator)
         return values.round_().clamp_(-127, 127).to(torch.int8)
 

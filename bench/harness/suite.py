@@ -19,25 +19,39 @@ PRECISIONS = {
     "bf16": ("bfloat16", 5e-3),
     "int8": ("int8", 0.0),
 }
+# For each pass: whether it gives the input gradient, and the weight gradient.
+PASSES = {
+    "forward": (False, False),
+    "input_gradient": (True, False),
+    "weight_gradient": (False, True),
+    "gradients": (True, True),
+}
 
 
 @dataclass(frozen=True)
 class Config:
     precision: str
     layout: str
+    step: str = "forward"
 
     @classmethod
-    def parse(cls, text: str, default_layout: str) -> "Config":
+    def parse(cls, text: str, default_layout: str, step: str = "forward") -> "Config":
         precision, _, layout = text.lower().partition("/")
         if precision not in PRECISIONS or (layout and layout not in LAYOUTS):
             raise ValueError(
                 f"precision is {text!r}, but must be one of {', '.join(PRECISIONS)}, "
                 f"optionally followed by /{LAYOUTS[0]} or /{LAYOUTS[1]}"
             )
-        return cls(precision, layout or default_layout)
+        if precision == "int8" and step != "forward":
+            raise ValueError(f"precision is {text!r}, but {step} needs floating-point tensors")
+        return cls(precision, layout or default_layout, step)
 
     def __str__(self) -> str:
-        return f"{self.precision}/{self.layout}"
+        return f"{self.precision}/{self.layout}" + (f"/{self.step}" if self.backward else "")
+
+    @property
+    def backward(self) -> bool:
+        return self.step != "forward"
 
     @property
     def dtype(self) -> str:
@@ -63,6 +77,7 @@ class Layer:
     dilation: tuple[int, ...]
     output_padding: tuple[int, ...]
     groups: int
+    upsample: tuple[int, ...] = ()  # nearest upsampling of x before a convolution
 
     @property
     def transposed(self) -> bool:
@@ -71,7 +86,8 @@ class Layer:
     @property
     def y(self) -> tuple[int, ...]:
         extents = []
-        axes = zip(self.x[2:], self.w[2:], self.stride, self.padding, self.dilation, self.output_padding, strict=True)
+        inputs = [extent * scale for extent, scale in zip(self.x[2:], self.upsample or (1, 1, 1), strict=False)]
+        axes = zip(inputs, self.w[2:], self.stride, self.padding, self.dilation, self.output_padding, strict=True)
         for extent, kernel, stride, padding, dilation, extra in axes:
             reach = (kernel - 1) * dilation + 1 - 2 * padding
             extents.append((extent - 1) * stride + reach + extra if self.transposed else (extent - reach) // stride + 1)
@@ -93,8 +109,12 @@ class Layer:
         options = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
         return options | ({"output_padding": self.output_padding} if self.transposed else {})
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.geometry | ({"upsample": self.upsample} if self.upsample else {})
+
     def __str__(self) -> str:
-        return f"x {self.x} w {self.w} " + " ".join(f"{key} {value}" for key, value in self.geometry.items())
+        return f"x {self.x} w {self.w} " + " ".join(f"{key} {value}" for key, value in self.options.items())
 
 
 @dataclass(frozen=True)
@@ -155,6 +175,7 @@ def _layer(entry: dict[str, Any]) -> Layer:
         dilation=_integers(entry, "dilation", 1, rank, 1),
         output_padding=_integers(entry, "output_padding", 0, rank),
         groups=_integers(entry, "groups", 1, 1, 1)[0],
+        upsample=_integers(entry, "upsample", 1, rank) if "upsample" in entry else (),
     )
 
 

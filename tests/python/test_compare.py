@@ -115,3 +115,13 @@ def test_results_of_another_version_are_refused(tmp_path):
     (tmp_path / "a.json").write_text('{"version": 99}')
     with pytest.raises(ValueError, match="version is 99"):
         Results.load(tmp_path / "a.json")
+
+
+def test_gradients_are_checked_and_timed_beside_pytorchs(suite, capsys):
+    status, results = run(suite, "--peers", "pytorch", "--passes", "input_gradient", "weight_gradient", "gradients")
+    assert (status, [row.flops for row in results.rows[:3]]) == (0, [576, 576, 1152])
+    assert [row.algorithm.count("wgrad:") for row in results.rows] == [0, 1, 1] * 2
+    for row in results.rows:
+        assert set(row.peers) == {"PyTorch channels-last", "PyTorch channels-first"}
+        assert 0 < row.error < 1e-5
+    assert "### fp32, channels-last, weight_gradient" in capsys.readouterr().out
