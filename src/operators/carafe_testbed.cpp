@@ -53,7 +53,7 @@ Measurement CarafeTestbed::measure(const CarafeKernel& kernel, double budget_sec
   run(0, {});
   Measurement result{reference::compare(samples_, [&](int64_t offset) { return fetch_element(written, offset); })};
   result.deviation.require_within(reference::precision_of(problem_));
-  result.seconds = time_launches(device, run, sets_, {}, budget_seconds);
+  if (budget_seconds > 0) result.seconds = time_launches(device, run, sets_, {}, budget_seconds);
   return result;
 }
 

@@ -15,7 +15,7 @@ class CarafeTestbed {
   CarafeTestbed(CarafePass pass, const CarafeTensors& tensors, const CarafeOptions& options);
 
   [[nodiscard]] const CarafeProblem& problem() const { return problem_; }
-  /// Throws if the result is wrong.
+  /// Throws if the result is wrong. With a budget of 0 it only checks.
   [[nodiscard]] Measurement measure(const CarafeKernel& kernel, double budget_seconds) const;
 
  private:

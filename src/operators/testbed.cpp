@@ -136,6 +136,7 @@ Measurement Testbed::measure_steps(size_t packed_bytes, size_t workspace_bytes, 
   run(0, context_);
   Measurement result{deviation()};
   result.deviation.require_within(reference::output_precision(problem_));
+  if (budget_seconds == 0) return result;
 
   result.seconds = time_launches(device, run, sets_, context_, budget_seconds);
   result.pack_seconds = time_launches(device, pack, 1, context_, budget_seconds / 20);

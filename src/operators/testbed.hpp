@@ -43,8 +43,9 @@ class Testbed {
   /// Uses the context's executor, but streams of its own.
   explicit Testbed(const Workload& workload, const Context& context = {});
 
-  /// Runs the plan into a poisoned output, holds samples of that against the reference, and then times it. On CUDA the
-  /// runs are replayed from a graph, and take turns over sets of tensors that together exceed the L2 cache.
+  /// Runs the plan into a poisoned output, holds samples of that against the reference, and then times it, unless the
+  /// budget is 0. On CUDA the runs are replayed from a graph, and take turns over sets of tensors that together exceed
+  /// the L2 cache.
   /// Throws if the result is wrong.
   [[nodiscard]] Measurement measure(const Plan& plan, double budget_seconds) const;
   /// The same for a kernel of `problem()` that no algorithm offered, such as a tiling that a cost model is fitted to.

@@ -1,0 +1,79 @@
+// Every forward algorithm past every limit.
+#include <set>
+
+#include "core/quantization.hpp"
+#include "large/large.hpp"
+#include "operators/backends.hpp"
+#include "operators/testbed.hpp"
+
+namespace tilefold::testing {
+namespace {
+
+// The algorithms that should take some layer of the family. The CPU's reference would need minutes for a slow one.
+std::set<std::string> expected_algorithms(const Family& family, Device device) {
+  std::set<std::string> names;
+  for (const Algorithm& algorithm : algorithms_for(device.kind)) {
+    if (family.tier == Tier::slow && algorithm.name == reference::kName) continue;
+    for (const auto& [dtype, layout] : family.forms) {
+      if (algorithm.numbers != (is_8_bit(dtype) ? Numbers::floats : Numbers::quantized)) names.insert(algorithm.name);
+    }
+  }
+  return names;
+}
+
+void add_family(Checks& checks, const Family& family, Device device) {
+  const bool on_gpu = device.kind == DeviceKind::cuda;
+  std::set<std::string> waiting = expected_algorithms(family, device);
+  const std::set<std::string> expected = waiting;
+  for (const auto& [dtype, layout] : family.forms) {
+    for (const auto& [kind, layer] : family.layers) {
+      Case c = recast(layer, dtype, layout);
+      if (on_gpu && dtype == DType::float32) c.options.precision = Precision::tf32;
+      const std::string chosen = Plan(c.op, describe(c, device), c.options).info().name;
+      // A GPU's kernels differ by layer and layout, and it has the time for all but its slowest.
+      std::vector<std::string> algorithms;
+      for (const AlgorithmInfo& info : explain(c.op, describe(c, device), c.options)) {
+        if (!info.declined.empty() || !expected.contains(info.name)) continue;
+        const bool cheap = on_gpu ? !find_algorithm(algorithms_for(device.kind), info.name, device).last_resort
+                                  : family.tier == Tier::quick && info.name == chosen;
+        const bool wasteful = !on_gpu && kind == "depthwise" && !info.name.starts_with("depthwise");
+        if (cheap || (!wasteful && waiting.contains(info.name))) algorithms.push_back(info.name);
+      }
+      for (const std::string& name : algorithms) waiting.erase(name);
+      if (algorithms.empty()) continue;
+      checks.push_back(convolution_check(family.tier, cat(family.name, '_', kind, '_', dtype, '_', name_of(layout)), c,
+                                         device, algorithms));
+    }
+  }
+  checks.push_back({Tier::quick, family.name + "_has_a_layer_for_every_algorithm", 0,
+                    [waiting] { EXPECT_EQ(waiting, std::set<std::string>()); }});
+}
+
+}  // namespace
+
+Check convolution_check(Tier tier, std::string name, const Case& c, Device device,
+                        const std::vector<std::string>& algorithms) {
+  const Workload workload{c.op, describe(c, device), c.options};
+  Check check{tier, std::move(name), 0, {}};
+  std::vector<Plan> plans;
+  for (const std::string& algorithm : algorithms) {
+    ConvOptions options = c.options;
+    options.algorithm = algorithm;
+    const Plan& plan = plans.emplace_back(c.op, workload.tensors, options);
+    check.bytes = std::max(check.bytes, plan.info().packed_bytes + plan.info().workspace_bytes);
+    check.compiles.emplace_back([plan] { plan.compile(); });
+  }
+  check.bytes += bytes_of(workload.tensors.x) + bytes_of(workload.tensors.w) + bytes_of(workload.tensors.y);
+  check.run = [=] {
+    const Testbed testbed(workload);
+    for (const Plan& plan : plans)
+      EXPECT_NO_THROW(static_cast<void>(testbed.measure(plan, 0))) << plan.info().name << ": " << plan.info().detail;
+  };
+  return check;
+}
+
+void add_convolutions(Checks& checks, Device device) {
+  for (const Family& family : families(device)) add_family(checks, family, device);
+}
+
+}  // namespace tilefold::testing
