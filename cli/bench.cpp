@@ -50,7 +50,9 @@ int run_bench(const Arguments& arguments) {
   }
   report.progress(cat("compiling ", every_plan.size(), " plans"));
   compile_together(every_plan);
-  compile_carafe(selection, arguments.all);
+  try_side_by_side(selection.layers.size(), [&](size_t i) {
+    if (const auto& layer = selection.layers[i].carafe) compile_carafe(*layer, arguments.all);
+  });
 
   report.row("layer", fmt::format("{:<5} {:<{}} {:>11} {:>10} {:>10}", "mode", "algorithm",
                                   report.algorithm_width() + 2, "time", "GFLOP/s", "workspace"));

@@ -26,12 +26,13 @@ Json describe(const std::string& algorithm, const CarafeKernel& kernel) {
 
 }  // namespace
 
-void compile_carafe(const Selection& selection, bool all) {
-  try_side_by_side(selection.layers.size(), [&](size_t i) {
-    if (const auto& layer = selection.layers[i].carafe) {
-      for (const CarafeChoice& choice : line_up(*layer, all)) choice.kernel->compile();
-    }
-  });
+std::vector<std::string> compile_carafe(const CarafeLayer& layer, bool all) {
+  std::vector<std::string> names;
+  for (const CarafeChoice& choice : line_up(layer, all)) {
+    choice.kernel->compile();
+    names.push_back(choice.algorithm);
+  }
+  return names;
 }
 
 Json bench_carafe(const Report& report, SelectedLayer& layer, bool all, double budget_seconds) {

@@ -5,8 +5,8 @@
 
 namespace tilefold::cli {
 
-/// Compiles the kernels of all the CARAFE layers side by side.
-void compile_carafe(const Selection& selection, bool all);
+/// Returns the algorithms: the chosen one and then, with `all`, the others.
+std::vector<std::string> compile_carafe(const CarafeLayer& layer, bool all);
 
 Json bench_carafe(const Report& report, SelectedLayer& layer, bool all, double budget_seconds);
 Json explain_carafe(const Report& report, SelectedLayer& layer);

@@ -6,6 +6,7 @@
 namespace tilefold::cli {
 
 int run_bench(const Arguments& arguments);
+int run_compile(const Arguments& arguments);
 int run_explain(const Arguments& arguments);
 int run_tune(const Arguments& arguments);
 

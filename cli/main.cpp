@@ -29,6 +29,10 @@ void add_layer_options(CLI::App& command, Arguments& arguments) {
   add("--groups", "groups", "The number of groups");
   add("--output-padding", "output_padding", "For conv_transpose");
   add("--output-shape", "output_shape", "For conv_transpose: the spatial extents");
+  add("--activation", "activation", R"(A name, none, or a list such as ["leaky_relu",0.1]. Default: relu)");
+  add("--input-activation", "input_activation", "The same, of relu or leaky_relu. Default: none");
+  add("--output-scale", "output_scale", "A factor before the activation");
+  add("--residual", "residual", "true adds a tensor like the output");
   add("--kernel-size", "kernel_size", "For carafe. Default: 5");
   add("--scale-factor", "scale_factor", "For carafe. Default: 2");
   add("--logits", "logits", "For carafe: true fuses the pixel shuffle and the softmax");
@@ -80,7 +84,7 @@ CLI::Option* add_choice(CLI::App& command, Arguments& arguments) {
 
 int run(int argc, char** argv) {
   Arguments arguments;
-  CLI::App app("Checks, times, explains and tunes tilefold's convolution kernels.", "tilefold");
+  CLI::App app("Checks, times, explains, tunes and compiles tilefold's convolution kernels.", "tilefold");
   app.set_version_flag("--version", "tilefold " TILEFOLD_VERSION);
   app.require_subcommand(0, 1);
   CLI::App& bench = add_command(app, "bench", "Check each layer's result, then time it", arguments);
@@ -90,6 +94,15 @@ int run(int argc, char** argv) {
   add_choice(explain, arguments);
   CLI::App& tune = add_command(app, "tune", "Time the usable algorithms, and keep the winners", arguments);
   add_seconds(tune, arguments);
+  CLI::App& compile =
+      add_command(app, "compile", "Fill the cache of CUDA kernels ahead of time; needs no GPU", arguments);
+  compile
+      .add_option("--arch", arguments.architectures,
+                  "GPUs such as sm_90, or sm_90:114 with its multiprocessors. Default: this machine's")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->excludes("--device");
+  compile.add_flag("--all", arguments.all, "Every usable algorithm")->excludes(add_choice(compile, arguments));
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -102,6 +115,7 @@ int run(int argc, char** argv) {
   arguments.writes_tuning = tune.parsed();
   if (tune.parsed()) return run_tune(arguments);
   if (bench.parsed()) return run_bench(arguments);
+  if (compile.parsed()) return run_compile(arguments);
   if (explain.parsed()) return run_explain(arguments);
   std::cerr << app.help();
   return kUsageError;

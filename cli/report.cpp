@@ -37,7 +37,7 @@ Report::Report(const char* command, const Selection& selection, bool as_json)
   const int threads = selection.threads;
   line(cat(selection.device, ": ", selection.device_name,
            threads > 0 ? cat(", ", threads, threads == 1 ? " thread" : " threads") : "", "; ", layout,
-           ", convolutions with bias and ReLU\n"));
+           ", convolutions with bias and, by default, ReLU\n"));
 }
 
 void Report::progress(const std::string& doing) const {

@@ -9,7 +9,6 @@
 #include "cuda/device.hpp"
 #include "operators/backends.hpp"
 #include "operators/tuning.hpp"
-#include "suite.hpp"
 #include "tilefold/tune.hpp"
 
 namespace tilefold::cli {
@@ -52,22 +51,6 @@ bool matches(const std::string& name, const std::string& filter) {
          fnmatch(filter.c_str(), name.c_str(), FNM_CASEFOLD) == 0;
 }
 
-Suite filtered_suite(const Arguments& arguments) {
-  Suite suite = !arguments.suite.empty()         ? read_suite(arguments.suite)
-                : !arguments.layer_flags.empty() ? Suite{layer_from_flags(arguments.layer_flags)}
-                                                 : builtin_suite();
-  const auto& filters = arguments.filters;
-  for (const std::string& filter : filters) {
-    require(std::any_of(suite.begin(), suite.end(), [&](const auto& layer) { return matches(layer.name, filter); }),
-            "--filter is \"", filter, "\", which matches no layer's name");
-  }
-  std::erase_if(suite, [&](const SuiteLayer& layer) {
-    return !filters.empty() && std::none_of(filters.begin(), filters.end(),
-                                            [&](const auto& filter) { return matches(layer.name, filter); });
-  });
-  return suite;
-}
-
 DType dtype_of(Precision precision) {
   return precision == Precision::fp16   ? DType::float16
          : precision == Precision::bf16 ? DType::bfloat16
@@ -89,6 +72,7 @@ ConvTensors describe(const SuiteLayer& layer, DType dtype, const Selection& sele
                       {nullptr, TensorDesc(dtype, shape, selection.layout, device)},
                       per_channel(is_8_bit(dtype) ? DType::int32 : dtype)};
   if (is_8_bit(dtype)) tensors.w_scale = per_channel(DType::float32);
+  if (layer.residual) tensors.residual = tensors.y;
   return tensors;
 }
 
@@ -97,6 +81,7 @@ void block(Workload& workload, int64_t c0) {
   const BlockedLayout layout = t.x.shape.size() == 2 + kAxes ? BlockedLayout::ndc1hwc0 : BlockedLayout::nc1hwc0;
   t.x = {nullptr, blocked_desc(t.x, layout, c0)};
   t.y = {nullptr, blocked_desc(t.y, layout, c0)};
+  if (t.residual) t.residual = t.y;
   workload.options.layout = layout;
 }
 
@@ -128,8 +113,23 @@ void SelectedLayer::add_failure(const std::string& algorithm, const std::string&
   failure += cat(failure.empty() ? "" : "; ", algorithm, ": ", reason);
 }
 
-Selection select(const Arguments& arguments) {
-  Suite suite = filtered_suite(arguments);
+Suite filtered_suite(const Arguments& arguments) {
+  Suite suite = !arguments.suite.empty()         ? read_suite(arguments.suite)
+                : !arguments.layer_flags.empty() ? Suite{layer_from_flags(arguments.layer_flags)}
+                                                 : builtin_suite();
+  const auto& filters = arguments.filters;
+  for (const std::string& filter : filters) {
+    require(std::any_of(suite.begin(), suite.end(), [&](const auto& layer) { return matches(layer.name, filter); }),
+            "--filter is \"", filter, "\", which matches no layer's name");
+  }
+  std::erase_if(suite, [&](const SuiteLayer& layer) {
+    return !filters.empty() && std::none_of(filters.begin(), filters.end(),
+                                            [&](const auto& filter) { return matches(layer.name, filter); });
+  });
+  return suite;
+}
+
+Selection select(const Arguments& arguments, Suite suite) {
   Selection selection;
   selection.layout = parse_layout(arguments.layout);
   if (lower_case(arguments.layout) == "blocked") selection.c0 = arguments.c0.value_or(0);
@@ -167,13 +167,13 @@ Selection select(const Arguments& arguments) {
     if (layer.carafe && selection.c0) layer.skipped = "CARAFE takes no blocked tensors";
     set_size(layer.options.buffers.input_bytes, arguments.input_buffer);
     set_size(layer.options.buffers.accumulator_bytes, arguments.accumulator_buffer);
-    layer.options.activation = {ActivationKind::relu};
     layer.options.precision = precision;
     layer.options.algorithm = arguments.algorithm;
     layer.options.workspace_limit = arguments.workspace_limit.value_or(layer.options.workspace_limit);
     SelectedLayer& selected = selection.layers.emplace_back();
     selected.name = layer.name;
     selected.skipped = layer.skipped;
+    selected.names_activation = layer.names_activation;
     selected.attempt([&] {
       const DType type = dtype.value_or(layer.dtype.value_or(on_gpu ? DType::float16 : DType::float32));
       if (layer.carafe && is_8_bit(type)) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "operators/carafe_testbed.hpp"
+#include "suite.hpp"
 
 namespace tilefold::cli {
 
@@ -14,7 +15,7 @@ namespace tilefold::cli {
 struct Arguments {
   std::string suite;
   std::map<std::string, std::string> layer_flags;  ///< by the key of a suite's line
-  std::vector<std::string> filters;
+  std::vector<std::string> filters, architectures;
   std::string device, dtype, precision, layout, algorithm, tuning_file, pass;
   std::optional<int> threads;
   std::optional<size_t> workspace_limit, scratchpad, input_buffer, accumulator_buffer;
@@ -36,7 +37,8 @@ struct SelectedLayer {
   std::string name;
   std::string skipped;  ///< why this version cannot run it
   std::string failure;  ///< why it is invalid, or what went wrong with it since
-  Workload workload;    ///< with bias and ReLU
+  Workload workload;    ///< with a bias
+  bool names_activation = false;
   Problem problem;
   std::optional<CarafeLayer> carafe;  ///< in place of those two
   std::string tuned;                  ///< the algorithm that the tuning file names for it, unless one is pinned
@@ -57,7 +59,11 @@ struct Selection {
   std::vector<SelectedLayer> layers;
 };
 
-/// Throws for a fault in the options, the suite or the device. A fault in one layer's geometry is that layer's failure.
-Selection select(const Arguments& arguments);
+/// The layers that the arguments name. Throws for a fault in the suite or a filter.
+Suite filtered_suite(const Arguments& arguments);
+
+/// Throws for a fault in the options or the device. A fault in one layer's geometry is that layer's failure.
+Selection select(const Arguments& arguments, Suite suite);
+inline Selection select(const Arguments& arguments) { return select(arguments, filtered_suite(arguments)); }
 
 }  // namespace tilefold::cli

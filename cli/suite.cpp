@@ -36,8 +36,9 @@ constexpr const char* kBuiltin = R"(
 {"name":"nnunet.dec3","op":"conv","x":[1,128,16,32,32],"w":[128,128,3,3,3],"padding":1}
 )";
 
-constexpr std::array kKeys{"name",           "op",           "x",      "w",     "stride",  "padding", "dilation",
-                           "output_padding", "output_shape", "groups", "dtype", "version", "large",   "must"};
+constexpr std::array kKeys{
+    "name",   "op",    "x",       "w",     "stride", "padding",    "dilation",         "output_padding", "output_shape",
+    "groups", "dtype", "version", "large", "must",   "activation", "input_activation", "output_scale",   "residual"};
 
 constexpr std::array kCarafeKeys{"name",   "op",   "x",     "kernel_size", "groups", "scale_factor",
                                  "logits", "pass", "dtype", "version",     "large",  "must"};
@@ -90,6 +91,38 @@ void read_padding(const json& value, ConvOptions& options) {
   }
 }
 
+bool to_flag(const json& fields, const char* key) {
+  const json value = fields.value(key, json(false));
+  require(value.is_boolean(), key, " is ", quote(value), ", but must be true or false");
+  return value.get<bool>();
+}
+
+float to_real(const json& value, const std::string& key) {
+  require(value.is_number() && std::abs(value.get<double>()) <= std::numeric_limits<float>::max(), key, " has ",
+          quote(value), ", but takes numbers that float32 holds");
+  return value.get<float>();
+}
+
+// A name, ["leaky_relu", slope] or ["clamp", lo, hi].
+Activation to_activation(const json& value, const std::string& key) {
+  const json parts = value.is_array() && !value.empty() ? value : json::array({value});
+  const std::string name = lower_case(to_text(parts[0], key));
+  const ActivationKind kind = name == "none" ? ActivationKind::none : parse_activation(name, key);
+  const size_t numbers = kind == ActivationKind::clamp ? 2 : kind == ActivationKind::leaky_relu ? 1 : 0;
+  require(parts.size() == 1 + numbers, key, " is ", quote(value),
+          R"(, but must be a name, ["leaky_relu", slope] or ["clamp", lo, hi])");
+  return {kind, numbers > 0 ? to_real(parts[1], key) : 0, numbers > 1 ? to_real(parts[2], key) : 0};
+}
+
+void read_epilogue(const json& fields, SuiteLayer& layer) {
+  ConvOptions& options = layer.options;
+  layer.names_activation = fields.contains("activation");
+  options.activation = to_activation(fields.value("activation", json("relu")), "activation");
+  options.input_activation = to_activation(fields.value("input_activation", json("none")), "input_activation");
+  options.output_scale = to_real(fields.value("output_scale", json(1)), "output_scale");
+  layer.residual = to_flag(fields, "residual");
+}
+
 // A null counts as a missing key, as it does in a table saved as JSON.
 json with_plain_keys(const json& line) {
   require(line.is_object(), "found ", quote(line), ", but each line must be one JSON object");
@@ -119,9 +152,7 @@ void read_carafe(const json& fields, SuiteLayer& layer) {
                             {"scale_factor", &options.scale_factor}}) {
     if (fields.contains(key)) *value = to_integer(fields[key], key);
   }
-  const json logits = fields.value("logits", json(false));
-  require(logits.is_boolean(), "logits is ", quote(logits), ", but must be true or false");
-  options.logits = logits.get<bool>();
+  options.logits = to_flag(fields, "logits");
   if (fields.contains("pass")) layer.pass = parse_pass(to_text(fields["pass"], "pass"));
 }
 
@@ -155,6 +186,7 @@ SuiteLayer to_layer(const json& line, const std::string& fallback_name) {
   layer.options.output_shape = dims("output_shape");
   if (fields.contains("padding")) read_padding(fields["padding"], layer.options);
   if (fields.contains("groups")) layer.options.groups = to_integer(fields["groups"], "groups");
+  read_epilogue(fields, layer);
   return layer;
 }
 
@@ -177,7 +209,9 @@ json parse_line(const std::string& line) {
   }
 }
 
-Suite read_lines(std::istream& in, const std::string& source) {
+}  // namespace
+
+Suite read_suite(std::istream& in, const std::string& source) {
   Suite suite;
   int number = 0;
   for (std::string line; std::getline(in, line);) {
@@ -196,19 +230,17 @@ Suite read_lines(std::istream& in, const std::string& source) {
   return suite;
 }
 
-}  // namespace
-
 Suite read_suite(const std::string& path) {
-  if (path == "-") return read_lines(std::cin, "standard input");
+  if (path == "-") return read_suite(std::cin, "standard input");
   std::ifstream file(path);
   require(file.is_open(), "cannot read the suite ", path, ": ", std::strerror(errno));
   require(!std::filesystem::is_directory(path), "the suite ", path, " is a folder, but must be a file");
-  return read_lines(file, path);
+  return read_suite(file, path);
 }
 
 Suite builtin_suite() {
   std::istringstream in(kBuiltin);
-  return read_lines(in, "the built-in suite");
+  return read_suite(in, "the built-in suite");
 }
 
 SuiteLayer layer_from_flags(const std::map<std::string, std::string>& flags) {
@@ -216,7 +248,7 @@ SuiteLayer layer_from_flags(const std::map<std::string, std::string>& flags) {
   for (auto [key, text] : flags) {
     line[key] = text;
     if (key == "op") continue;
-    if (key != "padding") std::replace(text.begin(), text.end(), 'x', ',');
+    if (key != "padding" && !key.ends_with("activation")) std::replace(text.begin(), text.end(), 'x', ',');
     const bool bare_list = text.find(',') != std::string::npos && !text.starts_with('[');
     const json value = json::parse(bare_list ? "[" + text + "]" : text, nullptr, false);
     if (!value.is_discarded()) line[key] = value;

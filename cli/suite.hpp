@@ -1,6 +1,7 @@
 // Suites: one layer to a line, as JSON. docs/cli.md has the format.
 #pragma once
 
+#include <istream>
 #include <map>
 #include <optional>
 #include <string>
@@ -16,7 +17,9 @@ struct SuiteLayer {
   std::string skipped;  ///< why this version cannot run it; if set, the fields below mean nothing
   Operator op = Operator::conv;
   Dims x, w;
-  ConvOptions options;
+  ConvOptions options;  ///< with ReLU, unless the line names an activation
+  bool names_activation = false;
+  bool residual = false;
   std::optional<CarafeOptions> carafe;  ///< if set, `op`, `w` and `options` mean nothing
   CarafePass pass = CarafePass::forward;
   std::optional<DType> dtype;
@@ -26,6 +29,8 @@ using Suite = std::vector<SuiteLayer>;
 
 /// Reads a file, or standard input for "-". Throws an error that names the first bad line.
 Suite read_suite(const std::string& path);
+/// The same from a stream, which errors call `source`.
+Suite read_suite(std::istream& in, const std::string& source);
 
 /// Layers of real decoders, at a size that any machine runs in a moment.
 Suite builtin_suite();

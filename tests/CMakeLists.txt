@@ -16,10 +16,10 @@ file(GLOB sources CONFIGURE_DEPENDS support/*.cpp core/*.cpp plan/*.cpp referenc
 add_executable(tilefold_tests ${sources})
 target_include_directories(tilefold_tests PRIVATE .)
 target_compile_definitions(tilefold_tests PRIVATE TILEFOLD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-if(CMAKE_CROSSCOMPILING_EMULATOR)
+if(CMAKE_CROSSCOMPILING_EMULATOR OR TILEFOLD_SANITIZE)
   target_compile_definitions(tilefold_tests PRIVATE TILEFOLD_EMULATED)  # property tests may then try fewer seeds
 endif()
-target_compile_options(tilefold_tests PRIVATE -O1)
+target_compile_options(tilefold_tests PRIVATE $<IF:$<BOOL:${TILEFOLD_SANITIZE}>,-O0,-O1>)
 target_link_libraries(tilefold_tests PRIVATE tilefold_internal GTest::gtest_main)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
@@ -36,6 +36,16 @@ if(CUDAToolkit_FOUND)
 endif()
 
 gtest_discover_tests(tilefold_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+
+# These start processes, cap their memory or take long, which suits neither qemu-user nor a sanitizer.
+if(NOT CMAKE_CROSSCOMPILING AND NOT TILEFOLD_SANITIZE)
+  add_subdirectory(large)
+  add_library(fake_driver SHARED faults/fake_driver.cpp faults/fake_driver_defaults.cpp)
+  set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY fake_driver)
+  target_include_directories(fake_driver PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_sources(tilefold_tests PRIVATE faults/process_test.cpp)
+  add_dependencies(tilefold_tests fake_driver)
+endif()
 
 if(TILEFOLD_BUILD_CLI)
   find_package(nlohmann_json REQUIRED)

@@ -22,6 +22,8 @@ std::mutex& brief_lock() {
   return mutex;
 }
 
+bool call_in_forked_child(void (*handler)()) { return pthread_atfork(nullptr, nullptr, handler) == 0; }
+
 std::string environment(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr ? value : "";

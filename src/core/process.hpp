@@ -11,6 +11,9 @@ namespace tilefold {
 /// Guards short updates of shared tables. It is held across fork(), so a child never finds it taken or a table torn.
 std::mutex& brief_lock();
 
+/// Has `handler` run in the child after each fork(). Returns whether it will.
+bool call_in_forked_child(void (*handler)());
+
 /// The variable's value, or an empty string.
 std::string environment(const char* name);
 

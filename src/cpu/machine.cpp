@@ -1,6 +1,5 @@
 #include "cpu/machine.hpp"
 
-#include <pthread.h>
 #include <sched.h>
 #include <strings.h>
 #include <unistd.h>
@@ -91,7 +90,5 @@ void relax() {
   __asm__ volatile("yield");
 #endif
 }
-
-bool call_in_forked_child(void (*handler)()) { return pthread_atfork(nullptr, nullptr, handler) == 0; }
 
 }  // namespace tilefold::cpu

@@ -24,6 +24,4 @@ int64_t l2_cache_bytes();
 /// Tells the core that this thread is spinning.
 void relax();
 
-bool call_in_forked_child(void (*handler)());
-
 }  // namespace tilefold::cpu

@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "core/process.hpp"
 #include "core/text.hpp"
 #include "cpu/machine.hpp"
 

@@ -19,6 +19,11 @@ struct Slot {
   Handle pool = nullptr;
 };
 
+std::vector<DeviceInfo>& imagined() {
+  static auto& devices = *new std::vector<DeviceInfo>;
+  return devices;
+}
+
 Slot& slot(int index) {
   static std::vector<Slot>& slots = *[] {
     int count = 0;
@@ -90,7 +95,12 @@ Owned capture(const Stream& stream, const std::function<void(Handle)>& enqueue) 
 
 }  // namespace
 
+void imagine_devices(std::span<const Target> targets) {
+  for (const Target& target : targets) imagined().push_back({arch_of(target), target, nullptr});
+}
+
 const DeviceInfo& device_info(int index) {
+  if (!imagined().empty()) return imagined().at(index);
   Slot& device = slot(index);
   std::call_once(device.opened, [&] { device.info = open(index); });
   return device.info;

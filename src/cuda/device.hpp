@@ -15,8 +15,15 @@ struct DeviceInfo {
   Handle context;  ///< the primary one, which the CUDA runtime and so PyTorch use too
 };
 
+/// The architecture and the number of multiprocessors, as `tilefold compile --arch` takes them.
+inline std::string arch_of(const Target& target) { return cat("sm_", target.compute_capability, ':', target.workers); }
+
 /// Throws if there is no such device, or it is older than sm_75.
 const DeviceInfo& device_info(int index);
+
+/// For compiling ahead of time, before any other use of CUDA: from now on cuda:i is `targets[i]`, which has no
+/// context. Plans can be made for it, and compiling one only fills the cache on disk.
+void imagine_devices(std::span<const Target> targets);
 
 /// Makes the device's context current on this thread, and restores the caller's.
 class DeviceScope {

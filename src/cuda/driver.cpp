@@ -1,5 +1,7 @@
 #include "cuda/driver.hpp"
 
+#include <atomic>
+
 #include "core/process.hpp"
 #include "core/text.hpp"
 
@@ -11,6 +13,8 @@ struct Loaded {
   std::string failure;
   int version = 0;
 };
+
+std::atomic<bool> forked = false;
 
 const char* describe(const Driver& driver, Result result) {
   const char* text = nullptr;
@@ -31,7 +35,12 @@ std::string load(Driver& driver) {
 #undef TILEFOLD_BIND
   if (missing != nullptr) return cat("the NVIDIA driver lacks ", missing, "; one for CUDA 12.0 or later is needed");
   const Result result = driver.init(0);
-  return result == 0 ? "" : cat("the NVIDIA driver did not start: ", describe(driver, result));
+  if (result != 0) {
+    return cat("the NVIDIA driver did not start: ", describe(driver, result),
+               result == kNotInitialized ? ", as happens in a process forked from one that uses CUDA" : "");
+  }
+  call_in_forked_child([] { forked = true; });
+  return "";
 }
 
 const Loaded& loaded() {
@@ -48,7 +57,14 @@ const Loaded& loaded() {
 
 const std::string& unavailable_reason() { return loaded().failure; }
 
+void check_not_forked() {
+  if (!forked) return;
+  fail(ErrorCode::device, "CUDA cannot be used in a process that was forked after its parent used it; start a new ",
+       "process instead, as Python's \"spawn\" method does");
+}
+
 const Driver& driver() {
+  check_not_forked();
   if (!loaded().failure.empty()) fail(ErrorCode::device, "CUDA is not available: ", loaded().failure);
   return loaded().driver;
 }

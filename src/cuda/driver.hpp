@@ -11,7 +11,7 @@ namespace tilefold::cuda {
 using Result = int;
 using Handle = void*;  ///< a context, module, function, stream, event, graph or pool
 
-constexpr Result kOutOfMemory = 2;
+constexpr Result kOutOfMemory = 2, kNotInitialized = 3;
 constexpr int kAttributeMultiprocessors = 16, kAttributeMajor = 75, kAttributeMinor = 76, kAttributeSharedOptIn = 97;
 constexpr int kFunctionMaxDynamicShared = 8;
 constexpr int kCaptureThreadLocal = 1, kCaptureRelaxed = 2;
@@ -103,7 +103,10 @@ struct Driver {
 /// Why CUDA cannot be used in this process, or an empty string if it can.
 const std::string& unavailable_reason();
 
-/// Throws a `device` error that gives that reason, if there is one.
+/// Throws in a child that was forked after this library started the driver, which is of no use to the child.
+void check_not_forked();
+
+/// Throws a `device` error for either of those reasons.
 const Driver& driver();
 
 /// The CUDA version that the driver supports, as 1000 * major + 10 * minor; 0 if there is no driver.

@@ -37,9 +37,9 @@ std::optional<std::string> KernelCache::find(const std::string& key) const {
   return std::string(body.substr(key.size()));
 }
 
-void KernelCache::store(const std::string& key, const std::string& cubin) const {
+bool KernelCache::store(const std::string& key, const std::string& cubin) const {
   const std::string body = key + cubin;
-  if (!folder_.empty()) write_atomically(path_of(key), header_of(body).append(body));
+  return !folder_.empty() && write_atomically(path_of(key), header_of(body).append(body));
 }
 
 }  // namespace tilefold::cuda

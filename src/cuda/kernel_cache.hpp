@@ -21,7 +21,8 @@ class KernelCache {
   explicit KernelCache(const std::filesystem::path& root) : folder_(root.empty() ? root : root / "kernels") {}
 
   [[nodiscard]] std::optional<std::string> find(const std::string& key) const;
-  void store(const std::string& key, const std::string& cubin) const;
+  /// Returns whether it could.
+  bool store(const std::string& key, const std::string& cubin) const;
 
  private:
   [[nodiscard]] std::filesystem::path path_of(const std::string& key) const;

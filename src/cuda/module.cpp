@@ -17,14 +17,28 @@ constexpr std::array kEntryNames{"pack", "convolve", "reduce", "relayout", "corr
 // Graphs can hold an overlapped launch from CUDA 12.3 on.
 constexpr int kOverlapDriver = 12030, kOverlapCapability = 90;
 
+void fill_cache(const KernelCache& cache, const Program& program, const std::string& key) {
+  require(cache.find(key) || cache.store(key, compile(program).cubin), "the cache folder ", cache_directory(),
+          " cannot be written");
+}
+
 Functions load(const Program& program, const std::string& key, int device) {
+  const KernelCache cache(cache_directory());
+  if (device_info(device).context == nullptr) {
+    fill_cache(cache, program, key);
+    return {};
+  }
   const DeviceScope scope(device);
   const OutsideCapture outside;
-  const KernelCache cache(cache_directory());
   Handle module = nullptr;
   // A sound file may still come from a compiler that is newer than this driver.
   const std::optional<std::string> cached = cache.find(key);
   if (!cached || driver().load_module(&module, cached->data()) != 0) {
+    if (const std::string reason = nvrtc_unavailable_reason(); !reason.empty()) {
+      fail(ErrorCode::device, "this layer's kernel ", cached ? "is too new for the driver" : "is not", " in the cache ",
+           cache_directory(), ", which `tilefold compile --arch ", arch_of(device_info(device).target), "` fills, and ",
+           reason);
+    }
     const std::string cubin = compile(program).cubin;
     check(driver().load_module(&module, cubin.data()), "load a compiled kernel");
     cache.store(key, cubin);
@@ -47,6 +61,7 @@ const Functions& functions_of(const Program& program, int device) {
     std::optional<Functions> functions;
   };
   static auto& all = *new std::map<std::pair<int, std::string>, Loaded>;
+  check_not_forked();  // a thread of the parent may have held `loading`
   const std::string key = key_of(program);
   std::unique_lock table(brief_lock());
   Loaded& loaded = all[{device, key}];

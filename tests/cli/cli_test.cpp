@@ -1,9 +1,12 @@
 // The `tilefold` command, run as a user runs it.
 #include <sys/wait.h>
 
+#include <csignal>
 #include <nlohmann/json.hpp>
 
 #include "cuda/driver.hpp"
+#include "cuda/nvrtc.hpp"
+#include "faults/fake_driver.hpp"
 #include "support/errors.hpp"
 #include "support/folder.hpp"
 
@@ -20,8 +23,8 @@ class Command : public ::testing::Test {
  protected:
   /// Runs in the folder, which is the cache folder too. Returns the exit status.
   int run(const std::string& arguments) {
-    const std::string line =
-        "cd '" + folder_.path() + "' && TILEFOLD_CACHE_DIR=. '" TILEFOLD_COMMAND "' " + arguments + " >out 2>err";
+    const std::string line = "cd '" + folder_.path() + "' && TILEFOLD_CACHE_DIR=. " + environment_ +
+                             " '" TILEFOLD_COMMAND "' " + arguments + " >out 2>err";
     const int status = std::system(line.c_str());
     out_ = folder_.read("out");
     err_ = folder_.read("err");
@@ -40,7 +43,7 @@ class Command : public ::testing::Test {
   }
 
   Folder folder_;
-  std::string suite_ = folder_.write("suite.jsonl", kUp + "\n" + kDown + "\n"), out_, err_;
+  std::string suite_ = folder_.write("suite.jsonl", kUp + "\n" + kDown + "\n"), out_, err_, environment_;
 };
 
 TEST_F(Command, BenchChecksAndTimesEachLayer) {
@@ -84,6 +87,38 @@ TEST_F(Command, BenchesAndExplainsCarafe) {
   ASSERT_EQ(run("explain --scratchpad 1MiB" + layer + kOnCpu), 0) << out_;
   EXPECT_TRUE(contains(out_, "block (Ho, Wo, Kh, Kw, G, Cg) (12, 18, 3, 3, 1, 4)"));
   EXPECT_TRUE(contains(layers("explain --scratchpad 64" + layer + kOnCpu, 1)[0]["reason"], "has 64 bytes"));
+}
+
+TEST_F(Command, TakesALayersEpilogue) {
+  const std::string layer = " --op conv -x 1,4,30 -w 4,4,3";
+  const json plain = layers("bench" + layer + kQuickly)[0];
+  const json fused = layers(R"(bench --residual true --output-scale 0.5 --input-activation '["leaky_relu",0.1]')" +
+                            layer + " --activation TANH" + kQuickly)[0];
+  EXPECT_EQ(fused["least_bytes"].get<int>() - plain["least_bytes"].get<int>(), 4 * 28 * 4);
+  expect_refusal("explain --activation clamp" + layer, R"(["clamp", lo, hi])");
+  expect_refusal("explain --output-scale 1e99" + layer, "output_scale has 1e+99");
+}
+
+TEST_F(Command, CompilesAheadWhatThenLoadsWithoutNvrtc) {
+  if (!cuda::nvrtc_unavailable_reason().empty()) GTEST_SKIP() << cuda::nvrtc_unavailable_reason();
+  expect_refusal("compile --arch sm_70", "must be sm_75, ");
+  expect_refusal("compile --arch sm_90:0", "multiprocessors must be from 1");
+  const json compiled = layers("compile suite.jsonl -f up --arch SM_90:132");
+  EXPECT_EQ(compiled[0]["arch"], "sm_90:132");
+  EXPECT_EQ(compiled[0]["algorithms"].size(), 1U);
+
+  // The fake driver runs no kernel, so a layer that was loaded and launched ends with a wrong result.
+  environment_ = "TILEFOLD_NVRTC=missing LD_LIBRARY_PATH='" + fake_driver_folder().string() + "'";
+  const json found = layers("bench suite.jsonl --device cuda", 1);
+  EXPECT_TRUE(contains(found[0]["reason"], "wrong result"));
+  EXPECT_TRUE(contains(found[1]["reason"], "is not in the cache"));
+}
+
+TEST_F(Command, StopsAtOnceOnCtrlC) {
+  environment_ = "timeout --preserve-status --signal INT --kill-after 5 0.3";
+  EXPECT_EQ(run("tune suite.jsonl --seconds 60" + kOnCpu), 128 + SIGINT);
+  environment_.clear();
+  EXPECT_EQ(run("tune suite.jsonl" + kQuickly), 0) << err_;
 }
 
 TEST_F(Command, TakesOneLayerByFlagsAndAPin) {

@@ -23,6 +23,7 @@ TEST(DriverAbi, FunctionsTakeArgumentsOfTheSameSizes) {
 TEST(DriverAbi, ConstantsAgree) {
   const std::vector<std::pair<int, int>> pairs{
       {kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY},
+      {kNotInitialized, CUDA_ERROR_NOT_INITIALIZED},
       {kAttributeMultiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT},
       {kAttributeMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR},
       {kAttributeMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR},

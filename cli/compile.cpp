@@ -1,0 +1,114 @@
+// `tilefold compile`: fills the cache of CUDA kernels for GPUs that need not be here.
+#include <algorithm>
+#include <charconv>
+
+#include "carafe.hpp"
+#include "commands.hpp"
+#include "core/process.hpp"
+#include "cuda/device.hpp"
+#include "cuda/nvrtc.hpp"
+#include "report.hpp"
+
+namespace tilefold::cli {
+namespace {
+
+struct Architecture {
+  int capability;
+  int shared_kib;                    // that a block may have, from CUDA's table of compute capabilities
+  std::vector<int> multiprocessors;  // of its common GPUs; they sway the choice of tiles
+};
+
+const std::vector<Architecture> kArchitectures{{75, 64, {40}},            // T4
+                                               {80, 163, {108}},          // A100
+                                               {86, 99, {72, 82, 84}},    // A10, RTX 3090, A40
+                                               {89, 99, {58, 128, 142}},  // L4, RTX 4090, L40
+                                               {90, 227, {114, 132}},     // H100 PCIe, H100 SXM and H200
+                                               {100, 227, {148}},         // B200
+                                               {120, 99, {170, 188}}};    // RTX 5090, RTX PRO 6000
+
+void add_targets(std::vector<Target>& targets, const std::string& typed) {
+  constexpr int kMostMultiprocessors = 1024;
+  const std::string text = lower_case(typed), name = text.substr(0, text.find(':'));
+  std::string names;
+  for (Architecture known : kArchitectures) {
+    const std::string own = cat("sm_", known.capability);
+    names.append(own).append(", ");
+    if (name != own && name != own + "a" && name != own.substr(3)) continue;
+    if (name != text) {
+      int count = 0;
+      const char* end = text.data() + text.size();
+      require(std::from_chars(text.data() + name.size() + 1, end, count).ptr == end && count >= 1 &&
+                  count <= kMostMultiprocessors,
+              "--arch is \"", typed, "\", but its multiprocessors must be from 1 to ", kMostMultiprocessors);
+      known.multiprocessors = {count};
+    }
+    for (const int count : known.multiprocessors) targets.push_back({count, known.capability, known.shared_kib << 10});
+    return;
+  }
+  fail(ErrorCode::invalid_argument, "--arch is \"", typed, "\", but must be ", names,
+       "or one of these with a count of multiprocessors, as in sm_90:114");
+}
+
+// Returns the algorithms. The activation is compiled in, and a line without one may stand for a bare layer.
+std::vector<std::string> compile_convolution(const SelectedLayer& layer, bool all) {
+  std::vector<Workload> forms{layer.workload};
+  if (!layer.names_activation) forms.emplace_back(layer.workload).options.activation = {};
+  std::vector<std::string> names;
+  for (const Workload& form : forms) {
+    for (const Plan& plan : all ? usable_plans(form) : std::vector{Plan(form.op, form.tensors, form.options)}) {
+      plan.compile();
+      if (std::count(names.begin(), names.end(), plan.info().name) == 0) names.push_back(plan.info().name);
+    }
+  }
+  return names;
+}
+
+}  // namespace
+
+int run_compile(const Arguments& arguments) {
+  std::vector<Target> targets;
+  for (const std::string& typed : arguments.architectures) add_targets(targets, typed);
+  require(!targets.empty() || cuda::unavailable_reason().empty(), "give --arch, since ", cuda::unavailable_reason());
+  require(cuda::nvrtc_unavailable_reason().empty(), cuda::nvrtc_unavailable_reason());
+  require(!cache_directory().empty(), "there is no cache folder to keep the kernels in; set TILEFOLD_CACHE_DIR");
+  cuda::imagine_devices(targets);
+
+  // One list of the layers on every GPU.
+  const Suite suite = filtered_suite(arguments);
+  Selection selection;
+  std::vector<SelectedLayer> layers;
+  std::vector<std::string> architectures;
+  for (size_t i = 0; i < std::max<size_t>(targets.size(), 1); ++i) {
+    Arguments own = arguments;
+    if (own.device.empty()) own.device = cat("cuda:", i);
+    selection = select(own, suite);
+    require(selection.device.kind == DeviceKind::cuda, "--device is cpu, but only CUDA kernels are compiled");
+    layers.insert(layers.end(), selection.layers.begin(), selection.layers.end());
+    architectures.resize(layers.size(), cuda::arch_of(cuda::device_info(selection.device.index).target));
+  }
+  selection.layers = std::move(layers);
+  if (!targets.empty()) {
+    selection.device.index = 0;
+    selection.device_name = fmt::format("{}", fmt::join(arguments.architectures, ", "));
+  }
+
+  Report report("compile", selection, arguments.json);
+  report.progress(cat("compiling ", selection.layers.size(), " layers"));
+  std::vector<std::vector<std::string>> names(selection.layers.size());
+  try_side_by_side(names.size(), [&](size_t i) {
+    SelectedLayer& layer = selection.layers[i];
+    layer.attempt([&] {
+      names[i] =
+          layer.carafe ? compile_carafe(*layer.carafe, arguments.all) : compile_convolution(layer, arguments.all);
+    });
+  });
+  for (size_t i = 0; i < names.size(); ++i) {
+    const SelectedLayer& layer = selection.layers[i];
+    if (layer.usable()) report.row(layer.name, fmt::format("{:<10}  {}", architectures[i], fmt::join(names[i], ", ")));
+    report.add(layer, {{"arch", architectures[i]}, {"algorithms", names[i]}});
+  }
+  report.line(cat("\nThe kernels are in ", (cache_directory() / "kernels").string()));
+  return report.finish({{"cache", cache_directory().string()}});
+}
+
+}  // namespace tilefold::cli

@@ -1,0 +1,33 @@
+// A stand-in for libcuda.so.1 that describes an H100 with 1 GiB, keeps its memory on the host, and runs no kernel. It
+// lets the handling of faults be tested where there is no GPU.
+#include <cstdlib>
+#include <cstring>
+
+#include "cuda/driver.hpp"
+
+using namespace tilefold::cuda;
+
+extern "C" {
+
+Result cuDriverGetVersion(int* version) { return *version = 13000, 0; }
+Result cuDeviceGetCount(int* count) { return *count = 1, 0; }
+Result cuDevicePrimaryCtxRetain(Handle* context, int) { return *context = context, 0; }
+Result cuModuleGetFunction(Handle* function, Handle, const char*) { return *function = function, 0; }
+Result cuModuleLoadData(Handle*, const void* image) { return std::memcmp(image, "\177ELF", 4) == 0 ? 0 : 200; }
+
+Result cuDeviceGetAttribute(int* value, int which, int) {
+  *value = which == kAttributeMultiprocessors ? 132
+           : which == kAttributeMajor         ? 9
+           : which == kAttributeSharedOptIn   ? 227 << 10
+                                              : 0;
+  return 0;
+}
+
+Result cuMemAlloc_v2(void** data, size_t bytes) {
+  return bytes <= size_t{1} << 30 && posix_memalign(data, 256, bytes) == 0 ? 0 : kOutOfMemory;
+}
+Result cuMemFree_v2(void* data) { return std::free(data), 0; }
+Result cuMemAllocFromPoolAsync(void** data, size_t bytes, Handle, Handle) { return cuMemAlloc_v2(data, bytes); }
+Result cuMemFreeAsync(void* data, Handle) { return cuMemFree_v2(data); }
+Result cuMemcpyAsync(void* to, const void* from, size_t bytes, Handle) { return std::memcpy(to, from, bytes), 0; }
+}
