@@ -1,0 +1,25 @@
+// Any bytes as a suite: they and their layers are accepted, or refused with an Error.
+#include "suite.hpp"
+
+#include <sstream>
+
+#include "tilefold/error.hpp"
+#include "tilefold/plan.hpp"
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace tilefold;
+  std::istringstream in(std::string(data, data + size));
+  try {
+    for (const cli::SuiteLayer& layer : cli::read_suite(in, "the input")) {
+      const DType dtype = layer.dtype.value_or(DType::float32);
+      if (layer.carafe) {
+        carafe_geometry({dtype, layer.x}, *layer.carafe);
+      } else {
+        output_desc(layer.op, {dtype, layer.x}, {dtype, layer.w}, layer.options);
+      }
+    }
+  } catch (const Error&) {
+    return 0;
+  }
+  return 0;
+}
