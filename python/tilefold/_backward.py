@@ -44,13 +44,21 @@ def backward_plan_for(
 
 
 def prepare_backward(
-    options: _core.Options, x: Tensor, w: Tensor, dy: Tensor, wanted: Wanted, channels_last: bool | None = None
+    options: _core.Options,
+    x: Tensor,
+    w: Tensor,
+    dy: Tensor,
+    wanted: Wanted,
+    channels_last: bool | None = None,
+    y: Tensor = None,
+    float32: tuple[bool, bool] = (False, False),
 ) -> BackwardPlan:
-    """The plan that `backward` follows for a layer with no activation."""
+    """The plan that `backward` follows when it is given no preactivation."""
     framework = framework_of(dy, "dy")
-    layouts = [view_beside(framework, tensor, name)[1] for tensor, name in ((x, "x"), (w, "w"), (dy, "dy"))]
+    tensors = {"x": x, "w": w, "dy": dy, "y": y}
+    layouts = [view_beside(framework, tensor, name)[1] for name, tensor in tensors.items()]
     threads = framework.threads() if layouts[2][3] == CPU else 0
-    return backward_plan_for(framework, threads, options, *layouts, None, None, wanted, (False, False), channels_last)
+    return backward_plan_for(framework, threads, options, *layouts, None, wanted, float32, channels_last)
 
 
 def backward(

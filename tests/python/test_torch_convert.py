@@ -124,6 +124,17 @@ def test_convert_and_revert_keep_the_model(frozen):
     assert [(type(module), set(vars(module))) for module in model.modules()] == before
 
 
+@both_ways
+@pytest.mark.parametrize("name", ["reflect", "circular", "transposed", "causal"])
+@pytest.mark.parametrize("channels", [1, 4])
+def test_a_view_of_the_output_works_where_it_did(name, channels, frozen):
+    layer = LAYERS[name]()
+    model = nn.Sequential(getattr(nn, f"Conv{len(layer.kernel_size)}d")(channels, 4, 1), layer)
+    x = torch.randn(2, channels, *[5] * len(layer.kernel_size))
+    expected = model(x).view(2, -1)
+    assert_close(convert(model, frozen=frozen)(x).view(2, -1), expected)
+
+
 def test_weights_are_read_on_every_call():
     layer, x = convert(nn.Conv2d(3, 4, 3)), image()
     layer(x)
@@ -227,16 +238,6 @@ def test_autocast_and_inference_mode(frozen):
     assert y.dtype == torch.float16
     assert_close(y, expected, 3e-3)  # three layers
     assert_close(model(x), expected)
-
-
-@both_ways
-def test_backward_is_an_error_until_reverted(frozen):
-    model = convert(network(), frozen=frozen)
-    with torch.enable_grad():
-        with pytest.raises(NotImplementedError, match="revert"):
-            model(image()).sum().backward()
-        revert(model)(image()).sum().backward()
-    assert model[0].weight.grad is not None
 
 
 @both_ways

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilefold
@@ -30,25 +29,16 @@ def test_positional_arguments_are_in_pytorchs_order(rank, wrap):
         assert_close(y, F.leaky_relu(getattr(F, name)(x, w, bias, *arguments), 0.2))
 
 
-@pytest.mark.parametrize("function", [functional.conv2d, tilefold.conv])
 @pytest.mark.parametrize("wanted", range(3))
-def test_forward_works_and_backward_is_an_error(function, wanted):
+def test_tilefolds_own_function_refuses_a_gradient(wanted):
     tensors = [torch.randn(1, 2, 4, 4), torch.randn(3, 2, 3, 3), torch.randn(3)]
     tensors[wanted].requires_grad_()
-    y = function(*tensors).relu_()
+    y = tilefold.conv(*tensors).relu_()
     assert_close(y, F.conv2d(*tensors).relu())
     with pytest.raises(NotImplementedError, match="no gradients"):
         y.sum().backward()
     with torch.no_grad():
-        assert not function(*tensors).requires_grad
-
-
-def test_other_ways_to_ask_for_a_gradient_are_errors():
-    x, w = torch.randn(1, 2, 4), torch.randn(3, 2, 3)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no gradients"):
-        functional.conv1d(forward_ad.make_dual(x, x), w)
-    with pytest.raises(NotImplementedError, match="no gradients"):
-        functional.conv1d(x.as_subclass(Tagged), w.requires_grad_()).sum().backward()
+        assert not tilefold.conv(*tensors).requires_grad
 
 
 def test_autocast():

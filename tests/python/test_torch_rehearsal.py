@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
+from tilefold._backward import backward_plan_for
 from tilefold._call import plan_for
-from tilefold.torch import _rehearsal, convert
+from tilefold.torch import _kernels, _rehearsal, convert
 
 
 class Trigger(nn.Module):
@@ -56,6 +58,19 @@ def test_it_finds_every_plan_and_leaves_no_trace(frozen, memory_format, autocast
     assert (model.calls, model.total.item(), hooked) == (1, 1, [1])
     random.seed(1), np.random.seed(1), torch.manual_seed(1)
     assert log == [(random.random(), np.random.rand(), torch.rand(()).item())]
+
+
+@pytest.mark.parametrize("memory_format", [None, torch.channels_last])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_it_finds_the_backward_plans_inside_a_checkpoint(memory_format, autocast):
+    model = convert(Busy(), memory_format=memory_format)
+    backward_plan_for.cache_clear()
+    _kernels._expected.clear()
+    with torch.autocast("cpu", enabled=autocast):
+        y = checkpoint(model, torch.randn(2, 3, 12, 12), [], use_reentrant=False)
+    found = backward_plan_for.cache_info().misses
+    y.backward(torch.ones_like(y))
+    assert backward_plan_for.cache_info().misses == found >= 3
 
 
 def test_an_inner_module_is_rehearsed_when_the_model_cannot_be():

@@ -7,6 +7,7 @@ tensor that requires a gradient.
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,6 +20,9 @@ from .base import CPU, Framework, Layout, Tensor, View
 DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype}
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
+# The device that meta tensors stand for, while plans are made ahead of their calls.
+STAND_IN_DEVICE: ContextVar[torch.device | None] = ContextVar("stand_in_device", default=None)
+
 
 @functools.cache
 def _device(index: int) -> torch.device:
@@ -27,7 +31,7 @@ def _device(index: int) -> torch.device:
 
 def refuse_gradient(*_: Any) -> NoReturn:
     raise NotImplementedError(
-        "tilefold computes no gradients. To train a converted model, call tilefold.torch.revert(model) first."
+        "this call computes no gradients: use tilefold.torch.functional, or a converted layer that is not quantised"
     )
 
 
@@ -72,6 +76,8 @@ class Torch(Framework):
             device = tensor.get_device()
         elif tensor.is_cpu:
             device = CPU
+        elif tensor.is_meta and (real := STAND_IN_DEVICE.get()):
+            device = CPU if real.type == "cpu" else real.index
         else:
             raise ValueError(f"{name} is on {tensor.device}, but must be on the CPU or a CUDA device")
         if tensor.is_neg():  # a lazy negation: the memory holds the opposite values

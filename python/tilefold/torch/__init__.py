@@ -1,8 +1,11 @@
 """tilefold's kernels behind PyTorch's own interfaces. docs/pytorch.md is the manual."""
 
-from . import functional
+from . import _compiler, functional
 from ._carafe import CARAFE, CARAFEPack, carafe
 from ._convert import convert, revert
 from ._quantize import quantize
+from ._report import report
 
-__all__ = ["CARAFE", "CARAFEPack", "carafe", "convert", "functional", "quantize", "revert"]
+__all__ = ["CARAFE", "CARAFEPack", "carafe", "convert", "functional", "quantize", "report", "revert"]
+
+_compiler.register()

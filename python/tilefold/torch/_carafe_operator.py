@@ -10,7 +10,8 @@ from torch.autograd import forward_ad
 from .._carafe import Options, backward, forward, is_channels_last
 from .._frameworks.torch import is_tracked
 from .._options import integer
-from ._eager import autocast, autocast_dtype, is_plain
+from ._eager import autocast_dtype
+from ._kernels import autocast, is_plain
 
 _OPTIONS = "int kernel_size, int groups, int scale_factor, bool logits"
 _library = torch.library.Library("tilefold", "FRAGMENT")

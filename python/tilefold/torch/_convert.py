@@ -2,12 +2,14 @@
 
 import inspect
 import warnings
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from . import _classes, _layers, _sequential
+from ._findings import Report
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -56,7 +58,32 @@ def _check_model(model: Any) -> None:
         raise TypeError(f"model is of type {type(model).__name__}, but must be a torch.nn.Module")
 
 
-def convert(model: Model, *, frozen: bool = False, memory_format: torch.memory_format | None = None) -> Model:
+def convolutions_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any, str | None]]:
+    """The name of each convolution layer, the layer, its class in PyTorch, and the reason to leave it, if any."""
+    for name, module in model.named_modules():
+        if base := next((base for base in _BASES if isinstance(module, base)), None):
+            yield name, module, base, _reason_to_leave(module, base)
+        elif isinstance(module, torch.jit.ScriptModule) and module.original_name in {b.__name__ for b in _BASES}:
+            yield name, module, None, "it is compiled to TorchScript"
+
+
+def _slower_layers(report: Any, names: set[str]) -> set[str]:
+    if report is None:
+        return set()
+    if not isinstance(report, Report):
+        raise TypeError(f"report is of type {type(report).__name__}, but must be what tilefold.torch.report returned")
+    if strangers := names ^ {layer.name for layer in report.layers}:
+        raise ValueError(f"report must be on this model, but only one of the two has the layer {min(strangers)!r}")
+    return {layer.name for layer in report.layers if layer.is_slower}
+
+
+def convert(
+    model: Model,
+    *,
+    frozen: bool = False,
+    memory_format: torch.memory_format | None = None,
+    report: Report | None = None,
+) -> Model:
     """Makes the model's convolution layers run tilefold's kernels, in place, and returns the model.
 
     It keeps its parameters, hooks and `state_dict` keys. A warning lists the layers left to PyTorch, with the reasons.
@@ -66,26 +93,17 @@ def convert(model: Model, *, frozen: bool = False, memory_format: torch.memory_f
             the batch norm and the activation that follow a layer are folded into it.
         memory_format: `torch.channels_last` makes every converted layer give channels-last, in any rank, and
             `torch.contiguous_format` channels-first. By default a layer's output follows its input.
+        report: what `report` returned for this model. The layers that PyTorch ran faster then stay PyTorch's.
     """
     _check_model(model)
     if not isinstance(frozen, bool):
         raise TypeError(f"frozen is {frozen!r}, but must be True or False")
     if memory_format is not None and not isinstance(memory_format, torch.memory_format):
         raise TypeError(f"memory_format is {memory_format!r}, but must be a torch.memory_format or None")
-    chosen, left = [], []
-    for name, module in model.named_modules():
-        base = next((base for base in _BASES if isinstance(module, base)), None)
-        if base is not None:
-            reason = _reason_to_leave(module, base)
-        else:
-            scripted = isinstance(module, torch.jit.ScriptModule) and module.original_name in {
-                b.__name__ for b in _BASES
-            }
-            reason = "it is compiled to TorchScript" if scripted else None
-        if reason:
-            left.append(f"\n  {name or 'the model'}: {reason}")
-        elif base is not None:
-            chosen.append((module, base))
+    found = list(convolutions_of(model))
+    slower = _slower_layers(report, {name for name, *_ in found})
+    chosen = [(module, base) for name, module, base, reason in found if not reason and name not in slower]
+    left = [f"\n  {name or 'the model'}: {reason}" for name, _, _, reason in found if reason]
     if left:  # before any change, since a warning can be made an error
         warnings.warn("tilefold leaves these layers to PyTorch:" + "".join(left), stacklevel=2)
 

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from .._call import Weights
-from . import _int8
+from .._frameworks.torch import is_tracked
+from . import _int8, _kernels, _rehearsal, _standard
 from ._classes import Converted
-from ._eager import autocast, autocast_bias, autocast_dtype, convolve, is_plain, run
-from ._geometry import Geometry
-from ._operator import precision_for
+from ._eager import autocast_dtype, convolve
+from ._folding import norm_as_affine, scale_outputs
+from ._geometry import Geometry, Recipe, precision_for
+from ._kernels import autocast, autocast_bias, is_plain, is_stand_in
 
 
 @dataclass
@@ -29,16 +31,9 @@ class Settings:
 
 def _fold(layer: Any, w: Tensor, bias: Tensor | None, norm: Any) -> tuple[Tensor, Tensor]:
     """The weights and the bias of the layer and the batch norm after it, as one layer in float32."""
-    scale = (norm.running_var.float() + norm.eps).rsqrt()
-    if norm.weight is not None:
-        scale = scale * norm.weight
-    shift = ((0 if bias is None else bias) - norm.running_mean.float()) * scale
-    if norm.bias is not None:
-        shift = shift + norm.bias
-    if layer.transposed:  # w is [group * input][output]
-        scale = scale.view(layer.groups, 1, -1).expand(-1, len(w) // layer.groups, -1).reshape(len(w), -1)
-    scale = scale.view(*scale.shape, *[1] * (w.dim() - scale.dim()))
-    return torch.empty_like(w, dtype=torch.float32).copy_(w).mul_(scale), shift.float()
+    scale, shift = norm_as_affine(norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps)
+    folded = scale_outputs(w, scale, layer.transposed, layer.groups)
+    return folded, (shift if bias is None else shift + bias * scale).float()
 
 
 class Layer(Converted):
@@ -59,14 +54,27 @@ class Layer(Converted):
 
     def _tilefold_first(self: Any, x: Tensor) -> bool:
         settings = self._tilefold
-        if torch.compiler.is_compiling() or not (settings.first and x.is_cuda):
+        if torch.compiler.is_compiling() or not (settings.first and x.is_cuda and is_plain(x)):
             return False
         settings.first = False
         return True
 
     def _tilefold_live(self: Any, x: Tensor, w: Tensor, bias: Tensor | None, output_size: Any = None) -> Tensor:
         x, geometry = self._tilefold_prepare(x, output_size)
-        return convolve(x, w, bias, geometry, None, self._tilefold.channels_last, self._tilefold_first(x))
+        return convolve(x, w, bias, Recipe(geometry, None, self._tilefold.channels_last), self._tilefold_first(x))
+
+    def _tilefold_records(self: Any, x: Tensor, norm: Any = None) -> bool:
+        """Whether autograd may follow this frozen layer, which then runs as if it were not frozen."""
+        if self._tilefold.levels is not None or not torch.is_grad_enabled():
+            return False
+        return is_tracked((x, *self.parameters(), *(() if norm is None else norm.parameters())))
+
+    def _tilefold_thawed(self: Any, x: Tensor, output_size: Any) -> Tensor:
+        y = self._tilefold_live(x, self.weight, self.bias, output_size)
+        if is_plain(y) and y.requires_grad and any(parameter.requires_grad for parameter in self.parameters()):
+            kept = self._tilefold.kept
+            y.register_hook(lambda _: kept.clear())  # an optimiser's step is likely to follow
+        return y
 
     def _tilefold_weights(self: Any, norm: Any, cast: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
         w, bias = self.weight, self.bias
@@ -80,14 +88,18 @@ class Layer(Converted):
     ) -> Tensor:
         if x.dim() == len(self.kernel_size) + 1:
             return self._tilefold_frozen(x.unsqueeze(0), output_size, norm, activation).squeeze(0)
+        if norm is None and activation is None and self._tilefold_records(x):
+            return self._tilefold_thawed(x, output_size)
         settings = self._tilefold
         x, geometry = self._tilefold_prepare(x, output_size)
         if settings.levels is not None:
             return _int8.run(self, x, geometry, norm, activation)
-        cast = autocast_dtype(x)
-        if not is_plain(x):
+        cast, recipe = autocast_dtype(x), Recipe(geometry, activation, settings.channels_last)
+        if not is_plain(x) or _standard.is_transforming():
             w, bias = self._tilefold_weights(norm, cast)
-            return convolve(x, w, bias, geometry, activation, settings.channels_last, frozen=True)
+            if is_stand_in(x):
+                return _kernels.rehearse(autocast(x, cast), Weights(w, bias, lasting=True), recipe)
+            return convolve(x, w, bias, recipe)
         # Packed formats tell plans apart only within one set of options.
         key = (norm, x.get_device(), cast, activation, geometry, x.is_cuda and precision_for(x.dtype, True))
         try:
@@ -97,13 +109,14 @@ class Layer(Converted):
             weights = settings.kept.get(key)
         x = autocast(x, cast)
         if weights is not None:
-            return run(x, weights, geometry, activation, settings.channels_last, False)
+            return _kernels.run(x, weights, None, recipe)
 
         with torch.no_grad():
             w, bias = self._tilefold_weights(norm, cast)
         weights = Weights(w.detach(), bias if bias is None else bias.detach(), lasting=True)
-        weights.tensors = (*self.parameters(), *(() if norm is None else norm.parameters()))
-        y = run(x, weights, geometry, activation, settings.channels_last, self._tilefold_first(x))
+        if self._tilefold_first(x):
+            _rehearsal.compile_with_model(x, weights, recipe)
+        y = _kernels.run(x, weights, None, recipe)
         if weights.packed:  # not so in a graph's capture, where the folding has only been recorded
             settings.kept[key] = weights
         return y

@@ -1,83 +1,100 @@
-"""tilefold as a registered operator, for tracers, torch.compile, meta tensors and tensor subclasses."""
+"""tilefold as one registered operator, for tracers, torch.compile, meta tensors and tensor subclasses.
 
+It is a composite: Dynamo and `torch.export` see one node, and AOTAutograd traces through it, down to the casts, the
+copies and the kernels of _kernels.py. So Inductor can fuse the casts and the copies with their neighbours.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._call import Weights, call
-from .._frameworks.torch import refuse_gradient
+from .._core import version
 from .._options import parse_activation
-from ._geometry import Geometry, options_for
+from . import _autograd, _standard
+from ._geometry import Geometry, Recipe, explicit
+from ._kernels import arranged, autocast, autocast_bias, is_channels_last, library
 
-_library = torch.library.Library("tilefold", "DEF")
-_library.define(
-    "_convolve(Tensor x, Tensor w, Tensor? bias, bool transposed, int[] stride, int[] padding, int[] padding_end, "
-    "int[] output_padding, int[] dilation, int groups, str? activation, float[] parameters, bool channels_last) "
-    "-> Tensor"
-)
+_THIN_CHANNELS = 8  # kernels gather an input with fewer, so its layout is not worth a copy
 
 
-def precision_for(dtype: torch.dtype, on_cuda: bool) -> str | None:
-    # This is cudnn.conv.fp32_precision, without the microseconds of its Python wrappers.
-    relaxed = on_cuda and dtype is torch.float32 and torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
-    return "tf32" if relaxed else None
+def composite(function: Callable[..., Any], name: str | None = None) -> Any:
+    """Registers an annotated function of tensors, and returns the operator."""
+    name = name or f"_{function.__name__}"
+    library.define(name + torch.library.infer_schema(function, mutates_args=()))
+    library.impl(name, function, "CompositeImplicitAutograd")
+    return getattr(torch.ops.tilefold, name).default
 
 
-def _new_output(x: Tensor, w: Tensor, bias: Tensor | None, transposed: bool, *options: Any) -> Tensor:
-    """Shapes may be symbolic here, so the library cannot be asked."""
-    *per_axis, groups, _, _, channels_last = options
-    extents = []
-    for extent, kernel, stride, begin, end, extra, dilation in zip(x.shape[2:], w.shape[2:], *per_axis, strict=True):
-        reach = (kernel - 1) * dilation + 1 - begin - end
-        extents.append((extent - 1) * stride + reach + extra if transposed else (extent - reach) // stride + 1)
-    shape = (x.shape[0], w.shape[1] * groups if transposed else w.shape[0], *extents)
-    order = (0, *range(2, x.dim()), 1) if channels_last else tuple(range(x.dim()))
-    return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
-
-
-def _compute(x: Tensor, w: Tensor, bias: Tensor | None, transposed: bool, *options: Any) -> Tensor:
-    stride, begin, end, extra, dilation, groups, activation, parameters, _ = options
-    padding = tuple(zip(begin, end, strict=True))
-    geometry = Geometry(transposed, tuple(stride), padding, tuple(extra), tuple(dilation), groups)
-    native = options_for(geometry, activation and (activation, *parameters), precision_for(x.dtype, x.is_cuda))
-    with torch.no_grad():
-        return call(native, Weights(w, bias), x, out=_new_output(x, w, bias, transposed, *options))
-
-
-for _key in ("CPU", "CUDA"):
-    _library.impl("_convolve", _compute, _key)
-torch.library.register_fake("tilefold::_convolve", _new_output, lib=_library)
-torch.library.register_autograd("tilefold::_convolve", refuse_gradient, lib=_library)
-
-
-def _spread(value: Any, name: str, rank: int) -> list[int]:
-    values = list(value) if isinstance(value, (tuple, list)) else [value]
-    if len(values) not in (1, rank):
-        raise ValueError(f"{name} is {value!r}, but needs one value, or one for each of {rank} spatial axes")
-    return values * (rank // len(values))
-
-
-def _is_channels_last(x: Tensor, w: Tensor) -> bool:
-    tensor = w if x.shape[1] == 1 else x
-    return bool(tensor.shape[1] > 1 and tensor.stride(1) < tensor.stride(-1))
-
-
-def convolve(
-    x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry, activation: Any, channels_last: bool | None
+def _convolve(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    transposed: bool,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    padding_end: Sequence[int],
+    output_padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    input_activation: str | None,
+    input_parameters: Sequence[float],
+    output_scale: float,
+    activation: str | None,
+    parameters: Sequence[float],
+    channels_last: bool | None,
+    dtype: torch.dtype | None,
+    version: str,  # keeps PyTorch's cache from answering with what another version traced
 ) -> Tensor:
+    strides, begin, end, extra, dilations = (
+        tuple(map(int, each)) for each in (stride, padding, padding_end, output_padding, dilation)
+    )
+    recipe = Recipe(
+        Geometry(transposed, strides, tuple(zip(begin, end, strict=True)), extra, dilations, int(groups)),
+        activation and (activation, *parameters),
+        is_channels_last(x, w) if channels_last is None else channels_last,
+        input_activation and (input_activation, *input_parameters),
+        output_scale,
+    )
+    x, bias = autocast(x, dtype), autocast_bias(bias, dtype)
+    if torch.onnx.is_in_onnx_export():
+        return _standard.convolve(x, autocast(w, dtype), bias, residual, recipe)
+    if channels_last:
+        x = arranged(x) if x.shape[1] >= _THIN_CHANNELS else x
+        residual = residual if residual is None else arranged(residual)
+    return _autograd.convolve(x, w, bias, residual, recipe, dtype)
+
+
+CONVOLVE = composite(_convolve, "_convolve")
+
+
+def arguments_for(recipe: Recipe, kernel: Any, dtype: torch.dtype | None) -> dict[str, Any]:
+    """Those of the operator that are not tensors. The recipe is one that PyTorch's signatures can state."""
+    geometry = explicit(recipe.geometry, kernel)
+    name, *parameters = parse_activation(recipe.activation, "activation") or (None,)
+    return {
+        "transposed": geometry.transposed,
+        "stride": list(geometry.stride),
+        "padding": [pair[0] for pair in geometry.padding],
+        "padding_end": [pair[1] for pair in geometry.padding],
+        "output_padding": list(geometry.output_padding),
+        "dilation": list(geometry.dilation),
+        "groups": geometry.groups,
+        "input_activation": None,
+        "input_parameters": [],
+        "output_scale": 1.0,
+        "activation": name,
+        "parameters": parameters,
+        "channels_last": recipe.channels_last,
+        "dtype": dtype,
+        "version": version,
+    }
+
+
+def convolve(x: Tensor, w: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype | None) -> Tensor:
     rank = w.dim() - 2
     if x.dim() != w.dim():
         raise ValueError(f"input has shape {tuple(x.shape)}, but needs {rank + 1} or {rank + 2} axes")
-    stride, dilation = _spread(geometry.stride, "stride", rank), _spread(geometry.dilation, "dilation", rank)
-    if geometry.padding == "same":
-        totals = [(int(w.shape[2 + i]) - 1) * dilation[i] for i in range(rank)]
-        begin, end = [total // 2 for total in totals], [total - total // 2 for total in totals]
-    else:
-        begin = end = _spread(0 if geometry.padding == "valid" else geometry.padding, "padding", rank)
-    extra = _spread(geometry.output_padding, "output_padding", rank)
-    name, *parameters = parse_activation(activation, "activation") or (None,)
-    last = _is_channels_last(x, w) if channels_last is None else channels_last
-    return torch.ops.tilefold._convolve(
-        x, w, bias, geometry.transposed, stride, begin, end, extra, dilation, geometry.groups, name, parameters, last
-    )
+    return CONVOLVE(x, w, bias, None, *arguments_for(recipe, w.shape[2:], dtype).values())

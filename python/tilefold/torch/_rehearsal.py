@@ -14,81 +14,37 @@ import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import _core
-from .._call import Weights, plan_for, prepare
-from .._frameworks import CPU, Layout
-from .._frameworks.torch import DTYPE_NAMES, TORCH
-from ._geometry import Geometry, options_for
-from ._operator import precision_for
+from .._call import Weights
+from .._frameworks.torch import STAND_IN_DEVICE
+from . import _ahead
+from ._geometry import Recipe
+from ._kernels import prepare_forward
 
 _COMPILED_SECONDS = 0.08  # between loading a kernel from the cache and compiling it
+_WRAPPERS = ("torch.nn.parallel", "torch.distributed")  # their modules talk to other devices, even to be copied
 
-_current: ContextVar["Rehearsal | None"] = ContextVar("rehearsal", default=None)
 _rehearsed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-current = _current.get
-
-
-def device_type(x: Tensor) -> str:
-    """In a rehearsal, that of the device which x stands for."""
-    rehearsal = current() if x.is_meta else None
-    return (rehearsal or x).device.type
 
 
 def has_global_hooks() -> bool:
     return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
 
 
-class Rehearsal:
-    def __init__(self, device: torch.device, pool: ThreadPoolExecutor) -> None:
-        self.device, self._pool = device, pool
-        self._index = CPU if device.type == "cpu" else device.index
-
-    def _layout(self, tensor: Tensor) -> Layout:
-        misalignment = tensor.storage_offset() * tensor.itemsize % 16
-        return tensor.shape, tensor.stride(), DTYPE_NAMES[tensor.dtype], self._index, misalignment
-
-    def convolve(
-        self,
-        x: Tensor,
-        w: Tensor,
-        bias: Tensor | None,
-        geometry: Geometry,
-        activation: Any,
-        last: bool | None,
-        frozen: bool,
-    ) -> Tensor:
-        options = options_for(geometry, activation, precision_for(x.dtype, self._index != CPU))
-        threads = TORCH.threads() if self._index == CPU else 0
-        bias_layout = None if bias is None else self._layout(bias)
-        plan = plan_for(
-            TORCH,
-            threads,
-            options,
-            self._layout(x),
-            self._layout(w),
-            bias_layout,
-            None,
-            None,
-            last,
-            not frozen,
-            (None, None),
-        )
-        self._pool.submit(plan.native.compile)
-        return torch.empty_strided(plan.output[0], plan.output[1], dtype=x.dtype, device="meta")
-
-
 def _stand_in(tensor: Tensor) -> Tensor:
-    meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-    return nn.Parameter(meta, requires_grad=False) if isinstance(tensor, nn.Parameter) else meta
+    meta = _ahead.stand_in(tensor)
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(meta, tensor.requires_grad)
+    if not tensor.requires_grad:
+        return meta
+    return meta.requires_grad_().clone()  # no leaf, since the model may change it in place
 
 
 class _CopyingToMeta(torch.overrides.TorchFunctionMode):
@@ -106,7 +62,7 @@ def _understudy(model: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 @contextmanager
-def _keeping_random_state(device: torch.device) -> Iterator[None]:
+def keeping_random_state(device: torch.device) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -118,15 +74,19 @@ def _keeping_random_state(device: torch.device) -> Iterator[None]:
 
 def rehearse(model: nn.Module, args: Any, kwargs: Any, device: torch.device) -> None:
     """Compiles the kernels that `model(*args, **kwargs)` would need, as far as meta tensors can tell."""
-    with ThreadPoolExecutor() as pool:
-        token = _current.set(Rehearsal(device, pool))
-        try:
-            with suppress(Exception), _keeping_random_state(device), torch.no_grad(), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                model, args, kwargs = _understudy(model, args, kwargs)
-                model.forward(*args, **kwargs)
-        finally:
-            _current.reset(token)
+    futures: Any = []
+    tokens = STAND_IN_DEVICE.set(device), _ahead.started.set(futures)
+    # A checkpoint around the real call counts the tensors that are saved, and must not see these.
+    unseen = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    try:
+        with suppress(Exception), keeping_random_state(device), unseen, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            model, args, kwargs = _understudy(model, args, kwargs)
+            model.forward(*args, **kwargs)
+    finally:
+        STAND_IN_DEVICE.reset(tokens[0])
+        _ahead.started.reset(tokens[1])
+    wait(futures)
 
 
 def _calls_in_progress() -> list[tuple[nn.Module, Any, Any]]:
@@ -141,19 +101,24 @@ def _calls_in_progress() -> list[tuple[nn.Module, Any, Any]]:
     return calls[::-1]
 
 
+def _has_wrapper(model: nn.Module) -> bool:
+    return any(kind.__module__.startswith(_WRAPPERS) for module in model.modules() for kind in type(module).__mro__)
+
+
 def rehearse_caller(device: torch.device) -> None:
     """If a model's rehearsal stopped short of this layer, the turn passes to the next module inside it."""
-    if has_global_hooks() or current() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if has_global_hooks() or STAND_IN_DEVICE.get() or capturing:
         return
     for model, args, kwargs in _calls_in_progress():
-        if model._modules and model not in _rehearsed:
+        if model._modules and model not in _rehearsed and not _has_wrapper(model):
             _rehearsed.add(model)
             rehearse(model, args, kwargs, device)
             return
 
 
-def compile_with_model(options: _core.Options, weights: Weights, x: Tensor, channels_last: bool | None) -> None:
-    plan = prepare(options, weights, x, channels_last=channels_last)
+def compile_with_model(x: Tensor, weights: Weights, recipe: Recipe) -> None:
+    plan = prepare_forward(x, weights, None, recipe)
     start = time.perf_counter()
     plan.native.compile()
     if time.perf_counter() - start > _COMPILED_SECONDS:

@@ -40,17 +40,18 @@ def _takes_followers(module: Any, x: Any) -> bool:
     usual = kind.forward is ConvTranspose.forward or (
         kind.forward is Conv.forward and kind._conv_forward is Conv._conv_forward
     )
-    return usual and layer._tilefold.frozen and _unobserved(layer) and x.dim() == len(layer.kernel_size) + 2
+    batched = x.dim() == len(layer.kernel_size) + 2
+    return usual and batched and layer._tilefold.frozen and _unobserved(layer) and not layer._tilefold_records(x)
 
 
-def _folds_into(layer: Any, norm: Any) -> bool:
+def _folds_into(layer: Any, norm: Any, x: Tensor) -> bool:
     if _NORMS.get(type(norm)) != len(layer.kernel_size) or norm.num_features != layer.out_channels:
         return False
     if norm.training:  # its statistics are about to change
         for key in [key for key in layer._tilefold.kept if key[0] is norm]:
             layer._tilefold.kept.pop(key, None)
         return False
-    return norm._buffers["running_var"] is not None and _unobserved(norm)
+    return norm._buffers["running_var"] is not None and _unobserved(norm) and not layer._tilefold_records(x, norm)
 
 
 def _as_activation(module: Any) -> Any:
@@ -66,7 +67,7 @@ class Sequential(Converted):
             module = modules.pop(0)
             norm = activation = None
             if fusing and modules and _takes_followers(module, input):
-                if _folds_into(module, modules[0]):
+                if _folds_into(module, modules[0], input):
                     norm = modules.pop(0)
                 if modules and (activation := _as_activation(modules[0])):
                     modules.pop(0)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._options import Activation, PerAxis, per_axis
 from ._eager import convolve
-from ._geometry import Geometry
+from ._geometry import Geometry, Recipe
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
@@ -29,7 +29,7 @@ def _apply(rank: int, input: Any, weight: Any, bias: Any, geometry: Geometry, ac
     if weight.dim() != rank + 2:
         raise ValueError(f"weight has shape {tuple(weight.shape)}, but needs {rank + 2} axes in {rank}D")
     _check_padding(geometry)
-    return convolve(input, weight, bias, geometry, activation)
+    return convolve(input, weight, bias, Recipe(geometry, activation))
 
 
 def conv1d(
