@@ -37,8 +37,9 @@ constexpr const char* kBuiltin = R"(
 )";
 
 constexpr std::array kKeys{
-    "name",   "op",    "x",       "w",     "stride", "padding",    "dilation",         "output_padding", "output_shape",
-    "groups", "dtype", "version", "large", "must",   "activation", "input_activation", "output_scale",   "residual"};
+    "name",     "op",     "x",     "w",       "stride", "padding", "dilation",   "output_padding",   "output_shape",
+    "upsample", "groups", "dtype", "version", "large",  "must",    "activation", "input_activation", "output_scale",
+    "residual"};
 
 constexpr std::array kCarafeKeys{"name",   "op",   "x",     "kernel_size", "groups", "scale_factor",
                                  "logits", "pass", "dtype", "version",     "large",  "must"};
@@ -184,6 +185,7 @@ SuiteLayer to_layer(const json& line, const std::string& fallback_name) {
   layer.options.dilation = dims("dilation");
   layer.options.output_padding = dims("output_padding");
   layer.options.output_shape = dims("output_shape");
+  layer.options.upsample = dims("upsample");
   if (fields.contains("padding")) read_padding(fields["padding"], layer.options);
   if (fields.contains("groups")) layer.options.groups = to_integer(fields["groups"], "groups");
   read_epilogue(fields, layer);

@@ -88,6 +88,9 @@ struct ConvOptions {
   /// Says that packed weights will serve one run only, so that the CPU's estimates count packing too. `conv` and
   /// `conv_transpose` always plan that way.
   bool packs_every_call = false;
+  /// conv only, at stride 1: each element of x counts this many times along each axis, as after nearest upsampling.
+  /// Padding and dilation are in upsampled pixels. Not for quantised tensors or blocked weights.
+  Dims upsample{};
 };
 
 }  // namespace tilefold

@@ -38,7 +38,8 @@ void make_options(Options* self, const Blocking& blocking, bool transposed, cons
                   const Integers& dilation, int64_t groups, const Integers& output_padding,
                   const Integers& output_shape, const NamedActivation& input_activation, float output_scale,
                   const NamedActivation& activation, const std::optional<std::string>& precision,
-                  const std::optional<std::string>& algorithm, std::optional<size_t> workspace_limit) {
+                  const std::optional<std::string>& algorithm, std::optional<size_t> workspace_limit,
+                  const Integers& upsample) {
   new (self) Options{transposed ? Operator::conv_transpose : Operator::conv,
                      {.stride = Dims(stride),
                       .padding = Dims(padding),
@@ -53,7 +54,8 @@ void make_options(Options* self, const Blocking& blocking, bool transposed, cons
                       .activation = activation_of(activation, "activation"),
                       .precision = precision ? parse_precision(*precision, "precision") : Precision::automatic,
                       .algorithm = algorithm.value_or(""),
-                      .workspace_limit = workspace_limit.value_or(ConvOptions().workspace_limit)}};
+                      .workspace_limit = workspace_limit.value_or(ConvOptions().workspace_limit),
+                      .upsample = Dims(upsample)}};
   set_blocking(self->options, blocking);
 }
 

@@ -19,6 +19,7 @@ def conv(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
+    upsample: PerAxis = 1,
     input_activation: Activation = None,
     residual: Tensor | None = None,
     output_scale: float = 1.0,
@@ -39,6 +40,7 @@ def conv(
 
     Args:
         padding: an int, one int or (begin, end) pair per axis, "valid", "same", "same_upper" or "same_lower".
+        upsample: repeats each element of x this often along each axis first, with no upsampled copy being made.
         activation: a name such as "relu", or `("leaky_relu", slope)` or `("clamp", lo, hi)`.
         precision: "tf32" or "mixed" lets float32 tensors be multiplied with less precision.
         algorithm: pins an algorithm by name.
@@ -65,6 +67,7 @@ def conv(
         layout=layout,
         weight_layout=weight_layout,
         buffers=buffers,
+        upsample=upsample,
     )
     return _call_once(options, x, w, bias, residual, out, stream)
 
@@ -93,7 +96,7 @@ def conv_transpose(
     out: Tensor | None = None,
     stream: Any = None,
 ) -> Tensor:
-    """Transposed convolution, with the options of `conv`. w is (Ci, Co/groups, kernel...).
+    """Transposed convolution, with the options of `conv` but `upsample`. w is (Ci, Co/groups, kernel...).
 
     Args:
         output_padding: lengthens each axis at its end.
@@ -173,6 +176,7 @@ class Conv(_Layer):
         padding: Padding = 0,
         dilation: PerAxis = 1,
         groups: int = 1,
+        upsample: PerAxis = 1,
         input_activation: Activation = None,
         output_scale: float = 1.0,
         activation: Activation = None,
@@ -199,6 +203,7 @@ class Conv(_Layer):
             layout=layout,
             weight_layout=weight_layout,
             buffers=buffers,
+            upsample=upsample,
         )
         super().__init__(options, w, bias, stream)
 

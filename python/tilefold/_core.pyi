@@ -33,6 +33,7 @@ class Options:
         precision: str | None,
         algorithm: str | None,
         workspace_limit: int | None,
+        upsample: Sequence[int],
         /,
     ) -> None: ...
     def quantized(

@@ -150,6 +150,7 @@ def make_options(
     layout: str | None = None,
     weight_layout: WeightLayout = None,
     buffers: Sequence[int] | None = None,
+    upsample: PerAxis = 1,
 ) -> _core.Options:
     if workspace_limit is not None:
         workspace_limit = integer(workspace_limit, "workspace_limit", "a number of bytes or None")
@@ -170,4 +171,5 @@ def make_options(
         _name(precision, "precision"),
         _name(algorithm, "algorithm"),
         workspace_limit,
+        per_axis(upsample, "upsample"),
     )

@@ -4,6 +4,7 @@
 
 #include "core/integer.hpp"
 #include "core/text.hpp"
+#include "core/upsampling.hpp"
 #include "core/views.hpp"
 
 namespace tilefold {
@@ -69,6 +70,14 @@ void check_geometry(Operator op, const Dims& w_shape, const ConvOptions& options
   check_option(options.padding_end, "padding at the end", rank, 0);
   check_option(options.output_padding, "output_padding", rank, 0);
   check_option(options.output_shape, "output_shape", rank, 1);
+  check_option(options.upsample, "upsample", rank, 1);
+  if (upsamples(options)) {
+    require(op == Operator::conv, "upsample is ", options.upsample, ", but only conv takes it");
+    require(std::ranges::count(options.stride, 1) == options.stride.size(), "stride is ", options.stride,
+            ", but must be 1 when upsample is given");
+    require(options.weight_layout == BlockedLayout::none, "upsample is ", options.upsample,
+            ", but needs plain weights");
+  }
 
   const Dims& padding = any_nonzero(options.padding) ? options.padding : options.padding_end;
   require(options.padding_mode == PaddingMode::fixed || !any_nonzero(padding), "padding is ", padding,
@@ -106,7 +115,10 @@ std::array<Axis, kAxes> resolve_axes(Operator op, const Dims& x_shape, const Dim
   std::array<Axis, kAxes> axes;
   for (int i = 0; i < rank; ++i) {
     require(x_shape[2 + i] > 0, "x has shape ", x_shape, ", but its spatial extents must be at least 1");
-    const Axis axis = resolve_axis(op, x_shape[2 + i], w_shape[2 + i], options, i);
+    const int64_t in = x_shape[2 + i] * on_axis(options.upsample, i, 1);
+    require(in <= kMaxExtent, "x has shape ", x_shape, " and upsample is ", options.upsample,
+            ", but an upsampled extent may be at most ", kMaxExtent);
+    const Axis axis = resolve_axis(op, in, w_shape[2 + i], options, i);
     require(axis.out >= 1 && axis.out <= kMaxExtent, "x has shape ", x_shape, ", which gives an output extent of ",
             axis.out, " on spatial axis ", i, " (kernel ", axis.kernel, ", stride ", axis.stride, ", dilation ",
             axis.dilation, ", padding ", axis.pad, "), but that must be from 1 to ", kMaxExtent);

@@ -8,6 +8,7 @@
 #include "core/geometry.hpp"
 #include "core/quantization.hpp"
 #include "core/text.hpp"
+#include "core/upsampling.hpp"
 #include "core/views.hpp"
 
 namespace tilefold {
@@ -103,6 +104,8 @@ TensorDesc check_weights(Operator op, const TensorDesc& given, const ConvOptions
   const TensorDesc w = plain_weights(op, given, options);
   if (w.dtype == DType::int32) fail(ErrorCode::invalid_type, "w is int32, but must be floating-point, int8 or uint8");
   check_geometry(op, w.shape, options);
+  if (is_8_bit(w.dtype) && upsamples(options))
+    fail(ErrorCode::invalid_type, "w is ", w.dtype, ", but upsample needs floating-point tensors");
   resolve_precision(options.precision, w.dtype);
   resolve_epilogue(options, false);
   const BlockedLayout fitting = w.shape.size() == 2 + kAxes ? BlockedLayout::ndc1hwc0 : BlockedLayout::nc1hwc0;
@@ -208,7 +211,7 @@ TensorDesc output_desc(Operator op, const TensorDesc& x, const TensorDesc& weigh
   return {dtype, shape, format_of(x).value_or(format_of(w).value_or(MemoryFormat::channels_first)), x.device};
 }
 
-Problem make_problem(Operator op, const ConvTensors& tensors, const ConvOptions& options) {
+Problem make_defining_problem(Operator op, const ConvTensors& tensors, const ConvOptions& options) {
   const auto& [x, w, y, bias, residual, w_scale, w_zero_point] = tensors;
   check_layer(op, tensors, options);
   check_input(x, w);
@@ -247,6 +250,11 @@ Problem make_problem(Operator op, const ConvTensors& tensors, const ConvOptions&
   if (residual && residual->dtype != y.dtype)
     fail(ErrorCode::invalid_type, "residual is ", residual->dtype, ", but must have the output's type, ", y.dtype);
   return problem;
+}
+
+Problem make_problem(Operator op, const ConvTensors& tensors, const ConvOptions& options) {
+  const Problem problem = make_defining_problem(op, tensors, options);
+  return upsamples(options) ? as_transposed(problem, upsampling_scales(options, tensors.w.shape.size() - 2)) : problem;
 }
 
 }  // namespace tilefold

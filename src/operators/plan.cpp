@@ -7,6 +7,7 @@
 #include "operators/backends.hpp"
 #include "operators/layout.hpp"
 #include "operators/tuning.hpp"
+#include "operators/upsampling.hpp"
 
 namespace tilefold {
 namespace {
@@ -17,6 +18,17 @@ std::unique_ptr<const BlockedSteps> blocked_steps(const Problem& problem, const 
   return std::make_unique<const BlockedSteps>(problem, tensors, options, info);
 }
 
+std::unique_ptr<const UpsamplingSteps> upsampling_steps(const ConvTensors& tensors, const ConvOptions& options,
+                                                        const AlgorithmInfo& info) {
+  return upsamples(options) ? std::make_unique<const UpsamplingSteps>(tensors, options, info) : nullptr;
+}
+
+// Blocked steps add to the info only for blocked weights, which no layer that upsamples has.
+const AlgorithmInfo& whole_info(const AlgorithmInfo& info, const BlockedSteps* blocked,
+                                const UpsamplingSteps* upsampling) {
+  return upsampling != nullptr ? upsampling->info() : blocked != nullptr ? blocked->info() : info;
+}
+
 }  // namespace
 
 struct Plan::State {
@@ -25,6 +37,7 @@ struct Plan::State {
   Expected x, w, y, bias, residual, w_scale, w_zero_point;
   Quantized quant;
   std::unique_ptr<const BlockedSteps> blocked;  // null if nothing is
+  std::unique_ptr<const UpsamplingSteps> upsampling;
 };
 
 Plan::Plan(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context) {
@@ -41,14 +54,18 @@ Plan::Plan(Operator op, const ConvTensors& tensors, const ConvOptions& options, 
                                                {tensors.w_scale, "w_scale"},
                                                {tensors.w_zero_point, "w_zero_point"},
                                                request.problem.quant,
-                                               blocked_steps(request.problem, tensors, options, choice->info)});
+                                               blocked_steps(request.problem, tensors, options, choice->info),
+                                               upsampling_steps(tensors, options, choice->info)});
 }
 
-const AlgorithmInfo& Plan::info() const { return state_->blocked ? state_->blocked->info() : state_->choice->info; }
+const AlgorithmInfo& Plan::info() const {
+  return whole_info(state_->choice->info, state_->blocked.get(), state_->upsampling.get());
+}
 
 void Plan::compile() const {
   state_->choice->kernel->compile();
   if (state_->blocked) state_->blocked->compile();
+  if (state_->upsampling) state_->upsampling->compile();
 }
 
 void Plan::pack(const ConvTensors& tensors, Buffer packed, const Context& context) const {
@@ -65,6 +82,7 @@ void Plan::pack(const ConvTensors& tensors, Buffer packed, const Context& contex
     check_weight_scales(*tensors.w_scale, state_->quant.x_scale, state_->quant.y_scale);
   PackArgs args = pack_args(tensors, start, complete(context, state_->device));
   if (state_->blocked) args.w = state_->blocked->unblock(args.w, start, context);
+  if (state_->upsampling) args.w = state_->upsampling->sum_taps(args.w, start, args.context);
   state_->choice->kernel->pack(args);
 }
 
@@ -101,7 +119,7 @@ std::vector<AlgorithmInfo> explain(Operator op, const ConvTensors& tensors, cons
   for (const Algorithm& algorithm : algorithms_for(request.problem.device.kind)) {
     const AlgorithmInfo info = ask(algorithm, request).info;
     const auto blocked = blocked_steps(request.problem, tensors, options, info);
-    answers.push_back(blocked ? blocked->info() : info);
+    answers.push_back(whole_info(info, blocked.get(), upsampling_steps(tensors, options, info).get()));
   }
   return answers;
 }

@@ -7,6 +7,7 @@
 
 #include "core/integer.hpp"
 #include "core/quantization.hpp"
+#include "core/upsampling.hpp"
 #include "core/views.hpp"
 #include "operators/backends.hpp"
 #include "operators/measuring.hpp"
@@ -76,11 +77,12 @@ Testbed::Testbed(const Workload& workload, const Context& context)
   const Bytes residual_block = residual ? randomise(*residual, residual_, sets_, 4, 1) : Bytes();
   y_ = Memory(problem_.device, slot_bytes(y) * sets_);
   y.data = y_.data();
-  samples_ = reference::draw_samples(problem_,
-                                     {x_block.data(), w_block.data(), bias_block.data(), residual_block.data(), kPeriod,
-                                      scale_block.data(), zero_point_block.data()},
-                                     std::clamp(kReferenceMultiplies / static_cast<int64_t>(terms), kFewestSamples,
-                                                on_gpu ? kMostGpuSamples : kMostSamples));
+  samples_ = reference::draw_samples(
+      make_defining_problem(workload.op, workload.tensors, workload.options),
+      {x_block.data(), w_block.data(), bias_block.data(), residual_block.data(), kPeriod, scale_block.data(),
+       zero_point_block.data(), upsampling_scales(workload.options, w.shape.size() - 2)},
+      std::clamp(kReferenceMultiplies / static_cast<int64_t>(terms), kFewestSamples,
+                 on_gpu ? kMostGpuSamples : kMostSamples));
 }
 
 ConvTensors Testbed::tensors_of_set(int64_t set) const {

@@ -7,6 +7,7 @@
 #include "core/blocked.hpp"
 #include "core/element.hpp"
 #include "core/quantization.hpp"
+#include "core/upsampling.hpp"
 #include "core/views.hpp"
 
 namespace tilefold {
@@ -38,6 +39,10 @@ Problem check_tensors(Operator op, const BackwardTensors& t, const ConvOptions& 
   require(options.layout == BlockedLayout::none, "layout is ", options.layout, ", but gradients need plain tensors");
   require(options.weight_layout == BlockedLayout::none, "weight_layout is ", options.weight_layout,
           ", but gradients need plain tensors");
+  if (upsamples(options)) {
+    fail(ErrorCode::unsupported, "upsample is ", options.upsample,
+         ", but such a layer has no backward pass: give the upsampled x, and sum dx over each element's copies");
+  }
   check_desc(t.w, "w");
   if (is_integer(t.w.dtype))
     fail(ErrorCode::invalid_type, "w is ", t.w.dtype, ", but gradients need floating-point tensors");

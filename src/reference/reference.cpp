@@ -26,7 +26,7 @@ int64_t source(const Axis& axis, bool transposed, int64_t o, int64_t j) {
 
 // Calls `visit(offset in x, offset in w)` for each product of one output.
 template <class Visit>
-void for_each_term(const Problem& p, int64_t n, int64_t channel, const Index3& at, Visit visit) {
+void for_each_term(const Problem& p, const Index3& scale, int64_t n, int64_t channel, const Index3& at, Visit visit) {
   const int64_t group = channel / p.out_channels;
   Index3 tap{}, from{};
   for (tap[0] = 0; tap[0] < p.axes[0].kernel; ++tap[0]) {
@@ -35,7 +35,7 @@ void for_each_term(const Problem& p, int64_t n, int64_t channel, const Index3& a
       if ((from[1] = source(p.axes[1], p.transposed, at[1], tap[1])) < 0) continue;
       for (tap[2] = 0; tap[2] < p.axes[2].kernel; ++tap[2]) {
         if ((from[2] = source(p.axes[2], p.transposed, at[2], tap[2])) < 0) continue;
-        const int64_t x_at = p.x.offset(n, 0, from);
+        const int64_t x_at = p.x.offset(n, 0, {from[0] / scale[0], from[1] / scale[1], from[2] / scale[2]});
         const int64_t w_at = p.w.offset(group, channel % p.out_channels, 0, tap);
         for (int64_t c = 0; c < p.in_channels; ++c)
           visit(x_at + p.x.channel_offset(group * p.in_channels + c), w_at + c * p.w.in_stride);
@@ -172,7 +172,7 @@ double output_at(const Problem& p, const Inputs& inputs, int64_t n, int64_t chan
     const double w_zero =
         q.has_w_zero_point ? load(p.w.dtype, inputs.w_zero_point, channel * q.w_zero_point_stride) : 0;
     int64_t exact = integer_bias ? static_cast<int64_t>(bias) : 0;
-    for_each_term(p, n, channel, at, [&](int64_t x_at, int64_t w_at) {
+    for_each_term(p, inputs.upsample, n, channel, at, [&](int64_t x_at, int64_t w_at) {
       exact += static_cast<int64_t>(x(x_at) - q.x_zero_point) * static_cast<int64_t>(w(w_at) - w_zero);
     });
     const auto wrapped = static_cast<int32_t>(exact);
@@ -185,7 +185,7 @@ double output_at(const Problem& p, const Inputs& inputs, int64_t n, int64_t chan
     }
     sum = value + (integer_bias ? 0 : bias);
   } else {
-    for_each_term(p, n, channel, at,
+    for_each_term(p, inputs.upsample, n, channel, at,
                   [&](int64_t x_at, int64_t w_at) { sum += activate(p.epilogue.input_activation, x(x_at)) * w(w_at); });
     sum += bias;
   }

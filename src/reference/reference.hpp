@@ -16,6 +16,7 @@ struct Inputs {
   int64_t period = 0;
   const void* w_scale = nullptr;
   const void* w_zero_point = nullptr;
+  Index3 upsample{1, 1, 1};  ///< for a problem from `make_defining_problem`
 };
 
 double activate(const Activation& activation, double value);

@@ -125,3 +125,10 @@ def test_gradients_are_checked_and_timed_beside_pytorchs(suite, capsys):
         assert set(row.peers) == {"PyTorch channels-last", "PyTorch channels-first"}
         assert 0 < row.error < 1e-5
     assert "### fp32, channels-last, weight_gradient" in capsys.readouterr().out
+
+
+def test_upsampling_is_timed_beside_interpolate_and_conv(suite):
+    suite.write_text(json.dumps(LINES[1] | {"upsample": [2, 3]}))
+    status, results = run(suite, "--peers", "pytorch", "--passes", "forward", "gradients")
+    (row,) = results.rows
+    assert (status, row.flops, len(row.peers)) == (0, 2 * 12 * 20 * 96, 2)

@@ -144,9 +144,9 @@ std::ostream& operator<<(std::ostream& out, const Case& c) {
   return out << "seed " << c.seed << ": " << c.op << ' ' << c.dtype << '/' << o.precision << " x" << c.x << " w" << c.w
              << " groups " << o.groups << " stride" << o.stride << " dilation" << o.dilation << " padding" << o.padding
              << o.padding_end << " mode " << static_cast<int>(o.padding_mode) << " output_padding" << o.output_padding
-             << " output_shape" << o.output_shape << " layouts " << name(c.x_layout) << "->" << name(c.y_layout)
-             << " bias " << c.bias << " residual " << static_cast<int>(c.residual) << " scale " << o.output_scale
-             << " activations " << o.input_activation.kind << '/' << o.activation.kind;
+             << " output_shape" << o.output_shape << " upsample" << o.upsample << " layouts " << name(c.x_layout)
+             << "->" << name(c.y_layout) << " bias " << c.bias << " residual " << static_cast<int>(c.residual)
+             << " scale " << o.output_scale << " activations " << o.input_activation.kind << '/' << o.activation.kind;
 }
 
 Case random_case(uint64_t seed, const CaseSpace& space) {

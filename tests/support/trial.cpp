@@ -7,6 +7,7 @@
 #include "core/blocked.hpp"
 #include "core/element.hpp"
 #include "core/quantization.hpp"
+#include "core/upsampling.hpp"
 #include "reference/check.hpp"
 #include "support/noise.hpp"
 
@@ -139,10 +140,11 @@ void Trial::reset() const {
 
 ::testing::AssertionResult Trial::verify(int64_t samples) const {
   if (!y_->fetch()) return ::testing::AssertionFailure() << "wrote outside the output; " << case_;
-  const Problem problem = make_problem(case_.op, tensors_, case_.options);
+  const Problem problem = make_defining_problem(case_.op, tensors_, case_.options);
   const auto host = [](const std::optional<GuardedTensor>& tensor) { return tensor ? tensor->host() : nullptr; };
-  const reference::Inputs inputs{host(x_), host(w_),       host(bias_),        host(residual_),
-                                 0,        host(w_scale_), host(w_zero_point_)};
+  const reference::Inputs inputs{
+      host(x_), host(w_),       host(bias_),         host(residual_),
+      0,        host(w_scale_), host(w_zero_point_), upsampling_scales(case_.options, case_.x.size() - 2)};
   const reference::Deviation deviation = reference::compare(problem, inputs, y_->host(), samples);
   if (deviation.within(reference::output_precision(problem))) return ::testing::AssertionSuccess();
   return ::testing::AssertionFailure() << "error " << deviation.norm << ", worst " << deviation.worst << "; " << case_;

@@ -1,0 +1,52 @@
+// Sums the taps of an upsampling layer's weights, as core/upsampling.hpp describes. A few threads share a row, which is
+// one summed tap of one output channel, and stride over its input channels. Only the type is compiled in.
+#include "element.cuh"
+#include "tap_sums_arguments.hpp"
+
+// The given taps [first, last] of one summed tap.
+struct Terms {
+  int first, last;
+};
+
+// Takes the tap on this axis off the end of `row`.
+DEV Terms take_terms(i64& row, const TapSumAxis& axis) {
+  const int at = int(row % axis.taps) - axis.zeros, beyond = at - axis.scale;
+  row /= axis.taps;
+  if (at < 0) return {0, -1};
+  return {most(axis.kernel - 1 - at / axis.spacing, 0), axis.kernel - (beyond < 0 ? 1 : beyond / axis.spacing + 2)};
+}
+
+template <int T>
+DEV void sum_row(const TapSumArguments& a, i64 row, int first_input) {
+  using Real = typename Either<T == kFloat64, double, float>::Type;
+  i64 channel = row;
+  const Terms x = take_terms(channel, a.axes[2]), y = take_terms(channel, a.axes[1]),
+              z = take_terms(channel, a.axes[0]);
+  const i64 start = channel / a.out_channels * a.group_stride + channel % a.out_channels * a.out_stride;
+  for (i64 in = first_input; in < a.in_channels; in += a.row_threads) {
+    Real sum = 0;
+    for (int jz = z.first; jz <= z.last; ++jz) {
+      for (int jy = y.first; jy <= y.last; ++jy) {
+        for (int jx = x.first; jx <= x.last; ++jx) {
+          const i64 at =
+              start + in * a.in_stride + jz * a.axes[0].stride + jy * a.axes[1].stride + jx * a.axes[2].stride;
+          sum += T == kFloat64 ? Real(static_cast<const double*>(a.w)[at]) : load_any(T, a.w, at);
+        }
+      }
+    }
+    char* to = advance(a.summed, row * a.in_channels + in);
+    if constexpr (T == kFloat64) {
+      *reinterpret_cast<double*>(to) = sum;
+    } else {
+      store_if(true, to, narrow<T>({sum}));
+    }
+  }
+}
+
+KERNEL __launch_bounds__(kTapSumThreads) convolve(const __grid_constant__ TapSumArguments a) {
+  const int block_rows = kTapSumThreads / a.row_threads;
+  follow_previous_kernel();
+  for (i64 row = i64(blockIdx.x) * block_rows + threadIdx.x / a.row_threads; row < a.rows;
+       row += i64(gridDim.x) * block_rows)
+    sum_row<TYPE>(a, row, threadIdx.x % a.row_threads);
+}
