@@ -26,6 +26,8 @@ constexpr int64_t kMostLaunchElements = int64_t{1} << 30;
 struct Share {
   int64_t lanes = 1, run = 1, piece = 1;
   int axis = 0;
+  int64_t staged_threads = 0;  // in a block, if that stages its stores
+  bool by_lane = false;
 };
 
 // The most elements, a power of two that divides `most`, that every access along this axis can take at once.
@@ -38,6 +40,34 @@ int64_t widest(const Move& move, int64_t MoveAxis::*side, const void* data, int6
   return bits & -bits;
 }
 
+// The fewest threads whose elements are one stretch of the plain tensor, or 0 unless all stretches follow each other.
+int64_t threads_in_stretch(const Move& move, int64_t lanes_each) {
+  const MoveAxis& lanes = move.axes[0];
+  int64_t threads = lanes.extent / lanes_each, dense = 1;
+  int i = 1;
+  const auto follow = [&](int64_t up_to) {
+    int64_t count = 1;
+    for (; i < move.rank && dense != up_to && move.axes[i].plain == dense && move.axes[i].channel == 0; ++i)
+      dense *= move.axes[i].extent, count *= move.axes[i].extent;
+    return count;
+  };
+  threads *= follow(lanes.plain);
+  if (dense != lanes.plain || move.origin.channel != 0) return 0;
+  int64_t channels = lanes.extent;
+  if (i < move.rank && move.axes[i].channel == channels && move.axes[i].plain == dense * channels)
+    channels *= move.axes[i++].extent;
+  if (move.channels > channels || move.channels <= channels - lanes.extent) return 0;
+  dense *= move.channels;
+  follow(0);
+  return i == move.rank ? threads : 0;
+}
+
+// Whether the only padding is at the end of the lanes.
+bool has_whole_lanes(const Move& move) {
+  return move.origin.channel == 0 && std::all_of(move.axes.data(), move.axes.data() + move.rank,
+                                                 [](const MoveAxis& axis) { return axis.channel >= 0; });
+}
+
 Share share_of(const Move& move, const void* plain, const void* blocked) {
   Share share;
   share.lanes = widest(move, &MoveAxis::blocked, blocked, move.axes[0].extent, 0);
@@ -47,7 +77,23 @@ Share share_of(const Move& move, const void* plain, const void* blocked) {
   }
   share.piece = widest(move, &MoveAxis::plain, plain, share.axis > 0 ? kMostRun : share.lanes, share.axis);
   if (share.axis > 0) share.run = share.piece;
+  if (move.direction == Direction::to_blocked || share.piece * move.element_bytes > 2 || share.run > 1) return share;
+  // A whole sector to a thread: half as many indices to work out, and a warp's stores lie in longer runs.
+  if (share.lanes * move.element_bytes == 16 && move.axes[0].extent % (2 * share.lanes) == 0) share.lanes *= 2;
+  if (const int64_t stretch = threads_in_stretch(move, share.lanes); stretch > 0)
+    share.staged_threads = kMoveThreads / stretch * stretch;
+  if (share.staged_threads == 0 && share.axis == 1 && share.lanes == move.axes[0].extent &&
+      move.axes[1].extent >= kMoveThreads && has_whole_lanes(move)) {
+    share.by_lane = true;
+    share.staged_threads = ceil_div(move.axes[1].extent, ceil_div(move.axes[1].extent, kMoveThreads));
+  }
   return share;
+}
+
+char* end_of_plain(const Move& move, char* start) {
+  int64_t elements = move.channels;
+  for (int i = 1; i < move.rank; ++i) elements *= move.axes[i].channel == 0 ? move.axes[i].extent : 1;
+  return start + elements * move.element_bytes;
 }
 
 Program program_of(const Move& move, const Share& share, const Target& target) {
@@ -58,6 +104,8 @@ Program program_of(const Move& move, const Share& share, const Target& target) {
   program.set("RUN", share.run);
   program.set("PIECE", share.piece);
   program.set("LANES_INNER", share.axis == 0);
+  program.set("STAGED", share.staged_threads > 0);
+  program.set("BY_LANE", share.by_lane);
   return program;
 }
 
@@ -74,14 +122,17 @@ MoveArguments arguments_of(const Move& move, const Share& share, const void* pla
                   .blocked_position = along.blocked * size,
                   .first_channel = move.origin.channel,
                   .channels = move.channels,
+                  .plain_end = nullptr,
                   .positions = static_cast<int>(along.extent),
                   .threads = 1,
+                  .block_threads = share.staged_threads > 0 ? static_cast<int>(share.staged_threads) : kMoveThreads,
                   .rank = 0,
                   .axes = {}};
+  if (share.staged_threads > 0) a.plain_end = end_of_plain(move, a.plain);
   for (int i = 0; i < move.rank; ++i) {
     const MoveAxis& axis = move.axes[i];
     const int64_t step = i == 0 ? share.lanes : i == share.axis ? share.run : 1;
-    const int64_t count = ceil_div(axis.extent, step);
+    const int64_t count = round_up(ceil_div(axis.extent, step), share.by_lane && i == 1 ? share.staged_threads : 1);
     if (count == 1) continue;
     a.axes[a.rank++] = {axis.plain * step * size, axis.blocked * step * size, axis.channel * step, divisor(count),
                         i > 0 && i == share.axis ? static_cast<int>(step) : 0};
@@ -112,9 +163,11 @@ void move_on_device(const Move& move, const void* from, void* to, int device, co
   const void *plain = to_blocked ? from : to, *blocked = to_blocked ? to : from;
   const Share share = share_of(move, plain, blocked);
   const MoveArguments a = arguments_of(move, share, plain, blocked);
+  const int64_t stage_bytes =
+      share.staged_threads > 0 ? share.lanes * (kMoveThreads * move.element_bytes + 16) + 16 : 0;
   const void* pointer = &a;
   launch_function(loaded_function(program_of(move, share, device_info(device).target), Entry::convolve, device), device,
-                  {ceil_div(a.threads, kMoveThreads), kMoveThreads}, context, &pointer);
+                  {ceil_div(a.threads, a.block_threads), kMoveThreads, stage_bytes}, context, &pointer);
 }
 
 }  // namespace tilefold::cuda

@@ -152,6 +152,9 @@ const std::vector<Conversion> kAligned{
     {nc1hwc0, DType::int8, {2, 48, 5, 7}, Layout::channels_last},
     {ndc1hwc0, DType::int8, {2, 70, 3, 4, 8}},
     {fractal_z, DType::float16, {40, 48, 3, 3}},
+    {nc1hwc0, DType::int8, {2, 41, 19, 31}},
+    {nc1hwc0, DType::float16, {2, 19, 17, 17}},
+    {nc1hwc0, DType::int8, {3, 41, 13, 15}, Layout::channels_last},
 };
 
 TEST(Conversion, FollowsTheFormulas) {

@@ -19,7 +19,8 @@ struct MoveArguments {
   i64 plain_lane, plain_position;
   i64 blocked_position;
   i64 first_channel, channels;
-  int positions, threads, rank;
+  char* plain_end;
+  int positions, threads, block_threads, rank;
   ThreadAxis axes[kMostMoveAxes];
 };
 
