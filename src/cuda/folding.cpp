@@ -288,8 +288,7 @@ Reduction::Reduction(const Problem& p, const Lowering& l, Type operand, int row_
   x_run = static_cast<int>(16 / std::max(size, operand_bytes(operand)));
   while (l.in_channels % x_run != 0 || !has_channel_runs(p.x, x_run)) x_run /= 2;
   along_rows = l.choice.folded_axes > 0 || !channels_are_inner(p.x);
-  plain = !along_rows && p.x.block == 0 && x_run * size == 16 && size == operand_bytes(operand) &&
-          p.epilogue.input_activation.kind == ActivationKind::none;
+  plain = !along_rows && x_run * size == 16 && size == operand_bytes(operand);
 }
 
 Type tensor_core_type(const Problem& problem) {

@@ -103,7 +103,9 @@ std::vector<Variant> variants_of(Type operand, const Problem& problem, const Pro
       const auto rows = static_cast<double>(plan.rows(problem));
       if (rows > kMostIndices || std::ceil(rows / kRows) * static_cast<double>(folding.tiles_across()) > kMostIndices)
         continue;
-      plan.async = plan.reduction.plain && problem.quant.x_zero_point == 0 && target.compute_capability >= 80;
+      plan.async = plan.reduction.plain && problem.x.block == 0 &&
+                   problem.epilogue.input_activation.kind == ActivationKind::none && problem.quant.x_zero_point == 0 &&
+                   target.compute_capability >= 80;
       // Registers hold 32 elements of a row on its way, and the multiply-adds of more than 16 are too much code.
       if (operand == kFloat32 ? plan.reduction.chunk > 16
                               : !plan.async && plan.reduction.chunk > (plan.reduction.x_run == 16 ? 64 : 32))

@@ -1,5 +1,7 @@
 #include "cuda/halo/cost.hpp"
 
+#include <utility>
+
 #include "cuda/operands.hpp"
 
 namespace tilefold::cuda {
@@ -56,6 +58,12 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
     d.gather_lines = d.input_bytes / std::min(line_bytes, 128.0) *
                      std::sqrt(28672 / real(target.shared_bytes + 28672 - plan.shared_bytes()));
   }
+  if (plan.input == InputPath::tma && problem.x.block != 0) d.plane_rows = std::exchange(d.rows, 0) * plan.planes();
+  if (plan.input == InputPath::tma && problem.epilogue.input_activation.kind != ActivationKind::none) {
+    d.activated_bytes = d.input_bytes * (plan.stream ? 1.5 : 1);
+    d.shared_cycles += d.input_bytes / 64;
+  }
+  if (d.gather && !reduction.along_rows) d.gather_units = d.gather_pieces;
   d.input_ahead = plan.stages - 1;
   if (plan.input == InputPath::turned) {
     d.raw_bytes = d.stages * real(plan.raw_bytes());
@@ -100,9 +108,11 @@ double cycles(const Demands& d, const Rates& r) {
   const double multiply = std::max(d.tensor_cycles * r.tensor, d.shared_cycles * r.shared) +
                           d.steps * (d.stream ? r.streamed_step : r.resident_step) + d.stages * r.stage;
   const double transfer = (d.input_bytes + d.weight_bytes) * (r.byte_when_idle + r.byte_when_busy * d.busy);
-  const double produce =
-      d.gather ? d.gather_loads * r.gather_load + d.gather_pieces * r.gather_piece + d.gather_lines * r.gather_line
-               : overlapped(d.rows * r.row + d.raw_lines * r.raw_line + d.raw_bytes * r.raw_byte, d.turns * r.turn);
+  const double produce = d.gather ? d.gather_loads * r.gather_load + d.gather_pieces * r.gather_piece +
+                                        d.gather_lines * r.gather_line + d.gather_units * r.gather_unit
+                                  : overlapped(d.rows * r.row + d.plane_rows * r.plane_row + d.raw_lines * r.raw_line +
+                                                   d.raw_bytes * r.raw_byte,
+                                               d.turns * r.turn + d.activated_bytes * r.activated_byte);
   const double latency =
       std::max(d.stages * r.input_latency / d.input_ahead, d.stream ? d.steps * r.weight_latency / d.weights_ahead : 0);
   const double store =

@@ -14,6 +14,7 @@ struct Demands {
   double steps, stages;
   double tensor_cycles, shared_cycles;
   double input_bytes, weight_bytes, rows, raw_lines, raw_bytes;
+  double plane_rows, activated_bytes, gather_units;
   double gather_loads, gather_pieces, gather_lines, turns;
   double input_ahead, weights_ahead;  ///< stages that can be in flight
   double sums, requantized, stores;   ///< per consumer thread
@@ -43,6 +44,7 @@ struct Rates {
   double memory = 1.03;
   double relayout_launch = 3100, relayout_byte = 0.00113;
   double reduce_launch = 2320, partial_byte = 0.0014, split = 537;
+  double plane_row = 1.1, activated_byte = 0.04, gather_unit = 60;
 };
 
 double cycles(const Demands& demands, const Rates& rates = {});

@@ -4,6 +4,7 @@
 
 #include "cuda/folded_kernel.hpp"
 #include "cuda/halo/cost.hpp"
+#include "cuda/halo/hopper.hpp"
 #include "cuda/operands.hpp"
 
 namespace tilefold::cuda {
@@ -11,82 +12,45 @@ namespace {
 
 static_assert(sizeof(TensorMap) + sizeof(HaloArguments) <= 4096);
 
-// wgmma names each of its registers, so there is one spelling for each width.
-void define_wgmma(Program& program, const Problem& problem, int panel) {
-  const int sums = panel / 2;
-  std::string registers, operands;
-  for (int i = 0; i < sums; ++i) {
-    registers.append(i > 0 ? ",%" : "%").append(std::to_string(i));
-    operands.append(i > 0 ? "," : "")
-        .append(problem.quantized() ? "\"+r\"(d[" : "\"+f\"(d[")
-        .append(std::to_string(i))
-        .append("])");
+int64_t blocks_between_images(const Problem& problem) { return problem.x.batch_stride / problem.x.block_stride; }
+
+MapShape input_map(const Problem& problem, const HaloPlan& plan) {
+  const Lowering& lowering = *plan.folding.lowering;
+  const Reduction& reduction = plan.reduction;
+  const bool copied = plan.input == InputPath::relayout, turned = plan.input == InputPath::turned;
+  const int64_t size = turned ? reduction.x_bytes : reduction.row_bytes / reduction.chunk;
+  MapShape map(size == 1                        ? kMapBytes
+               : size == 4                      ? (turned ? kMapFloat32 : kMapTFloat32)
+               : reduction.operand == kBFloat16 ? kMapBFloat16
+                                                : kMapFloat16,
+               turned ? 0 : plan.plane_bytes);
+  // Where the map has the channels, x, y, z and n.
+  const std::array places = turned                    ? std::array{1, 0, 2, 3, 4}
+                            : plan.shape.images_inner ? std::array{0, 2, 3, 4, 1}
+                                                      : std::array{0, 1, 2, 3, 4};
+  int64_t dense = 1;
+  const auto set = [&](int place, int64_t extent, int64_t stride, int64_t box, int64_t step) {
+    map.set(place, extent, (copied ? dense : stride) * size, box, step);
+    dense *= extent;
+  };
+  const Index4& box = plan.shape.box;
+  set(places[0], lowering.groups * (copied ? reduction.chunks * reduction.chunk : lowering.in_channels),
+      problem.x.channel_stride, reduction.chunk, 1);
+  set(places[1], problem.axes[2].in, problem.x.stride[2],
+      turned ? plan.raw_units() * 16 / size : box[3] / plan.shape.copies, turned ? 1 : lowering.in_step[2]);
+  set(places[2], problem.axes[1].in, problem.x.stride[1], box[2], lowering.in_step[1]);
+  set(places[3], problem.axes[0].in, problem.x.stride[0], box[1], lowering.in_step[0]);
+  set(places[4], problem.batch, problem.x.batch_stride, box[0], 1);
+  if (copied || problem.x.block == 0) return map;
+  const int64_t blocks = lowering.groups * lowering.in_channels / problem.x.block;
+  set(places[0], problem.x.block, 1, plan.plane_bytes / size, 1);
+  if (blocks_replace_z(problem)) {
+    set(places[3], blocks, problem.x.block_stride, 1, 1);
+  } else {
+    set(places[4], (problem.batch - 1) * blocks_between_images(problem) + blocks, problem.x.block_stride, 1, 1);
   }
-  const Type operand = tensor_core_type(problem);
-  const std::string types = problem.quantized()    ? cat("k32.s32.", integer_types(problem))
-                            : operand == kTFloat32 ? "k8.f32.tf32.tf32"
-                            : operand == kBFloat16 ? "k16.f32.bf16.bf16"
-                                                   : "k16.f32.f16.f16";
-  // Add to the sums; then, where the type has them, no negation and no transposition.
-  const char* flags = problem.quantized() ? "1" : operand == kTFloat32 ? "1, 1, 1" : "1, 1, 1, 0, 0";
-  program.define("WGMMA_SUMS(d)", operands);
-  program.define("WGMMA_TEXT", cat("\"{.reg .b64 a, b; mov.b64 a, {%", sums, ",%", sums + 1, "}; mov.b64 b, {%",
-                                   sums + 2, ",%", sums + 3, "}; wgmma.mma_async.sync.aligned.m64n", panel, types, " {",
-                                   registers, "}, a, b, ", flags, ";}\""));
+  return map;
 }
-
-// All of a tensor map but its address.
-class InputMap {
- public:
-  InputMap(const Problem& problem, const HaloPlan& plan) {
-    const Lowering& lowering = *plan.folding.lowering;
-    const Reduction& reduction = plan.reduction;
-    const bool copied = plan.input == InputPath::relayout, turned = plan.input == InputPath::turned;
-    const int64_t size = turned ? reduction.x_bytes : reduction.row_bytes / reduction.chunk;
-    type_ = size == 1                        ? kMapBytes
-            : size == 4                      ? (turned ? kMapFloat32 : kMapTFloat32)
-            : reduction.operand == kBFloat16 ? kMapBFloat16
-                                             : kMapFloat16;
-    swizzle_ = turned                       ? 0
-               : reduction.row_bytes == 128 ? kMapSwizzle128
-               : reduction.row_bytes == 64  ? kMapSwizzle64
-                                            : kMapSwizzle32;
-    // Where the map has the channels, x, y, z and n.
-    const std::array places = turned                    ? std::array{1, 0, 2, 3, 4}
-                              : plan.shape.images_inner ? std::array{0, 2, 3, 4, 1}
-                                                        : std::array{0, 1, 2, 3, 4};
-    int64_t dense = 1;
-    const auto set = [&](int place, int64_t extent, int64_t stride, int64_t box, int64_t step) {
-      extents_[place] = extent;
-      if (place > 0) strides_[place - 1] = extent == 1 ? 16 : (copied ? dense : stride) * size;
-      steps_[place] = step;
-      box_[place] = box * step;
-      dense *= extent;
-    };
-    const Index4& box = plan.shape.box;
-    set(places[0], lowering.groups * (copied ? reduction.chunks * reduction.chunk : lowering.in_channels),
-        problem.x.channel_stride, reduction.chunk, 1);
-    set(places[1], problem.axes[2].in, problem.x.stride[2],
-        turned ? plan.raw_units() * 16 / size : box[3] / plan.shape.copies, turned ? 1 : lowering.in_step[2]);
-    set(places[2], problem.axes[1].in, problem.x.stride[1], box[2], lowering.in_step[1]);
-    set(places[3], problem.axes[0].in, problem.x.stride[0], box[1], lowering.in_step[0]);
-    set(places[4], problem.batch, problem.x.batch_stride, box[0], 1);
-  }
-
-  [[nodiscard]] TensorMap at(const void* address) const {
-    TensorMap map;
-    check(driver().encode_tensor_map(&map, type_, 5, address, extents_.data(), strides_.data(), box_.data(),
-                                     steps_.data(), 0, swizzle_, kMapPromote128, 0),
-          "describe the input to the copy engine");
-    return map;
-  }
-
- private:
-  int type_, swizzle_;
-  std::array<uint64_t, 5> extents_{};
-  std::array<uint64_t, 4> strides_{};
-  std::array<uint32_t, 5> box_{}, steps_{};
-};
 
 void list_windows(const HaloPlan& plan, HaloArguments& a) {
   const Index3& in_step = plan.folding.lowering->in_step;
@@ -100,7 +64,7 @@ void list_windows(const HaloPlan& plan, HaloArguments& a) {
       for (const int slot : one.slots) {
         Index4 pixel{};
         for (int i = 0; i < kAxes; ++i) pixel[i + 1] = (slots[slot].offset[i] - one.origin[i]) / in_step[i];
-        a.steps[steps++] = static_cast<u32>(slot << 16 | plan.shape.row_of(pixel) * plan.reduction.row_bytes / 16);
+        a.steps[steps++] = static_cast<u32>(slot << 16 | plan.shape.row_of(pixel) * plan.plane_bytes / 16);
         std::fill(window.bounds + slots[slot].panel + 1, window.bounds + kMaxPanels + 1, steps);
       }
     }
@@ -112,7 +76,7 @@ void list_windows(const HaloPlan& plan, HaloArguments& a) {
 class HaloKernel final : public FoldedKernel {
  public:
   HaloKernel(const Problem& problem, const Target& target, const HaloPlan& plan)
-      : FoldedKernel(problem, target, plan.folding, plan.reduction), plan_(plan), map_(problem, plan) {
+      : FoldedKernel(problem, target, plan.folding, plan.reduction), plan_(plan), map_(input_map(problem, plan)) {
     const TileShape& shape = plan.shape;
     HaloArguments& a = arguments_;
     a.tensors = folded_tensors();
@@ -134,6 +98,8 @@ class HaloKernel final : public FoldedKernel {
     a.stages = divisor(plan.stages);
     a.stage_bytes = static_cast<int>(plan.stage_bytes());
     a.weight_stages = plan.weight_stages;
+    if (plan.input == InputPath::tma && problem.x.block != 0 && !blocks_replace_z(problem))
+      a.blocks_between_images = static_cast<int>(blocks_between_images(problem));
 
     a.raw_stages = plan.raw_stages;
     a.raw_bytes = static_cast<int>(plan.raw_bytes());
@@ -166,6 +132,8 @@ class HaloKernel final : public FoldedKernel {
     program.set("CONSUMERS", plan_.consumers);
     program.set("PRODUCERS", plan_.producers());
     program.set("BLOCKS", plan_.blocks);
+    program.set("PLANE_BYTES", plan_.plane_bytes);
+    program.set("BLOCKS_REPLACE_Z", problem().x.block != 0 && blocks_replace_z(problem()));
     program.define("TURN", plan_.input == InputPath::turned ? "1" : "0");
     program.define("SPLIT", plan_.split ? "1" : "0");
     program.define("RELAYOUT", plan_.input == InputPath::relayout ? "1" : "0");
@@ -204,7 +172,7 @@ class HaloKernel final : public FoldedKernel {
   }
 
   HaloPlan plan_;
-  InputMap map_;
+  MapShape map_;
   HaloArguments arguments_{};
 };
 

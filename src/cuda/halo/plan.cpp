@@ -1,6 +1,7 @@
 #include "cuda/halo/plan.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 #include <map>
 #include <tuple>
@@ -45,6 +46,24 @@ std::vector<Folding::Choice> column_choices(const Problem& problem, const Loweri
   return choices;
 }
 
+// A leaky slope is applied to 16-bit elements as the sum of two such numbers.
+bool activates_in_place(const Problem& p) {
+  const Activation& activation = p.epilogue.input_activation;
+  return activation.kind != ActivationKind::leaky_relu || p.x.dtype == DType::float32 ||
+         (std::abs(activation.alpha) >= 0x1p-10F && std::abs(activation.alpha) <= 1);
+}
+
+// Lanes past the last channel may hold NaN, and so may the blocks that follow an image's.
+bool tma_reads_blocks(const Problem& p, const Lowering& l, const Reduction& r) {
+  const auto bytes = static_cast<uint64_t>(p.x.block * r.x_bytes);
+  if (!std::has_single_bit(bytes) || bytes < 32 || p.x.block_stride <= 0 || p.quant.x_zero_point != 0 ||
+      l.groups * l.in_channels % p.x.block != 0)
+    return false;
+  return blocks_replace_z(p) ||
+         (l.in_channels % r.chunk == 0 && p.x.batch_stride % p.x.block_stride == 0 &&
+          p.x.batch_stride / p.x.block_stride < static_cast<int64_t>(kMostIndices) / 2 / p.batch);
+}
+
 // Whether a tensor map can describe x, with either its channels or its x axis innermost.
 bool tma_reads(const Problem& p, const Lowering& l, const Reduction& r, bool lengthwise) {
   constexpr int64_t kLargestStride = int64_t{1} << 37;
@@ -54,18 +73,20 @@ bool tma_reads(const Problem& p, const Lowering& l, const Reduction& r, bool len
   const bool innermost = lengthwise ? r.x_bytes > 1 && p.x.block == 0 && p.x.stride[2] == 1 && p.x.alignment == 16 &&
                                           p.axes[2].in * r.x_bytes % 16 == 0 &&
                                           fits(l.groups * l.in_channels, p.x.channel_stride)
-                                    : r.plain && fits(p.axes[2].in, p.x.stride[2]);
+                                    : r.plain && activates_in_place(p) && fits(p.axes[2].in, p.x.stride[2]);
+  if (p.x.block != 0 && !(tma_reads_blocks(p, l, r) && fits(2, p.x.block_stride))) return false;
   // A chunk that ran on into the next group would multiply that group's NaNs by zero weights.
   return innermost && l.choice.folded_axes == 0 && (l.groups == 1 || l.in_channels % r.chunk == 0) &&
          fits(p.batch, p.x.batch_stride) && fits(p.axes[0].in, p.x.stride[0]) && fits(p.axes[1].in, p.x.stride[1]);
 }
 
-bool tma_takes(const HaloPlan& plan) {
+bool tma_takes(const Problem& problem, const HaloPlan& plan) {
   const Index3& steps = plan.folding.lowering->in_step;
   const TileShape& s = plan.shape;
   for (int i = 0; i < kAxes; ++i) {
     if (steps[i] > kLargestTmaStep || s.box[i + 1] / (i == 2 ? s.copies : 1) * steps[i] > kLargestBox) return false;
   }
+  if (plan.input == InputPath::tma && problem.x.block != 0) return blocks_replace_z(problem) || s.box[0] == 1;
   return plan.input != InputPath::turned ||
          (!s.images_inner && plan.raw_units() * 16 / plan.reduction.x_bytes <= kLargestBox);
 }
@@ -103,17 +124,24 @@ class Search {
         plan_.reduction = Reduction(problem_, lowering, operand_, row_bytes);
         if (like_ != nullptr && row_bytes != like_->reduction.row_bytes) continue;
         const bool in_place = tma_reads(problem_, lowering, plan_.reduction, false);
+        const bool activates = problem_.epilogue.input_activation.kind != ActivationKind::none;
         if (tma_reads(problem_, lowering, plan_.reduction, true)) over_roles(InputPath::turned);
         if (in_place) over_roles(InputPath::tma);
-        if (!in_place || *std::max_element(lowering.in_step.begin(), lowering.in_step.end()) > kLargestTmaStep)
+        if (!in_place || problem_.x.block != 0 || activates ||
+            *std::max_element(lowering.in_step.begin(), lowering.in_step.end()) > kLargestTmaStep)
           over_roles(InputPath::gather);
-        if (!in_place && lowering.choice.folded_axes == 0) over_roles(InputPath::relayout);
+        if ((!in_place || activates || problem_.x.block != 0) && lowering.choice.folded_axes == 0)
+          over_roles(InputPath::relayout);
       }
     }
   }
 
   void over_roles(InputPath input) {
     plan_.input = input;
+    plan_.plane_bytes = plan_.reduction.row_bytes;
+    if (input == InputPath::tma && problem_.x.block != 0)
+      plan_.plane_bytes =
+          static_cast<int>(std::min<int64_t>(plan_.plane_bytes, problem_.x.block * plan_.reduction.x_bytes));
     if (!within_workspace(plan_.copy_bytes(problem_))) return;
     for (const auto& [stream, consumers] : {std::pair{false, 2}, {false, 3}, {true, 2}, {true, 3}}) {
       // A third consumer taking turns helps only where the epilogue is long.
@@ -140,7 +168,7 @@ class Search {
     if (is_new) known->second = tile_shapes(problem_, lowering, plan_.windows, plan_.item_blocks(), paired);
     for (const TileShape& shape : known->second) {
       plan_.shape = shape;
-      if ((plan_.input != InputPath::gather && !tma_takes(plan_)) || !size_rings()) continue;
+      if ((plan_.input != InputPath::gather && !tma_takes(problem_, plan_)) || !size_rings()) continue;
       const double stages = static_cast<double>(shape.count) * static_cast<double>(plan_.folding.tiles_across());
       if (stages > kMostIndices || stages * plan_.windows.mean_count * static_cast<double>(plan_.reduction.chunks) >
                                        kMostIndices * target_.workers / 4)

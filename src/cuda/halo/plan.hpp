@@ -20,6 +20,7 @@ struct HaloPlan {
   Folding folding;
   Reduction reduction;
   InputPath input = InputPath::tma;
+  int plane_bytes = 0;  ///< of a row. Less than all of it if each block of x's channels has a plane of the stage.
   bool stream = false, split = false;
   int consumers = 2, blocks = 1;
   // Arguments.
@@ -37,7 +38,8 @@ struct HaloPlan {
   [[nodiscard]] bool fits_512_threads() const { return folding.choice.panel <= 128 && sums_per_thread() <= 128; }
   [[nodiscard]] int64_t items() const { return shape.count * folding.tiles_across() * splits; }
   [[nodiscard]] int64_t grid(const Target& target) const;
-  [[nodiscard]] int64_t stage_bytes() const { return round_up(shape.stage_rows * reduction.row_bytes, 128); }
+  [[nodiscard]] int planes() const { return reduction.row_bytes / plane_bytes; }
+  [[nodiscard]] int64_t stage_bytes() const { return planes() * round_up(shape.stage_rows * plane_bytes, 128); }
   /// Of 16 bytes, in one channel of one line of a turned input's raw stage.
   [[nodiscard]] int64_t raw_units() const;
   [[nodiscard]] int64_t raw_bytes() const { return shape.rows() / shape.box[3] * reduction.chunk * raw_units() * 16; }
@@ -48,6 +50,10 @@ struct HaloPlan {
   [[nodiscard]] int64_t copy_bytes(const Problem& problem) const;
   [[nodiscard]] int64_t partial_bytes() const;
 };
+
+/// A tensor map has five axes. The blocks of a blocked x take that of z if it is free, and else share that of the
+/// images.
+inline bool blocks_replace_z(const Problem& problem) { return problem.axes[0] == Axis{}; }
 
 /// Shows each valid plan to `visit`, which returns the cycles above which it wants to see no more. With `like`, only
 /// plans with the same compiled-in choices. The problem must be within `beyond_tuned_kernels`.

@@ -120,6 +120,7 @@ struct HaloArguments {
   /// A stage's rows run over [n / inner_images][z][y][x][n % inner_images].
   Divisor inner_images, box[3], rows;
   int copies, copy_rows;  ///< TMA copies at most 256 pixels along x at a time
+  int blocks_between_images;
   int block_row[kMaxBlocks], octet_pitch;
   Divisor stages;
   int stage_bytes, weight_stages;

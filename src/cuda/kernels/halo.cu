@@ -73,7 +73,7 @@ DEV void multiply(const HaloArguments& a, const Item& item, Shared& shared, cons
     read_input = 0;
   };
   for_each_stage(a, item, [&](const Window& window, const Point&, int chunk) {
-    const Descriptor pixels = describe(input.data(), ROW_BYTES, a.octet_pitch * ROW_BYTES);
+    const Descriptor pixels = describe(input.data(), PLANE_BYTES, a.octet_pitch * PLANE_BYTES);
     input.wait_full();
 
 #pragma unroll
@@ -89,9 +89,10 @@ DEV void multiply(const HaloArguments& a, const Item& item, Shared& shared, cons
         wgmma_fence();
 #pragma unroll
         for (int k = 0; k < ROW_UNITS; k += 2) {
+          const u32 depth = k / PLANE_UNITS * (plane_pitch(a) / 16) + k % PLANE_UNITS;
 #pragma unroll
           for (int b = 0; b < BLOCKS; ++b)
-            wgmma(sums[b] + panel * PANEL / 2, tap + (block_units[b] + k), filter + k * PANEL);
+            wgmma(sums[b] + panel * PANEL / 2, tap + (block_units[b] + depth), filter + k * PANEL);
         }
         wgmma_commit();
         if (STREAM || read_input != 0) {
@@ -119,7 +120,7 @@ DEV void consume(const HaloArguments& a, Shared shared, int consumer) {
   for (int b = 0; b < BLOCKS; ++b) {
     places[b][0] = place_of(a, first_block + b, 0);
     places[b][1] = place_of(a, first_block + b, 1);
-    block_units[b] = a.block_row[first_block + b] * ROW_UNITS;
+    block_units[b] = a.block_row[first_block + b] * PLANE_UNITS;
   }
   follow_previous_kernel();
 
@@ -166,10 +167,10 @@ KERNEL __launch_bounds__(THREADS, 1)
   if (threadIdx.x < kMaxStages) {
     constexpr int READERS = STREAM ? CONSUMERS * 4 : 4;
     if (TURN || PATCH) barrier_init(shared.raw.full() + threadIdx.x * 16, 1);
-    if (TURN) barrier_init(shared.raw.empty() + threadIdx.x * 16, TURN_WARPS);
-    barrier_init(shared.input.full() + threadIdx.x * 16, GATHER  ? GATHER_WARPS
-                                                         : TURN  ? TURN_WARPS
-                                                         : PATCH ? PATCH_WARPS
+    if (TURN) barrier_init(shared.raw.empty() + threadIdx.x * 16, TURN_WARPS * 32);
+    barrier_init(shared.input.full() + threadIdx.x * 16, GATHER  ? GATHER_WARPS * 32
+                                                         : TURN  ? TURN_WARPS * 32
+                                                         : PATCH ? PATCH_WARPS * 32
                                                                  : 1);
     barrier_init(shared.input.empty() + threadIdx.x * 16, READERS);
     barrier_init(shared.weights.full() + threadIdx.x * 16, 1);
@@ -195,7 +196,8 @@ KERNEL __launch_bounds__(THREADS, 1)
     } else if (producer == 0) {
       if (elect()) load_input_by_tma(a, &map, shared);
     } else if (PATCH && producer <= PATCH_WARPS) {
-      patch_padding(a, shared, producer - 1);
+      if constexpr (X_ZERO_POINT) patch_padding(a, shared, producer - 1);
+      if constexpr (!X_ZERO_POINT) activate_stages(a, shared, producer - 1);
     }
 #endif
   } else {

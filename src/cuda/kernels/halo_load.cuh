@@ -3,13 +3,26 @@
 
 #include "halo_work.cuh"
 
-// TMA pads with zeros. Where x has another zero point, each stage lands on a barrier of the raw ring, and these warps
-// mend it.
-constexpr bool PATCH = X_ZERO_POINT && !GATHER;
-constexpr int PATCH_WARPS = 2;
+// TMA neither pads with a zero point nor applies an input activation. For those, each stage lands on a barrier of the
+// raw ring, and these warps mend it in place.
+constexpr bool PATCH = !GATHER && !TURN && (X_ZERO_POINT || (INPUT_ACTIVATION != kNone && !RELAYOUT));
+constexpr int PATCH_WARPS = X_ZERO_POINT || STREAM ? 2 : 3;
 
 DEV u32 landing_barrier(const Shared& shared) {
   return PATCH ? shared.raw.barriers + shared.input.stage * 16 : shared.input.full();
+}
+
+DEV void load_plane(const HaloArguments& a, const TensorMap* map, u32 to, u32 barrier, Point p, u32 channel) {
+  if constexpr (X_BLOCK > 0 && !RELAYOUT) {
+    const int block = channel / most(X_BLOCK, 1);
+    channel -= block * X_BLOCK;
+    if (BLOCKS_REPLACE_Z) p.z = block;
+    if (!BLOCKS_REPLACE_Z) p.n = p.n * a.blocks_between_images + block;
+  }
+  if (a.inner_images.value > 1) return tma_load(to, map, barrier, channel, p.n, p.x, p.y, p.z);
+#pragma unroll 1
+  for (int row = 0; row < a.copies * a.copy_rows; row += a.copy_rows)
+    tma_load(to + row * PLANE_BYTES, map, barrier, channel, p.x + row * IN_STEP_X, p.y, p.z, p.n);
 }
 
 // One thread.
@@ -18,17 +31,12 @@ DEV void load_input_by_tma(const HaloArguments& a, const TensorMap* map, Shared 
   for (u32 index = blockIdx.x; index < a.items; index += gridDim.x) {
     const Item item = locate(a, index);
     for_each_stage(a, item, [&](const Window&, const Point& p, int chunk) {
-      const int channel = (item.columns.group * CHUNKS + chunk) * CHUNK;
       ring.wait_empty();
       barrier_expect(landing_barrier(shared), a.copies * a.copy_rows * ROW_BYTES);
-      if (a.inner_images.value > 1) {
-        tma_load(ring.data(), map, landing_barrier(shared), channel, p.n, p.x, p.y, p.z);
-      } else {
 #pragma unroll 1
-        for (int row = 0; row < a.copies * a.copy_rows; row += a.copy_rows) {
-          tma_load(ring.data() + row * ROW_BYTES, map, landing_barrier(shared), channel, p.x + row * IN_STEP_X, p.y,
-                   p.z, p.n);
-        }
+      for (int plane = 0; plane < PLANES; ++plane) {
+        load_plane(a, map, ring.data() + plane * plane_pitch(a), landing_barrier(shared), p,
+                   (item.columns.group * CHUNKS + chunk) * CHUNK + plane * (CHUNK / PLANES));
       }
       ring.next();
     });
@@ -54,9 +62,60 @@ DEV void patch_padding(const HaloArguments& a, Shared shared, int warp) {
             store_shared(swizzled<ROW_BYTES>(ring.data() + row * ROW_BYTES + u * 16), {word, word, word, word});
         }
         fence_async();
-        __syncwarp();
       }
-      barrier_arrive(ring.full());
+      barrier_arrive_each(ring.full());
+      ring.next();
+    });
+  }
+}
+
+// `slope` holds two pairs whose sum is the slope. They have its sign and are not 0, so an infinity stays one.
+DEV u32 activate_word(u32 word, const u32 (&slope)[2]) {
+#define RELU(type) asm("max.NaN." type " %0, %0, %1;" : "+r"(word) : "r"(0))
+#define LEAKY(type)                                                                             \
+  asm("{.reg .b32 below; min." type " below, %0, %3; max.NaN." type " %0, %0, %3; fma.rn." type \
+      " %0, below, %2, %0; fma.rn." type " %0, below, %1, %0;}"                                 \
+      : "+r"(word)                                                                              \
+      : "r"(slope[0]), "r"(slope[1]), "r"(0))
+  if constexpr (TYPE == kFloat16 && INPUT_ACTIVATION == kRelu) RELU("f16x2");
+  if constexpr (TYPE == kBFloat16 && INPUT_ACTIVATION == kRelu) RELU("bf16x2");
+  if constexpr (TYPE == kFloat16 && INPUT_ACTIVATION == kLeakyRelu) LEAKY("f16x2");
+  if constexpr (TYPE == kBFloat16 && INPUT_ACTIVATION == kLeakyRelu) LEAKY("bf16x2");
+#undef RELU
+#undef LEAKY
+  if constexpr (SIZE == 2) return word;
+  return narrow<kTFloat32>({activate<INPUT_ACTIVATION>(__uint_as_float(word), __uint_as_float(slope[0]))}).word[0];
+}
+
+DEV void activate_stages(const HaloArguments& a, Shared shared, int warp) {
+  constexpr int BATCH = CONSUMERS == 2 ? 4 : 2, STEP = PATCH_WARPS * 512;
+  Ring& ring = shared.input;
+  u32 slope[2] = {__float_as_uint(a.tensors.input_slope)};
+  if constexpr (SIZE == 2) {
+    // The number just below the slope's magnitude, and the rest.
+    slope[0] = narrow_pair<TYPE, false>(a.tensors.input_slope, a.tensors.input_slope) - 0x10001;
+    const float rest = a.tensors.input_slope - widen<TYPE>(Bits<4>{slope[0]}, 0);
+    slope[1] = narrow_pair<TYPE, false>(rest, rest);
+  }
+  for (u32 index = blockIdx.x; index < a.items; index += gridDim.x) {
+    for_each_stage(a, locate(a, index), [&](const Window&, const Point&, int) {
+      const u32 end = ring.data() + a.stage_bytes;
+      barrier_wait(landing_barrier(shared), ring.parity);
+#pragma unroll 1
+      for (u32 at = ring.data() + warp * 512 + threadIdx.x % 32 * 16; at < end; at += BATCH * STEP) {
+        Bits<16> units[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) units[i] = load_shared(at + i * STEP < end ? at + i * STEP : at);
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+#pragma unroll
+          for (u32& word : units[i].word) word = activate_word(word, slope);
+          if (at + i * STEP < end) store_shared(at + i * STEP, units[i]);
+        }
+      }
+      fence_async();
+      barrier_arrive_each(ring.full());
+      __syncwarp();
       ring.next();
     });
   }
@@ -106,8 +165,7 @@ DEV void load_input_by_gather(const HaloArguments& a, Ring ring, int warp) {
       task -= tasks;
       ring.wait_empty();
       fence_async();
-      __syncwarp();
-      barrier_arrive(ring.full());
+      barrier_arrive_each(ring.full());
       ring.next();
     });
   }

@@ -116,9 +116,8 @@ DEV void turn_input(const HaloArguments& a, Shared shared, int warp) {
         turn_floats(a, raw.data(), input.data(), start.x & (RAW_UNIT - 1), warp);
       }
       fence_async();
-      __syncwarp();
-      barrier_arrive(raw.empty());
-      barrier_arrive(input.full());
+      barrier_arrive_each(raw.empty());
+      barrier_arrive_each(input.full());
       raw.next();
       input.next();
     });

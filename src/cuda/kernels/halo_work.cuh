@@ -8,6 +8,10 @@ constexpr int TILES_ACROSS = GROUPS * COLUMN_TILES;
 // Of the producer warps, the last loads the weights, which keeps it busy only if they are streamed.
 constexpr int PRODUCER_WARPS = PRODUCERS * 4, GATHER_WARPS = PRODUCER_WARPS - STREAM, TURN_WARPS = GATHER_WARPS - 1;
 
+// TMA loads each block of a blocked x into a plane of its own. Any other stage is one plane.
+constexpr int PLANES = ROW_BYTES / PLANE_BYTES, PLANE_UNITS = PLANE_BYTES / 16;
+DEV u32 plane_pitch(const HaloArguments& a) { return u32(a.stage_bytes) / PLANES; }
+
 // A tile of pixels times a tile of columns, over a range of the reduction's chunks.
 struct Item {
   Point corner;
@@ -60,23 +64,6 @@ DEV Point row_in_box(const HaloArguments& a, u32 row) {
   p.n = p.n * a.inner_images.value + inner;
   return p;
 }
-
-// One side's place in a ring of stages, each with a `full` and an `empty` barrier.
-struct Ring {
-  u32 barriers, start, stage_bytes, stages;
-  u32 stage = 0, parity = 0;
-
-  DEV u32 data() const { return start + stage * stage_bytes; }
-  DEV u32 full() const { return barriers + stage * 16; }
-  DEV u32 empty() const { return full() + 8; }
-  DEV void wait_full() const { barrier_wait(full(), parity); }
-  DEV void wait_empty() const { barrier_wait(empty(), parity ^ 1); }
-  DEV void next() {
-    const bool wraps = stage + 1 == stages;
-    stage = wraps ? 0 : stage + 1;
-    parity ^= wraps;
-  }
-};
 
 // [barriers][bins and raw stages, if the input is turned][input stages][weights]. Resident weights are a ring of one
 // stage that is filled once.

@@ -27,6 +27,11 @@ DEV void barrier_arrive(u32 barrier) {
                : "memory");
 }
 
+// One arrival for each lane, which releases that lane's own accesses to shared memory.
+DEV void barrier_arrive_each(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 DEV void barrier_expect(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -41,6 +46,23 @@ DEV void barrier_wait(u32 barrier, u32 parity) {
       "r"(parity)
       : "memory");
 }
+
+// One side's place in a ring of stages, each with a `full` and an `empty` barrier.
+struct Ring {
+  u32 barriers, start, stage_bytes, stages;
+  u32 stage = 0, parity = 0;
+
+  DEV u32 data() const { return start + stage * stage_bytes; }
+  DEV u32 full() const { return barriers + stage * 16; }
+  DEV u32 empty() const { return full() + 8; }
+  DEV void wait_full() const { barrier_wait(full(), parity); }
+  DEV void wait_empty() const { barrier_wait(empty(), parity ^ 1); }
+  DEV void next() {
+    const bool wraps = stage + 1 == stages;
+    stage = wraps ? 0 : stage + 1;
+    parity ^= wraps;
+  }
+};
 
 DEV void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),

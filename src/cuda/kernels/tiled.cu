@@ -130,24 +130,18 @@ DEV void multiply_on_tensor_cores(Sums& sums, u32 input, u32 weights) {
 #pragma unroll
   for (int u = 0; u < ROW_UNITS; u += 2) {
     u32 a[FRAGMENTS][4], b[OCTETS][2];
-#define LOAD_FOUR(r0, r1, r2, r3, at)                                          \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" \
-               : "=r"(r0), "=r"(r1), "=r"(r2), "=r"(r3)                        \
-               : "r"(at)                                                       \
-               : "memory")
 #pragma unroll
     for (int i = 0; i < FRAGMENTS; ++i)
-      LOAD_FOUR(a[i][0], a[i][1], a[i][2], a[i][3], input + (u + lane / 16) * PLANE + (i * 16 + lane % 16) * 16);
+      load_matrices<false>(a[i], input + (u + lane / 16) * PLANE + (i * 16 + lane % 16) * 16);
 #pragma unroll
     for (int j = 0; j < OCTETS; j += 2) {
       const u32 at = weights + ((u + lane / 8 % 2) * PANEL + j * 8 + lane % 8) * 16;
       if (j + 1 < OCTETS) {
-        LOAD_FOUR(b[j][0], b[j][1], b[j + 1][0], b[j + 1][1], at + lane / 16 * 128);
+        u32 both[4];
+        load_matrices<false>(both, at + lane / 16 * 128);
+        b[j][0] = both[0], b[j][1] = both[1], b[j + 1][0] = both[2], b[j + 1][1] = both[3];
       } else {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
-                     : "=r"(b[j][0]), "=r"(b[j][1])
-                     : "r"(at)
-                     : "memory");
+        load_matrices(b[j], at);
       }
     }
 #pragma unroll
@@ -203,11 +197,11 @@ KERNEL __launch_bounds__(THREADS, 2) convolve(const __grid_constant__ TiledArgum
   for (int step = 1 - STAGES; step < steps; ++step) {
     const u32 ahead = step + STAGES - 1, filling = ring + ahead % STAGES * STAGE_BYTES;
     if (step >= 0) {
-      if constexpr (HAS_ASYNC) asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+      if constexpr (HAS_ASYNC) wait_for_copies<STAGES - 2>();
       __syncthreads();
     }
     if (ahead < steps) loader.fetch(filling);
-    if constexpr (HAS_ASYNC) asm volatile("cp.async.commit_group;" ::: "memory");
+    if constexpr (HAS_ASYNC) commit_copies();
     if (step >= 0) {
       const u32 stage = ring + u32(step) % STAGES * STAGE_BYTES, input = stage + warp_row * 16,
                 weights = stage + INPUT_BYTES + warp_column * 16;

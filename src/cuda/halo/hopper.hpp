@@ -1,0 +1,29 @@
+// The host's side of kernels/hopper.cuh: the spelling of wgmma, and tensor maps.
+#pragma once
+
+#include "cuda/driver.hpp"
+#include "cuda/program.hpp"
+
+namespace tilefold::cuda {
+
+/// With `transposed`, both operands have the reduction as their outer axis, which only 16-bit types can.
+void define_wgmma(Program& program, const Problem& problem, int columns, bool transposed = false);
+
+/// All of a tensor map of five axes but its address.
+class MapShape {
+ public:
+  /// `swizzle_bytes` is the width of a row in shared memory, or 0 for no swizzle.
+  MapShape(int type, int64_t swizzle_bytes);
+
+  /// A load takes `box` elements along the axis, `step` apart. Place 0 is the innermost, and is dense.
+  void set(int place, int64_t extent, int64_t stride_bytes, int64_t box, int64_t step);
+  [[nodiscard]] TensorMap at(const void* address) const;
+
+ private:
+  int type_, swizzle_;
+  std::array<uint64_t, 5> extents_{};
+  std::array<uint64_t, 4> strides_{};
+  std::array<uint32_t, 5> box_{}, steps_{};
+};
+
+}  // namespace tilefold::cuda
