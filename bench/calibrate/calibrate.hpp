@@ -1,4 +1,4 @@
-// Times many tilings of each layer on a GPU, and fits the halo kernel's cost model to those times.
+// Times many tilings of each layer on a GPU, and fits the halo kernels' cost models to those times.
 #pragma once
 
 #include <memory>
@@ -6,8 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "cuda/gradient/halo_plan.hpp"
 #include "cuda/halo/plan.hpp"
-#include "operators/testbed.hpp"
+#include "operators/gradient_testbed.hpp"
 
 namespace tilefold::calibrate {
 
@@ -16,12 +17,15 @@ constexpr Target kH100{132, 90, 227 << 10};
 struct NamedWorkload {
   std::string name;  ///< the layer's and the mode's
   Workload workload;
-  Problem problem;
+  Problem problem;  ///< of the weight gradient, if that is what the algorithm computes
 };
 
 /// Up to `count` kernels of one algorithm: those with the lowest estimates, and others that differ from them widely.
 std::vector<std::unique_ptr<const cuda::DeviceKernel>> candidates(const Problem& problem, const Target& target,
                                                                   const std::string& algorithm, size_t count);
+
+std::vector<std::unique_ptr<const cuda::WeightKernel>> gradient_candidates(const Problem& problem, const Target& target,
+                                                                           const std::string& algorithm, size_t count);
 
 /// Prints a line for each candidate: name, microseconds, estimate, microseconds to pack, detail.
 void measure(const std::vector<NamedWorkload>& workloads, const std::string& algorithm, size_t count);
@@ -30,6 +34,6 @@ void measure(const std::vector<NamedWorkload>& workloads, const std::string& alg
 void inspect(const std::vector<NamedWorkload>& workloads, const std::string& algorithm, const std::string& folder);
 
 /// Reads the lines of `measure` from standard input, and prints the rates that fit them.
-void fit(const std::vector<NamedWorkload>& workloads);
+void fit(const std::vector<NamedWorkload>& workloads, const std::string& algorithm);
 
 }  // namespace tilefold::calibrate

@@ -15,32 +15,33 @@
 namespace tilefold::calibrate {
 namespace {
 
-using cuda::Rates;
-using Vector = std::array<double, sizeof(Rates) / sizeof(double)>;
-
+template <class Rates>
 struct Sample {
-  cuda::Demands demands;
+  std::function<double(const Rates&)> cycles;
   double log_cycles;
 };
-using Layer = std::vector<Sample>;
+template <class Rates>
+using Layer = std::vector<Sample<Rates>>;
+using Times = std::map<std::string, double>;  // microseconds, by a kernel's detail
 
 struct Score {
   double absolute = 0, relative = 0, regret = 0, expected_regret = 0;
   [[nodiscard]] double loss() const { return 0.3 * absolute + relative + 1.5 * expected_regret; }
 };
 
-Score score(const std::vector<Layer>& layers, const Rates& rates) {
+template <class Rates>
+Score score(const std::vector<Layer<Rates>>& layers, const Rates& rates) {
   // How far apart two estimates must be, as a logarithm, for the lower to be picked with some confidence.
   constexpr double kSoftness = 0.02;
   Score total;
   const double share = 1 / static_cast<double>(layers.size());
   std::vector<double> estimates;
-  for (const Layer& layer : layers) {
+  for (const Layer<Rates>& layer : layers) {
     const auto count = static_cast<double>(layer.size());
     double bias = 0, fastest = 1e9, weights = 0, lost = 0;
     estimates.clear();
-    for (const Sample& sample : layer) {
-      estimates.push_back(std::log(cycles(sample.demands, rates)));
+    for (const Sample<Rates>& sample : layer) {
+      estimates.push_back(std::log(sample.cycles(rates)));
       bias += (estimates.back() - sample.log_cycles) / count;
       fastest = std::min(fastest, sample.log_cycles);
     }
@@ -58,27 +59,47 @@ Score score(const std::vector<Layer>& layers, const Rates& rates) {
   return total;
 }
 
-std::vector<Layer> read_layers(const std::vector<NamedWorkload>& workloads) {
-  std::map<std::string, std::map<std::string, double>> times;
+// Adds the plan if it was timed. Its tile is a quicker first test than its whole detail.
+template <class Rates, class Make, class Cycles>
+double match(Times& times, const cuda::TileShape& shape, const Make& make, const Cycles& cycles, Layer<Rates>& layer) {
+  const std::string tile = cat("; tile ", Dims(shape.tile));
+  if (std::any_of(times.begin(), times.end(),
+                  [&](const auto& entry) { return entry.first.find(tile) != std::string::npos; })) {
+    if (const auto found = times.extract(make()->needs().detail))
+      layer.push_back({cycles(), std::log(found.mapped() * 1e-6 * cuda::kCyclesPerSecond)});
+  }
+  return std::numeric_limits<double>::infinity();
+}
+
+void find_plans(const Problem& problem, Times& times, Layer<cuda::Rates>& layer) {
+  cuda::for_each_halo_plan(problem, kH100, nullptr, [&](const cuda::HaloPlan& plan) {
+    const auto model = [&] {
+      return [demands = demands_of(problem, kH100, plan)](const cuda::Rates& r) { return cycles(demands, r); };
+    };
+    return match(
+        times, plan.shape, [&] { return make_halo_kernel(problem, kH100, plan); }, model, layer);
+  });
+}
+
+void find_plans(const Problem& problem, Times& times, Layer<cuda::GradientRates>& layer) {
+  cuda::for_each_gradient_plan(problem, kH100, nullptr, [&](const cuda::HaloGradientPlan& plan) {
+    const auto model = [&] { return [plan](const cuda::GradientRates& r) { return cycles(plan, kH100, r); }; };
+    return match(
+        times, plan.shape, [&] { return make_halo_gradient(plan, kH100); }, model, layer);
+  });
+}
+
+template <class Rates>
+std::vector<Layer<Rates>> read_layers(const std::vector<NamedWorkload>& workloads) {
+  std::map<std::string, Times> times;
   for (std::string line; std::getline(std::cin, line);) {
     const double microseconds = std::strtod(line.c_str() + line.find('\t') + 1, nullptr);
     if (microseconds > 0) times[line.substr(0, line.find('\t'))][line.substr(line.rfind('\t') + 1)] = microseconds;
   }
-  std::vector<Layer> layers;
+  std::vector<Layer<Rates>> layers;
   for (const NamedWorkload& w : workloads) {
-    if (!times.contains(w.name)) continue;
-    std::map<std::string, double>& known = times[w.name];
-    Layer layer;
-    cuda::for_each_halo_plan(w.problem, kH100, nullptr, [&](const cuda::HaloPlan& plan) {
-      const std::string tile = cat("; tile ", Dims(plan.shape.tile));
-      if (std::none_of(known.begin(), known.end(),
-                       [&](const auto& entry) { return entry.first.find(tile) != std::string::npos; }))
-        return 1e300;
-      if (const auto found = known.extract(make_halo_kernel(w.problem, kH100, plan)->needs().detail)) {
-        layer.push_back({demands_of(w.problem, kH100, plan), std::log(found.mapped() * 1e-6 * cuda::kCyclesPerSecond)});
-      }
-      return 1e300;
-    });
+    Layer<Rates> layer;
+    if (times.contains(w.name)) find_plans(w.problem, times[w.name], layer);
     if (!layer.empty()) layers.push_back(std::move(layer));
   }
   require(!layers.empty(), "standard input has no time of these layers");
@@ -90,13 +111,13 @@ void print(const char* when, const Score& s) {
              s.absolute * 100, s.relative * 100, s.regret * 100);
 }
 
-}  // namespace
-
-void fit(const std::vector<NamedWorkload>& workloads) {
+template <class Rates>
+void fit_rates(const std::vector<NamedWorkload>& workloads) {
+  using Vector = std::array<double, sizeof(Rates) / sizeof(double)>;
   constexpr int kSteps = 30000;
   // Holds a rate that the times say little about near where it was.
   constexpr double kPull = 2e-4;
-  const std::vector<Layer> layers = read_layers(workloads);
+  const std::vector<Layer<Rates>> layers = read_layers<Rates>(workloads);
   const auto start = std::bit_cast<Vector>(Rates());
   const auto loss = [&](const Vector& rates) {
     double moved = 0;
@@ -120,6 +141,14 @@ void fit(const std::vector<NamedWorkload>& workloads) {
   fmt::print("{} layers; the rates, in the order of their declaration:\n", layers.size());
   for (const double rate : best) fmt::print("{:.3g} ", rate);
   fmt::print("\n");
+}
+
+}  // namespace
+
+void fit(const std::vector<NamedWorkload>& workloads, const std::string& algorithm) {
+  if (algorithm == "wgrad:wgmma") return fit_rates<cuda::GradientRates>(workloads);
+  require(algorithm == "halo:wgmma", "ALGORITHM is \"", algorithm, "\", but must be halo:wgmma or wgrad:wgmma");
+  fit_rates<cuda::Rates>(workloads);
 }
 
 }  // namespace tilefold::calibrate

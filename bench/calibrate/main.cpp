@@ -15,8 +15,9 @@ std::vector<std::string> split(const std::string& list) {
   return parts;
 }
 
-NamedWorkload workload_of(const cli::SuiteLayer& layer, const std::string& mode) {
-  const Precision precision = mode == "first" ? Precision::fp16 : parse_precision(mode, "MODES");
+NamedWorkload workload_of(const cli::SuiteLayer& layer, const std::string& mode, bool gradient) {
+  const Precision precision =
+      mode == "first" || mode == "blocked" || mode == "leaky" ? Precision::fp16 : parse_precision(mode, "MODES");
   const DType dtype = precision == Precision::fp16   ? DType::float16
                       : precision == Precision::bf16 ? DType::bfloat16
                                                      : DType::float32;
@@ -26,24 +27,39 @@ NamedWorkload workload_of(const cli::SuiteLayer& layer, const std::string& mode)
   };
   Workload w{layer.op,
              {.x = tensor(layer.x),
-              .w = ConstTensorView(nullptr, {dtype, layer.w, MemoryFormat::channels_first, {DeviceKind::cuda}})},
+              .w = ConstTensorView(
+                  nullptr, {dtype, layer.w, gradient ? format : MemoryFormat::channels_first, {DeviceKind::cuda}})},
              layer.options};
   w.options.precision = precision;
   w.options.activation = {ActivationKind::relu};
   w.tensors.y = tensor(output_desc(w.op, w.tensors.x, w.tensors.w, w.options).shape);
   w.tensors.bias = tensor({w.tensors.y.shape[1]});
+  if (mode == "leaky") w.options.input_activation = {ActivationKind::leaky_relu, 0.1F};
+  if (mode == "blocked") {
+    w.options.layout = layer.x.size() == 5 ? BlockedLayout::ndc1hwc0 : BlockedLayout::nc1hwc0;
+    w.tensors.x = {nullptr, blocked_desc(w.tensors.x, w.options.layout)};
+    w.tensors.y = {nullptr, blocked_desc(w.tensors.y, w.options.layout)};
+  }
+  if (gradient) {
+    const ConvTensors& t = w.tensors;
+    w.options.activation = {};
+    const BackwardTensors backward{.x = t.x, .w = t.w, .dy = t.y, .dw = TensorView(nullptr, t.w)};
+    return {cat(layer.name, '/', mode), w,
+            make_backward_steps(w.op, backward, w.options).weight_gradient.value_or(Problem())};
+  }
   return {cat(layer.name, '/', mode), w, cuda::with_pixels_merged(make_problem(w.op, w.tensors, w.options))};
 }
 
-std::vector<NamedWorkload> workloads_of(const std::string& suites, const std::string& modes,
-                                        const std::string& filter) {
+std::vector<NamedWorkload> workloads_of(const std::string& suites, const std::string& modes, const std::string& filter,
+                                        const std::string& algorithm) {
   const std::vector<std::string> parts = split(filter == "all" ? "." : filter);
   std::vector<NamedWorkload> workloads;
   for (const std::string& suite : split(suites)) {
     for (const cli::SuiteLayer& layer : cli::read_suite(suite)) {
       const auto matches = [&](const std::string& part) { return layer.name.find(part) != std::string::npos; };
-      if (!layer.skipped.empty() || std::none_of(parts.begin(), parts.end(), matches)) continue;
-      for (const std::string& mode : split(modes)) workloads.push_back(workload_of(layer, mode));
+      if (!layer.skipped.empty() || layer.w.empty() || std::none_of(parts.begin(), parts.end(), matches)) continue;
+      for (const std::string& mode : split(modes))
+        workloads.push_back(workload_of(layer, mode, pins_weight_gradient(algorithm)));
     }
   }
   return workloads;
@@ -51,17 +67,17 @@ std::vector<NamedWorkload> workloads_of(const std::string& suites, const std::st
 
 int run(const std::vector<std::string>& words) {
   if (words.size() == 6 && words[0] == "measure") {
-    measure(workloads_of(words[1], words[2], words[3]), words[4], std::stoul(words[5]));
+    measure(workloads_of(words[1], words[2], words[3], words[4]), words[4], std::stoul(words[5]));
   } else if (words.size() == 6 && words[0] == "inspect") {
-    inspect(workloads_of(words[1], words[2], words[3]), words[4], words[5]);
-  } else if (words.size() == 4 && words[0] == "fit") {
-    fit(workloads_of(words[1], words[2], words[3]));
+    inspect(workloads_of(words[1], words[2], words[3], words[4]), words[4], words[5]);
+  } else if (words.size() == 5 && words[0] == "fit") {
+    fit(workloads_of(words[1], words[2], words[3], words[4]), words[4]);
   } else {
     std::cerr << "usage: tilefold_calibrate measure SUITES MODES LAYERS ALGORITHM COUNT > times.tsv\n"
                  "       tilefold_calibrate inspect SUITES MODES LAYERS ALGORITHM FOLDER\n"
-                 "       tilefold_calibrate fit SUITES MODES LAYERS < times.tsv\n"
-                 "The first three are lists with commas. MODES: fp16, bf16, tf32, mixed, fp32, first (fp16, "
-                 "channels-first).\n"
+                 "       tilefold_calibrate fit SUITES MODES LAYERS ALGORITHM < times.tsv\n"
+                 "The first three are lists with commas. MODES: fp16, bf16, tf32, mixed, fp32, and in fp16 first "
+                 "(channels-first), blocked and leaky (an input activation).\n"
                  "LAYERS: parts of names, or all.\n";
     return 2;
   }

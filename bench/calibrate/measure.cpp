@@ -46,15 +46,16 @@ class Compiler {
   std::vector<std::jthread> threads_;
 };
 
-}  // namespace
-
-void measure(const std::vector<NamedWorkload>& workloads, const std::string& algorithm, size_t count) {
+template <class Bed, class List>
+void measure_with(List list_of, const std::vector<NamedWorkload>& workloads, const std::string& algorithm,
+                  size_t count) {
+  using Kernels = std::invoke_result_t<List, Problem, Target, std::string, size_t>;
   constexpr double kSecondsEach = 0.003;
   const Target target = cuda::device_info(0).target;
-  std::vector<std::future<std::vector<std::unique_ptr<const cuda::DeviceKernel>>>> pending;
+  std::vector<std::future<Kernels>> pending;
   for (const NamedWorkload& w : workloads)
-    pending.push_back(std::async(std::launch::async, candidates, w.problem, target, algorithm, count));
-  std::vector<std::vector<std::unique_ptr<const cuda::DeviceKernel>>> lists;
+    pending.push_back(std::async(std::launch::async, list_of, w.problem, target, algorithm, count));
+  std::vector<Kernels> lists;
   Compiler compiler;
   for (auto& list : pending) {
     for (const auto& kernel : lists.emplace_back(list.get())) compiler.add(kernel->program());
@@ -62,7 +63,7 @@ void measure(const std::vector<NamedWorkload>& workloads, const std::string& alg
   compiler.start();
   for (size_t i = 0; i < workloads.size(); ++i) {
     if (lists[i].empty()) continue;
-    const Testbed testbed(workloads[i].workload);
+    const Bed testbed(workloads[i].workload);
     for (const auto& kernel : lists[i]) {
       const Kernel::Needs needs = kernel->needs();
       compiler.wait_for(kernel->program());
@@ -80,13 +81,15 @@ void measure(const std::vector<NamedWorkload>& workloads, const std::string& alg
   }
 }
 
-void inspect(const std::vector<NamedWorkload>& workloads, const std::string& algorithm, const std::string& folder) {
+template <class List>
+void inspect_with(List list_of, const std::vector<NamedWorkload>& workloads, const std::string& algorithm,
+                  const std::string& folder) {
   const auto now = [] {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
   };
   for (const NamedWorkload& w : workloads) {
     const double start = now();
-    const auto list = candidates(w.problem, kH100, algorithm, 1);
+    const auto list = list_of(w.problem, kH100, algorithm, 1);
     if (list.empty()) continue;
     const Kernel::Needs needs = list[0]->needs();
     fmt::print("{} {:.1f} us, planned in {:.2f} ms: {}\n", w.name, needs.estimated_seconds * 1e6, (now() - start) * 1e3,
@@ -96,6 +99,19 @@ void inspect(const std::vector<NamedWorkload>& workloads, const std::string& alg
     write_atomically(std::filesystem::path(folder) / cat(w.name, ".cubin"), compiled.cubin);
     fmt::print("{}compiled{} in {:.2f} s\n", compiled.log, compiled.pipelined ? "" : " unpipelined", now() - start);
   }
+}
+
+}  // namespace
+
+void measure(const std::vector<NamedWorkload>& workloads, const std::string& algorithm, size_t count) {
+  if (pins_weight_gradient(algorithm))
+    return measure_with<WeightGradientTestbed>(gradient_candidates, workloads, algorithm, count);
+  measure_with<Testbed>(candidates, workloads, algorithm, count);
+}
+
+void inspect(const std::vector<NamedWorkload>& workloads, const std::string& algorithm, const std::string& folder) {
+  if (pins_weight_gradient(algorithm)) return inspect_with(gradient_candidates, workloads, algorithm, folder);
+  inspect_with(candidates, workloads, algorithm, folder);
 }
 
 }  // namespace tilefold::calibrate

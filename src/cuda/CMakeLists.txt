@@ -8,5 +8,5 @@ add_custom_command(OUTPUT ${embedded}
 add_custom_target(tilefold_embed DEPENDS ${embedded})
 add_dependencies(tilefold tilefold_embed)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp halo/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp halo/*.cpp gradient/*.cpp)
 target_sources(tilefold PRIVATE ${sources} ${embedded})

@@ -11,14 +11,6 @@ class CudaCompile : public ::testing::Test {
   void SetUp() override {
     if (const std::string reason = cuda::nvrtc_unavailable_reason(); !reason.empty()) GTEST_SKIP() << reason;
   }
-
-  static void expect_compiles(const cuda::Program& program) {
-    const cuda::Compiled compiled = cuda::compile(program);
-    EXPECT_TRUE(compiled.cubin.starts_with("\177ELF"));
-    EXPECT_TRUE(compiled.pipelined) << program.constants;
-    // C7510 says that ptxas runs the products one at a time.
-    EXPECT_EQ(compiled.log.find("C7510"), std::string::npos) << compiled.log;
-  }
 };
 
 TEST_F(CudaCompile, EachAlgorithmOnEachGeneration) {

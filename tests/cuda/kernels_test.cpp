@@ -8,29 +8,15 @@
 namespace tilefold::testing {
 namespace {
 
-constexpr uint64_t kCases = 24;
-
-// A few multiprocessors make a small layer go round the persistent loops and the rings many times.
-Target this_gpu(int workers = 0) {
-  Target target = cuda::device_info(0).target;
-  if (workers > 0) target.workers = workers;
-  return target;
-}
-
-// The first of the cases `index`, `index` + kCases, ... for which `make` gives a kernel.
 using Maker = std::function<std::unique_ptr<const Kernel>(const Problem&, uint64_t seed)>;
 void check_cases(const CaseSpace& space, uint64_t first_seed, const Maker& make) {
-  side_by_side(kCases, [&](uint64_t index) {
-    for (uint64_t seed = first_seed + index; seed < first_seed + 200 * kCases; seed += kCases) {
-      const Case c = random_case(seed, space);
-      if (!make(problem_of(c), seed)) continue;
-      const Trial trial(c, kGpu);
-      if (const auto kernel = make(make_problem(c.op, trial.tensors(), c.options), seed)) {
-        EXPECT_TRUE(kernel_passes(trial, *kernel)) << c;
-        return;
-      }
-    }
-    ADD_FAILURE() << "no case suits this kernel";
+  check_suitable_cases(space, first_seed, [&](const Case& c, uint64_t seed) {
+    if (!make(problem_of(c), seed)) return false;
+    const Trial trial(c, kGpu);
+    const auto kernel = make(make_problem(c.op, trial.tensors(), c.options), seed);
+    if (!kernel) return false;
+    EXPECT_TRUE(kernel_passes(trial, *kernel)) << c;
+    return true;
   });
 }
 
@@ -94,7 +80,7 @@ TEST(CudaKernels, DirectMatchesTheReference) {
 
 TEST(CudaKernels, GeneralMatchesTheReference) {
   TILEFOLD_SKIP_WITHOUT_GPU();
-  side_by_side(kCases, [](uint64_t seed) {
+  side_by_side(kGpuCases, [](uint64_t seed) {
     Case c = random_case(
         seed, {.dtypes = {DType::float32, DType::float16, DType::bfloat16, DType::float64, DType::int8, DType::uint8}});
     c.options.algorithm = "general:cuda";
@@ -110,7 +96,7 @@ TEST(CudaKernels, DefaultChoiceMatchesTheReferenceOnLargerLayers) {
   space.out_channels = {1, 3, 21, 32, 64, 128, 200, 320};
   space.longest = {3000, 70, 20};
   space.most_flops = 2e9;
-  side_by_side(kCases, [&](uint64_t seed) {
+  side_by_side(kGpuCases, [&](uint64_t seed) {
     const Case c = random_case(seed, space);
     const Trial trial(c, kGpu);
     const Plan plan(c.op, trial.tensors(), c.options);

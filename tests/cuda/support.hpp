@@ -6,9 +6,11 @@
 #include <functional>
 #include <thread>
 
+#include "core/process.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/device.hpp"
 #include "cuda/halo/kernel.hpp"
+#include "cuda/nvrtc.hpp"
 #include "plan/choice.hpp"
 #include "support/trial.hpp"
 
@@ -57,7 +59,12 @@ inline const std::vector<HaloKind>& halo_kinds() {
     integers.dtypes = {DType::int8, DType::uint8};
     CaseSpace blocked = tensor_core_space();
     blocked.blocks = {8, 16, 32, 3};
+    CaseSpace filled = blocked;
+    filled.blocks = {8, 16, 16, 32, 64};
+    filled.in_channels = {16, 32, 48, 64, 128};
     return std::vector<HaloKind>{
+        {"BlocksByTma", [](P p) { return p.input == InputPath::tma && p.planes() > 1; }, filled},
+        {"WideBlocksByTma", [](P p) { return p.input == InputPath::tma && p.plane_bytes > 32; }, filled},
         {"BlockedTensors", [](P) { return true; }, blocked},
         {"QuantizedByTma", [](P p) { return p.input == InputPath::tma; }, integers},
         {"Resident", [](P p) { return p.input == InputPath::tma && !p.stream; }},
@@ -103,6 +110,37 @@ inline void side_by_side(uint64_t count, const std::function<void(uint64_t)>& ch
       for (uint64_t mine = next++; mine < count; mine = next++) EXPECT_NO_THROW(check(mine)) << "case " << mine;
     });
   }
+}
+
+/// Of each kind of kernel. TILEFOLD_TEST_SANITIZED asks for few and small cases, which compute-sanitizer needs.
+inline const bool kSanitized = !environment("TILEFOLD_TEST_SANITIZED").empty();
+inline const uint64_t kGpuCases = kSanitized ? 8 : 24;
+
+/// A few multiprocessors make a small layer go round the persistent loops and the rings many times.
+inline Target this_gpu(int workers = 0) {
+  Target target = cuda::device_info(0).target;
+  if (workers > 0) target.workers = workers;
+  return target;
+}
+
+/// Offers cases to `check` until it has said kGpuCases times that one suited it.
+inline void check_suitable_cases(CaseSpace space, uint64_t first_seed,
+                                 const std::function<bool(const Case&, uint64_t seed)>& check) {
+  if (kSanitized) space.most_flops /= 10;
+  side_by_side(kGpuCases, [&](uint64_t index) {
+    for (uint64_t seed = first_seed + index; seed < first_seed + 400 * kGpuCases; seed += kGpuCases) {
+      if (check(random_case(seed, space), seed)) return;
+    }
+    ADD_FAILURE() << "no case suits this kernel";
+  });
+}
+
+inline void expect_compiles(const cuda::Program& program) {
+  const cuda::Compiled compiled = cuda::compile(program);
+  EXPECT_TRUE(compiled.cubin.starts_with("\177ELF"));
+  EXPECT_TRUE(compiled.pipelined) << program.constants;
+  // C7510 says that ptxas runs the products one at a time.
+  EXPECT_EQ(compiled.log.find("C7510"), std::string::npos) << compiled.log;
 }
 
 /// One of the halo plans that satisfy `wanted`, drawn evenly.

@@ -68,12 +68,16 @@ BackwardTrial::BackwardTrial(const Case& c, Device device, Wanted wanted)
 void BackwardTrial::fill_dy() const { dy_->fill(noise(case_.seed * 8 + 2, 1, 0.25)); }
 
 ::testing::AssertionResult BackwardTrial::run(const BackwardPlan& plan, const Context& context) const {
+  return run(plan.workspace_bytes(), [&](Buffer workspace) { plan.run(tensors_, workspace, context); });
+}
+
+::testing::AssertionResult BackwardTrial::run(size_t workspace_bytes, const std::function<void(Buffer)>& pass) const {
   if (case_.residual == Residual::in_place) fill_dy();
   for (const auto& gradient : gradients_) {
     if (gradient) gradient->fill([] { return std::nan(""); });
   }
-  const GuardedBytes workspace(device_, plan.workspace_bytes(), edge_);
-  plan.run(tensors_, workspace.buffer(), context);
+  const GuardedBytes workspace(device_, workspace_bytes, edge_);
+  pass(workspace.buffer());
   bool inside = workspace.download() && (case_.residual != Residual::in_place || dy_->fetch());
   for (const auto& gradient : gradients_) inside = inside && (!gradient || gradient->fetch());
   if (inside) return ::testing::AssertionSuccess();

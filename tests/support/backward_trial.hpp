@@ -21,6 +21,7 @@ class BackwardTrial {
   [[nodiscard]] const BackwardTensors& tensors() const { return tensors_; }
   /// Poisons the gradients, and runs in a guarded workspace of just the size that the plan asks for.
   [[nodiscard]] ::testing::AssertionResult run(const BackwardPlan& plan, const Context& context = {}) const;
+  [[nodiscard]] ::testing::AssertionResult run(size_t workspace_bytes, const std::function<void(Buffer)>& pass) const;
   [[nodiscard]] ::testing::AssertionResult verify() const;
   /// All gradients' elements after a run, for comparing runs.
   [[nodiscard]] std::vector<double> values() const;

@@ -3,14 +3,9 @@
 #pragma once
 
 #include "quantized.cuh"
+#include "real.cuh"
 
-using Real = Either<TYPE == kFloat64, double, float>::Type;
 constexpr int LEADING_ROWS = QUANTIZED ? 2 : 1;
-
-DEV Real load_real(int type, const void* base, i64 at) {
-  if (TYPE == kFloat64 && type == kFloat64) return static_cast<const double*>(base)[at];
-  return load_any(type, base, at);
-}
 
 KERNEL __launch_bounds__(256)
     pack(const WeightSource s, const Geometry g, i64 groups, i64 in_channels, i64 out_channels) {

@@ -1,0 +1,56 @@
+// The host's side of kernels/gradient_general.cu.
+#include "cuda/gradient/algorithms.hpp"
+
+namespace tilefold::cuda {
+namespace {
+
+class GeneralGradient final : public WeightKernel {
+ public:
+  using WeightKernel::WeightKernel;
+
+  [[nodiscard]] Kernel::Needs needs() const override {
+    // Cycles of a multiprocessor. Each product takes several 64-bit divisions.
+    constexpr double kLaunch = 8000, kPerFlop = 2;
+    return {.estimated_seconds = (kLaunch + problem().flops() * kPerFlop / target().workers) / kCyclesPerSecond,
+            .detail = "one weight to a block"};
+  }
+
+  [[nodiscard]] Program program() const override { return new_program("gradient_general.cu"); }
+
+  void run(const WeightGradientArgs& args) const override {
+    constexpr int64_t kMostBlocksEach = 64;
+    const Problem& p = problem();
+    const Tensors tensors = tensors_of(p);
+    GeneralGradientArguments a{args.x,
+                               args.y,
+                               tensors.x_strides,
+                               tensors.y_strides,
+                               Copies(p, 1, false).destination(p, args.w, nullptr),
+                               p.batch,
+                               p.groups,
+                               p.in_channels,
+                               p.out_channels,
+                               {},
+                               {},
+                               {},
+                               {},
+                               {},
+                               {}};
+    for (int i = 0; i < kAxes; ++i) {
+      const Axis& axis = p.axes[i];
+      a.in[i] = axis.in, a.out[i] = axis.out, a.kernel[i] = axis.kernel;
+      a.stride[i] = axis.stride, a.dilation[i] = axis.dilation, a.pad[i] = axis.pad;
+    }
+    const int64_t weights = p.groups * p.out_channels * p.in_channels * p.taps();
+    launch({std::min(weights, target().workers * kMostBlocksEach), kGradientThreads, kGradientThreads * sizeof(double)},
+           args.context, a);
+  }
+};
+
+}  // namespace
+
+WeightGradientOffer plan_general_gradient(const Problem& problem, const Target& target) {
+  return std::make_unique<const GeneralGradient>(problem, target);
+}
+
+}  // namespace tilefold::cuda

@@ -1,0 +1,106 @@
+// What the kernels of the backward pass share: their launching, and the copies that a split sum goes through.
+#pragma once
+
+#include "core/integer.hpp"
+#include "cuda/kernels/gradient_arguments.hpp"
+#include "cuda/module.hpp"
+#include "cuda/operands.hpp"
+#include "plan/gradient.hpp"
+
+namespace tilefold::cuda {
+
+/// Null if the tuned kernels can index the weight gradient in 32 bits and sum it in fp32, else the reason.
+const char* beyond_tuned_gradients(const Problem& problem);
+
+/// A weight gradient, perhaps with its tensors exchanged. At stride 1 the taps can slide over either, flipped.
+struct Oriented {
+  Problem problem;
+  bool swapped = false;
+  int64_t first_weight = 0;  ///< elements from the caller's address to the problem's first tap
+
+  [[nodiscard]] WeightGradientArgs arrange(WeightGradientArgs args) const;
+};
+std::vector<Oriented> orientations(const Problem& problem);
+
+GradientTensors gradient_tensors(const Problem& problem, const WeightGradientArgs& args);
+
+/// Where the splits of a sum over pixels leave their parts of `problem.w`.
+class Copies {
+ public:
+  /// The workspace that splits may take. One copy of the weights is allowed whatever its size.
+  static constexpr int64_t kMostBytes = int64_t{64} << 20;
+
+  /// One split writes the weights themselves, unless it is to go `apart`, or `adds` to what it wrote in 16 bits.
+  Copies(const Problem& problem, int64_t splits, bool adds, bool apart = false);
+
+  /// The most splits that fit in `bytes`, and at least 1.
+  static int64_t most_splits(const Problem& problem, const Target& target, int64_t bytes = kMostBytes);
+
+  [[nodiscard]] int64_t splits() const { return splits_; }
+  [[nodiscard]] bool direct() const { return direct_; }
+  [[nodiscard]] int64_t bytes() const { return direct_ ? 0 : round_up(splits_ * pitch() * 4, 128); }
+  /// The stores to the weights that fill only part of a sector.
+  [[nodiscard]] double scattered_stores() const { return scattered_; }
+  /// For writing the copies and adding them up.
+  [[nodiscard]] double cycles() const;
+
+  [[nodiscard]] Destination destination(const Problem& problem, void* w, void* workspace) const;
+  [[nodiscard]] std::pair<Grid, SumArguments> sum(const Problem& problem, void* w, const void* workspace) const;
+
+ private:
+  [[nodiscard]] int64_t pitch() const { return round_up(elements_, 4); }
+
+  int64_t elements_, splits_;
+  bool direct_;
+  int64_t ways_ = 1, turned_ = 0;  // as in SumArguments
+  double scattered_ = 0;
+};
+
+/// Loads its program at first use, as a LoadedKernel does.
+template <class Args>
+class BackwardKernel : public GradientKernel<Args> {
+ public:
+  BackwardKernel(const Problem& problem, const Target& target) : problem_(problem), target_(target) {}
+
+  [[nodiscard]] virtual Program program() const = 0;
+
+  void compile() const override {
+    if (main_ != nullptr) return;
+    const Program own = program();
+    reduce_ = loaded_function(own, Entry::reduce, problem_.device.index);
+    main_ = loaded_function(own, Entry::convolve, problem_.device.index);
+  }
+
+ protected:
+  [[nodiscard]] const Problem& problem() const { return problem_; }
+  [[nodiscard]] const Target& target() const { return target_; }
+
+  [[nodiscard]] Program new_program(const char* source) const {
+    Program program(source, problem_, target_);
+    program.entries = {Entry::convolve, Entry::reduce};
+    return program;
+  }
+
+  template <class... Arguments>
+  void launch(const Grid& grid, const Context& context, const Arguments&... arguments) const {
+    BackwardKernel::compile();
+    std::array<const void*, sizeof...(Arguments)> pointers{&arguments...};
+    launch_function(main_, problem_.device.index, grid, context, pointers.data());
+  }
+
+  void add_up(const Copies& copies, void* w, const void* workspace, const Context& context) const {
+    if (copies.direct()) return;
+    const auto [grid, arguments] = copies.sum(problem_, w, workspace);
+    const void* pointer = &arguments;
+    launch_function(reduce_, problem_.device.index, grid, context, &pointer);
+  }
+
+ private:
+  Problem problem_;
+  Target target_;
+  mutable std::atomic<Handle> main_ = nullptr, reduce_ = nullptr;
+};
+
+using WeightKernel = BackwardKernel<WeightGradientArgs>;
+
+}  // namespace tilefold::cuda
