@@ -29,18 +29,26 @@ endif()
 include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 
-add_library(tilefold)
-add_library(tilefold::tilefold ALIAS tilefold)
-set_target_properties(tilefold PROPERTIES VERSION ${PROJECT_VERSION}
-                                          SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
-target_compile_features(tilefold PUBLIC cxx_std_20)
-target_include_directories(tilefold
-  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
-  PRIVATE src)
+add_library(tilefold STATIC)
+include(cmake/shared.cmake)
+foreach(library tilefold tilefold_shared)
+  target_compile_features(${library} PUBLIC cxx_std_20)
+  target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                               $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+endforeach()
+set(public_library tilefold)
+if(BUILD_SHARED_LIBS)
+  set(public_library tilefold_shared)
+  set_target_properties(tilefold_shared PROPERTIES EXCLUDE_FROM_ALL OFF)
+endif()
+add_library(tilefold::tilefold ALIAS ${public_library})
+
+target_include_directories(tilefold PRIVATE src)
 target_link_libraries(tilefold PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/plan/*.cpp src/layout/*.cpp src/reference/*.cpp
-     src/operators/*.cpp)
+     src/operators/*.cpp src/c/*.cpp)
 target_sources(tilefold PRIVATE ${sources})
+set_source_files_properties(src/c/bridge.cpp PROPERTIES COMPILE_DEFINITIONS TILEFOLD_VERSION="${PROJECT_VERSION}")
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
 

@@ -2,7 +2,7 @@
 include(CMakePackageConfigHelpers)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tilefold)
-install(TARGETS tilefold EXPORT tilefold-targets)
+install(TARGETS ${public_library} EXPORT tilefold-targets)
 install(DIRECTORY include/tilefold TYPE INCLUDE)
 install(EXPORT tilefold-targets NAMESPACE tilefold:: DESTINATION ${package_dir})
 write_basic_package_version_file(tilefold-config-version.cmake COMPATIBILITY SameMinorVersion)
@@ -10,5 +10,9 @@ install(FILES cmake/tilefold-config.cmake ${PROJECT_BINARY_DIR}/tilefold-config-
         DESTINATION ${package_dir})
 
 file(RELATIVE_PATH to_headers ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+if(NOT BUILD_SHARED_LIBS)
+  # A C compiler links none of these by itself.
+  set(static_needs " -lstdc++ -lm -pthread -ldl")
+endif()
 configure_file(cmake/tilefold.pc.in tilefold.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/tilefold.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

@@ -12,7 +12,10 @@ endif()
 include(GoogleTest)
 
 file(GLOB sources CONFIGURE_DEPENDS support/*.cpp core/*.cpp plan/*.cpp reference/*.cpp cpu/*.cpp cuda/*.cpp
-     cpu/int8/*_test.cpp layout/*.cpp operators/*.cpp)
+     cpu/int8/*_test.cpp layout/*.cpp operators/*.cpp c/*.cpp)
+if(TILEFOLD_SANITIZE STREQUAL "thread")
+  list(FILTER sources INCLUDE REGEX "/tests/(support/[a-z_]+|[a-z]+/(threads|pool|layer|kernel_cache)_test)\\.cpp$")
+endif()
 add_executable(tilefold_tests ${sources})
 target_include_directories(tilefold_tests PRIVATE .)
 target_compile_definitions(tilefold_tests PRIVATE TILEFOLD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
@@ -22,7 +25,7 @@ endif()
 target_compile_options(tilefold_tests PRIVATE $<IF:$<BOOL:${TILEFOLD_SANITIZE}>,-O0,-O1>)
 target_link_libraries(tilefold_tests PRIVATE tilefold_internal GTest::gtest_main)
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND NOT TILEFOLD_SANITIZE STREQUAL "thread")
   target_sources(tilefold_tests PRIVATE cpu/int8/evex_twin.cpp)
   set_source_files_properties(cpu/int8/evex_twin.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-mavx2")
 endif()
@@ -57,8 +60,12 @@ if(TILEFOLD_BUILD_CLI)
   add_dependencies(tilefold_tests tilefold_cli)
 endif()
 
-if(TILEFOLD_INSTALL AND NOT CMAKE_CROSSCOMPILING)
+if(TILEFOLD_INSTALL AND NOT CMAKE_CROSSCOMPILING AND NOT TILEFOLD_SANITIZE)
+  add_dependencies(tilefold_tests tilefold_shared)
+  add_test(NAME Package.TheSharedLibraryExportsOnlyThePublicApi
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/exports_test.sh ${PROJECT_SOURCE_DIR}/include/tilefold
+                   $<TARGET_FILE:tilefold> $<TARGET_FILE:tilefold_shared>)
   add_test(NAME Package.BuildsTheExampleAgainstTheInstalledTree
            COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/installed_test.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR}
-                   ${PROJECT_SOURCE_DIR}/examples/cpp ${CMAKE_CXX_COMPILER} "${CMAKE_CXX_FLAGS}")
+                   ${PROJECT_SOURCE_DIR}/examples ${CMAKE_CXX_COMPILER} "${CMAKE_CXX_FLAGS}")
 endif()

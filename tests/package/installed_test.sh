@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Installs the library, moves the installed tree, and builds the examples against it through CMake and pkg-config.
+# Installs the library, moves the installed tree, and builds the examples against it: C++ by CMake, C by pkg-config.
 set -euo pipefail
-cmake=$1 build=$2 example=$3 compiler=$4 flags=$5
+cmake=$1 build=$2 examples=$3 compiler=$4 flags=$5
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
@@ -10,7 +10,7 @@ cd "$work"
 mv first prefix
 printf '9 15 21 18\n18 28 36 30\n30 44 52 42\n27 39 45 36\n' >expected
 
-"$cmake" -S "$example" -B by-cmake -DCMAKE_PREFIX_PATH="$work/prefix" -DCMAKE_CXX_COMPILER="$compiler" \
+"$cmake" -S "$examples/cpp" -B by-cmake -DCMAKE_PREFIX_PATH="$work/prefix" -DCMAKE_CXX_COMPILER="$compiler" \
   -DCMAKE_CXX_FLAGS="$flags"
 "$cmake" --build by-cmake
 by-cmake/upsample | diff expected -
@@ -19,5 +19,5 @@ if pkg-config --exists openblas; then by-cmake/openblas_gemm; fi
 PKG_CONFIG_PATH=$(dirname "$(find "$work/prefix" -name tilefold.pc)")
 export PKG_CONFIG_PATH
 # shellcheck disable=SC2046,SC2086  # these are lists of flags
-"$compiler" -std=c++20 $flags "$example/upsample.cpp" $(pkg-config --cflags --libs tilefold) -o by-pkg-config
-LD_LIBRARY_PATH=$(pkg-config --variable=libdir tilefold) ./by-pkg-config | diff expected -
+cc -std=c99 -pedantic -Wall -Wextra -Werror $flags "$examples/c/upsample.c" $(pkg-config --cflags --libs tilefold) -o in-c
+LD_LIBRARY_PATH=$(pkg-config --variable=libdir tilefold) ./in-c | diff expected -
