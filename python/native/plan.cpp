@@ -7,7 +7,7 @@
 #include "core/quantization.hpp"
 #include "core/text.hpp"
 #include "openmp.hpp"
-#include "tilefold/tune.hpp"
+#include "operators/tuning.hpp"
 
 namespace tilefold::python {
 namespace {
@@ -103,7 +103,11 @@ class BoundPlan {
   /// The seconds of each algorithm that ran these tensors right.
   std::vector<std::tuple<std::string, double>> tune(const Options& layer) {
     std::vector<std::tuple<std::string, double>> times;
-    for (const Timing& timing : tilefold::tune(layer.op, tensors_, layer.options, context(0)).all) {
+    const auto heed_ctrl_c = [] {
+      const nb::gil_scoped_acquire locked;
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    };
+    for (const Timing& timing : tune_with_pauses(layer.op, tensors_, layer.options, context(0), 0, heed_ctrl_c).all) {
       if (timing.failure.empty()) times.emplace_back(timing.algorithm, timing.seconds);
     }
     return times;

@@ -43,7 +43,8 @@ const Timing& fastest(const std::vector<Timing>& timings) {
                            [](const Timing& a, const Timing& b) { return cost(a) < cost(b); });
 }
 
-std::vector<Timing> race(const Testbed& testbed, const std::vector<Plan>& plans, double seconds) {
+std::vector<Timing> race(const Testbed& testbed, const std::vector<Plan>& plans, double seconds,
+                         const std::function<void()>& pause) {
   std::vector<Timing> timings(plans.size());
   for (int round = 0; round < kRounds; ++round) {
     const double limit = kCloseFactor * cost(fastest(timings));
@@ -52,6 +53,7 @@ std::vector<Timing> race(const Testbed& testbed, const std::vector<Plan>& plans,
     for (size_t i = 0; i < plans.size(); ++i) {
       Timing& timing = timings[i];
       if (!close(timing)) continue;
+      pause();
       timing.algorithm = plans[i].info().name;
       try {
         timing.seconds = std::min(cost(timing), testbed.measure(plans[i], seconds).seconds);
@@ -67,6 +69,11 @@ std::vector<Timing> race(const Testbed& testbed, const std::vector<Plan>& plans,
 
 TuneResult tune(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context,
                 double seconds) {
+  return tune_with_pauses(op, tensors, options, context, seconds, [] {});
+}
+
+TuneResult tune_with_pauses(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context,
+                            double seconds, const std::function<void()>& pause) {
   require(options.algorithm.empty(), "algorithm is \"", options.algorithm, "\", but a pinned layer cannot be tuned");
   require(seconds >= 0 && seconds <= Testbed::kMostSeconds, "seconds is ", seconds, ", but must be from 0 to ",
           Testbed::kMostSeconds);
@@ -84,7 +91,7 @@ TuneResult tune(Operator op, const ConvTensors& tensors, const ConvOptions& opti
   const std::vector<Plan> plans = usable_plans(workload, context);
   compile_together(plans);
   TuneResult result;
-  result.all = race(Testbed(workload, context), plans, seconds > 0 ? seconds : Testbed::default_seconds(device));
+  result.all = race(Testbed(workload, context), plans, seconds > 0 ? seconds : Testbed::default_seconds(device), pause);
   for (const Timing& timing : result.all) {
     if (timing.algorithm == untuned) result.untuned = timing;
   }

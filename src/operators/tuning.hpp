@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plan/tuning_file.hpp"
+#include "tilefold/tune.hpp"
 
 namespace tilefold {
 
@@ -17,5 +18,9 @@ void check_tuning_file();
 
 /// Writes the entry to the file, and makes later calls follow it.
 void record_tuning(const Request& request, const TuningEntry& entry);
+
+/// `tune`, which calls `pause` before each measurement. If that throws, the search ends and nothing is kept.
+TuneResult tune_with_pauses(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context,
+                            double seconds, const std::function<void()>& pause);
 
 }  // namespace tilefold
