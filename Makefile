@@ -2,6 +2,12 @@
 #   make run        build the tilefold command, then check and time layers of real decoders on the best device here
 #   make test       the C++ and the Python tests; test-cpp and test-python run one part
 #   make test-arm   the C++ tests, cross-compiled for aarch64 and run under qemu-user, with and without sdot
+#   make test-asan  the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make test-tsan  the threaded ones under ThreadSanitizer
+#   make test-large the slow tier: tensors of gigabytes, on the CPU and on a GPU if there is one
+#   make fuzz       libFuzzer on layers, suites and tuning files, for FUZZ_SECONDS each
+#   make dist       a source distribution, and a wheel built from it and repaired by auditwheel, in dist/
+#   make test-wheel installs that wheel outside the checkout, once for each of TORCHES, and checks it
 #   make lint       clang-format, clang-tidy, ruff and mypy; make format applies the formatters
 
 BUILD ?= build
@@ -10,6 +16,8 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 ARGS ?=
+FUZZ_SECONDS ?= 600
+TORCHES ?= none 2.9 2.11
 
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
 CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error --timeout 600
@@ -18,9 +26,11 @@ WITH_NVRTC = scripts/with-nvrtc.sh $(VENV)
 # Tests neither read nor fill the user's caches.
 OWN_CACHE = TILEFOLD_CACHE_DIR=$(abspath $(BUILD))/cache
 HAS_GPU = $(wildcard /dev/nvidiactl /dev/dxg)
-SOURCES = $(shell find include src cli python tests examples bench -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+SOURCES = $(shell find include src cli python tests examples bench -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+SANITIZE = $(CONFIGURE) -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None -DTILEFOLD_WARNINGS_AS_ERRORS=OFF
 
-.PHONY: run cli test test-cpp test-python test-arm everything lint format clean build-tools test-tools
+.PHONY: run cli test test-cpp test-python test-arm test-asan test-tsan test-large test-shared test-wheel fuzz dist
+.PHONY: everything lint format clean build-tools test-tools clang-tools
 .NOTPARALLEL:
 
 run: cli $(if $(HAS_GPU),$(VENV)/bin/uv)
@@ -51,6 +61,38 @@ test-arm: test-tools
 	$(OWN_CACHE) QEMU_CPU=max $(CTEST) --test-dir $(BUILD)-arm
 	$(OWN_CACHE) QEMU_CPU=cortex-a53 $(CTEST) --test-dir $(BUILD)-arm --tests-regex 'Quantized|CpuInt8.Thin'
 
+test-large: everything
+	$(OWN_CACHE) $(WITH_NVRTC) $(BUILD)/tests/tilefold_large_tests --gtest_filter='*Slow.*' $(ARGS)
+
+# Only the linking differs, so it shares the usual build.
+test-shared: everything
+	$(CONFIGURE) -B $(BUILD) -DBUILD_SHARED_LIBS=ON
+	$(CTEST) --test-dir $(BUILD) --tests-regex '^Package'; status=$$?; \
+	  $(CONFIGURE) -B $(BUILD) -DBUILD_SHARED_LIBS=OFF && exit $$status
+
+test-asan: clang-tools
+	$(SANITIZE) -B $(BUILD)-asan -DTILEFOLD_SANITIZE=address,undefined -DTILEFOLD_BUILD_TESTS=ON
+	cmake --build $(BUILD)-asan --parallel $(JOBS)
+	$(OWN_CACHE) $(CTEST) --test-dir $(BUILD)-asan
+
+test-tsan: clang-tools
+	$(SANITIZE) -B $(BUILD)-tsan -DTILEFOLD_SANITIZE=thread -DTILEFOLD_BUILD_TESTS=ON
+	cmake --build $(BUILD)-tsan --parallel $(JOBS)
+	$(OWN_CACHE) $(CTEST) --test-dir $(BUILD)-tsan
+
+fuzz: clang-tools
+	$(SANITIZE) -B $(BUILD)-fuzz -DTILEFOLD_SANITIZE=address,undefined -DTILEFOLD_BUILD_FUZZERS=ON -DCMAKE_CXX_FLAGS=-O1
+	cmake --build $(BUILD)-fuzz --parallel $(JOBS)
+	tests/fuzz/run.sh $(BUILD)-fuzz $(FUZZ_SECONDS)
+
+dist: build-tools $(VENV)/bin/uv
+	@scripts/apt-install.sh python3-dev
+	$(PIP_INSTALL) auditwheel patchelf
+	scripts/make-dist.sh $(VENV) $(BUILD)-dist
+
+test-wheel: dist
+	tests/package/wheel_test.sh $(VENV) dist/*.whl $(TORCHES)
+
 # clang-tidy reads every source of this architecture's build, and the project's headers through them.
 lint: everything
 	@scripts/apt-install.sh clang-format clang-tidy
@@ -69,13 +111,16 @@ format: $(VENV)/.installed
 	$(VENV)/bin/ruff format .
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-arm
+	rm -rf $(BUILD) $(addprefix $(BUILD)-,arm asan tsan fuzz dist) dist
 
 build-tools:
 	@scripts/apt-install.sh g++ cmake ninja-build libcli11-dev nlohmann-json3-dev libfmt-dev
 
 test-tools: build-tools
 	@scripts/apt-install.sh libgtest-dev libopenblas-dev pkg-config python3-dev
+
+clang-tools: test-tools
+	@scripts/apt-install.sh clang libclang-rt-dev
 
 $(VENV)/bin/uv:
 	@scripts/apt-install.sh python3-venv ca-certificates

@@ -29,6 +29,7 @@ void add_layer_options(CLI::App& command, Arguments& arguments) {
   add("--groups", "groups", "The number of groups");
   add("--output-padding", "output_padding", "For conv_transpose");
   add("--output-shape", "output_shape", "For conv_transpose: the spatial extents");
+  add("--upsample", "upsample", "For conv: nearest upsampling of x by one factor, or one per axis");
   add("--activation", "activation", R"(A name, none, or a list such as ["leaky_relu",0.1]. Default: relu)");
   add("--input-activation", "input_activation", "The same, of relu or leaky_relu. Default: none");
   add("--output-scale", "output_scale", "A factor before the activation");

@@ -1,13 +1,16 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 if(NOT nanobind_ROOT AND NOT nanobind_DIR)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
     OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 endif()
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(tilefold_python NB_STATIC NB_SUPPRESS_WARNINGS
+# The stable ABI counts only in a wheel for Python 3.12 or later.
+nanobind_add_module(tilefold_python STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS
   native/backward.cpp native/carafe.cpp native/layout.cpp native/memory.cpp native/module.cpp native/openmp.cpp native/plan.cpp)
 target_link_libraries(tilefold_python PRIVATE tilefold_internal ${CMAKE_DL_LIBS})
+# The module's copy of the library must not meet another one in the same process.
+target_link_options(tilefold_python PRIVATE LINKER:--exclude-libs,ALL)
 target_compile_definitions(tilefold_python PRIVATE TILEFOLD_PYTHON_VERSION="${PROJECT_VERSION}")
 set(package ${CMAKE_CURRENT_BINARY_DIR}/tilefold)
 set_target_properties(tilefold_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})

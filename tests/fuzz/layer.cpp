@@ -7,6 +7,7 @@
 #include "core/quantization.hpp"
 #include "core/views.hpp"
 #include "operators/backends.hpp"
+#include "operators/backward.hpp"
 #include "operators/carafe.hpp"
 
 namespace tilefold {
@@ -68,6 +69,7 @@ ConvOptions draw_options(Source& source, int rank) {
   if (source.rarely()) options.padding_mode = source.one_of<PaddingMode>(3);
   if (source.rarely()) options.output_padding = source.option(rank, 0);
   if (source.rarely()) options.output_shape = source.option(rank, 1);
+  if (source.rarely()) options.upsample = source.option(rank, 1);
   if (source.rarely()) options.input_activation = {source.one_of<ActivationKind>(10), source.real()};
   if (source.rarely()) options.activation = {source.one_of<ActivationKind>(10), source.real(), source.real()};
   if (source.rarely()) options.output_scale = source.real();
@@ -79,6 +81,28 @@ ConvOptions draw_options(Source& source, int rank) {
                             static_cast<int32_t>(source.number(-3)), source.one_of<Rounding>(2)};
   }
   return options;
+}
+
+template <class Algorithms>
+void ask_one(Source& source, const Algorithms& algorithms, const Request& request) {
+  ask(algorithms[source.below(static_cast<int>(algorithms.size()))], request);
+}
+
+void try_backward(Source& source, Operator op, const ConvTensors& t, const ConvOptions& options, const Target& target) {
+  const Device device = t.x.device;
+  const auto like = [&](const TensorDesc& tensor) {
+    return TensorView(nullptr, source.tensor(tensor.dtype, tensor.shape, device));
+  };
+  BackwardTensors tensors{t.x, t.w, t.y, like(t.x), like(t.w)};
+  if (t.bias) tensors.dbias = like(*t.bias);
+  if (t.residual) tensors.dresidual = like(t.y);
+  (source.below(2) == 0 ? tensors.y : tensors.preactivation) = like(t.y);
+  const BackwardSteps steps = make_backward_steps(op, tensors, options);
+  if (steps.input_gradient && source.below(2) == 0)
+    return ask_one(source, algorithms_for(device.kind), {*steps.input_gradient, target, "", options.workspace_limit});
+  if (steps.weight_gradient && steps.weight_gradient->batch > 0)
+    ask_one(source, weight_gradient_algorithms_for(device.kind),
+            {*steps.weight_gradient, target, "", options.workspace_limit});
 }
 
 void try_convolution(Source& source, Device device, const Target& target) {
@@ -109,10 +133,9 @@ void try_convolution(Source& source, Device device, const Target& target) {
   if (options.quantization.x_scale) t.w_scale = per_channel(DType::float32);
   if (source.rarely()) t.w_zero_point = per_channel(dtype);
 
-  const Request request{make_problem(op, t, options), target, "", options.workspace_limit};
+  if (source.below(4) == 3) return try_backward(source, op, t, options, target);
+  ask_one(source, algorithms_for(device.kind), {make_problem(op, t, options), target, "", options.workspace_limit});
   may_overlap(t.y, t.x);
-  const AlgorithmList algorithms = algorithms_for(device.kind);
-  ask(algorithms[source.below(static_cast<int>(algorithms.size()))], request);
 }
 
 void try_carafe(Source& source, Device device, const Target& target) {

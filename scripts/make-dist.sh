@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Usage: make-dist.sh VENV SCRATCH
+# Fills dist/ with a source distribution and the wheel that it builds for VENV's Python. VENV has uv and auditwheel.
+set -euo pipefail
+venv=$(realpath "$1") scratch=$2
+export PATH=$venv/bin:$PATH
+rm -rf dist "$scratch"
+mkdir -p "$scratch/source"
+uv build --quiet --python "$venv" --sdist --out-dir dist
+tar -xf dist/*.tar.gz -C "$scratch/source" --strip-components 1
+# With the build folder where the Makefile has it, ccache recognises the objects.
+uv build --quiet --python "$venv" --wheel --out-dir "$scratch" -C build-dir=build "$scratch/source"
+auditwheel repair --wheel-dir dist "$scratch"/*.whl

@@ -1,0 +1,64 @@
+"""Checks an installed tilefold with what is here: NumPy, and PyTorch and a GPU if there are any. Needs no pytest."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import tilefold
+
+
+def check_files():
+    folder = Path(tilefold.__file__).parent
+    assert not (folder.parents[1] / "CMakeLists.txt").exists(), f"{folder} is in a checkout"
+    assert (folder / "py.typed").is_file() and (folder / "_core.pyi").is_file()
+    assert (folder / "_core.abi3.so").is_file() == (sys.version_info >= (3, 12))
+
+
+def check_numpy():
+    x, w = np.arange(1, 4, dtype=np.float32).reshape(1, 1, 3), np.array([[[1, 10]]], np.float32)
+    assert tilefold.conv(x, w).ravel().tolist() == [21, 32]
+    assert tilefold.ConvTranspose(w, stride=2)(x).ravel().tolist() == [1, 10, 2, 20, 3, 30]
+    assert tilefold.qconv(x.astype(np.uint8), w.astype(np.int8)).ravel().tolist() == [21, 32]
+    assert tilefold.carafe(x[None], np.full((1, 1, 1, 3), 2, np.float32), 1, 1, 1).ravel().tolist() == [2, 4, 6]
+    assert tilefold.to_layout(x, "NC1HWC0", c0=2).ravel().tolist() == [1, 0, 2, 0, 3, 0]
+    assert "torch" not in sys.modules
+
+
+def check_torch(device):
+    import torch
+
+    import tilefold.torch
+
+    torch.manual_seed(0)
+    torch.backends.cudnn.enabled = False
+    model = torch.nn.Sequential(torch.nn.Conv2d(8, 16, 3), torch.nn.Tanh(), torch.nn.ConvTranspose2d(16, 3, 4, 2))
+    x = torch.randn(2, 8, 12, 12)
+
+    def step(x):
+        y = model(x)
+        return [y, *torch.autograd.grad(y.square().sum(), list(model.parameters()))]
+
+    expected = step(x)
+    tilefold.torch.convert(model.to(device))
+    for got, wanted in zip(step(x.to(device)), expected, strict=True):
+        assert (got.cpu() - wanted).norm() <= (1e-5 if device == "cpu" else 2e-3) * wanted.norm()
+    print(f"PyTorch {torch.__version__} on {device}: a converted model and its gradients are right")
+
+
+def check_nvrtc_is_pytorchs():
+    loaded = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "libnvrtc" in line}
+    assert loaded and all("site-packages" in path for path in loaded), loaded
+
+
+check_files()
+check_numpy()
+print(f"tilefold {tilefold.__version__} in {Path(tilefold.__file__).parent}: NumPy calls are right")
+if importlib.util.find_spec("torch"):
+    import torch
+
+    check_torch("cpu")
+    if torch.cuda.is_available():
+        check_torch("cuda")
+        check_nvrtc_is_pytorchs()
