@@ -1,0 +1,1 @@
+"""The whole models that models.py measures, and how it measures them."""

@@ -1,0 +1,195 @@
+"""Checks, times and profiles the variants of one model, in a process of their own."""
+
+import fcntl
+import math
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import tilefold.torch
+
+from .networks import NETWORKS, build
+from .results import Result
+from .turns import Channel
+
+_LOSS_SCALE = 4096.0
+_ROUNDS = 4
+_ROUND_SECONDS = {"cuda": 0.05, "cpu": 0.15}
+_MEMORY_SHARE = 0.25  # of the GPU, or cuDNN's search for one process takes all that is free
+
+
+@dataclass(frozen=True)
+class Job:
+    """Variants of PyTorch's in one layout share a process, so that they share cuDNN's search."""
+
+    model: str
+    mode: str
+    variants: tuple[str, ...]
+    device: str
+    folder: Path
+    profile: bool
+
+
+class Step:
+    """What is timed: a forward pass, or a training step with SGD. `variant` is None for the float32 reference."""
+
+    def __init__(self, job: Job, variant: str | None) -> None:
+        self._device, self._training = job.device, job.mode == "training"
+        self._reduced = job.device == "cuda" and variant is not None
+        model = build(job.model, job.device).train(self._training)
+        x = torch.randn(NETWORKS[job.model].shape(job.device, job.mode), device=job.device)
+        if self._reduced and not self._training:
+            model, x = model.half(), x.half()
+        self._parameters = list(model.parameters())
+        self._model, self._x = self._vary(model, x, variant or "eager/first")
+        self._target: Tensor | None = None
+        if self._training:
+            self._optimiser = torch.optim.SGD(self._parameters, 1e-6, momentum=0.9, fused=True)
+            self._scaler = torch.amp.GradScaler(job.device, _LOSS_SCALE)
+
+    def _vary(self, model: nn.Module, x: Tensor, variant: str) -> tuple[Any, Tensor]:
+        way, _, layout = variant.partition("/")
+        if layout == "last" and x.dim() > 3:
+            memory_format = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+            model, x = model.to(memory_format=memory_format), x.to(memory_format=memory_format)
+        if "convert" in way:
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")  # no layer may be left to PyTorch
+                memory_format = torch.channels_last if layout == "last" else None
+                tilefold.torch.convert(model, frozen=not self._training, memory_format=memory_format)
+        if way == "backend":
+            return torch.compile(model, backend="tilefold", fullgraph=True), x
+        return torch.compile(model) if "compile" in way else model, x
+
+    def _differentiate(self) -> Tensor:
+        self._optimiser.zero_grad()
+        with torch.autocast(self._device, torch.float16, self._reduced):
+            y = self._model(self._x)
+        if self._target is None:
+            generator = torch.Generator(self._device).manual_seed(1)
+            values = torch.randn(y.shape, generator=generator, device=self._device)
+            self._target = torch.empty_like(y, dtype=torch.float32).copy_(values)
+        self._scaler.scale(nn.functional.mse_loss(y.float(), self._target)).backward()
+        return y.detach()
+
+    def values(self) -> list[Tensor]:
+        """The output, and in training all the gradients as one vector. Call it before any step."""
+        if not self._training:
+            return [self()]
+        y = self._differentiate()
+        return [y, torch.cat([each.grad.flatten() for each in self._parameters if each.grad is not None])]
+
+    def __call__(self) -> Any:
+        if not self._training:
+            with torch.no_grad():
+                return self._model(self._x)
+        self._differentiate()
+        self._scaler.step(self._optimiser)
+        return self._scaler.update()
+
+
+def _reference(job: Job) -> list[Tensor]:
+    """Computed once, and by one process at a time, since float32 takes twice the memory."""
+    path = job.folder / f"{job.model}-{job.mode}.pt"
+    if not path.exists():
+        with (job.folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not path.exists():
+                torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = False
+                torch.save(Step(job, None).values(), path.with_suffix(".part"))
+                path.with_suffix(".part").rename(path)
+                torch.cuda.empty_cache()
+    return torch.load(path)
+
+
+def _seconds(step: Step, device: str) -> float:
+    """The fastest of a few rounds, by the wall clock."""
+
+    def once(count: int) -> float:
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            step()
+        synchronize()
+        return (time.perf_counter() - start) / count
+
+    synchronize: Callable[[], None] = getattr(torch, device).synchronize
+    if device == "cuda":
+        once(1)  # cuDNN's search
+    count = math.ceil(_ROUND_SECONDS[device] / once(1))
+    return min(once(count) for _ in range(_ROUNDS))
+
+
+def _measure(job: Job, result: Result, channel: Channel) -> Step:
+    # cuDNN's search is kept by this flag, which fp16 ignores. So it searches once to load its kernels, and again in
+    # the turn, when no other process sways its times.
+    torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = True
+    step = Step(job, result.variant)
+    start = time.perf_counter()
+    values = step.values()
+    result.first_call_seconds = time.perf_counter() - start
+    step()
+    torch.cuda.empty_cache()
+    pairs = zip(values, _reference(job), strict=True)
+    result.errors = [float((mine.float() - exact).norm() / exact.norm()) for mine, exact in pairs]
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    with channel.turn():
+        start = time.perf_counter()
+        result.seconds = _seconds(step, job.device)
+        result.turn_seconds = time.perf_counter() - start
+    return step
+
+
+def _profile(step: Step, device: str, channel: Channel) -> list[tuple[str, float, float]]:
+    on_gpu = device == "cuda"
+    activity = torch.profiler.ProfilerActivity.CUDA if on_gpu else torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[activity]) as profile, channel.turn():
+        step()
+        getattr(torch, device).synchronize()
+    events = [event for event in profile.events() if event.device_type.name.lower() == device]
+    events.sort(key=lambda event: event.time_range.start)
+    return [
+        (
+            event.name[:120],
+            1e-6 * event.time_range.start,
+            1e-6 * (event.device_time if on_gpu else event.self_cpu_time_total),
+        )
+        for event in events
+    ]
+
+
+def work(job: Job, channel: Channel) -> None:
+    if job.device == "cuda":
+        torch.set_num_threads(1)
+        torch.cuda.set_per_process_memory_fraction(_MEMORY_SHARE)
+    measured = []
+    for variant in job.variants:
+        for pause in (3, 10, None):  # other processes may be holding the GPU's memory
+            result = Result(job.model, job.mode, variant, NETWORKS[job.model].shape(job.device, job.mode))
+            try:
+                measured.append((result, _measure(job, result, channel)))
+            except Exception:
+                result.failure = traceback.format_exc()
+            torch.cuda.empty_cache()
+            if pause is None or "out of memory" not in result.failure:
+                break
+            time.sleep(pause)
+        channel.send(result)
+    for result, step in measured if job.profile else ():  # last, since the profiler slows all later launches
+        result.kernels = _profile(step, job.device, channel)
+        torch.cuda.empty_cache()
+        channel.send(result)
+
+
+def describe(device: str, channel: Channel) -> None:
+    if device == "cuda":
+        torch.ones(1, device=device).item()
+    hardware = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    channel.send(f"{hardware}; tilefold {tilefold.__version__}, PyTorch {torch.__version__}")
