@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp gradient/*.cpp winograd/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp winograd/*.cpp)
 target_sources(tilefold PRIVATE ${sources})
 
 # One translation unit per instruction set. Products are fused only where the
@@ -17,4 +17,5 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   tilefold_add_microkernels(neon)
 endif()
 
+add_subdirectory(gradient)
 add_subdirectory(int8)

@@ -1,19 +1,50 @@
 #include "cpu/gradient/backend.hpp"
 
-#include <vector>
-
+#include "cpu/backend.hpp"
+#include "cpu/gradient/algorithms.hpp"
+#include "cpu/lowering.hpp"
 #include "reference/gradient.hpp"
 
 namespace tilefold::cpu {
+namespace gradient {
+
+const Microkernels& kernels_beside([[maybe_unused]] const cpu::Microkernels& forward) {
+#if defined(__x86_64__)
+  if (&forward == kAvx512.forward) return kAvx512;
+  if (&forward == kAvx2.forward) return kAvx2;
+#elif defined(__aarch64__)
+  if (&forward == kNeon.forward) return kNeon;
+#endif
+  return kPortable;
+}
+
+std::vector<WeightGradientAlgorithm> algorithms_on(const Microkernels& isa) {
+  const auto named = [&isa](const char* name, auto* plan) {
+    const auto offer = [&isa, plan](const Problem& problem, const Target& target) -> WeightGradientOffer {
+      if (const char* reason = cannot_tile(problem)) return reason;
+      return plan(problem, isa, target);
+    };
+    return WeightGradientAlgorithm{name, offer};
+  };
+  return {named("wgrad:depthwise", plan_depthwise), named("wgrad:planar", plan_planar),
+          named("wgrad:winograd", plan_winograd), named("wgrad:mirrored", plan_mirrored),
+          named("wgrad:direct", plan_direct)};
+}
+
+}  // namespace gradient
 
 std::span<const WeightGradientAlgorithm> weight_gradient_algorithms() {
-  // Never destroyed: other threads may still run at exit.
-  static const auto& list = *new std::vector{reference::weight_gradient_algorithm()};
-  return list;
+  static const auto* const list = [] {
+    auto algorithms = gradient::algorithms_on(gradient::kernels_beside(active_isa()));
+    algorithms.push_back(reference::weight_gradient_algorithm());
+    return new std::vector(std::move(algorithms));  // never destroyed: other threads may still run at exit
+  }();
+  return *list;
 }
 
 std::unique_ptr<const SlopeKernel> plan_slope(const Slope& slope, const Target&) {
-  return reference::plan_slope(slope);
+  if (slope.gradient.dtype == DType::float64) return reference::plan_slope(slope);
+  return gradient::plan_slope(slope, gradient::kernels_beside(active_isa()));
 }
 
 }  // namespace tilefold::cpu

@@ -1,0 +1,10 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+target_sources(tilefold PRIVATE ${sources})
+
+tilefold_add_microkernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  tilefold_add_microkernels(avx2 -mavx2 -mfma)
+  tilefold_add_microkernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  tilefold_add_microkernels(neon)
+endif()
