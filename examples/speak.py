@@ -1,6 +1,7 @@
 """Speaks a text into a WAV file, with the HiFi-GAN decoder of a piper voice run by tilefold.
 
 ONNX Runtime turns the text into a latent. Both then decode that latent, and their waveforms and times are compared.
+tilefold also decodes it as a stream of chunks, which gives the first audio long before the whole is done.
 Needs tilefold[examples] and the program espeak-ng. The voice comes from the Hugging Face Hub.
 """
 
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import unicodedata
 import wave
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,20 +90,27 @@ def encode(encoder: Any, text: str, config: Mapping[str, Any]) -> np.ndarray:
     return encoder.run(None, inputs)[0]
 
 
-def decode(layers: Mapping[str, Layer], latent: np.ndarray, device: str) -> tuple[np.ndarray, float]:
-    """tilefold's waveform and its milliseconds: on NumPy arrays in fp32, or on PyTorch's CUDA tensors in fp16."""
-    if device == "cpu":
-        decoder = Decoder(layers)
-    else:
-        import torch
+class Speaker:
+    """tilefold's decoding of one latent: on NumPy arrays in fp32, or on PyTorch's CUDA tensors in fp16."""
 
-        decoder = Decoder(layers, lambda array: torch.tensor(array, dtype=torch.float16, device="cuda"))
-    x = decoder.arrange(latent)
+    def __init__(self, layers: Mapping[str, Layer], latent: np.ndarray, device: str) -> None:
+        if device == "cpu":
+            self._decoder = Decoder(layers)
+        else:
+            import torch
 
-    def run() -> np.ndarray:
-        return decoder(x) if device == "cpu" else decoder(x).float().cpu().numpy()
+            self._decoder = Decoder(layers, lambda array: torch.tensor(array, dtype=torch.float16, device="cuda"))
+        self._latent = self._decoder.arrange(latent)
 
-    return run().ravel(), median_milliseconds(run)
+    @staticmethod
+    def _samples(y: Any) -> np.ndarray:
+        return (y if isinstance(y, np.ndarray) else y.float().cpu().numpy()).ravel()
+
+    def whole(self) -> np.ndarray:
+        return self._samples(self._decoder(self._latent))
+
+    def pieces(self, frames: int) -> Iterator[np.ndarray]:
+        return (self._samples(y) for y in self._decoder.stream(self._latent, frames) if y.shape[2])
 
 
 def write_wav(path: Path, waveform: np.ndarray, rate: int) -> None:
@@ -113,7 +121,7 @@ def write_wav(path: Path, waveform: np.ndarray, rate: int) -> None:
         wav.writeframes(np.rint(waveform.clip(-1, 1) * 32767).astype(np.int16).tobytes())
 
 
-def speak(text: str, output: Path, device: str) -> None:
+def speak(text: str, output: Path, device: str, frames: int) -> None:
     from huggingface_hub import hf_hub_download
 
     config = json.loads(Path(hf_hub_download(REPOSITORY, VOICE + ".json")).read_bytes())
@@ -121,14 +129,18 @@ def speak(text: str, output: Path, device: str) -> None:
     latent = encode(encoder, text, config)
     inputs = {peer.get_inputs()[0].name: latent}
     expected, peer_ms = peer.run(None, inputs)[0].ravel(), median_milliseconds(lambda: peer.run(None, inputs))
-    waveform, ours_ms = decode(layers, latent, device)
-    difference = float(np.abs(waveform - expected).max())
+    speaker, rate = Speaker(layers, latent, device), config["audio"]["sample_rate"]
+    waveform, pieces = speaker.whole(), list(speaker.pieces(frames))
+    ours_ms, streamed_ms = median_milliseconds(speaker.whole), median_milliseconds(lambda: list(speaker.pieces(frames)))
+    first_ms = median_milliseconds(lambda: next(speaker.pieces(frames)))
+    difference = float(np.abs(np.stack([waveform, np.concatenate(pieces)]) - expected).max())
     print(f"ONNX Runtime {peer_ms:8.2f} ms, fp32 on the CPU")
     print(f"tilefold     {ours_ms:8.2f} ms, {'fp32 on the CPU' if device == 'cpu' else 'fp16 on CUDA'}")
+    print(f"streamed     {streamed_ms:8.2f} ms, in chunks of {frames} frames")
+    print(f"first audio  {first_ms:8.2f} ms, for {1e3 * len(pieces[0]) / rate:.0f} ms of speech")
     print(f"The waveforms differ by at most {difference:.1e}.")
     if not difference <= TOLERANCES[device]:
         sys.exit(f"That is more than {TOLERANCES[device]}, so nothing was written.")
-    rate = config["audio"]["sample_rate"]
     write_wav(output, waveform, rate)
     print(f"Wrote {len(waveform) / rate:.1f} s of speech to {output}.")
 
@@ -138,14 +150,19 @@ def main() -> None:
     parser.add_argument("text")
     parser.add_argument("-o", "--output", type=Path, default=Path("speech.wav"), help="default: %(default)s")
     parser.add_argument("--device", choices=TOLERANCES, default="cpu", help="cuda runs the decoder in fp16")
+    parser.add_argument(
+        "--frames", type=int, default=32, help="of the latent in a streamed chunk; default: %(default)s"
+    )
     args = parser.parse_args()
+    if args.frames < 1:
+        parser.error(f"--frames is {args.frames}, but must be at least 1")
     if args.device == "cuda":
         import torch
 
         if not torch.cuda.is_available():
             parser.error("--device is cuda, but PyTorch finds no GPU")
     try:
-        speak(args.text, args.output, args.device)
+        speak(args.text, args.output, args.device, args.frames)
     except (OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
 

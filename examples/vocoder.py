@@ -4,7 +4,7 @@ Three times, a transposed convolution upsamples, and three residual blocks with 
 activations, the residuals and the division of the average are all fused into the convolutions.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +48,8 @@ class Decoder:
         self._blocks = [
             [block(stage * BLOCKS_PER_STAGE + i) for i in range(BLOCKS_PER_STAGE)] for stage in range(STAGES)
         ]
+        widths = [layers[f"ups.{stage}"].w.shape[1] for stage in range(STAGES)]
+        self._adders = [tilefold.Conv(place(np.ones((width, 1, 1), np.float32)), groups=width) for width in widths]
         self._last = make("conv_post", input_activation=LAST_LEAKY, activation="tanh")
 
     def arrange(self, latent: np.ndarray) -> Tensor:
@@ -66,3 +68,25 @@ class Decoder:
                 else:
                     x += share
         return self._last(x)
+
+    def stream(self, latent: Tensor, frames: int) -> Iterator[Tensor]:
+        """The same waveform in pieces, one for each chunk of that many frames. The first few may be empty."""
+        streamers: dict[tuple[Any, Any], tilefold.Streamer] = {}
+
+        def run(layer: Any, x: Tensor, residual: Tensor = None, use: Any = None) -> Tensor:
+            if (layer, use) not in streamers:
+                streamers[layer, use] = tilefold.Streamer(layer)
+            streamer = streamers[layer, use]
+            return (streamer.flush if last else streamer.push)(x, residual=residual)
+
+        for start in range(0, latent.shape[2], frames):
+            last = start + frames >= latent.shape[2]
+            x = run(self._first, latent[:, :, start : start + frames])
+            for upsample, blocks, add in zip(self._upsamplers, self._blocks, self._adders, strict=True):
+                upsampled, x = run(upsample, x), None
+                for first, second in blocks:
+                    hidden = run(first, upsampled, upsampled)
+                    share = run(second, hidden, hidden)
+                    # Blocks lag by different amounts. A layer that copies its input waits for its residual, and adds.
+                    x = share if x is None else run(add, share, x, use=second)
+            yield run(self._last, x)

@@ -37,6 +37,7 @@ class Layer {
   TuneResult tune(const TensorDesc& x, const TensorDesc& y, const Context& context = {}, double seconds = 0) const;
 
  private:
+  friend class Streamer;
   struct State;
   std::shared_ptr<State> state_;
 };

@@ -10,6 +10,7 @@
 #include "tilefold/layout.hpp"
 #include "tilefold/options.hpp"
 #include "tilefold/plan.hpp"
+#include "tilefold/streamer.hpp"
 #include "tilefold/tensor.hpp"
 #include "tilefold/tile.hpp"
 #include "tilefold/tune.hpp"

@@ -44,5 +44,6 @@ void bind_carafe(nb::module_& module);
 void bind_layout(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_plan(nb::module_& module);
+void bind_streamer(nb::module_& module);
 
 }  // namespace tilefold::python

@@ -42,6 +42,7 @@ void bind(nb::module_& module) {
   bind_layout(module);
   bind_memory(module);
   bind_plan(module);
+  bind_streamer(module);
 }
 
 }  // namespace

@@ -5,12 +5,14 @@ from ._conv import Conv, ConvTranspose, conv, conv_transpose, set_num_threads
 from ._core import version as __version__
 from ._layout import from_layout, to_layout
 from ._quantized import QConv, QConvTranspose, qconv, qconv_transpose
+from ._streamer import Streamer
 
 __all__ = [
     "Conv",
     "ConvTranspose",
     "QConv",
     "QConvTranspose",
+    "Streamer",
     "__version__",
     "carafe",
     "carafe_backward",

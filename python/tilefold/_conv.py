@@ -1,12 +1,13 @@
 """The public operators. docs/operators.md describes their options."""
 
+import functools
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
 from . import _core
 from ._call import Weights, call, on_stream, plan_for, prepare
-from ._frameworks import Tensor
+from ._frameworks import CPU, Tensor
 from ._options import Activation, Padding, PerAxis, WeightLayout, integer, make_options
 
 
@@ -156,6 +157,14 @@ class _Layer:
         times = prepare(self._options, self._weights, x, residual, out).native.tune(self._options)
         plan_for.cache_clear()
         return dict(sorted(times, key=lambda each: each[1]))
+
+    @functools.cached_property
+    def _native(self) -> _core.Layer:
+        """The library's own layer, which this one's streamers share."""
+        weights = self._weights
+        device = weights.w[1][3]
+        stream = 0 if device == CPU else weights.framework.stream(device)
+        return _core.Layer(self._options, *weights.w[:2], *weights.bias[:2], stream)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Layer":
         return self  # nothing that a user can see of it ever changes

@@ -102,6 +102,30 @@ class Backward:
         /,
     ) -> None: ...
 
+class Layer:
+    def __init__(
+        self, options: Options, w: int, w_layout: _Layout, bias: int, bias_layout: _Layout | None, stream: int, /
+    ) -> None: ...
+
+class Streamer:
+    def __init__(self, layer: Layer, /) -> None: ...
+    def output(
+        self, x: _Layout, residual: _Layout | None, last: bool, /
+    ) -> tuple[tuple[int, ...], tuple[int, ...], str]: ...
+    def run(
+        self,
+        x: int,
+        x_layout: _Layout,
+        residual: int,
+        residual_layout: _Layout | None,
+        y: int,
+        last: bool,
+        openmp_threads: int,
+        stream: int,
+        /,
+    ) -> None: ...
+    def reset(self) -> None: ...
+
 class Carafe:
     def __init__(
         self,

@@ -33,8 +33,7 @@ Views touched(const BackwardSteps& steps, const BackwardTensors& t) {
 size_t padded(size_t bytes) { return round_up(static_cast<int64_t>(bytes), kBufferAlignment); }
 
 std::unique_ptr<const SlopeKernel> plan_slope(const std::optional<Slope>& slope, const Target& target) {
-  if (!slope) return nullptr;
-  return slope->device.kind == DeviceKind::cuda ? cuda::plan_slope(*slope, target) : cpu::plan_slope(*slope, target);
+  return slope ? plan_slope_on_device(*slope, target) : nullptr;
 }
 
 size_t workspace_of(const std::unique_ptr<const SlopeKernel>& kernel) {
@@ -51,6 +50,10 @@ void run_once(Operator op, const BackwardTensors& tensors, const ConvOptions& op
 
 WeightGradientList weight_gradient_algorithms_for(DeviceKind kind) {
   return kind == DeviceKind::cuda ? cuda::weight_gradient_algorithms() : cpu::weight_gradient_algorithms();
+}
+
+std::unique_ptr<const SlopeKernel> plan_slope_on_device(const Slope& slope, const Target& target) {
+  return slope.device.kind == DeviceKind::cuda ? cuda::plan_slope(slope, target) : cpu::plan_slope(slope, target);
 }
 
 Target backward_target(Device device, const ConvOptions& options, const Context& context) {

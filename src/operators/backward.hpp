@@ -7,6 +7,8 @@ namespace tilefold {
 
 WeightGradientList weight_gradient_algorithms_for(DeviceKind kind);
 
+std::unique_ptr<const SlopeKernel> plan_slope_on_device(const Slope& slope, const Target& target);
+
 /// What the device is like, for a step that packs its weights on every call.
 Target backward_target(Device device, const ConvOptions& options, const Context& context);
 

@@ -1,15 +1,12 @@
 // The operators that manage their own memory, on top of Plan.
 #include "tilefold/conv.hpp"
 
-#include <map>
-#include <vector>
-
 #include "core/process.hpp"
 #include "core/quantization.hpp"
 #include "core/views.hpp"
 #include "cuda/device.hpp"
 #include "operators/backends.hpp"
-#include "operators/memory.hpp"
+#include "operators/layer_state.hpp"
 
 namespace tilefold {
 namespace {
@@ -59,39 +56,27 @@ void conv_transpose(const ConvTensors& tensors, const ConvOptions& options, cons
   run_once(Operator::conv_transpose, tensors, options, context);
 }
 
-struct Layer::State {
-  Operator op;
-  ConvOptions options;
-  ConvTensors weights{};  // views of the snapshots
-  std::vector<Snapshot> snapshots{};
-  std::map<std::string, Memory> packed{};  // by format; guarded by brief_lock(), and never erased from
-
-  [[nodiscard]] ConvTensors tensors(const ConstTensorView& x, const TensorView& y,
-                                    const std::optional<ConstTensorView>& residual) const {
-    return {x, weights.w, y, weights.bias, residual, weights.w_scale, weights.w_zero_point};
-  }
-
-  // Threads that meet a new format together each pack it, and all but the first drop their copy: none waits on a lock.
-  Buffer packed_for(const Plan& plan, const ConvTensors& tensors, const Context& context) {
-    const std::string& format = plan.info().packed_format;
-    {
-      const std::lock_guard lock(brief_lock());
-      if (const auto found = packed.find(format); found != packed.end()) return found->second.buffer();
-    }
-    const Device device = weights.w.device;
-    Memory memory(device, plan.info().packed_bytes);
-    if (device.kind == DeviceKind::cuda) {
-      // On a stream of its own, so that the result is there for every stream, even if the caller's is being captured.
-      const cuda::Stream stream(device.index);
-      plan.pack(tensors, memory.buffer(), {.stream = stream.handle()});
-      stream.wait();
-    } else {
-      plan.pack(tensors, memory.buffer(), context);
-    }
+// Threads that meet a new format together each pack it, and all but the first drop their copy: none waits on a lock.
+Buffer Layer::State::packed_for(const Plan& plan, const ConvTensors& tensors, const Context& context,
+                                const std::string& variant) {
+  const std::string format = plan.info().packed_format + variant;
+  {
     const std::lock_guard lock(brief_lock());
-    return packed.try_emplace(format, std::move(memory)).first->second.buffer();
+    if (const auto found = packed.find(format); found != packed.end()) return found->second.buffer();
   }
-};
+  const Device device = weights.w.device;
+  Memory memory(device, plan.info().packed_bytes);
+  if (device.kind == DeviceKind::cuda) {
+    // On a stream of its own, so that the result is there for every stream, even if the caller's is being captured.
+    const cuda::Stream stream(device.index);
+    plan.pack(tensors, memory.buffer(), {.stream = stream.handle()});
+    stream.wait();
+  } else {
+    plan.pack(tensors, memory.buffer(), context);
+  }
+  const std::lock_guard lock(brief_lock());
+  return packed.try_emplace(format, std::move(memory)).first->second.buffer();
+}
 
 Layer::Layer(Operator op, const ConstTensorView& w, const std::optional<ConstTensorView>& bias,
              const ConvOptions& options, const Context& context)
@@ -106,10 +91,14 @@ Layer::Layer(Operator op, const ConvTensors& weights, const ConvOptions& options
                         options.quantization.x_scale.value_or(1), options.quantization.y_scale.value_or(1));
   }
   state_ = std::make_shared<State>(State{op, options});
-  state_->weights.w = state_->snapshots.emplace_back(w, "w", context).view;
+  const auto keep = [&](const ConstTensorView& tensor, const char* name) {
+    Snapshot snapshot(tensor, name, context);
+    state_->copies.push_back(std::move(snapshot.memory));
+    return snapshot.view;
+  };
+  state_->weights.w = keep(w, "w");
   for (const auto& [member, name] : kPerChannel) {
-    if (const auto& tensor = weights.*member)
-      state_->weights.*member = state_->snapshots.emplace_back(*tensor, name, context).view;
+    if (const auto& tensor = weights.*member) state_->weights.*member = keep(*tensor, name);
   }
 }
 

@@ -53,9 +53,12 @@ def unfused_hifigan(layers, x):
 
 @pytest.mark.parametrize("place", [np.asarray, torch.tensor])
 def test_fused_decoder_is_hifigan(place):
-    layers, latent = random_voice(), torch.randn(1, 6, 5)
+    layers, latent = random_voice(), torch.randn(1, 6, 15)
     decoder = Decoder(layers, place)
-    assert_close(decoder(decoder.arrange(latent.numpy())), unfused_hifigan(layers, latent.double()))
+    x, expected = decoder.arrange(latent.numpy()), unfused_hifigan(layers, latent.double())
+    assert_close(decoder(x), expected)
+    for frames in (1, 4):
+        assert_close(np.concatenate([np.asarray(piece) for piece in decoder.stream(x, frames)], 2), expected)
 
 
 def test_clauses_keep_their_marks_and_numbers_stay_whole():
