@@ -25,8 +25,11 @@ STAND_IN_DEVICE: ContextVar[torch.device | None] = ContextVar("stand_in_device",
 
 
 @functools.cache
-def _device(index: int) -> torch.device:
-    return torch.device("cpu") if index == CPU else torch.device("cuda", index)
+def _allocator(dtype: str, index: int) -> Any:
+    """A tensor's own method is quicker than `torch.empty_strided`, which must parse a type and a device."""
+    device = torch.device("cpu") if index == CPU else torch.device("cuda", index)
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        return torch.empty(0, dtype=_DTYPES[dtype], device=device).new_empty_strided
 
 
 def refuse_gradient(*_: Any) -> NoReturn:
@@ -92,11 +95,11 @@ class Torch(Framework):
 
     def empty(self, layout: Layout, like: Tensor) -> tuple[int, Any]:
         shape, strides, dtype, device, _ = layout
-        y = torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device=_device(device))
+        y = _allocator(dtype, device)(shape, strides)
         return y.data_ptr(), y
 
     def scratch(self, size: int, device: int) -> tuple[int, Any]:
-        memory = torch.empty(size, dtype=torch.uint8, device=_device(device))
+        memory = _allocator("uint8", device)((size,), (1,))
         return memory.data_ptr(), memory
 
     def finish(self, y: Any, layout: Layout, inputs: tuple[Tensor, ...]) -> Tensor:

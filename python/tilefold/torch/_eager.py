@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from .._call import Weights
+from .._frameworks.torch import is_tracked
 from . import _autograd, _operator, _rehearsal, _standard
 from ._geometry import Recipe
-from ._kernels import PLAIN, autocast, autocast_bias, device_type, is_plain, is_stand_in
+from ._kernels import PLAIN, autocast, autocast_bias, device_type, is_plain, is_stand_in, run_once
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -22,7 +23,8 @@ def convolve(x: Tensor, w: Tensor, bias: Tensor | None, recipe: Recipe, first: b
     if x.dim() == w.dim() - 1:
         return convolve(x.unsqueeze(0), w, bias, recipe, first).squeeze(0)
     dtype = autocast_dtype(x)
-    direct = (is_plain(x) and type(w) in PLAIN) or is_stand_in(x)
+    plain = is_plain(x) and type(w) in PLAIN
+    direct = plain or is_stand_in(x)
     if _standard.is_transforming() or (not direct and torch.onnx.is_in_onnx_export()):
         return _standard.convolve(autocast(x, dtype), autocast(w, dtype), bias, None, recipe)
     if not direct:
@@ -31,4 +33,6 @@ def convolve(x: Tensor, w: Tensor, bias: Tensor | None, recipe: Recipe, first: b
         x, bias = autocast(x, dtype), autocast_bias(bias, dtype)
     if first:
         _rehearsal.compile_with_model(x, Weights(autocast(w.detach(), dtype), bias), recipe)
+    if plain and not is_tracked((x, w, bias)):
+        return run_once(x, autocast(w, dtype), bias, None, recipe)
     return _autograd.convolve(x, w, bias, None, recipe, dtype)

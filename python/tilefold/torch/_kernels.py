@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _backward
-from .._call import Weights, call, prepare
-from .._frameworks.torch import STAND_IN_DEVICE, is_recording
+from .._call import _ABSENT, Weights, call, plan_for, prepare
+from .._frameworks import CPU
+from .._frameworks.torch import STAND_IN_DEVICE, TORCH, is_recording
 from . import _ahead
 from ._geometry import Recipe, from_text, options_for, precision_for, to_text
 
@@ -21,6 +22,7 @@ from ._geometry import Recipe, from_text, options_for, precision_for, to_text
 Wanted = tuple[bool, torch.dtype | None, torch.dtype | None]
 
 PLAIN = (Tensor, torch.nn.Parameter)
+_ALIGNMENT = 512  # of what PyTorch allocates, and so of a workspace that shares an allocation
 
 library = torch.library.Library("tilefold", "DEF")
 library.define("_forward(Tensor x, Tensor w, Tensor? bias, Tensor? residual, str recipe, str keep) -> Tensor")
@@ -77,6 +79,25 @@ def run(x: Tensor, weights: Weights, residual: Tensor | None, recipe: Recipe) ->
     return call(options, weights, x, residual, None, recipe.channels_last)
 
 
+def run_once(x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, recipe: Recipe) -> Tensor:
+    """`run` for weights that are packed anew, in half the host's time: a training step is often waiting for this."""
+    view = TORCH.view
+    x_view, w_view = view(x, "x"), view(w, "w")
+    bias_view = _ABSENT if bias is None else view(bias, "bias")
+    residual_view = _ABSENT if residual is None else view(residual, "residual")
+    device = x_view[1][3]
+    options = options_for(recipe, precision_for(x.dtype, device != CPU))
+    threads, stream = (TORCH.threads(), 0) if device == CPU else (0, TORCH.stream(device))
+    layouts = x_view[1], w_view[1], bias_view[1], residual_view[1], None
+    plan = plan_for(TORCH, threads, options, *layouts, recipe.channels_last, True, Weights.per_channel)
+    y_address, y = TORCH.empty(plan.output, x)
+    packed_bytes = plan.packed_bytes + -plan.packed_bytes % _ALIGNMENT
+    packed, _owner = TORCH.scratch(packed_bytes + plan.workspace_bytes, device)
+    plan.native.pack(w_view[0], bias_view[0], packed, stream, 0, 0)
+    plan.native.run(x_view[0], residual_view[0], y_address, packed, packed + packed_bytes, stream)
+    return y
+
+
 def rehearse(x: Tensor, weights: Weights, recipe: Recipe) -> Tensor:
     plan = prepare_forward(x, weights, None, recipe)
     _ahead.submit(plan)
@@ -85,7 +106,7 @@ def rehearse(x: Tensor, weights: Weights, recipe: Recipe) -> Tensor:
 
 def forward(x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, recipe: Recipe) -> Tensor:
     if is_plain(x) and type(w) in PLAIN:
-        return run(x, Weights(w, bias), residual, recipe)
+        return run_once(x, w, bias, residual, recipe)
     if is_stand_in(x):
         return rehearse(x, Weights(w, bias), recipe)
     if recipe.channels_last is None:
@@ -152,7 +173,7 @@ _kept = WeakIdKeyDictionary()
 
 def _compute(x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, text: str, keep: str) -> Tensor:
     if not keep:
-        return run(x, Weights(w, bias), residual, from_text(text))
+        return run_once(x, w, bias, residual, from_text(text))
     kept, key = _kept.setdefault(w, {}), (keep, precision_for(x.dtype, x.is_cuda))
     if key not in kept:
         kept[key] = Weights(w.detach(), bias if bias is None else bias.detach().clone(), lasting=True)
