@@ -24,5 +24,7 @@ def _seed():
 
 @pytest.fixture
 def without_tf32():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
+    """By the older flag, which torch.export reads. Setting it also undoes a test's changes to the newer ones."""
+    torch.backends.cudnn.allow_tf32 = False
+    yield
+    torch.backends.cudnn.allow_tf32 = True

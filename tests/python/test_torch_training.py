@@ -18,6 +18,7 @@ from helpers import ACTIVATIONS, BOUNDS, assert_close, cases, channels_last, is_
 from test_torch_convert import LAYERS, image, network, operators_in
 from tilefold.torch import _autograd, _geometry, _operator, convert, functional
 
+ALLOCATIONS = {"aten::empty", "aten::empty_strided", "aten::new_empty_strided"}
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 
 
@@ -130,7 +131,7 @@ def test_gradients_are_laid_out_as_their_tensors_and_need_no_copy():
     (dx, dw), operators = operators_in(lambda: torch.autograd.grad(y, (x, w), dy))
     assert is_channels_last(dx)
     assert dw.stride() == w.stride()
-    assert {name for name in operators.split() if name.startswith("aten::")} <= {"aten::empty", "aten::empty_strided"}
+    assert {name for name in operators.split() if name.startswith("aten::")} <= ALLOCATIONS
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
