@@ -15,7 +15,7 @@ constexpr double kErrorShare = 0.4, kFloatBound = 1e-5;
 constexpr std::array<int64_t, 4> kChannels{32, 64, 128, 256};
 constexpr std::array<int64_t, 3> kDepths{32, 64, 128};
 // Cycles for each vector that a transform writes, and for each call.
-constexpr double kPerPoint = 3, kPerTransform = 60;
+constexpr double kPerPoint = 5, kPerTransform = 120;
 
 double expected_error(double gain, const Covering& c) {
   // One rounding's relative error, as a root mean square, and the roundings outside the sums that count as much.
@@ -38,9 +38,10 @@ LoadCost strip_cost(const Problem& p, const cpu::Microkernels& isa, const Coveri
 
 // False if it does not fit.
 bool weigh(const Problem& p, const cpu::Microkernels& isa, Covering& c) {
-  const int64_t pitch = round_up(c.outputs, isa.lanes), rows = c.pieces() * round_up(c.inputs, isa.lanes);
+  const int64_t pitch = round_up(c.outputs, isa.lanes), rows = c.pieces() * c.inputs;
   const double sum_bytes = real(c.points()) * real(rows) * real(pitch) * sizeof(float);
-  const double tile_bytes = real(c.points()) * real(c.depth) * real(rows + pitch) * sizeof(float);
+  const double tile_bytes =
+      real(c.points()) * real(c.depth) * real(c.pieces() * round_up(c.inputs, isa.lanes) + pitch) * sizeof(float);
   const int64_t result_floats = p.taps() * c.inputs * pitch;
   if (sum_bytes + tile_bytes + 2 * real(result_floats) * sizeof(float) > kMaxScratchBytes / 2.0) return false;
 
@@ -51,7 +52,7 @@ bool weigh(const Problem& p, const cpu::Microkernels& isa, Covering& c) {
   // The share that has left the second-level cache is read and written again for each tile.
   constexpr double kPerSpilledByte = 0.06;
   const double held = sum_bytes + tile_bytes, spilled = overflow(held) * held * kPerSpilledByte;
-  const double loading = strips * (real(c.pieces()) * (x.moving + x.fetching / 2) + y.moving + y.fetching / 2);
+  const double loading = strips * (real(c.pieces()) * (x.moving + x.fetching) + y.moving + y.fetching);
   const double sum_vectors = sum_bytes / sizeof(float) / isa.lanes;
   c.work = {.blocks = dense_blocks(p, c.inputs, c.outputs),
             .tiles = ceil_div(p.batch * c.cells(), c.depth),

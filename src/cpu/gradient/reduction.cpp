@@ -6,9 +6,15 @@
 namespace tilefold::cpu::gradient {
 namespace {
 
-// Enough tasks for a large machine, as far as they cost this share of the work and fit in this memory.
-constexpr int64_t kWantedTasks = 64;
-constexpr double kMostSplittingCost = 0.03;
+// One cut has to serve every machine, so it is rated on several. A share weighs the cycles of all of a machine's
+// threads.
+struct Machine {
+  int64_t workers;
+  double share;
+};
+constexpr std::array<Machine, 3> kMachines{{{kRatedWorkers, 0.88}, {16, 0.1}, {64, 0.02}}};
+// Shorter tasks than this gain nothing from further threads.
+constexpr double kLeastTaskCycles = 50000;
 constexpr size_t kMostPartialBytes = 16 << 20;
 // Cycles to clear a sum, to keep a split's result and add it up later, and to round a result into w.
 constexpr double kPerClearedFloat = 0.12, kPerPartialFloat = 0.5, kPerWrittenFloat = 0.8;
@@ -23,20 +29,24 @@ int64_t slab_floats(const Work& work) { return round_up(work.result_floats, 16) 
 Splitting split_work(const Work& work, size_t most_bytes) {
   const double per_run = work.condense_cycles + kPerClearedFloat * real(work.sum_floats);
   const double per_split = kTaskCycles + per_run + kPerPartialFloat * real(work.result_floats);
-  const double block_cycles = real(work.tiles) * work.tile_cycles;
   const auto room = static_cast<int64_t>(std::min(most_bytes, kMostPartialBytes) / sizeof(float));
   const int64_t most = std::clamp<int64_t>(room / slab_floats(work) / work.blocks, 1, work.tiles);
-  const auto cycles_with = [&](int64_t splits) {
+  const double writing = kPerWrittenFloat * real(work.result_floats * ceil_div(work.blocks, kRatedWorkers));
+  Splitting best{1, kDoesNotFit};
+  for (int64_t wanted = 1; wanted <= kMachines.back().workers && wanted < 2 * most; wanted *= 2) {
+    const int64_t splits = std::min(wanted, most), tasks = work.blocks * splits;
     const double tiles = real(work.tiles) / real(splits);
     const double task = tiles * work.tile_cycles + (std::ceil(tiles / kTilesInRun) - 1) * per_run +
                         (splits > 1 ? per_split : kTaskCycles + per_run);
-    return real(ceil_div(work.blocks * splits, kRatedWorkers)) * task + kWakeCycles * (splits > 1 ? 2 : 1) +
-           kPerWrittenFloat * real(work.result_floats * ceil_div(work.blocks, kRatedWorkers));
-  };
-  const auto cheap = static_cast<int64_t>(std::min(kMostSplittingCost * block_cycles / per_split, real(most)));
-  int64_t splits = std::clamp<int64_t>(ceil_div(kWantedTasks, work.blocks), 1, std::max<int64_t>(cheap, 1));
-  if (splits < most && cycles_with(splits + 1) < cycles_with(splits)) ++splits;
-  return {splits, cycles_with(splits)};
+    const double useful = std::max<double>(real(tasks) * task / kLeastTaskCycles, kRatedWorkers);
+    double cycles = writing + kWakeCycles * (splits > 1 ? 2 : 1);
+    for (const Machine& machine : kMachines) {
+      const double workers = std::floor(std::min(real(machine.workers), useful));
+      cycles += machine.share * std::ceil(real(tasks) / workers) * task * workers / kRatedWorkers;
+    }
+    if (cycles < best.cycles) best = {splits, cycles};
+  }
+  return best;
 }
 
 int64_t even_part(int64_t total, int64_t most, int64_t unit) {

@@ -26,7 +26,7 @@ struct Work {
 
 struct Splitting {
   int64_t splits = 1;
-  double cycles = 0;  ///< on kRatedWorkers threads
+  double cycles = 0;  ///< as if on kRatedWorkers threads, with a penalty for too few tasks to fill more
 };
 
 /// Splits' results take at most `most_bytes`.
