@@ -74,6 +74,17 @@ TEST(CpuGradients, LayersOfSeveralBlocksSplitsAndRuns) {
   }
 }
 
+TEST(CpuGradients, ASmallWorkspaceLimitShrinksTheBlocks) {
+  const Case c =
+      without_epilogue({.x = {1, 96, 12, 12}, .w = {96, 96, 3, 3}, .options = {.workspace_limit = 128 << 10}});
+  const BackwardTrial trial(c, kCpu, {.dx = false});
+  const BackwardPlan plan(c.op, trial.tensors(), c.options);
+  EXPECT_EQ(plan.weight_gradient().value().name, "wgrad:direct");
+  EXPECT_LE(plan.weight_gradient().value().workspace_bytes, c.options.workspace_limit);
+  ASSERT_TRUE(trial.run(plan));
+  EXPECT_TRUE(trial.verify());
+}
+
 TEST(CpuGradients, SlopesMatchTheReference) {
   CaseSpace space;
   space.in_channels = space.kernels = {1};
@@ -83,6 +94,7 @@ TEST(CpuGradients, SlopesMatchTheReference) {
   for (uint64_t seed = 0; seed < seed_count(120); ++seed) {
     Case c = random_case(seed, space);
     c.bias = true;
+    if (seed % 7 < 2) c.y_layout = c.residual_layout = Layout::channels_first;
     c.options.activation = {static_cast<ActivationKind>(seed % 10), -0.75F, 1.25F};
     if (c.residual == Residual::in_place) c.residual = Residual::separate;
     const BackwardTrial trial(c, kCpu, {.dx = false, .dw = false});

@@ -11,8 +11,8 @@
 namespace tilefold::cpu::gradient {
 namespace {
 
-// A block's sums, and a tile of x, take about this share of the cache each. Sums may exceed it by a factor of
-// kMostExcess before a panel is narrowed.
+// A block's sums, a tile of x and a tile of y each take at most this share of the cache. Sums may exceed it by a factor
+// of kMostExcess before a panel is narrowed.
 constexpr double kCacheShare = 0.4;
 constexpr int64_t kMostExcess = 4;
 // With this many inputs, each tap is a product of its own, which leaves out the padding at both ends of a tile.
@@ -22,9 +22,14 @@ struct BlockSize {
   int64_t inputs, outputs;
 };
 
+// The bytes for each of those. Half of a workspace limit is for the splits, and the rest has five such parts.
+double part_bytes(const Target& target) {
+  return std::clamp(static_cast<double>(target.workspace_limit) / 10, 4096.0, kCacheShare * cache_budget());
+}
+
 // Loading costs least where a tile of x and a tile of y are of one size.
-BlockSize block_size(const Problem& p, const cpu::Microkernels& isa) {
-  const auto floats = static_cast<int64_t>(kCacheShare * cache_budget() / sizeof(float));
+BlockSize block_size(const Problem& p, const cpu::Microkernels& isa, const Target& target) {
+  const auto floats = static_cast<int64_t>(part_bytes(target) / sizeof(float));
   const int64_t panel = int64_t{isa.lanes} * isa.panel_vectors, pairs = std::max<int64_t>(floats / p.taps(), 1);
   double x_pixels = 1;
   for (const Axis& axis : p.axes) x_pixels *= real(std::min(axis.stride, axis.kernel));
@@ -33,7 +38,9 @@ BlockSize block_size(const Problem& p, const cpu::Microkernels& isa) {
   const int64_t least = std::clamp<int64_t>(kMostExcess * pairs / isa.lanes * isa.lanes, isa.lanes, panel);
   const int64_t outputs = even_part(p.out_channels, std::max(most, least), most >= panel ? panel : isa.lanes);
   const int64_t inputs = std::min(pairs / round_up(outputs, isa.lanes), 2 * floats / Tiles::kMostDepth);
-  return {even_part(p.in_channels, inputs, kLeastInputsForOneTap), outputs};
+  const bool nearly = 3 * inputs >= 2 * kLeastInputsForOneTap;
+  return {even_part(p.in_channels, std::max(inputs, nearly ? kLeastInputsForOneTap : 1), kLeastInputsForOneTap),
+          outputs};
 }
 
 class DirectKernel : public DenseKernel {
@@ -43,7 +50,7 @@ class DirectKernel : public DenseKernel {
         x_pitch_(spread_pitch(inputs_)),
         by_tap_(inputs_ >= kLeastInputsForOneTap),
         tiles_(problem, 1) {
-    tiles_.choose([&](const Tiles::Shape& shape) { return tile_cycles(shape); });
+    tiles_.choose([&](const Tiles::Shape& shape) { return tile_cycles(shape, part_bytes(target)); });
     taps_ = tiles_.tap_offsets(x_pitch_);
     rows_.resize(by_tap_ ? inputs_ : inputs_ * problem.taps());
     for (int64_t in = 0; in < inputs_; ++in) {
@@ -66,10 +73,10 @@ class DirectKernel : public DenseKernel {
     int64_t first, end;
   };
 
-  [[nodiscard]] double tile_cycles(const Tiles::Shape& shape) const {
+  [[nodiscard]] double tile_cycles(const Tiles::Shape& shape, double most_bytes) const {
     const Problem& p = problem_;
-    const double x_bytes = shape.x_rows * shape.x_pixels * real(x_pitch_) * sizeof(float);
-    if (shape.depth > 1 && x_bytes > kCacheShare * cache_budget()) return kDoesNotFit;
+    const double floats = std::max(shape.x_rows * shape.x_pixels * real(x_pitch_), shape.depth * real(pitch_));
+    if (shape.depth > 1 && floats * sizeof(float) > most_bytes) return kDoesNotFit;
     const LoadCost x =
         load_cost(p, isa_, row_steps(p.x, shape.x_step), true, shape.x_rows, shape.x_pixels, real(inputs_));
     const LoadCost y = load_cost(p, isa_, row_steps(p.y), true, shape.y_rows * real(ceil_div(outputs_, panel_)),
@@ -199,7 +206,7 @@ WeightGradientOffer offer(const Problem& problem, const Microkernels& isa, const
   // One input's sums and their total must fit in the scratch memory.
   constexpr int64_t kMostTaps = 32768;
   if (problem.taps() > kMostTaps) return cat("needs at most ", kMostTaps, " taps");
-  return std::make_unique<const Kind>(problem, isa, target, block_size(problem, *isa.forward));
+  return std::make_unique<const Kind>(problem, isa, target, block_size(problem, *isa.forward, target));
 }
 
 }  // namespace

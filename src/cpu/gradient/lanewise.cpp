@@ -198,12 +198,14 @@ std::string too_large() {
 }  // namespace
 
 WeightGradientOffer plan_depthwise(const Problem& problem, const Microkernels& isa, const Target& target) {
-  // Several cache lines of each pixel, so that the hardware prefetches them.
-  constexpr int64_t kMostChannels = 64;
+  // With few taps, loading takes most of the time, and whole pixels are a stream that the hardware prefetches. With
+  // many, narrow tiles can be larger, and so have less halo.
+  constexpr int64_t kFewTaps = 16, kWide = 192, kNarrow = 64;
+  const int64_t channels = problem.taps() <= kFewTaps ? kWide : kNarrow;
   if (problem.groups == 1) return "needs groups";
   if (room_for(problem) == 0) return too_large();
   const int64_t lanes = isa.forward->lanes, members = std::max(problem.in_channels, problem.out_channels);
-  const int64_t most = std::clamp(kMostChannels / members, lanes, room_for(problem) * lanes);
+  const int64_t most = std::clamp(channels / members, lanes, room_for(problem) * lanes);
   return std::make_unique<const DepthwiseKernel>(problem, isa, target, even_part(problem.groups, most, lanes));
 }
 

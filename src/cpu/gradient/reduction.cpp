@@ -60,7 +60,9 @@ LoadCost load_cost(const Problem& problem, const cpu::Microkernels& isa, Steps s
   const auto size = real(static_cast<int64_t>(element_bytes(problem.x.dtype)));
   // Whole lines are fetched for a few of a pixel's channels.
   const double pixel_bytes = std::max(channels * size, std::min(real(std::abs(steps.pixel)) * size, real(kLineBytes)));
-  return {rows * move_cycles(isa, steps, tile_channels_last, pixels, channels),
+  // With neither step 1, a vector is put together element by element, through memory.
+  const double gathering = steps.pixel != 1 && steps.channel != 1 ? 2 : 1;
+  return {gathering * rows * move_cycles(isa, steps, tile_channels_last, pixels, channels),
           fetch_cycles(rows * pixels * pixel_bytes, problem.least_bytes())};
 }
 

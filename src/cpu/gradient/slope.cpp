@@ -1,8 +1,9 @@
 // A gradient passed back through an activation and summed for the bias, a tile of contiguous floats at a time.
 //
-// A tile is [pixel][channel] over a range of channels or, where every tensor is planar, pixels of one channel. Tensors
-// that are float32 and lie as the tile does are read and written in place. A task is a range of channels and a split of
-// the tiles. It sums in float for a few hundred terms and then in double, and splits are added in order.
+// A tile is [pixel][channel] over a range of channels. Where every tensor is planar it is [channel][pixel]: several
+// whole short rows, or part of one long row. Tensors that are float32 and lie as the tile does are read and written in
+// place. A task is a range of channels and a split of the tiles. It sums in float for a few hundred terms and then in
+// double, and splits are added in order.
 #include <numeric>
 #include <utility>
 
@@ -38,8 +39,10 @@ class SlopeOnTiles final : public SlopeKernel {
     const bool all_planar = planars > 0 && extents_[3] > 1 && std::ranges::all_of(tensors_, [&](const Tensor& t) {
                               return planar(t) || t.channel_step == 0;
                             });
-    const int64_t most = all_planar ? 1 : planars > 0 && extents_[3] > 1 ? kMostTransposedChannels : kMostChannels;
-    channels_ = even_part(slope.channels, most, isa_.lanes);
+    const int64_t most = planars > 0 && extents_[3] > 1 ? kMostTransposedChannels : kMostChannels;
+    channels_ = all_planar ? even_part(slope.channels, kMostChannels / extents_[3], 1)
+                           : even_part(slope.channels, most, isa_.lanes);
+    run_ = all_planar && channels_ > 1 ? extents_[3] : 1;
     pixels_ = kTileFloats / channels_;
     row_tiles_ = ceil_div(extents_[3], pixels_);
     tiles_ = extents_[0] * extents_[1] * extents_[2] * row_tiles_;
@@ -79,12 +82,12 @@ class SlopeOnTiles final : public SlopeKernel {
     Range channels;
   };
 
-  // Sums of a task's channels, each repeated along `width` lanes.
+  // Sums of a task's channels. Each has `run` neighbouring lanes, and all repeat along `width` lanes.
   class Sums {
    public:
-    Sums(const cpu::Microkernels& isa, int64_t channels)
-        : isa_(isa), channels_(channels), width_(round_up(kLeastSumWidth, channels)) {
-      if (const int64_t whole = std::lcm(channels, isa.lanes); whole <= kMostChannels)
+    Sums(const cpu::Microkernels& isa, int64_t channels, int64_t run)
+        : isa_(isa), channels_(channels), run_(run), width_(round_up(kLeastSumWidth, channels * run)) {
+      if (const int64_t whole = std::lcm(channels, isa.lanes); run == 1 && whole <= kMostChannels)
         width_ = round_up(kLeastSumWidth, whole);
       std::fill_n(lanes_.begin(), width_, 0);
       std::fill_n(totals_.begin(), channels, 0);
@@ -99,16 +102,19 @@ class SlopeOnTiles final : public SlopeKernel {
     }
 
     const double* totals() {
-      for (int64_t i = 0; i < width_; i += channels_) {
-        for (int64_t c = 0; c < channels_; ++c) totals_[c] += std::exchange(lanes_[i + c], 0);
+      for (int64_t first = 0; first < width_; first += channels_ * run_) {
+        for (int64_t i = first; i < first + run_; ++i) {
+          for (int64_t c = 0; c < channels_; ++c) totals_[c] += lanes_[i + c * run_];
+        }
       }
+      std::fill_n(lanes_.begin(), width_, 0);
       terms_ = 0;
       return totals_.data();
     }
 
    private:
     const cpu::Microkernels& isa_;
-    int64_t channels_, width_, terms_ = 0;
+    int64_t channels_, run_, width_, terms_ = 0;
     alignas(kLineBytes) std::array<float, kMostChannels> lanes_;
     std::array<double, kMostChannels> totals_;
   };
@@ -141,9 +147,13 @@ class SlopeOnTiles final : public SlopeKernel {
 
   [[nodiscard]] Steps steps(Role role) const { return {tensors_[role].steps[3], tensors_[role].channel_step}; }
 
+  [[nodiscard]] Steps steps_in(const Tile& tile) const {
+    return run_ > 1 ? Steps{1, run_} : Steps{tile.channels.count, 1};
+  }
+
   [[nodiscard]] bool lies_as_tile(Role role, const Tile& tile) const {
-    return slope_.gradient.dtype == DType::float32 && (tile.pixels == 1 || steps(role).pixel == tile.channels.count) &&
-           (tile.channels.count == 1 || steps(role).channel == 1);
+    return slope_.gradient.dtype == DType::float32 && (tile.pixels == 1 || steps(role).pixel == steps_in(tile).pixel) &&
+           (tile.channels.count == 1 || steps(role).channel == steps_in(tile).channel);
   }
 
   const float* read(Role role, const void* data, const Tile& tile, float* room) const {
@@ -153,7 +163,7 @@ class SlopeOnTiles final : public SlopeKernel {
     if (steps(role).pixel == 0 && steps(role).channel == 0) {
       std::fill_n(room, tile.pixels * channels, static_cast<float>(load_element(slope_.gradient.dtype, from, 0)));
     } else {
-      isa_.load({slope_.gradient.dtype, from, steps(role), room, {channels, 1}, tile.pixels, channels, {}});
+      isa_.load({slope_.gradient.dtype, from, steps(role), room, steps_in(tile), tile.pixels, channels, {}});
     }
     return room;
   }
@@ -171,7 +181,7 @@ class SlopeOnTiles final : public SlopeKernel {
                          tile.pixels * channels, s.activation, s.saved_is_output, s.scale});
     if (s.has_result && result == room)
       isa_.store(
-          {s.gradient.dtype, room, {channels, 1}, to, steps(kResult), nullptr, {}, tile.pixels, channels, 1, {}});
+          {s.gradient.dtype, room, steps_in(tile), to, steps(kResult), nullptr, {}, tile.pixels, channels, 1, {}});
     return result;
   }
 
@@ -184,7 +194,7 @@ class SlopeOnTiles final : public SlopeKernel {
     // With a vector's slack, since stores read whole ones.
     alignas(kLineBytes) std::array<float, kTileFloats + 16> room, saved_room;
     const Range channels(block, channels_, slope_.channels);
-    Sums sums(isa_, channels.count);
+    Sums sums(isa_, channels.count, run_);
     const int64_t end = share_start(tiles_, splits_, split + 1);
     for (int64_t index = share_start(tiles_, splits_, split); index < end; ++index) {
       const int64_t row = index / row_tiles_;
@@ -208,6 +218,7 @@ class SlopeOnTiles final : public SlopeKernel {
   std::array<int64_t, 4> extents_{};   // images, z, y and x, or their merged product last
   std::vector<Tensor> tensors_;        // by Role
   int64_t channels_ = 0, pixels_ = 0;  // of a whole tile
+  int64_t run_ = 1;                    // the length of a row, where a planar tile has several
   int64_t row_tiles_ = 0, tiles_ = 0, blocks_ = 0, splits_ = 0;
 };
 
