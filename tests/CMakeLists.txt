@@ -22,7 +22,9 @@ target_compile_definitions(tilefold_tests PRIVATE TILEFOLD_SOURCE_DIR="${PROJECT
 if(CMAKE_CROSSCOMPILING_EMULATOR OR TILEFOLD_SANITIZE)
   target_compile_definitions(tilefold_tests PRIVATE TILEFOLD_EMULATED)  # property tests may then try fewer seeds
 endif()
-target_compile_options(tilefold_tests PRIVATE $<IF:$<BOOL:${TILEFOLD_SANITIZE}>,-O0,-O1>)
+if(NOT TILEFOLD_SANITIZE)
+  target_compile_options(tilefold_tests PRIVATE -O1)
+endif()
 target_link_libraries(tilefold_tests PRIVATE tilefold_internal GTest::gtest_main)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND NOT TILEFOLD_SANITIZE STREQUAL "thread")

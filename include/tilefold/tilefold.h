@@ -225,7 +225,26 @@ tilefold_status tilefold_plan_pack(const tilefold_plan* plan, const tilefold_con
 tilefold_status tilefold_plan_run(const tilefold_plan* plan, const tilefold_conv_tensors* tensors,
                                   tilefold_buffer packed, tilefold_buffer workspace, const tilefold_context* context);
 
-/* ---- Their gradients ---- */
+/* ---- Streaming ---- */
+
+/* A 1D floating-point layer on a signal that arrives in chunks. The outputs of its pushes and its flush are together
+ * the layer's output for the whole signal. It serves one thread at a time, and keeps the layer's weights alive. */
+typedef struct tilefold_streamer tilefold_streamer;
+
+tilefold_status tilefold_streamer_create(const tilefold_layer* layer, tilefold_streamer** streamer);
+void tilefold_streamer_destroy(tilefold_streamer* streamer);
+/* The output of the next push or, if `last` is not 0, of the flush. Its length may be 0. `residual` may be null. */
+tilefold_status tilefold_streamer_output_desc(const tilefold_streamer* streamer, const tilefold_tensor* x,
+                                              const tilefold_tensor* residual, int32_t last, tilefold_tensor* y);
+/* These two read x and the residual, and write y. A flush takes the last chunk, which may be empty, and resets. */
+tilefold_status tilefold_streamer_push(tilefold_streamer* streamer, const tilefold_conv_tensors* tensors,
+                                       const tilefold_context* context);
+tilefold_status tilefold_streamer_flush(tilefold_streamer* streamer, const tilefold_conv_tensors* tensors,
+                                        const tilefold_context* context);
+/* Drops the signal, to begin another. */
+tilefold_status tilefold_streamer_reset(tilefold_streamer* streamer);
+
+/* ---- Gradients ---- */
 
 /* Each gradient that is given a place is written, not added to. */
 typedef struct tilefold_backward_tensors {

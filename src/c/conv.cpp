@@ -1,13 +1,15 @@
-// The C API of convolution and transposed convolution: single calls, layers, plans and gradients.
+// The C API of convolution and transposed convolution: single calls, layers, plans, streamers and gradients.
 #include "tilefold/conv.hpp"
 #include "c/bridge.hpp"
 #include "tilefold/backward.hpp"
+#include "tilefold/streamer.hpp"
 
 using namespace tilefold;
 using namespace tilefold::c;
 
 struct tilefold_layer : Layer {};
 struct tilefold_plan : Plan {};
+struct tilefold_streamer : Streamer {};
 struct tilefold_backward_plan : BackwardPlan {};
 
 namespace {
@@ -125,6 +127,41 @@ tilefold_status tilefold_plan_run(const tilefold_plan* plan, const tilefold_conv
     needed(plan, "plan")
         .run(tensors_of(tensors, kActivations), buffer_of(packed), buffer_of(workspace), CallerContext(context));
   });
+}
+
+tilefold_status tilefold_streamer_create(const tilefold_layer* layer, tilefold_streamer** streamer) {
+  return create(streamer, [&] { return Streamer(needed(layer, "layer")); });
+}
+
+void tilefold_streamer_destroy(tilefold_streamer* streamer) { delete streamer; }
+
+tilefold_status tilefold_streamer_output_desc(const tilefold_streamer* streamer, const tilefold_tensor* x,
+                                              const tilefold_tensor* residual, int32_t last, tilefold_tensor* y) {
+  return guarded([&] {
+    write_desc(
+        needed(streamer, "streamer").output_desc(view_of(x, "x"), optional_view(residual, "residual"), last != 0), y,
+        "y");
+  });
+}
+
+tilefold_status tilefold_streamer_push(tilefold_streamer* streamer, const tilefold_conv_tensors* tensors,
+                                       const tilefold_context* context) {
+  return guarded([&] {
+    const ConvTensors t = tensors_of(tensors, kActivations);
+    needed(streamer, "streamer").push(t.x, t.y, t.residual, CallerContext(context));
+  });
+}
+
+tilefold_status tilefold_streamer_flush(tilefold_streamer* streamer, const tilefold_conv_tensors* tensors,
+                                        const tilefold_context* context) {
+  return guarded([&] {
+    const ConvTensors t = tensors_of(tensors, kActivations);
+    needed(streamer, "streamer").flush(t.x, t.y, t.residual, CallerContext(context));
+  });
+}
+
+tilefold_status tilefold_streamer_reset(tilefold_streamer* streamer) {
+  return guarded([&] { needed(streamer, "streamer").reset(); });
 }
 
 tilefold_status tilefold_conv_backward(int32_t op, const tilefold_backward_tensors* tensors,

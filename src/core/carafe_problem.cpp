@@ -64,10 +64,9 @@ double CarafeProblem::least_bytes() const {
 
 CarafeProblem carafe_geometry(const TensorDesc& x, const CarafeOptions& options) {
   check_desc(x, "x");
-  if (x.dtype > DType::float64) {
+  if (is_integer(x.dtype)) {
     fail(ErrorCode::invalid_type, "x is ", x.dtype, ", but CARAFE takes float32, float16, bfloat16 or float64");
   }
-  if (is_integer(x.dtype)) fail(ErrorCode::invalid_type, "x is ", x.dtype, ", but must be floating-point");
   require(x.shape.size() == 4, "x has shape ", x.shape, ", but must have the 4 axes [N, C, H, W]");
   require(x.shape[1] > 0 && x.shape[2] > 0 && x.shape[3] > 0, "x has shape ", x.shape,
           ", but only its batch may be empty");

@@ -179,6 +179,33 @@ TEST_F(CApi, UpsamplesOnTheCallersThreads) {
   EXPECT_TRUE(fails(tilefold_conv(TILEFOLD_CONV, &t, &options, &context), "context.concurrency is 0"));
 }
 
+TEST_F(CApi, StreamsASignal) {
+  std::array<float, 2> taps{1, 10};
+  std::array<float, 4> signal{1, 2, 3, 4};
+  const TensorDesc chunk(DType::float32, {1, 1, 2});
+  const tilefold_conv_tensors weights = c(ConvTensors{.w = {taps.data(), chunk}});
+  tilefold_layer* layer = nullptr;
+  tilefold_streamer* streamer = nullptr;
+  EXPECT_OK(tilefold_layer_create(TILEFOLD_CONV_TRANSPOSE, &weights, nullptr, nullptr, &layer));
+  EXPECT_OK(tilefold_streamer_create(layer, &streamer));
+  tilefold_layer_destroy(layer);
+  const auto step = [&](int first, bool last) {
+    auto y = blank<tilefold_tensor>();
+    auto t = blank<tilefold_conv_tensors>();
+    t.x = c({&signal[first], chunk}), t.y = &y;
+    EXPECT_OK(tilefold_streamer_output_desc(streamer, t.x, nullptr, last, &y));
+    std::vector<float> output(y.shape.values[2]);
+    y.data = output.data();
+    EXPECT_OK((last ? tilefold_streamer_flush : tilefold_streamer_push)(streamer, &t, nullptr));
+    return output;
+  };
+  EXPECT_EQ(step(2, false), (std::vector<float>{3, 34}));
+  EXPECT_OK(tilefold_streamer_reset(streamer));
+  EXPECT_EQ(step(0, false), (std::vector<float>{1, 12}));
+  EXPECT_EQ(step(2, true), (std::vector<float>{23, 34, 40}));
+  tilefold_streamer_destroy(streamer);
+}
+
 TEST_F(CApi, GivesTheSameGradients) {
   const ConvOptions silu{.stride = {2}, .activation = {ActivationKind::silu}};
   const TensorView x = make({2, 4, 5}), w = make({4, 3, 3}), dy = make({2, 3, 11}), z = make(dy.shape);

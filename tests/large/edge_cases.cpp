@@ -38,6 +38,8 @@ Case case_of(const json::Value& line) {
 void expect_bounded(const Case& c, const AlgorithmInfo& info, Device device) {
   const size_t mebibytes = device.kind == DeviceKind::cuda ? 64 : 8 * complete({}, device).executor->concurrency();
   EXPECT_LE(info.workspace_bytes, (mebibytes << 20) + kBufferAlignment) << info.name << " for " << c;
+  // Where nearly every output is the bias alone, the GPU's general kernel is the one for the job.
+  if (device.kind == DeviceKind::cuda && c.options.stride[0] > 16 * c.w[2]) return;
   EXPECT_NE(info.name, algorithms_for(device.kind).back().name) << c;
 }
 

@@ -11,7 +11,8 @@ using Layers = std::vector<std::pair<std::string, Case>>;
 constexpr Operator kUp = Operator::conv_transpose;
 constexpr Layout kFirst = Layout::channels_first, kLast = Layout::channels_last;
 
-// One layer of each kind that some algorithm insists on. `x` has 16 channels, and is also the output's shape.
+// One layer of each kind that some algorithm insists on. `x` has 16 channels, and is also the output's shape, unless
+// that is thin.
 Layers of_each_kind(const Dims& x) {
   const auto weights = [&](int64_t outer, int64_t inner, int64_t first, int64_t rest) {
     Dims w{outer, inner, first};
@@ -26,6 +27,7 @@ Layers of_each_kind(const Dims& x) {
   return {{"depthwise", {.x = x, .w = weights(16, 1, 3, 3), .options = {.padding = {1}, .groups = 16}}},
           {"pointwise", {.x = x, .w = weights(16, 16, 1, 1)}},
           {"dense", {.x = x, .w = weights(16, 16, 3, 1), .options = same}},
+          {"thin", {.x = x, .w = weights(1, 16, 3, 1), .options = same}},
           {"transposed", {.op = kUp, .x = half, .w = weights(64, 16, 3, 2), .options = {.stride = {2}}}}};
 }
 
@@ -42,6 +44,7 @@ Layers with_many_channels() {
   paired.groups = kLongAxis / 16 + 1;
   return {{"depthwise", {.x = {1, kLongAxis, 4, 4}, .w = {kLongAxis, 1, 3, 3}, .options = grouped}},
           {"grouped", {.x = {1, paired.groups * 16, 4, 4}, .w = {paired.groups * 16, 16, 3, 3}, .options = paired}},
+          {"thin", {.x = {1, kLongAxis * 2, 4, 4}, .w = {kLongAxis, 2, 3, 3}, .options = grouped}},
           {"inputs", {.x = {1, kLongAxis, 2, 4}, .w = {8, kLongAxis, 1, 1}}},
           {"outputs", {.x = {1, 16, 8}, .w = {kLongAxis, 16, 3}, .options = padded}},
           {"transposed", {.op = kUp, .x = {1, 16, 8}, .w = {16, kLongAxis, 4}, .options = doubling}}};

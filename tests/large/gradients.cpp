@@ -195,28 +195,32 @@ Check gradient_check(Tier tier, std::string name, const Case& c, Device device, 
 void add_gradients(Checks& checks, Device device) {
   const bool on_gpu = device.kind == DeviceKind::cuda;
   for (const Family& family : families(device)) {
-    std::set<std::string> met;
+    if (is_8_bit(family.forms[0].first)) continue;
+    // The CPU's last resort is the reference, and a GPU's would need minutes for a slow layer.
+    std::set<std::string> waiting;
+    for (const WeightGradientAlgorithm& algorithm : weight_gradient_algorithms_for(device.kind)) {
+      if (!algorithm.last_resort || (on_gpu && family.tier == Tier::quick)) waiting.insert(algorithm.name);
+    }
     for (const auto& [dtype, layout] : family.forms) {
+      if (is_8_bit(dtype)) continue;
       for (const auto& [kind, layer] : family.layers) {
-        if (is_8_bit(dtype)) continue;
         Case c = recast(layer, dtype, layout);
         if (on_gpu && dtype == DType::float32) c.options.precision = Precision::tf32;
-        // On the CPU each algorithm gets one layer. A last resort would need minutes for a slow one.
+        // On the CPU each algorithm gets one layer, of a kind that suits it.
         std::vector<std::string> pins;
-        for (const WeightGradientAlgorithm& algorithm : weight_gradient_algorithms_for(device.kind)) {
-          const bool once = !on_gpu || algorithm.last_resort;
-          if (!on_gpu && (kind == "pointwise" || (kind == "depthwise") != algorithm.name.ends_with("depthwise")))
-            continue;
-          if ((once && met.contains(algorithm.name)) || (algorithm.last_resort && family.tier == Tier::slow) ||
-              !takes(c, device, algorithm.name))
-            continue;
-          met.insert(pins.emplace_back(algorithm.name));
+        for (const auto& [name, plan, last_resort] : weight_gradient_algorithms_for(device.kind)) {
+          const bool suits = on_gpu || (kind != "pointwise" && (kind == "depthwise") == name.ends_with("depthwise"));
+          if (!suits || !(waiting.contains(name) || (on_gpu && !last_resort)) || !takes(c, device, name)) continue;
+          waiting.erase(pins.emplace_back(name));
         }
-        if (pins.empty()) continue;
-        checks.push_back(gradient_check(
-            family.tier, cat(family.name, '_', kind, '_', dtype, '_', name_of(layout), "_gradients"), c, device, pins));
+        const std::string name = cat(family.name, '_', kind, '_', dtype, '_', name_of(layout), "_gradients");
+        if (!pins.empty()) checks.push_back(gradient_check(family.tier, name, c, device, pins));
       }
     }
+    // wgmma transposes 16-bit types only, and their family passes 2^32 bytes too.
+    if (family.forms[0].first == DType::float32) waiting.erase("wgrad:wgmma");
+    checks.push_back({Tier::quick, family.name + "_has_a_layer_for_every_weight_gradient", 0,
+                      [waiting] { EXPECT_EQ(waiting, std::set<std::string>()); }});
   }
 }
 

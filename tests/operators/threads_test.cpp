@@ -93,6 +93,16 @@ TEST_P(Threads, ShareABackwardPlan) {
   }
 }
 
+TEST_P(Threads, StreamThroughOneLayer) {
+  const ConstTensorView x = input({1, 16, 20});
+  const Conv layer(input({8, 16, 3}));
+  expect_agreement(dense({1, 8, 20}), [&](const TensorView& y, const Context& context) {
+    Streamer streamer(layer);
+    streamer.push(x, {y.data, streamer.output_desc(x)}, {}, context);
+    streamer.flush(x, y, {}, context);
+  });
+}
+
 TEST_P(Threads, RunCarafe) {
   const ConstTensorView x = input({1, 16, 6, 6}), mask = input({1, 9, 12, 12});
   expect_agreement(dense({1, 16, 12, 12}), [&](const TensorView& y, const Context& context) {

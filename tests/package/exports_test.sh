@@ -11,7 +11,7 @@ called=$(grep -oE '~?[A-Za-z_0-9]+\(' <<<"$code" | tr -d '(' | sort -u | paste -
 scopes=$(grep -E '^(class|struct) |^namespace tilefold::' <<<"$code" | grep -oE '[A-Za-z_0-9]+' | sort -u | paste -sd'|')
 # A private function may share a public one's name, but then has a private type among its parameters.
 known=$(grep -oE '[A-Za-z_0-9]+' <<<"$code" | sort -u | paste -sd'|')
-public=$(symbols "$static" | grep -E "^T (($called)\$|tilefold::(($scopes)::)*($called)\()" |
+public=$(symbols "$static" | grep -E "^T (($called)\$|tilefold::(($scopes)::)*($called|operator=)\()" |
   grep -vP "tilefold::(?!($known)\b)")
 
 # The headers' inline functions may be there too.
