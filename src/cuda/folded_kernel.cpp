@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/views.hpp"
 #include "cuda/operands.hpp"
 
 namespace tilefold::cuda {
@@ -10,6 +11,14 @@ namespace {
 
 int64_t all_columns(const Folding& folding) {
   return folding.tiles_across() * folding.choice.panel * folding.choice.panels;
+}
+
+WeightOrder order_of(const Weights& w, const void* data) {
+  if (w.out_stride == 1) return kOutputs;
+  if (w.in_stride != 1) return std::abs(w.in_stride) < std::abs(w.out_stride) ? kTapsThenInputs : kTapsThenOutputs;
+  const bool aligned =
+      alignment_of(data) == 16 && (w.group_stride | w.out_stride | w.stride[0] | w.stride[1] | w.stride[2]) % 8 == 0;
+  return aligned ? kInputRuns : kInputs;
 }
 
 DType packed_integer_type(const Problem& problem) {
@@ -39,8 +48,7 @@ FoldedKernel::FoldedKernel(const Problem& problem, const Target& target, const F
 
 void FoldedKernel::pack(const PackArgs& args) const {
   constexpr int kThreads = 256;
-  PackArguments arguments{
-      weight_source(problem(), args), {}, std::abs(problem().w.in_stride) < std::abs(problem().w.out_stride), table_};
+  PackArguments arguments{weight_source(problem(), args), {}, order_of(problem().w, args.w), table_};
   for (int i = 0; i < kAxes; ++i)
     arguments.lead[i] = static_cast<int>(problem().axes[i].pad - folding_.lowering->shift[i]);
   const int64_t per_column =

@@ -25,9 +25,15 @@ class GeneralKernel final : public DenseKernel {
 
   void run(const RunArgs& args) const override {
     const Problem& p = problem();
-    GeneralArguments a{tensors_of(p), geometry_of(p), p.groups, p.in_channels, p.out_channels};
+    // Segments are as long as still leaves a few to each warp that the GPU can hold.
+    constexpr int64_t kSegmentsEach = 128, kLongestSegment = 1024;
+    const int64_t segment =
+        std::clamp<int64_t>(outputs() / target().workers / kSegmentsEach / 32 * 32, 32, kLongestSegment);
+    const int64_t line = p.groups * p.out_channels * p.axes[2].out;
+    GeneralArguments a{tensors_of(p), geometry_of(p), p.groups,
+                       p.in_channels, p.out_channels, static_cast<int>(segment)};
     bind(a.tensors, args);
-    launch(Entry::convolve, striding_grid(outputs()), args.context, a);
+    launch(Entry::convolve, striding_grid(outputs() / line * ceil_div(line, segment) * 32), args.context, a);
   }
 
  private:

@@ -44,7 +44,7 @@ struct Rates {
   double memory = 1.03;
   double relayout_launch = 3100, relayout_byte = 0.00113;
   double reduce_launch = 2320, partial_byte = 0.0014, split = 537;
-  double plane_row = 1.1, activated_byte = 0.04, gather_unit = 60;
+  double plane_row = 2.21, activated_byte = 0.0831, gather_unit = 74.1;
 };
 
 double cycles(const Demands& demands, const Rates& rates = {});

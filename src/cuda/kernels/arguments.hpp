@@ -85,10 +85,14 @@ struct SlotTable {
   Slot slots[kMaxSlots];
 };
 
+/// What lies closest together in the caller's weights: taps and then either kind of channel, or the channels
+/// themselves. With kInputRuns, 16 bytes of input channels are one aligned load.
+enum WeightOrder { kTapsThenOutputs, kTapsThenInputs, kOutputs, kInputs, kInputRuns };
+
 struct PackArguments {
   WeightSource source;
-  int lead[3];      ///< the padding, less the shift
-  int depth_first;  ///< input channels lie closer together in the weights than output channels do
+  int lead[3];  ///< the padding, less the shift
+  int order;
   SlotTable table;
 };
 
@@ -151,6 +155,7 @@ struct GeneralArguments {
   Tensors tensors;
   Geometry geometry;
   i64 groups, in_channels, out_channels;
+  int segment;  ///< a multiple of 32
 };
 
 }  // namespace tilefold::cuda

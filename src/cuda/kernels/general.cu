@@ -1,4 +1,4 @@
-// The kernel behind all others: any geometry, layout, type and size, one output to a thread. Nothing but the types and
+// The kernel behind all others: any geometry, layout, type and size, one output at a time. Nothing but the types and
 // the epilogue is compiled in. Constants: TRANSPOSED, RESIDUAL, CHANNELS_FASTEST among the threads.
 #include "dense_pack.cuh"
 
@@ -29,61 +29,76 @@ DEV Reach reach(const Geometry& g, int axis, i64 output, i64 extent) {
           tap > last ? 0 : (last - tap) / period + 1};
 }
 
-KERNEL __launch_bounds__(256) convolve(const GeneralArguments a) {
+DEV void compute(const GeneralArguments& a, const Point& p, i64 channel, const Reach& z, const Reach& y) {
   const Tensors& t = a.tensors;
   const Geometry& g = a.geometry;
-  const i64 channels = a.groups * a.out_channels, pixels = i64(t.out[0]) * t.out[1] * t.out[2];
-  const i64 taps = i64(g.kernel[0]) * g.kernel[1] * g.kernel[2];
+  const i64 channels = a.groups * a.out_channels, taps = i64(g.kernel[0]) * g.kernel[1] * g.kernel[2];
   const Real* packed = reinterpret_cast<const Real*>(t.packed);
-  follow_previous_kernel();
-  for (i64 i = i64(blockIdx.x) * 256 + threadIdx.x; i < t.batch * channels * pixels; i += i64(gridDim.x) * 256) {
-    const i64 channel = CHANNELS_FASTEST ? i % channels : i / pixels % channels,
-              pixel = CHANNELS_FASTEST ? i / channels % pixels : i % pixels;
-    const Point p = {int(i / pixels / channels), int(pixel / t.out[2] / t.out[1]), int(pixel / t.out[2] % t.out[1]),
-                     int(pixel % t.out[2])};
-    const Reach z = reach(g, 0, p.z, t.in[0]), y = reach(g, 1, p.y, t.in[1]), x = reach(g, 2, p.x, t.in[2]);
-    const i64 first_input = channel / a.out_channels * a.in_channels;
-    // Runs of 64 products are summed in `Real`, and the runs in double, so that no length of sum breaks the bound.
-    double sum = packed[channel];
-    Real run = 0;
-    u32 terms = 0, exact = 0;
-    for (i64 jz = 0; jz < z.count; ++jz) {
-      for (i64 jy = 0; jy < y.count; ++jy) {
-        for (i64 jx = 0; jx < x.count; ++jx) {
-          const Point from = {p.n, int(z.input + jz * z.input_step), int(y.input + jy * y.input_step),
-                              int(x.input + jx * x.input_step)};
-          const i64 tap = ((z.tap + jz * z.tap_step) * g.kernel[1] + y.tap + jy * y.tap_step) * g.kernel[2] + x.tap +
-                          jx * x.tap_step;
-          for (i64 c = 0; c < a.in_channels; ++c) {
-            const i64 at =
-                offset_of(from, t.x_strides) + channel_offset<X_BLOCK>(first_input + c, t.x_strides, t.x_strides.c);
-            const Real weight = packed[(c * taps + tap + LEADING_ROWS) * channels + channel];
-            if constexpr (QUANTIZED) {
-              exact += int(centred_input(t, load_if<1>(true, advance(t.x, at)), 0) * weight);
-              continue;
-            }
-            run += activate<INPUT_ACTIVATION>(load_real(TYPE, t.x, at), t.input_slope) * weight;
-            if (++terms % 64 == 0) sum += run, run = 0;
+  const bool reached = z.count > 0 && y.count > 0;
+  const Reach x = reached ? reach(g, 2, p.x, t.in[2]) : Reach{};
+  const i64 first_input = !reached ? 0 : channel / a.out_channels * a.in_channels;
+  // Runs of 64 products are summed in `Real`, and the runs in double, so that no length of sum breaks the bound.
+  double sum = packed[channel];
+  Real run = 0;
+  u32 terms = 0, exact = 0;
+  for (i64 jz = 0; reached && jz < z.count; ++jz) {
+    for (i64 jy = 0; jy < y.count; ++jy) {
+      for (i64 jx = 0; jx < x.count; ++jx) {
+        const Point from = {p.n, int(z.input + jz * z.input_step), int(y.input + jy * y.input_step),
+                            int(x.input + jx * x.input_step)};
+        const i64 tap =
+            ((z.tap + jz * z.tap_step) * g.kernel[1] + y.tap + jy * y.tap_step) * g.kernel[2] + x.tap + jx * x.tap_step;
+        for (i64 c = 0; c < a.in_channels; ++c) {
+          const i64 at =
+              offset_of(from, t.x_strides) + channel_offset<X_BLOCK>(first_input + c, t.x_strides, t.x_strides.c);
+          const Real weight = packed[(c * taps + tap + LEADING_ROWS) * channels + channel];
+          if constexpr (QUANTIZED) {
+            exact += int(centred_input(t, load_if<1>(true, advance(t.x, at)), 0) * weight);
+            continue;
           }
+          run += activate<INPUT_ACTIVATION>(load_real(TYPE, t.x, at), t.input_slope) * weight;
+          if (++terms % 64 == 0) sum += run, run = 0;
         }
       }
     }
-    const Real residual =
-        RESIDUAL ? load_real(Y_TYPE, t.residual,
-                             offset_of(p, t.residual_strides) +
-                                 channel_offset<Y_BLOCK>(channel, t.residual_strides, t.residual_strides.c))
-                 : 0;
-    sum = sum + run + residual;
-    char* to =
-        advance<Y_SIZE>(t.y, offset_of(p, t.y_strides) + channel_offset<Y_BLOCK>(channel, t.y_strides, t.y_strides.c));
-    if constexpr (QUANTIZED) {
-      store_if(
-          true, to,
-          finish_quantized(t, {dequantize_with_bias(t, exact, packed[channel], packed[channels + channel], residual)}));
-    } else if constexpr (TYPE == kFloat64) {
-      *reinterpret_cast<double*>(to) = activate<ACTIVATION>(sum * t.scale, t.alpha, t.beta);
-    } else {
-      store_if(true, to, finish(t, {float(sum)}));
+  }
+  const Real residual = RESIDUAL
+                            ? load_real(Y_TYPE, t.residual,
+                                        offset_of(p, t.residual_strides) +
+                                            channel_offset<Y_BLOCK>(channel, t.residual_strides, t.residual_strides.c))
+                            : 0;
+  sum = sum + run + residual;
+  char* to =
+      advance<Y_SIZE>(t.y, offset_of(p, t.y_strides) + channel_offset<Y_BLOCK>(channel, t.y_strides, t.y_strides.c));
+  if constexpr (QUANTIZED) {
+    store_if(
+        true, to,
+        finish_quantized(t, {dequantize_with_bias(t, exact, packed[channel], packed[channels + channel], residual)}));
+  } else if constexpr (TYPE == kFloat64) {
+    *reinterpret_cast<double*>(to) = activate<ACTIVATION>(sum * t.scale, t.alpha, t.beta);
+  } else {
+    store_if(true, to, finish(t, {float(sum)}));
+  }
+}
+
+// A warp takes a segment of the outputs of one line, with all its channels. A line that no tap reaches, as most are
+// when the stride is far above the kernel, costs little more than its stores.
+KERNEL __launch_bounds__(256) convolve(const __grid_constant__ GeneralArguments a) {
+  const Tensors& t = a.tensors;
+  const i64 channels = a.groups * a.out_channels, inner = CHANNELS_FASTEST ? channels : t.out[2];
+  const i64 outputs = channels * t.out[2], segments = (outputs + a.segment - 1) / a.segment;
+  const i64 items = i64(t.batch) * t.out[0] * t.out[1] * segments, slow_step = 32 / inner, fast_step = 32 % inner;
+  follow_previous_kernel();
+  for (i64 item = i64(blockIdx.x) * 8 + threadIdx.x / 32; item < items; item += i64(gridDim.x) * 8) {
+    const i64 line = item / segments, first = item % segments * a.segment + threadIdx.x % 32;
+    Point p = {int(line / t.out[1] / t.out[0]), int(line / t.out[1] % t.out[0]), int(line % t.out[1]), 0};
+    const Reach z = reach(a.geometry, 0, p.z, t.in[0]), y = reach(a.geometry, 1, p.y, t.in[1]);
+    i64 slow = first / inner, fast = first % inner;
+    for (int i = 0; i < a.segment && first + i < outputs; i += 32) {
+      p.x = int(CHANNELS_FASTEST ? slow : fast);
+      compute(a, p, CHANNELS_FASTEST ? fast : slow, z, y);
+      slow += slow_step, fast += fast_step;
+      if (fast >= inner) fast -= inner, ++slow;
     }
   }
 }

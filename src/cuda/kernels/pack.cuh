@@ -61,7 +61,11 @@ KERNEL __launch_bounds__(256) pack(const __grid_constant__ PackArguments a) {
     return taken;
   };
   u32 slot, column, unit, which;
-  if (a.depth_first) {
+  if (a.order == kOutputs) {
+    column = take(PANEL), unit = take(UNITS), slot = take(MOST_SLOTS), which = take(TILES);
+  } else if (a.order >= kInputs) {
+    column = take(8), unit = take(UNITS), slot = take(MOST_SLOTS), column += take(PANEL / 8) * 8, which = take(TILES);
+  } else if (a.order == kTapsThenInputs) {
     column = take(2), slot = take(MOST_SLOTS), unit = take(UNITS), column += take(PANEL / 2) * 2, which = take(TILES);
   } else {
     slot = take(MOST_SLOTS), column = take(8), which = take(TILES), column += take(PANEL / 8) * 8, unit = take(UNITS);
@@ -75,19 +79,28 @@ KERNEL __launch_bounds__(256) pack(const __grid_constant__ PackArguments a) {
   const u32 member = u32(c.channel) / GROUP_OUT;
   const char* filter =
       advance(s.w, (i64(tile.group) * MERGED + member) * s.group_stride + u32(c.channel) % GROUP_OUT * s.out_stride);
-  Bits<SIZE> loaded[UNIT];
-  bool live[UNIT];
-#pragma unroll
-  for (int e = 0; e < UNIT; ++e) {
+  char* to = s.packed + tile.weights + ((i64(slot) * UNITS + unit) * PANEL + column) * 16;
+  // Loads BYTES from the thread's element e on, and says whether that is a weight at all.
+  const auto load = [&](int e, auto& bits, auto bytes) {
     const Folded f = unfold(unit * UNIT + e);
     const int z = kernel_position<KERNEL_Z, STRIDE_Z, DILATION_Z>(a.lead[0], c.z, at.offset[0] + f.z),
               y = kernel_position<KERNEL_Y, STRIDE_Y, DILATION_Y>(a.lead[1], c.y, at.offset[1] + f.y),
               x = kernel_position<KERNEL_X, STRIDE_X, DILATION_X>(a.lead[2], c.x, at.offset[2] + f.x),
               in = f.channel - member * GROUP_IN;
-    live[e] = c.real & (unit * UNIT + e < DEPTH) & ((z | y | x) >= 0) & within(in, GROUP_IN);
-    loaded[e] =
-        load_if<SIZE>(live[e], advance(filter, z * s.stride[0] + y * s.stride[1] + x * s.stride[2] + in * s.in_stride));
+    const bool live = c.real & (unit * UNIT + e < DEPTH) & ((z | y | x) >= 0) & within(in, GROUP_IN);
+    bits = load_if<bytes.value>(
+        live, advance(filter, z * s.stride[0] + y * s.stride[1] + x * s.stride[2] + in * s.in_stride));
+    return live;
+  };
+  if (SIZE == 2 && GROUP_IN % UNIT == 0 && a.order == kInputRuns) {
+    Bits<16> run;
+    load(0, run, Int<16>());
+    return store_if(true, to, run);
   }
+  Bits<SIZE> loaded[UNIT];
+  bool live[UNIT];
+#pragma unroll
+  for (int e = 0; e < UNIT; ++e) live[e] = load(e, loaded[e], Int<SIZE>());
   Sum values[UNIT];
 #pragma unroll
   for (int e = 0; e < UNIT; ++e) {
@@ -98,7 +111,7 @@ KERNEL __launch_bounds__(256) pack(const __grid_constant__ PackArguments a) {
       values[e] = widen<TYPE>(loaded[e], 0);
     }
   }
-  store_if(true, s.packed + tile.weights + ((i64(slot) * UNITS + unit) * PANEL + column) * 16, operand_bits(values));
+  store_if(true, to, operand_bits(values));
 }
 
 #if X_ZERO_POINT
