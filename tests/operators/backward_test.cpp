@@ -1,4 +1,6 @@
 // The backward pass as a whole. tests/python/test_backward.py holds its float64 form against PyTorch's autograd.
+#include "plan/backward.hpp"
+#include "cpu/backend.hpp"
 #include "support/backward_trial.hpp"
 #include "support/errors.hpp"
 
@@ -10,6 +12,26 @@ TEST(Backward, RandomLayersMatchTheReference) {
   space.most_flops = 2e6;
   for (uint64_t seed = 0; seed < 300; ++seed)
     ASSERT_TRUE(backward_passes(random_case(seed, space), kCpu, {seed % 5 != 0, seed % 7 != 0}));
+}
+
+// No forward call gives a convolution whose output ends before its input does.
+TEST(Backward, EveryAlgorithmServesAnOutputThatGrewAtItsEnd) {
+  for (const Dims& w : {Dims{8, 8, 1, 1}, Dims{8, 8, 3, 3}, Dims{8, 1, 3, 3}}) {
+    for (const int64_t stride : {1, 2}) {
+      Case c = without_epilogue({.op = Operator::conv_transpose,
+                                 .x = {2, 8, 6, 7},
+                                 .w = w,
+                                 .options = {.stride = {stride}, .groups = 8 / w[1], .output_shape = {19, 22}}});
+      const BackwardTrial trial(c, kCpu, {.dw = false});
+      const Request request{make_backward_steps(c.op, trial.tensors(), c.options).input_gradient.value(), {}};
+      for (const Algorithm& algorithm : cpu::algorithms()) {
+        if (!ask(algorithm, request).kernel) continue;
+        c.options.algorithm = algorithm.name;
+        ASSERT_TRUE(trial.run(BackwardPlan(c.op, trial.tensors(), c.options)));
+        ASSERT_TRUE(trial.verify()) << algorithm.name;
+      }
+    }
+  }
 }
 
 TEST(Backward, AnEmptyBatchGivesZeros) {
