@@ -206,8 +206,9 @@ class WinogradKernel final : public DenseKernel {
 
     float* result = result_.in(scratch);
     const float* piece_sums = sums;
+    const Index3 taps{z.taps, y.taps, x.taps};
     for_each_index(piece_counts(), [&](const Index3& piece) {
-      for_each_index({z.taps, y.taps, x.taps}, [&](const Index3& at) {
+      for_each_index(taps, [&](const Index3& at) {
         int64_t tap = 0;
         for (int i = 0; i < kAxes; ++i) {
           const int64_t j = c_.axes[i].first_tap(piece[i]) + at[i] * c_.axes[i].tap_step;
