@@ -139,14 +139,15 @@ class Search {
             std::clamp<int64_t>(halves * target_.workers / 2 / parts, 1, std::min(most_splits_, shape.count));
         if (plan_.splits == std::exchange(last, plan_.splits)) continue;
         offer(false);
-        if (plan_.splits == 1 && most_splits_ > 1 && plan_.problem().w.in_stride != 1) offer(true);
+        if (plan_.splits == 1 && plan_.problem().w.in_stride != 1) offer(true);
       }
     }
   }
 
   void offer(bool apart) {
     plan_.apart = apart;
-    cutoff_ = visit_(plan_);
+    if (static_cast<size_t>(plan_.slabs->bytes() + plan_.copies().bytes()) <= target_.workspace_limit)
+      cutoff_ = visit_(plan_);
   }
 
   const Target& target_;

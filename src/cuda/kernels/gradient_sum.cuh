@@ -44,10 +44,10 @@ DEV i64 element_offset(const SumArguments& a, u32 element) {
 }
 
 DEV void store_turned(const SumArguments& a, u32 corner, float* turn, const float (&sums)[4]) {
-  const int quads = a.turned / 4, tap = threadIdx.x / quads, taps = a.taps.value;
+  const int quads = a.turned / 4, tap = threadIdx.x / quads, taps = a.taps.value, pitch = taps | 1;
 #pragma unroll
   for (int e = 0; e < 4; ++e) {
-    if (tap < taps) turn[(threadIdx.x % quads * 4 + e) * taps + tap] = sums[e];
+    if (tap < taps) turn[(threadIdx.x % quads * 4 + e) * pitch + tap] = sums[e];
   }
   __syncthreads();
   const i64 start = element_offset(a, corner);
@@ -55,14 +55,16 @@ DEV void store_turned(const SumArguments& a, u32 corner, float* turn, const floa
 #pragma unroll
     for (int e = 0; e < 4; ++e) {
       const u32 i = e * kGradientThreads + threadIdx.x, in = divide(i, a.taps);
-      put<mode.value>(in < a.turned, a.to, start + in * a.to.in + int(i - in * taps) * a.tap_stride, turn[i]);
+      const int place = i - in * taps;
+      if (in < a.turned)
+        put<mode.value>(true, a.to, start + in * a.to.in + place * a.tap_stride, turn[in * pitch + place]);
     }
   });
 }
 
 // A thread takes four elements from every `ways`-th copy.
 KERNEL __launch_bounds__(kGradientThreads) reduce(const __grid_constant__ SumArguments a) {
-  __shared__ __align__(16) float shares[kGradientThreads][4];
+  __shared__ __align__(16) float shares[kGradientThreads * 3 / 2][4];  // the rest is for an odd pitch
   const int lanes = kGradientThreads / a.ways, way = threadIdx.x / lanes;
   u32 first = (blockIdx.x * lanes + threadIdx.x % lanes) * 4, corner = 0;
   if (a.turned > 0) {
