@@ -6,13 +6,9 @@
 #include "plan/phases.hpp"
 
 namespace tilefold::cuda {
-namespace {
 
 Strides strides_of(const Operand& o) {
-  return {o.batch_stride, o.channel_stride, o.stride[0], o.stride[1], o.stride[2], o.block_stride};
-}
-
-}  // namespace
+ return {o.batch_stride, o.channel_stride, o.stride[0], o.stride[1], o.stride[2], o.block_stride}; }
 
 Divisor divisor(int64_t value) {
   const auto d = static_cast<uint64_t>(value);

@@ -22,6 +22,7 @@ double overlapped(Times... times) {
 }
 
 Divisor divisor(int64_t value);
+Strides strides_of(const Operand& o);
 Tensors tensors_of(const Problem& problem);
 Geometry geometry_of(const Problem& problem);
 WeightSource weight_source(const Problem& problem, const PackArgs& args);

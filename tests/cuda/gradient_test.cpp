@@ -57,7 +57,8 @@ const std::vector<GradientKind>& gradient_kinds() {
     batched.batches = {4, 8, 11, 35};
     const CaseSpace floats{.dtypes = {DType::float32},
                            .float32_precisions = {Precision::fp32, Precision::tf32, Precision::mixed}};
-    const CaseSpace thin{.groups = {1, 3, 8, 16, 19, 24, 64},
+    const CaseSpace relaxed{.dtypes = {DType::float32}, .float32_precisions = {Precision::tf32, Precision::mixed}};
+const CaseSpace thin{.groups = {1, 3, 8, 16, 19, 24, 64},
                          .in_channels = {1, 1, 1, 1, 2, 3},
                          .out_channels = {1, 1, 1, 1, 2, 4},
                          .kernels = {1, 2, 3, 3, 4, 5, 7, 19}};
@@ -67,7 +68,8 @@ const std::vector<GradientKind>& gradient_kinds() {
         {"HaloByImages", batched, any_halo([](P p) { return p.shape.images_inner; })},
         {"HaloBundled", halves, any_halo([](P p) { return p.bundle > 1; })},
         {"HaloInSlabs", halves, any_halo([](P p) { return p.slabs->count() > 1; }, 96 << 10)},
-        {"TiledHalves", halves, any_of(cuda::tiled_gradients)},
+        {"HaloFloats", relaxed, any_halo([](P) { return true; }, 512 << 10)},
+{"TiledHalves", halves, any_of(cuda::tiled_gradients)},
         {"TiledFloats", floats, any_of(cuda::tiled_gradients)},
         {"Direct", thin, any_of(cuda::direct_gradients)},
     };
@@ -163,6 +165,12 @@ TEST(CudaGradient, EveryKernelCompiles) {
     for (uint64_t seed = i; !kernel; ++seed)
       kernel = kind.draw(gradient_of(without_epilogue(random_case(seed, kind.space))), target, seed);
     programs.push_back(kernel->program());
+  }
+  for (const Layout layout : {Layout::channels_first, Layout::channels_last}) {
+    const Case c{.x = {2, 24, 9}, .w = {8, 24, 3}, .options = {.precision = Precision::tf32}, .x_layout = layout};
+    const std::optional<cuda::Slabs> slabs = cuda::Slabs::cut(gradient_of(without_epilogue(c)), kH100);
+    ASSERT_TRUE(slabs);
+    programs.push_back(slabs->programs(kH100).front());
   }
   for (const DType dtype : {DType::float16, DType::float64}) {
     const Problem p = gradient_of(without_epilogue(random_case(1, {.dtypes = {dtype}})));

@@ -20,11 +20,10 @@ class GeneralGradient final : public WeightKernel {
   void run(const WeightGradientArgs& args) const override {
     constexpr int64_t kMostBlocksEach = 64;
     const Problem& p = problem();
-    const Tensors tensors = tensors_of(p);
     GeneralGradientArguments a{args.x,
                                args.y,
-                               tensors.x_strides,
-                               tensors.y_strides,
+                               strides_of(p.x),
+                               strides_of(p.y),
                                Copies(p, 1, false).destination(p, args.w, nullptr),
                                p.batch,
                                p.groups,

@@ -5,7 +5,7 @@
 namespace tilefold::cuda {
 namespace {
 
-static_assert(2 * sizeof(TensorMap) + sizeof(HaloGradientArguments) <= 4096);
+static_assert(4 * sizeof(TensorMap) + sizeof(HaloGradientArguments) <= 4096);
 
 void list_rows(const HaloGradientPlan& plan, HaloGradientArguments& a) {
   const RowBlocks& rows = *plan.rows;
@@ -89,13 +89,14 @@ class HaloGradient final : public WeightKernel {
     program.set("COLUMNS", plan_.columns);
     program.set("X_ROW", plan_.rows->row_bytes);
     program.set("Y_ROW", plan_.y_row_bytes());
-    define_wgmma(program, problem(), static_cast<int>(plan_.columns), true);
+    program.set("TERMS", plan_.slabs->terms());
+ define_wgmma(program, plan_.slabs->largest(), static_cast<int>(plan_.columns), true);
     return program;
   }
 
   void compile() const override {
     WeightKernel::compile();
-    plan_.slabs->compile(target());
+    for (const Program& copy : plan_.slabs->programs(target())) loaded_function(copy, Entry::convolve, problem().device.index);
   }
 
   void run(const WeightGradientArgs& given) const override {
@@ -115,9 +116,12 @@ class HaloGradient final : public WeightKernel {
       }
       a.tile_count = static_cast<int>(count);
       a.to.add = index > 0;
+      std::array<TensorMap, 4> maps{};
+      for (size_t half = 0; half < (plan_.slabs->terms() > 1 ? 2 : 1); ++half)
+        maps[half] = map_of(slab, true).at(x[half]), maps[2 + half] = map_of(slab, false).at(y[half]);
       launch({plan_.parts() * plan_.splits, static_cast<int>(plan_.consumers + 1) * 128,
               plan_.spare_bytes() + plan_.stages * plan_.stage_bytes()},
-             args.context, map_of(slab, true).at(x), map_of(slab, false).at(y), a);
+             args.context, maps, a);
     }
     add_up(copies, args.w, sums, args.context);
   }

@@ -118,7 +118,7 @@ class Search {
       };
       if (like_ != nullptr && roles(plan_) != roles(*like_)) continue;
       const double products =
-          real(p.batch * p.out_pixels()) / 16 * real(plan_.parts() * plan_.consumers * plan_.blocks);
+          real(p.batch * p.out_pixels()) / 16 * real(plan_.parts() * plan_.consumers * plan_.blocks * plan_.slabs->terms());
       if (products * tensor_cycles_of(columns) * GradientRates().tensor / target_.workers < cutoff_) over_shapes();
     }
   }
@@ -190,7 +190,7 @@ double cycles(const HaloGradientPlan& plan, const Target& target, const Gradient
   const double sums = real(plan.consumers * plan.blocks * plan.columns / 2);
   const double sectors = sums * 16 / real(plan.bundle);
   const double block =
-      r.block + real(ceil_div(plan.shape.count, plan.splits)) * tile + sums * r.store + sectors * r.store_sector;
+      r.block + real(ceil_div(plan.shape.count, plan.splits) * plan.slabs->terms()) * tile + sums * r.store + sectors * r.store_sector;
   // Parts that run in different waves each read from memory what the L2 cannot hold.
   constexpr double kCachedBytes = 40e6;
   const double slabs = real(plan.slabs->count()), memory = p.least_bytes() / slabs;
@@ -224,8 +224,7 @@ std::optional<HaloGradientPlan> plan_gradient(const Problem& problem, const Targ
 WeightGradientOffer plan_halo_gradient(const Problem& problem, const Target& target) {
   if (target.compute_capability != 90) return cat("needs sm_90, but this GPU is sm_", target.compute_capability);
   if (const char* reason = beyond_tuned_gradients(problem)) return reason;
-  if (element_bytes(problem.x.dtype) != 2)
-    return "needs float16 or bfloat16 tensors, the only ones that wgmma transposes";
+  if (problem.precision == Precision::fp32) return kStrictFloat;
   const std::optional<HaloGradientPlan> plan = plan_gradient(problem, target);
   if (!plan) return "no tiling of these taps, strides and channels fits its tables, shared memory and the workspace";
   return make_halo_gradient(*plan, target);

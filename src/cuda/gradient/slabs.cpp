@@ -25,14 +25,14 @@ struct Side {
     const auto fits = [](int64_t count, int64_t stride) {
       return count == 1 || (stride > 0 && stride < kLargestStride);
     };
-    return has_channel_runs(operand, kUnit) && fits(batch, operand.batch_stride) &&
+    return operand.dtype != DType::float32 && has_channel_runs(operand, kUnit) && fits(batch, operand.batch_stride) &&
            fits(extent[0], operand.stride[0]) && fits(extent[1], operand.stride[1]) &&
            fits(extent[2], operand.stride[2]);
   }
 
   [[nodiscard]] Operand dense() const {
     const int64_t pixel = round_up(channels, kUnit), line = pixel * extent[2], plane = line * extent[1];
-    return {operand.dtype, 16, plane * extent[0], 1, {plane, line, pixel}};
+    return {operand.dtype == DType::float32 ? DType::bfloat16 : operand.dtype, 16, plane * extent[0], 1, {plane, line, pixel}};
   }
 
   // Lanes of up to 64 bytes keep both sides' accesses in whole sectors.
@@ -44,8 +44,25 @@ struct Side {
     return move.add({batch, operand.batch_stride, copy.batch_stride});
   }
 
-  Operand operand;
-  int64_t batch, channels;
+  [[nodiscard]] Program halving(const Target& target) const {
+    Program program("gradient_halves.cu", DType::float32, target);
+    program.set("RUN", channels % 4 == 0 && has_channel_runs(operand, 4) ? 4 : 1);
+    program.set("ALONG", !channels_are_inner(operand));
+    return program;
+  }
+
+  void halve(const Operand& copy, HalvesArguments a, int device, const Context& context) const {
+    const int64_t pixels = batch * extent[0] * extent[1] * extent[2], runs = ceil_div(channels, 16);
+    a.from_strides = strides_of(operand), a.to_strides = strides_of(copy);
+    a.inner = divisor(channels_are_inner(operand) ? runs : pixels);
+    for (int i = 0; i < kAxes; ++i) a.extents[i] = divisor(extent[i]);
+    a.channels = static_cast<int>(channels), a.threads = static_cast<int>(pixels * runs);
+    const void* pointer = &a;
+    launch_function(loaded_function(halving(device_info(device).target), Entry::convolve, device), device,
+                    {ceil_div(a.threads, kGradientThreads), kGradientThreads}, context, &pointer);
+  }
+
+  Operand operand; int64_t batch, channels;
   Index3 extent{};
 };
 
@@ -53,9 +70,9 @@ int64_t reach_of(const Axis& axis, int64_t outputs) {
   return (outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1;
 }
 
-const void* offset_by(const void* data, int64_t elements) {
-  return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) +
-                                       elements * kElementBytes);  // NOLINT(performance-no-int-to-ptr)
+// The address may be one that only stands for its alignment.
+const void* offset_by(const void* data, int64_t bytes) {
+  return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + bytes);  // NOLINT(performance-no-int-to-ptr)
 }
 
 }  // namespace
@@ -68,6 +85,7 @@ Slabs::Slabs(const Problem& problem)
 void Slabs::size(int axis, int64_t length) {
   axis_ = axis, length_ = length, largest_ = whole_;
   largest_.batch = axis < 0 ? length : 1;
+  if (halved()) largest_.precision = Precision::bf16;
   count_ = ceil_div(whole_.batch, largest_.batch);
   if (axis >= 0) {
     Axis& cut = largest_.axes[axis];
@@ -77,7 +95,7 @@ void Slabs::size(int axis, int64_t length) {
   for (size_t which = 0; which < 2; ++which) {
     if (!copied_[which]) continue;
     const Operand copy = Side(largest_, which).dense();
-    bytes_[which] = round_up(copy.batch_stride * largest_.batch * kElementBytes, 128);
+    bytes_[which] = round_up(copy.batch_stride * largest_.batch * kElementBytes, 128) * (halved() ? 2 : 1);
     (which == 0 ? largest_.x : largest_.y) = copy;
   }
 }
@@ -113,18 +131,19 @@ Slabs::Slab Slabs::in_place(int64_t index, const void* x, const void* y) const {
     axis.pad = begin - start;
     x_start += begin * p.x.stride[axis_], y_start += first * p.y.stride[axis_];
   }
-  return {p, offset_by(x, x_start), offset_by(y, y_start)};
+  const auto size = static_cast<int64_t>(element_bytes(p.x.dtype));
+  return {p, {offset_by(x, x_start * size)}, {offset_by(y, y_start * size)}};
 }
 
-void Slabs::compile(const Target& target) const {
-  const Slab slab = in_place(0, offset_by(nullptr, whole_.x.alignment / kElementBytes),
-                             offset_by(nullptr, whole_.y.alignment / kElementBytes));
+std::vector<Program> Slabs::programs(const Target& target) const {
+ std::vector<Program> programs;
+  const Slab slab = in_place(0, offset_by(nullptr, whole_.x.alignment),
+                             offset_by(nullptr, whole_.y.alignment));
   for (size_t which = 0; which < 2; ++which) {
     if (!copied_[which]) continue;
-    const layout::Move move = Side(slab.problem, which).move_to(which == 0 ? largest_.x : largest_.y);
-    loaded_function(move_program(move, which == 0 ? slab.x : slab.y, nullptr, target), Entry::convolve,
-                    whole_.device.index);
-  }
+    const Side side(slab.problem, which);
+    programs.push_back(halved() ? side.halving(target) : move_program(side.move_to(which == 0 ? largest_.x : largest_.y), (which == 0 ? slab.x : slab.y)[0], nullptr, target)); }
+ return programs;
 }
 
 Slabs::Slab Slabs::stage(int64_t index, const WeightGradientArgs& args) const {
@@ -132,10 +151,15 @@ Slabs::Slab Slabs::stage(int64_t index, const WeightGradientArgs& args) const {
   for (size_t which = 0; which < 2; ++which) {
     if (!copied_[which]) continue;
     const Operand& copy = which == 0 ? largest_.x : largest_.y;
-    const void*& data = which == 0 ? slab.x : slab.y;
+    std::array<const void*, 2>& data = which == 0 ? slab.x : slab.y;
     char* to = static_cast<char*>(args.workspace) + (which == 0 ? 0 : bytes_[0]);
-    move_on_device(Side(slab.problem, which).move_to(copy), data, to, whole_.device.index, args.context);
-    data = to;
+    const Side side(slab.problem, which);
+    if (halved()) {
+      side.halve(copy, {data[0], to, {}, {}, bytes_[which] / 2, {}, {}, 0, 0}, whole_.device.index, args.context);
+    } else {
+      move_on_device(side.move_to(copy), data[0], to, whole_.device.index, args.context);
+    }
+    data = {to, to + bytes_[which] / 2};
     (which == 0 ? slab.problem.x : slab.problem.y) = copy;
   }
   return slab;

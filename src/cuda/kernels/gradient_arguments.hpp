@@ -57,6 +57,15 @@ struct GeneralGradientArguments {
   i64 batch, groups, in_channels, out_channels, in[3], out[3], kernel[3], stride[3], dilation[3], pad[3];
 };
 
+struct HalvesArguments {
+  const void* from;
+  void* to;
+  Strides from_strides, to_strides;
+  i64 low_offset;  ///< bytes
+  Divisor inner, extents[3];
+  int channels, threads;
+};
+
 // These tables travel as kernel arguments, which may take 4 KiB in all.
 constexpr int kMaxRowClasses = 64, kMaxRowBlocks = 192, kMaxAtoms = 512, kMaxBoxes = 128, kMaxPixelSteps = 32;
 constexpr int kAtomTapBits = 12, kNoAtom = 0xffff;

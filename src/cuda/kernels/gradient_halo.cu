@@ -1,4 +1,5 @@
-// The weight gradient on Hopper's tensor cores, for 16-bit channels-last tensors.
+// The weight gradient on Hopper's tensor cores, for 16-bit channels-last tensors. float32 comes as two such
+// tensors, and takes TERMS = 3 products for each tile: all but that of the two low halves.
 //
 // The product's rows are x's channels at each tap, its columns y's channels, and its depth the pixels. TMA loads a tile
 // of y and the same tile of x with its halo, and wgmma reads both transposed. An atom is X_ROW bytes of channels at one
@@ -15,6 +16,11 @@ constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8, PRODUCER_REGISTERS = 3
 constexpr int CONSUMER_REGISTERS = (LAUNCH_REGISTERS * (CONSUMERS + 1) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
 constexpr bool SHIFTS_REGISTERS = CONSUMERS > 1 && BLOCKS* SUMS + 48 > LAUNCH_REGISTERS;
 
+// The low halves follow.
+struct Maps {
+  TensorMap x[2], y[2];
+};
+
 // Channels count from the bundle's first.
 struct Part {
   int row_class, first_column, first_channel, first_group, split;
@@ -29,7 +35,7 @@ DEV Part part_of(const HaloGradientArguments& a) {
 }
 
 // One thread.
-DEV void produce(const HaloGradientArguments& a, const TensorMap* x_map, const TensorMap* y_map, Ring ring) {
+DEV void produce(const HaloGradientArguments& a, const Maps& maps, Ring ring) {
   const Part part = part_of(a);
   const int first = a.first_box[part.row_class], end = a.first_box[part.row_class + 1];
   const int x_channel = part.first_group * a.group_in.value + part.first_channel,
@@ -38,7 +44,8 @@ DEV void produce(const HaloGradientArguments& a, const TensorMap* x_map, const T
     const bool inner = a.images_inner;
     tma_load(to, map, ring.full(), channel, inner ? n : x, inner ? x : y, inner ? y : z, inner ? z : n);
   };
-  for (u32 tile = part.split; tile < a.tile_count; tile += a.splits) {
+  for (u32 tile = part.split, term = 0; tile < a.tile_count; term = (term + 1) % TERMS, tile += term == 0 ? a.splits : 0) {
+    const TensorMap *x_map = maps.x + (term == 1), *y_map = maps.y + (term == 2);
     const Point at = unflatten(tile, a.tiles);
     const Point p = {at.n * a.tile[0], at.z * a.tile[1], at.y * a.tile[2], at.x * a.tile[3]};
     ring.wait_empty();
@@ -122,7 +129,7 @@ DEV void consume(const HaloGradientArguments& a, Ring ring, int consumer) {
   do {
     float sums[BLOCKS][SUMS] = {};
     static_for<BLOCKS>([&](auto b) { pin(sums[b.value]); });
-    multiply(a, ring, first_block, least(left, a.round_tiles), sums);
+    multiply(a, ring, first_block, least(left, a.round_tiles) * TERMS, sums);
     static_for<BLOCKS>([&](auto b) { pin(sums[b.value]); });
     with_mode(a.to, add, [&](auto mode) {
       static_for<BLOCKS>(
@@ -133,7 +140,7 @@ DEV void consume(const HaloGradientArguments& a, Ring ring, int consumer) {
 }
 
 KERNEL __launch_bounds__(THREADS, 1)
-    convolve(const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap y_map,
+    convolve(const __grid_constant__ Maps maps,
              const __grid_constant__ HaloGradientArguments a) {
   extern __shared__ __align__(1024) char memory[];
   const Ring ring = {shared_address(memory), shared_address(memory) + kBarrierBytes, u32(a.stage_bytes), u32(a.stages)};
@@ -144,13 +151,13 @@ KERNEL __launch_bounds__(THREADS, 1)
     barrier_init(ring.empty() + threadIdx.x * 16, CONSUMERS * 4);
     fence_async();
   }
-  if (threadIdx.x == 32) prefetch_map(&x_map), prefetch_map(&y_map);
+  if (threadIdx.x == 32) prefetch_map(maps.x), prefetch_map(maps.y);
   __syncthreads();
   follow_previous_kernel();
 
   if (warp >= CONSUMERS * 4) {
     if constexpr (SHIFTS_REGISTERS) set_registers<PRODUCER_REGISTERS, LAUNCH_REGISTERS>();
-    if (warp == CONSUMERS * 4 && elect()) produce(a, &x_map, &y_map, ring);
+    if (warp == CONSUMERS * 4 && elect()) produce(a, maps, ring);
   } else {
     if constexpr (SHIFTS_REGISTERS) set_registers<CONSUMER_REGISTERS, LAUNCH_REGISTERS>();
     consume(a, ring, warp / 4);
