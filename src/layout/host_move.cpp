@@ -10,77 +10,24 @@
 
 #include "core/integer.hpp"
 #include "layout/panel.hpp"
-
-#if defined(__x86_64__)
-#include <emmintrin.h>
-#endif
+#include "layout/traffic.hpp"
 
 namespace tilefold::layout {
 namespace {
 
-constexpr int64_t kLineBytes = 64;
-// Large enough for the hardware to prefetch a box's source, and small enough for a thread's stack.
+// Large enough for long runs in both tensors, and small enough for two to lie on a thread's stack.
 constexpr int64_t kBoxBytes = 64 << 10;
 // Longer pieces of the destination leave fewer partial lines, but make more streams of the source.
 constexpr int64_t kPieceBytes = 1024;
 // Below this, a call for each panel would take as long as the copy.
 constexpr int64_t kSmallPanelBytes = 1024;
+// What is rearranged between two shares of the traffic.
+constexpr int64_t kStepBytes = 1024;
 // Less than this is not worth waking a thread for.
 constexpr int64_t kJobBytes = 128 << 10;
 
 using Index = std::array<int64_t, Move::kMostAxes>;
 using Order = std::array<int, Move::kMostAxes>;
-
-#if defined(__x86_64__)
-constexpr bool kCanStream = true;
-void stream_line(char* to, const char* from) {
-  for (int i = 0; i < 4; ++i)
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to) + i, _mm_loadu_si128(reinterpret_cast<const __m128i*>(from) + i));
-}
-void finish_streaming() { _mm_sfence(); }
-#else
-constexpr bool kCanStream = false;  // ARM cores notice by themselves that whole lines are overwritten
-void stream_line(char* to, const char* from) { std::memcpy(to, from, kLineBytes); }
-void finish_streaming() {}
-#endif
-
-void stream(char* to, const char* from, int64_t bytes) {
-  int64_t done = std::min(bytes, static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % kLineBytes));
-  if (done > 0) std::memcpy(to, from, done);
-  for (; done + kLineBytes <= bytes; done += kLineBytes) stream_line(to + done, from + done);
-  if (done < bytes) std::memcpy(to + done, from + done, bytes - done);
-}
-
-// Nested loops that keep three sums up to date, the first loop innermost.
-class Walk {
- public:
-  using Sums = std::array<int64_t, 3>;
-
-  void add(int64_t count, const Sums& steps) {
-    if (count > 1) loops_[depth_++] = {count, 0, steps};
-  }
-  /// False after the last index.
-  bool next() {
-    for (int i = 0; i < depth_; ++i) {
-      Loop& loop = loops_[i];
-      const int64_t change = ++loop.at < loop.count ? 1 : 1 - loop.count;
-      for (size_t k = 0; k < sums.size(); ++k) sums[k] += change * loop.steps[k];
-      if (change == 1) return true;
-      loop.at = 0;
-    }
-    return false;
-  }
-
-  Sums sums{};
-
- private:
-  struct Loop {
-    int64_t count, at;
-    Sums steps;
-  };
-  std::array<Loop, Move::kMostAxes> loops_;
-  int depth_ = 0;
-};
 
 class Mover {
  public:
@@ -113,11 +60,11 @@ class Mover {
   }
 
   void copy_boxes(int64_t first, int64_t end) const {
+    if (streams_) return stream_boxes(first, end);
     for (int64_t index = first; index < end; ++index) {
       const Box box = box_at(index);
-      if (!streams_ || !stream_box(box)) copy_box(box, to_ + box.to * move_.element_bytes, to_step_);
+      copy_box(box, to_ + box.to * move_.element_bytes, to_step_, nullptr);
     }
-    if (streams_) finish_streaming();
   }
 
  private:
@@ -194,7 +141,7 @@ class Mover {
     return best;
   }
 
-  void copy_box(const Box& box, char* to, const Index& to_step) const {
+  void copy_box(const Box& box, char* to, const Index& to_step, Traffic* traffic) const {
     const auto on = [](int axis, const Index& values, int64_t otherwise) {
       return axis < 0 ? otherwise : values[axis];
     };
@@ -220,8 +167,26 @@ class Mover {
       if (first >= end) continue;
       source.data = from_ + (from_at + first * source.lane_step) * bytes;
       target.data = to + (to_at + first * target.lane_step) * bytes;
-      kernels_.copy(source, target, end - first, positions, layers);
+      if (traffic == nullptr) {
+        kernels_.copy(source, target, end - first, positions, layers);
+      } else {
+        copy_in_steps(source, target, end - first, positions, layers, *traffic);
+      }
     } while (walk.next());
+  }
+
+  void copy_in_steps(Panel from, Panel to, int64_t lanes, int64_t positions, int64_t layers, Traffic& traffic) const {
+    constexpr int64_t kMostVectorLanes = 16;
+    const int64_t bytes = move_.element_bytes, count = layers > 1 ? layers : positions;
+    const int64_t each = lanes * bytes * (layers > 1 ? positions : 1);
+    const int64_t step = round_up(ceil_div(kStepBytes, each), layers > 1 ? 1 : kMostVectorLanes);
+    for (int64_t done = 0; done < count; done += step) {
+      const int64_t part = std::min(step, count - done);
+      kernels_.copy(from, to, lanes, layers > 1 ? positions : part, layers > 1 ? part : 1);
+      for (Panel* panel : {&from, &to})
+        panel->data += part * bytes * (layers > 1 ? panel->layer_step : panel->position_step);
+      traffic.advance(part * each);
+    }
   }
 
   // Padding leaves holes in a plain destination. Whole pieces can still be written if all of it comes after one even
@@ -239,15 +204,15 @@ class Mover {
     return box.channel >= 0 && box.channel < move_.channels ? last : -1;
   }
 
-  // False, with nothing written, if the box has holes.
-  [[nodiscard]] bool stream_box(const Box& box) const {
+  // The box's runs in the destination, and the `steps` of a buffer that holds them. None if the box has holes.
+  [[nodiscard]] Runs destination_of(const Box& box, Index& steps) const {
     const bool clipped = !to_blocked_ && !is_full(box);
     const int clipped_axis = clipped ? end_of_channel_run(box) : -1;
-    if (clipped && clipped_axis < 0) return false;
+    if (clipped && clipped_axis < 0) return {};
     const int64_t bytes = move_.element_bytes;
-    Index steps{};                // of the buffer
     int64_t step = 1, piece = 0;  // a piece is contiguous in the destination too
     Walk pieces;
+    pieces.sums[0] = box.to * bytes;
     for (int i = 0; i < move_.rank; ++i) {
       const int axis = to_order_[i];
       if (piece == 0 && box.size[axis] > 1 && to_step_[axis] != step) {
@@ -255,24 +220,58 @@ class Mover {
         if (step * bytes % (4 * kLineBytes) == 0) step += kLineBytes / bytes;  // or pieces crowd into a few cache sets
       }
       const int64_t live = move_.channels - box.channel;
-      if (piece != 0 && clipped && axis == 0 && clipped_axis != 0) return false;
-      if (piece != 0) pieces.add(axis == clipped_axis ? live : box.size[axis], {step, to_step_[axis], 0});
+      if (piece != 0 && clipped && axis == 0 && clipped_axis != 0) return {};
+      if (piece != 0)
+        pieces.add(axis == clipped_axis ? live : box.size[axis], {to_step_[axis] * bytes, step * bytes, 0});
       steps[axis] = step;
       step = axis == clipped_axis ? steps[0] * live : step * box.size[axis];
     }
-    piece = (piece == 0 ? step : piece) * bytes;
-    const auto start = [&] { return to_ + (box.to + pieces.sums[1]) * bytes; };
-    // A partial line is read before it is written, and every later store would wait for that.
-    do {
-      if (reinterpret_cast<uintptr_t>(start()) % kLineBytes != 0) __builtin_prefetch(start(), 1);
-      if (reinterpret_cast<uintptr_t>(start() + piece) % kLineBytes != 0) __builtin_prefetch(start() + piece - 1, 1);
-    } while (pieces.next());
-    alignas(kLineBytes) std::array<char, kBoxBytes + kBoxBytes / 4> buffer;
-    copy_box(box, buffer.data(), steps);
-    do {
-      stream(start(), buffer.data() + pieces.sums[0] * bytes, piece);
-    } while (pieces.next());
-    return true;
+    return {pieces, (piece == 0 ? step : piece) * bytes};
+  }
+
+  // None unless they are long enough to prefetch.
+  [[nodiscard]] Runs source_of(const Box& box) const {
+    const int64_t bytes = move_.element_bytes;
+    Runs runs{{}, bytes};
+    runs.walk.sums[0] = box.from * bytes;
+    bool joined = true;
+    for (int i = 0; i < move_.rank; ++i) {
+      const int axis = from_order_[i];
+      joined = joined && (box.size[axis] == 1 || from_step_[axis] * bytes == runs.bytes);
+      if (joined) {
+        runs.bytes *= box.size[axis];
+      } else {
+        runs.walk.add(box.size[axis], {from_step_[axis] * bytes, 0, 0});
+      }
+    }
+    return runs.bytes >= kLineBytes && move_.channels > 0 ? runs : Runs{};
+  }
+
+  // A partial line is read before it is written, and every later store would wait for that.
+  void prefetch_ends(Runs runs) const {
+    for (; runs.bytes > 0; runs.next()) {
+      const char *start = to_ + runs.walk.sums[0], *end = start + runs.bytes;
+      if (reinterpret_cast<uintptr_t>(start) % kLineBytes != 0) __builtin_prefetch(start, 1);
+      if (reinterpret_cast<uintptr_t>(end) % kLineBytes != 0) __builtin_prefetch(end - 1, 1);
+    }
+  }
+
+  void stream_boxes(int64_t first, int64_t end) const {
+    alignas(kLineBytes) std::array<std::array<char, kBoxBytes + kBoxBytes / 4>, 2> buffers;
+    Traffic traffic(from_, to_);
+    for (int64_t index = first; index < end; ++index) {
+      const Box box = box_at(index);
+      if (index + 1 < end) traffic.will_read(source_of(box_at(index + 1)));
+      char* buffer = buffers[index % 2].data();
+      Index steps{};
+      const Runs runs = destination_of(box, steps);
+      prefetch_ends(runs);
+      runs.bytes > 0 ? copy_box(box, buffer, steps, &traffic)
+                     : copy_box(box, to_ + box.to * move_.element_bytes, to_step_, &traffic);
+      traffic.will_write(runs, buffer);
+    }
+    traffic.will_write({}, nullptr);
+    finish_streaming();
   }
 
   const Move& move_;
@@ -289,9 +288,9 @@ class Mover {
 void move_on_host(const Move& move, const void* from, void* to, Executor* executor, int64_t streamed_bytes) {
   struct Work {
     Mover mover;
-    int64_t boxes;
+    int64_t boxes = mover.boxes();
     int jobs = 1;
-  } work{{move, from, to, streamed_bytes}, work.mover.boxes()};
+  } work{{move, from, to, streamed_bytes}};
   if (executor != nullptr) {
     work.jobs = static_cast<int>(
         std::min<int64_t>({1 + move.elements() * move.element_bytes / kJobBytes, work.boxes, executor->concurrency()}));

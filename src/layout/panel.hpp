@@ -1,6 +1,7 @@
 // The innermost copy of a Move on the CPU: a matrix of lanes by positions, between any strides.
 //
-// Memory bounds these copies, so they use the 16-byte vectors that every processor has, and need no dispatch.
+// Memory bounds most of these copies, so they use the 16-byte vectors that every processor has. Only transpositions
+// take AVX2's where they can: those hold a whole block of the usual 32 bytes.
 #pragma once
 
 #include <cstdint>
