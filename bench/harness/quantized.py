@@ -1,6 +1,8 @@
 """The int8 configuration: int8 in and out, symmetric, with the peers' quantised operators on the same values."""
 
 import math
+import os
+import signal
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +17,9 @@ from .suite import Config, Layer
 
 DEVIATION = 40.0  # of x, w and y in levels: a layer that spans about three deviations each way
 OFFSET = 128  # the peers take uint8, with this zero point
+PATIENCE_SECONDS = 2  # for a peer to pack and run a transposed layer once, on one thread
+
+Built = tuple[Callable[[], Any], Callable[[Any], Tensor]]  # the call, and how to read what it returns
 
 
 class QuantizedOperands(Operands):
@@ -70,9 +75,27 @@ def signed(y: Tensor) -> Tensor:
     return y.float() - OFFSET
 
 
-def pytorch_call(
-    operands: QuantizedOperands, x: Tensor, engine: str
-) -> tuple[Callable[[], Any], Callable[[Any], Tensor]]:
+def require_prompt(work: Callable[[], Any]) -> None:
+    """Tries the work in a child process, since native code cannot be interrupted."""
+    if (child := os.fork()) == 0:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.setitimer(signal.ITIMER_REAL, PATIENCE_SECONDS)
+            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+            work()
+        finally:
+            os._exit(0)
+    if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGALRM:
+        raise TimeoutError(f"cut off after {PATIENCE_SECONDS} s")
+
+
+def pytorch_call(operands: QuantizedOperands, x: Tensor, engine: str) -> Built:
+    if operands.layer.transposed:  # with a large stride, it can take minutes
+        require_prompt(lambda: _pytorch_call(operands, x, engine)[0]())
+    return _pytorch_call(operands, x, engine)
+
+
+def _pytorch_call(operands: QuantizedOperands, x: Tensor, engine: str) -> Built:
     """With one scale for all channels, since not every engine has more for a transposed layer. 1D runs as 2D."""
     layer, flat = operands.layer, x.dim() == 3
     x, w = (each.unsqueeze(2) if flat else each for each in (x, operands.w))
