@@ -47,6 +47,25 @@ def plan_for(
     return Plan(native, output, *native.info())
 
 
+def find_plan(
+    framework: Framework,
+    options: _core.Options,
+    x: Layout,
+    w: Layout,
+    bias: Layout | None,
+    channels_last: bool | None,
+    packs_every_call: bool,
+    residual: Layout | None = None,
+    out: Layout | None = None,
+    per_channel: tuple[Layout | None, Layout | None] = (None, None),
+) -> Plan:
+    """The one way to `plan_for`, so that a plan made ahead of a call has that call's key."""
+    threads = framework.threads() if x[3] == CPU else 0
+    return plan_for(
+        framework, threads, options, x, w, bias, residual, out, channels_last, packs_every_call, per_channel
+    )
+
+
 def view_beside(framework: Framework, tensor: Tensor, name: str, writable: bool = False) -> View:
     """The view of a tensor, or of None, in a call that `framework` leads."""
     if tensor is None:
@@ -107,6 +126,18 @@ class Weights:
         _core.copy(device, memory, address + begin, end - begin, 0 if device == CPU else self.framework.stream(device))
         return memory - begin, layout, owner
 
+    def plan(
+        self,
+        framework: Framework,
+        options: _core.Options,
+        x: Layout,
+        residual: Layout | None,
+        out: Layout | None,
+        channels_last: bool | None,
+    ) -> Plan:
+        w, bias, once = self.w[1], self.bias[1], self.packed is None
+        return find_plan(framework, options, x, w, bias, channels_last, once, residual, out, self.per_channel)
+
     def pack(self, plan: Plan, framework: Framework, stream: int) -> tuple[int, Any]:
         """The address and the owner of the packed weights."""
         device = plan.output[3]
@@ -128,22 +159,8 @@ def prepare(
 ) -> Plan:
     """The plan that `call` follows."""
     framework = framework_of(x, "x")
-    layout = framework.view(x, "x")[1]
-    threads = framework.threads() if layout[3] == CPU else 0
     others = view_beside(framework, residual, "residual")[1], view_beside(framework, out, "out")[1]
-    once = weights.packed is None
-    return plan_for(
-        framework,
-        threads,
-        options,
-        layout,
-        weights.w[1],
-        weights.bias[1],
-        *others,
-        channels_last,
-        once,
-        weights.per_channel,
-    )
+    return weights.plan(framework, options, framework.view(x, "x")[1], *others, channels_last)
 
 
 def call(
@@ -161,20 +178,8 @@ def call(
     if weights.framework is not framework:
         _check_mixing(framework, weights.framework, weights.w[1][3], "w")
     device = x_view[1][3]
-    threads, stream = (framework.threads(), 0) if device == CPU else (0, framework.stream(device))
-    plan = plan_for(
-        framework,
-        threads,
-        options,
-        x_view[1],
-        weights.w[1],
-        weights.bias[1],
-        residual_view[1],
-        out_view[1],
-        channels_last,
-        weights.packed is None,
-        weights.per_channel,
-    )
+    stream = 0 if device == CPU else framework.stream(device)
+    plan = weights.plan(framework, options, x_view[1], residual_view[1], out_view[1], channels_last)
     inputs = (x, residual, *weights.tensors)
     if out is None:
         y_address, y = framework.empty(plan.output, x)
