@@ -47,13 +47,14 @@ class Col2imKernel final : public Kernel {
                 {isa.lanes, isa.panel_vectors}),
         pitch_(spread_pitch(problem.in_channels)) {}
 
-  /// Returns false if no task fits.
-  bool settle(const Target& target) {
+  /// Gives the reason to decline, or null.
+  const char* settle(const Target& target) {
     const auto& axes = problem_.axes;
     const Index5 extent{problem_.groups * blocks_.count(), problem_.batch, axes[0].out, axes[1].out, axes[2].out};
     const TaskCost cost = [this](const Index5& size) { return task_cycles(size); };
     grid_ = search_grid(extent, kRatedWorkers, cost);
-    if (grid_.cycles == kDoesNotFit) return false;
+    if (grid_.cycles == kDoesNotFit) return "the inputs of one output do not fit in a thread's scratch memory";
+    if (is_beaten(grid_.cycles, target)) return kBeaten;
     const double cycles = grid_.cycles + pack_cycles(problem_, target, real(layout_.floats()));
     if (target.workers != kRatedWorkers) grid_ = search_grid(extent, target.workers, cost);
     const Index5 size = grid_.largest();
@@ -67,7 +68,7 @@ class Col2imKernel final : public Kernel {
     sums_ = scratch.add<float>(positions_in(size) / size[kX] * line_ * blocks_.size);
     schedule_ = Schedule(grid_.tasks(), target, scratch.bytes());
     seconds_ = estimated_seconds(cycles, target, schedule_);
-    return true;
+    return nullptr;
   }
 
   [[nodiscard]] Needs needs() const override {
@@ -267,7 +268,7 @@ Offer plan_col2im(const Problem& problem, const Microkernels& isa, const Target&
     terms *= ceil_div(axis.kernel, axis.stride / std::gcd(axis.stride, axis.dilation));
   if (terms == 1 || terms > kMostTerms) return decline("needs from 2 to ", kMostTerms, " taps to meet in an output");
   auto kernel = std::make_unique<Col2imKernel>(problem, isa);
-  if (!kernel->settle(target)) return "the inputs of one output do not fit in a thread's scratch memory";
+  if (const char* reason = kernel->settle(target)) return reason;
   return kernel;
 }
 

@@ -23,6 +23,22 @@ inline double estimated_seconds(double rated_cycles, const Target& target, const
   return rated_cycles * kRatedWorkers / target.workers / kCyclesPerSecond * schedule.slowdown();
 }
 
+/// The rated cycles above which an estimate cannot win, with room for rounding.
+inline double cycles_to_beat(const Target& target) {
+  return target.seconds_to_beat * target.workers / kRatedWorkers * kCyclesPerSecond * (1 + 1e-9);
+}
+
+inline bool is_beaten(double rated_cycles, const Target& target) { return rated_cycles > cycles_to_beat(target); }
+constexpr const char* kBeaten = "is slower";
+
+/// The rated cycles of one multiply-add for each tap at each position, which no estimate of a direct sum is below.
+inline double least_product_cycles(const Problem& problem, const Microkernels& isa) {
+  double products = real(problem.batch) * real(problem.groups * problem.in_channels * problem.out_channels);
+  for (const Axis& axis : problem.axes)
+    products *= real(axis.kernel) * real(ceil_div(axis.out, problem.transposed ? axis.stride : 1));
+  return products / isa.lanes * isa.fma_cycles / kRatedWorkers;
+}
+
 /// The rated cycles of packing, where it counts. The allocator hands out a large buffer as fresh pages each time.
 inline double pack_cycles(const Problem& problem, const Target& target, double packed_floats) {
   constexpr double kPerWeight = 0.8, kPerPackedFloat = 1.5, kPerFreshFloat = 4, kRecycledFloats = 8e6;

@@ -96,7 +96,7 @@ class Im2colKernel final : public Kernel {
     return {.estimated_seconds = seconds_,
             .workspace_bytes = schedule_.workspace_bytes(),
             .packed_bytes = static_cast<size_t>(packed_floats()) * sizeof(float),
-            .packed_format = cat("im2col:", name_),
+            .packed_format = cat("im2col:", name_, ':', lowering_.format()),
             .detail = cat(isa_.name, ", ", tasks_, " tasks of ", std::min(pixels_.size, pixels_.total), " pixels by ",
                           task_tiles_.size, " tiles of ", outs_.size, " channels")};
   }
@@ -276,6 +276,7 @@ void check_gemm(const NamedGemm& named) {
 Offer plan_im2col(const Problem& problem, const Microkernels& isa, const Target& target, const NamedGemm& gemm,
                   int64_t tile) {
   if (const char* reason = cannot_tile(problem)) return reason;
+  if (is_beaten(least_product_cycles(problem, isa), target)) return kBeaten;
   return std::make_unique<const Im2colKernel>(problem, isa, target, gemm, tile);
 }
 

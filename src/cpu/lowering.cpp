@@ -15,8 +15,11 @@ bool follows(const Phase& before, const Phase& phase) {
 }  // namespace
 
 Lowering::Lowering(const Problem& problem, PhaseForm form, int64_t unit_phases, bool fold) : form(form) {
-  for (int axis = 0; axis < kAxes; ++axis) axes[axis] = lower_axis(problem.axes[axis], problem.transposed, form);
-  const std::vector<Phase>& along_x = axes[2].phases;
+  for (int axis = 0; axis < kAxes; ++axis) {
+    axes[axis] = lower_axis(problem.axes[axis], problem.transposed, form);
+    pad_phases[axis] = problem.axes[axis].pad % axes[axis].out_step;
+  }
+  const Phases& along_x = axes[2].phases;
   const int64_t count = std::ssize(along_x), span = ceil_div(count, ceil_div(count, unit_phases));
   for (int64_t z = 0; z < axes[0].out_step; ++z) {
     for (int64_t y = 0; y < axes[1].out_step; ++y) {
@@ -38,6 +41,12 @@ Lowering::Lowering(const Problem& problem, PhaseForm form, int64_t unit_phases, 
       }
     }
   }
+}
+
+std::string Lowering::format() const {
+  std::string name = form == PhaseForm::shifted ? "shifted" : "aligned";
+  for (const int64_t phase : pad_phases) name.append("/").append(std::to_string(phase));
+  return name;
 }
 
 std::span<const PhaseForm> phase_forms(const Problem& problem) {

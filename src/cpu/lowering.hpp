@@ -6,6 +6,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 #include <vector>
 
 #include "plan/phases.hpp"
@@ -58,12 +59,17 @@ struct Lowering {
     }
   }
 
+  /// Names what decides, beside the layer's options, which taps each product gets. With an output_shape, the padding
+  /// differs from one input extent to the next.
+  [[nodiscard]] std::string format() const;
+
   PhaseForm form;
   std::array<LoweredAxis, kAxes> axes;
   std::vector<Unit> units;
   std::vector<Product> products;
   int64_t taps = 0;       ///< of all products
   int64_t most_taps = 0;  ///< of one
+  Index3 pad_phases{};    ///< the padding modulo the output step
 };
 
 /// The forms that differ for this problem.

@@ -172,6 +172,7 @@ struct TransformArgs {
   /// If given, the output transform adds these `floats` values to each result, and keeps it within `bounds`.
   const float* bias = nullptr;
   Bounds bounds = kUnbounded;
+  int shift = 0;  ///< integer transforms have no bounds, but drop this many low bits before the bias
 };
 
 using Transform = void (*)(const TransformArgs&);

@@ -99,9 +99,9 @@ PackedLayout::PackedLayout(const Problem& problem, const Lowering& lowering, Pie
 }
 
 std::string PackedLayout::format(const Lowering& lowering) const {
-  std::string name = "panels";
-  for (const int64_t value : {int64_t{lowering.form == PhaseForm::shifted}, std::ssize(lowering.products), groups,
-                              blocks.size, slabs.size, panels.granule, panels.most_granules}) {
+  std::string name = "panels:" + lowering.format();
+  for (const int64_t value :
+       {std::ssize(lowering.products), groups, blocks.size, slabs.size, panels.granule, panels.most_granules}) {
     name.append(":").append(std::to_string(value));
   }
   return name;

@@ -48,13 +48,10 @@ class StagedKernel final : public Kernel {
     constexpr double kCyclesPerVector = 1.3, kCyclesPerByte = 0.15;
     const double cycles = problem_.flops() / 2 / real(width_) * kCyclesPerVector +
                           (tiling_.traffic.through_memory() + tiling_.traffic.sums) * kCyclesPerByte;
-    std::string format = cat("staged:", width_);
-    // The padding decides which taps each phase gets.
-    for (int i = 0; i < kAxes; ++i) format += cat(':', problem_.axes[i].pad % lowering_.axes[i].out_step);
     return {.estimated_seconds = cycles / workers_ / kCyclesPerSecond,
             .workspace_bytes = schedule_.workspace_bytes(),
             .packed_bytes = (bias_floats_ + problem_.groups * weights_.batch_stride) * sizeof(float),
-            .packed_format = format,
+            .packed_format = cat("staged:", width_, ':', lowering_.format()),
             .detail = cat(isa_.name, ", ", tiling_.describe(problem_))};
   }
 

@@ -20,6 +20,9 @@ class TiledKernel : public Kernel {
   template <class Derived, class Isa, class... More>
   static Offer plan(const Problem& problem, const Isa& isa, const Target& target, More... more) {
     if (const char* reason = cannot_tile(problem)) return reason;
+    if constexpr (std::is_same_v<Isa, Microkernels>) {
+      if (is_beaten(least_product_cycles(problem, isa), target)) return kBeaten;
+    }
     std::unique_ptr<TiledKernel> best;
     for (const PhaseForm form : phase_forms(problem)) {
       std::unique_ptr<TiledKernel> kernel = std::make_unique<Derived>(problem, isa, form, more...);
@@ -27,6 +30,7 @@ class TiledKernel : public Kernel {
       if (!best || kernel->grid_.cycles < best->grid_.cycles) best = std::move(kernel);
     }
     if (best->grid_.cycles == kDoesNotFit) return "the inputs of one output do not fit in a thread's scratch memory";
+    if (is_beaten(best->grid_.cycles, target)) return kBeaten;
     best->settle(target);
     return best;
   }

@@ -28,6 +28,8 @@ struct Target {
   size_t workspace_limit = std::numeric_limits<size_t>::max();
   StagedBuffers buffers{};
   bool packs_every_call = false;  ///< CPU: whether estimates should count `pack` too
+  /// Another algorithm's estimate. A planner that sees that its own would be higher may decline at once.
+  double seconds_to_beat = std::numeric_limits<double>::infinity();
   bool operator==(const Target&) const = default;
 };
 

@@ -1,6 +1,7 @@
 #include "plan/choice.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <list>
 #include <mutex>
 #include <unordered_map>
@@ -23,15 +24,42 @@ Candidate choose_pinned(AlgorithmList algorithms, const Request& request) {
        "\", which cannot run this layer: ", candidate.info.declined);
 }
 
+uint64_t hash_of(std::initializer_list<int64_t> values) {
+  uint64_t hash = 0;
+  for (const int64_t value : values) hash = (hash ^ static_cast<uint64_t>(value)) * 0x100000001b3;
+  return hash;
+}
+
+// Leaves the last resorts out. The layer's last winner is asked first, since its estimate lets most of the others
+// decline before they have planned. The order has no bearing on the result: of equal estimates, the first listed wins.
+Candidate lowest_estimate(AlgorithmList algorithms, Request request) {
+  static std::array<std::atomic<uint8_t>, 1021> last_winners;
+  const Problem& p = request.problem;
+  std::atomic<uint8_t>& last_winner =
+      last_winners[hash_of({p.groups, p.in_channels, p.out_channels, p.taps(), p.axes[2].stride, p.axes[2].dilation}) %
+                   last_winners.size()];
+  Candidate best;
+  size_t winner = 0;
+  for (size_t i = 0, first = last_winner; i < algorithms.size(); ++i) {
+    const size_t index = (first + i) % algorithms.size();
+    if (algorithms[index].last_resort) continue;
+    Candidate candidate = ask(algorithms[index], request);
+    if (!candidate.kernel) continue;
+    const double seconds = candidate.info.estimated_seconds;
+    if (best.kernel && std::pair(best.info.estimated_seconds, winner) < std::pair(seconds, index)) continue;
+    best = std::move(candidate);
+    winner = index;
+    request.target.seconds_to_beat = seconds;
+  }
+  last_winner = static_cast<uint8_t>(winner);
+  return best;
+}
+
 struct RequestHash {
   size_t operator()(const Request& request) const {
     const Problem& p = request.problem;
-    uint64_t hash = 0;
-    for (const int64_t value : {p.batch, p.groups, p.in_channels, p.out_channels, p.taps(), p.in_pixels(),
-                                p.out_pixels(), p.axes[2].dilation, p.x.channel_stride, p.x.batch_stride}) {
-      hash = (hash ^ static_cast<uint64_t>(value)) * 0x100000001b3;
-    }
-    return hash;
+    return hash_of({p.batch, p.groups, p.in_channels, p.out_channels, p.taps(), p.in_pixels(), p.out_pixels(),
+                    p.axes[2].dilation, p.x.channel_stride, p.x.batch_stride});
   }
 };
 
@@ -105,10 +133,6 @@ Candidate ask(const Algorithm& algorithm, const Request& request) {
   info.workspace_bytes = with_slack(needs.workspace_bytes);
   info.packed_bytes = with_slack(needs.packed_bytes);
   info.packed_format = std::move(needs.packed_format);
-  // The CPU packs taps by phase, and a layer with an output_shape has another padding for each input extent.
-  if (problem.transposed && problem.device.kind == DeviceKind::cpu && algorithm.name != "reference") {
-    for (const Axis& axis : problem.axes) info.packed_format.append("/").append(std::to_string(axis.pad % axis.stride));
-  }
   info.detail = std::move(needs.detail);
   if (info.workspace_bytes > request.workspace_limit) {
     info.declined =
@@ -125,20 +149,14 @@ Candidate choose(AlgorithmList algorithms, const Request& request, const std::st
     if (algorithm.name != tuned) continue;
     if (Candidate candidate = ask(algorithm, request); candidate.kernel) return candidate;
   }
-  Candidate best;
+  if (Candidate best = lowest_estimate(algorithms, request); best.kernel) return best;
   std::string reasons;
   for (const Algorithm& algorithm : algorithms) {
-    if (algorithm.last_resort && best.kernel) continue;
     Candidate candidate = ask(algorithm, request);
-    if (!candidate.kernel) {
-      reasons.append("\n  ").append(algorithm.name).append(": ").append(candidate.info.declined);
-    } else if (!best.kernel || candidate.info.estimated_seconds < best.info.estimated_seconds) {
-      best = std::move(candidate);
-    }
+    if (candidate.kernel) return candidate;
+    reasons.append("\n  ").append(algorithm.name).append(": ").append(candidate.info.declined);
   }
-  if (!best.kernel)
-    fail(ErrorCode::unsupported, "no algorithm on ", request.problem.device, " can run this layer:", reasons);
-  return best;
+  fail(ErrorCode::unsupported, "no algorithm on ", request.problem.device, " can run this layer:", reasons);
 }
 
 std::shared_ptr<const Candidate> choose_cached(AlgorithmList algorithms, const Request& request, TunedLookup tuned) {

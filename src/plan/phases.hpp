@@ -7,6 +7,7 @@
 // those outside y are dropped.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "core/problem.hpp"
@@ -23,12 +24,28 @@ struct Phase {
   std::vector<Tap> taps;  ///< by rising offset, evenly spaced; none if the outputs are the bias alone
 };
 
+/// A list that is cheap to copy. Phases do not depend on the extents, so algorithms and input lengths share them.
+class Phases {
+ public:
+  void push_back(Phase phase) {
+    if (list_.use_count() != 1) list_ = std::make_shared<std::vector<Phase>>(begin(), end());
+    list_->push_back(std::move(phase));
+  }
+  [[nodiscard]] size_t size() const { return list_ ? list_->size() : 0; }
+  [[nodiscard]] const Phase* begin() const { return list_ ? list_->data() : nullptr; }
+  [[nodiscard]] const Phase* end() const { return begin() + size(); }
+  const Phase& operator[](size_t index) const { return (*list_)[index]; }
+
+ private:
+  std::shared_ptr<std::vector<Phase>> list_;
+};
+
 struct LoweredAxis {
   int64_t in_step = 1;
   int64_t out_step = 1;
-  int64_t positions = 0;      ///< q runs over [0, positions)
-  std::vector<Phase> phases;  ///< `out_step` of them, by rising first output
-  int64_t min_offset = 0;     ///< over all phases
+  int64_t positions = 0;   ///< q runs over [0, positions)
+  Phases phases;           ///< `out_step` of them, by rising first output
+  int64_t min_offset = 0;  ///< over all phases
   int64_t max_offset = 0;
 };
 

@@ -90,6 +90,29 @@ TEST(CpuPlanner, TheChoiceAndItsPackedFormatIgnoreTheThreadCount) {
   }
 }
 
+// Planners that know an estimate to beat cut their work short, and the one that is asked first varies.
+TEST(CpuPlanner, TheChoiceIsTheLowestOfTheEstimatesMadeInFull) {
+  std::vector<Case> cases = everyday_layers();
+  for (uint64_t seed = 0; seed < seed_count(300); ++seed) cases.push_back(random_case(seed, {.most_flops = 1e10}));
+  for (const cpu::Microkernels* isa : cpu::supported_isas()) {
+    const std::vector<Algorithm> algorithms = cpu::algorithms_on(*isa);
+    for (const Case& c : cases) {
+      Request request = request_for(c, 1 + static_cast<int>(c.seed % 4));
+      request.target.packs_every_call = c.seed % 3 == 0;
+      AlgorithmInfo lowest;
+      for (const Algorithm& algorithm : algorithms) {
+        const AlgorithmInfo info = ask(algorithm, request).info;
+        if (algorithm.last_resort || !info.declined.empty()) continue;
+        if (lowest.name.empty() || info.estimated_seconds < lowest.estimated_seconds) lowest = info;
+      }
+      for (int again = 0; again < 2 && !lowest.name.empty(); ++again) {
+        const AlgorithmInfo chosen = choose(algorithms, request).info;
+        EXPECT_EQ(chosen.name + chosen.detail, lowest.name + lowest.detail) << c;
+      }
+    }
+  }
+}
+
 // The detail of every algorithm names its count of tasks, which differ in size by at most one position per axis.
 int64_t task_count(const std::string& detail) {
   const size_t end = detail.find(" tasks");

@@ -43,6 +43,14 @@ class Choice : public ::testing::Test {
 
 TEST_F(Choice, TakesTheFirstOfTheLowestEstimatesButNotTheLastResort) { EXPECT_EQ(chosen(), "fast"); }
 
+TEST_F(Choice, AnEarlierWinnerDoesNotBreakATie) {
+  request_.workspace_limit = 500;
+  list_[3] = offering("twin", 1, 10);
+  EXPECT_EQ(chosen(), "twin");
+  request_.workspace_limit = 5000;
+  EXPECT_EQ(chosen(), "fast");
+}
+
 TEST_F(Choice, FallsBackAsTheWorkspaceLimitTightens) {
   request_.workspace_limit = 1000 + kBufferAlignment - 1;
   EXPECT_EQ(chosen(), "fast");

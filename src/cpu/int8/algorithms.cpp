@@ -29,14 +29,16 @@ std::vector<const IntegerKernels*> supported_kernels([[maybe_unused]] const Micr
 }
 
 std::vector<Algorithm> algorithms_on(const Isa& isa) {
-  const auto make = [&](const char* name, decltype(&plan_direct) plan) {
-    return Algorithm{.name = name,
-                     .plan = [=](const Problem& problem, const Target& target) { return plan(problem, isa, target); },
-                     .numbers = Numbers::quantized,
-                     .takes_blocks = true};
+  const auto make = [&](const char* name, auto plan, auto... more) {
+    return Algorithm{
+        .name = name,
+        .plan = [=](const Problem& problem, const Target& target) { return plan(problem, isa, target, more...); },
+        .numbers = Numbers::quantized,
+        .takes_blocks = true};
   };
-  return {make("depthwise:int8", plan_depthwise), make("planar:int8", plan_planar), make("direct:int8", plan_direct),
-          make("im2col:int8", plan_im2col)};
+  return {make("depthwise:int8", plan_depthwise),    make("planar:int8", plan_planar),
+          make("winograd:2:int8", plan_winograd, 2), make("winograd:3:int8", plan_winograd, 3),
+          make("direct:int8", plan_direct),          make("im2col:int8", plan_im2col)};
 }
 
 }  // namespace tilefold::cpu::int8

@@ -14,8 +14,14 @@ struct Isa {
   const Microkernels& floats;
 };
 
+inline const DotKernels& dot_for(const Problem& problem, const Isa& isa) {
+  return problem.w.dtype == DType::int8 ? isa.integers.for_int8 : isa.integers.for_uint8;
+}
+
 Offer plan_depthwise(const Problem& problem, const Isa& isa, const Target& target);
 Offer plan_planar(const Problem& problem, const Isa& isa, const Target& target);
+/// With tiles of `outputs` positions along x.
+Offer plan_winograd(const Problem& problem, const Isa& isa, const Target& target, int outputs);
 Offer plan_direct(const Problem& problem, const Isa& isa, const Target& target);
 Offer plan_im2col(const Problem& problem, const Isa& isa, const Target& target);
 

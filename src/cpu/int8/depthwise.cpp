@@ -65,7 +65,7 @@ class DepthwiseKernel final : public WordKernel {
     }
     uint8_t* bytes = row_bytes_.in(work.scratch);
     halo_.for_each_row(work.box, inputs.first, inputs.second, [&](const Row& row, int64_t pixel) {
-      load_bytes(work, row, bytes, pitch);
+      bytes_.load(work.io, work.args, row, bytes, pitch);
       char* to = tile_.in(work.scratch) + pixel * vector_bytes_;
       for (int64_t j = 0; j < column.channels; j += lanes, to += plane_bytes_)
         dot_.roll(

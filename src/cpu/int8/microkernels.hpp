@@ -11,6 +11,8 @@ namespace tilefold::cpu::int8 {
 
 constexpr int64_t kWordBytes = 4;
 constexpr int kMostLanes = 16, kMostVectors = 4;
+/// Winograd's transforms of more points have fractions, or results that leave int16.
+constexpr int kMostIntegerPoints = 4;
 
 /// The 8-bit output is round(clamp(sum * multiplier, low, high)) + zero_point.
 struct Levels {
@@ -100,6 +102,9 @@ struct DotKernels {
   void (*multiply_planar)(const ProductArgs&);
   void (*multiply_lanewise)(const ProductArgs&);
   void (*roll)(const RollArgs&);
+  /// Null unless the operands are int16. Inputs and weights are words, outputs are sums, and a transform of
+  /// kMostIntegerPoints leaves those doubled.
+  Transforms (*winograd)(int outputs, int taps);
 };
 
 struct IntegerKernels {

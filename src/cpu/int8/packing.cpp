@@ -16,12 +16,32 @@ Encoding::Encoding(const Problem& problem, const DotKernels& dot)
       x_zero_point(problem.quant.x_zero_point + x_shift),
       corrects(!wide && (problem.quant.has_w_zero_point || w_shift != 0)) {}
 
+int32_t zero_point_of(const Problem& problem, const PackArgs& args, int64_t channel) {
+  if (args.w_zero_point == nullptr) return 0;
+  return static_cast<int32_t>(
+      load_element(problem.w.dtype, args.w_zero_point, channel * problem.quant.w_zero_point_stride));
+}
+
+void ChannelTables::pack(const Problem& problem, const Encoding& encoding, const PackArgs& args, Pieces blocks,
+                         int64_t group, int64_t block, float* start) {
+  const Problem& p = problem;
+  const int64_t words = length(blocks), channels = blocks.size_of(block);
+  auto* zero_points = reinterpret_cast<int32_t*>(start + 2 * words);
+  const bool float_bias = p.w.has_bias && p.w.bias_dtype == DType::float32;
+  for (int64_t i = 0; i < words; ++i) {
+    const int64_t channel = group * blocks.total + block * blocks.size + i % channels;
+    start[i] = args.w_scale != nullptr ? p.quant.multiplier(args.w_scale[channel * p.quant.w_scale_stride]) : 0;
+    start[words + i] = float_bias ? static_cast<const float*>(args.bias)[channel * p.w.bias_stride] : 0;
+    zero_points[i] = zero_point_of(p, args, channel) + encoding.w_shift;
+  }
+}
+
 PackedWords::PackedWords(const Problem& problem, const Lowering& lowering, const PackedLayout& layout,
                          const Encoding& encoding, Run run, int64_t step_words)
     : run(run), step_words(step_words), problem_(problem), lowering_(lowering), layout_(layout), encoding_(encoding) {
   for (int last = 0; last < 2; ++last) {
     const int64_t channels = layout.blocks.size_of(last * (layout.blocks.count() - 1));
-    offsets_[last].push_back(3 * table_words());
+    offsets_[last].push_back(ChannelTables::words(layout.blocks));
     for (const Product& product : lowering.products)
       offsets_[last].push_back(offsets_[last].back() +
                                layout.panels.padded(product.phases * channels) * (1 + depth(product)));
@@ -32,32 +52,6 @@ PackedWords::PackedWords(const Problem& problem, const Lowering& lowering, const
 int64_t PackedWords::run_taps(const Product& product) const {
   if (run == Run::tap || product.taps == 0) return 1;
   return run == Run::row ? std::ssize(lowering_.axes[2].phases[product.first_phase].taps) : product.taps;
-}
-
-PackedWords::Tables PackedWords::tables(const void* packed, int64_t group, int64_t block) const {
-  const int64_t start = block_offset(group, block);
-  const float* floats = static_cast<const float*>(packed) + start;
-  return {floats, floats + table_words(), static_cast<const int32_t*>(packed) + start + 2 * table_words()};
-}
-
-int32_t PackedWords::zero_point_of(const PackArgs& args, int64_t channel) const {
-  if (args.w_zero_point == nullptr) return 0;
-  return static_cast<int32_t>(
-      load_element(problem_.w.dtype, args.w_zero_point, channel * problem_.quant.w_zero_point_stride));
-}
-
-void PackedWords::pack_tables(const PackArgs& args, int64_t group, int64_t block) const {
-  const Problem& p = problem_;
-  const int64_t start = block_offset(group, block), words = table_words(), channels = layout_.blocks.size_of(block);
-  float* floats = static_cast<float*>(args.packed) + start;
-  int32_t* zero_points = static_cast<int32_t*>(args.packed) + start + 2 * words;
-  const bool float_bias = p.w.has_bias && p.w.bias_dtype == DType::float32;
-  for (int64_t i = 0; i < words; ++i) {
-    const int64_t channel = group * layout_.blocks.total + block * layout_.blocks.size + i % channels;
-    floats[i] = args.w_scale != nullptr ? p.quant.multiplier(args.w_scale[channel * p.quant.w_scale_stride]) : 0;
-    floats[words + i] = float_bias ? static_cast<const float*>(args.bias)[channel * p.w.bias_stride] : 0;
-    zero_points[i] = zero_point_of(args, channel) + encoding_.w_shift;
-  }
 }
 
 template <class Operand>
@@ -79,7 +73,7 @@ void PackedWords::pack_product(const PackArgs& args, int64_t group, int64_t bloc
     for (int64_t j = 0; j < count; ++j) {
       const int64_t channel = group * layout_.blocks.total + block * layout_.blocks.size + (first + j) % channels;
       starts[j] = p.w.offset(channel / p.out_channels, channel % p.out_channels, 0, {0, 0, (first + j) / channels});
-      zero_points[j] = zero_point_of(args, channel);
+      zero_points[j] = zero_point_of(p, args, channel);
       shifts[j] = lowest + (encoding_.wide ? -zero_points[j] : encoding_.w_shift);
       if (p.w.has_bias && p.w.bias_dtype == DType::int32)
         bias[first + j] = static_cast<const uint32_t*>(args.bias)[channel * p.w.bias_stride];
@@ -115,7 +109,9 @@ void PackedWords::pack(const PackArgs& args) const {
              [&](int64_t task) {
                const int64_t group = task / units / blocks, block = task / units % blocks;
                const Unit& unit = lowering_.units[task % units];
-               if (task % units == 0) pack_tables(args, group, block);
+               if (task % units == 0)
+                 ChannelTables::pack(problem_, encoding_, args, layout_.blocks, group, block,
+                                     static_cast<float*>(args.packed) + block_offset(group, block));
                for (const Product& product : lowering_.products_of(unit)) {
                  encoding_.wide ? pack_product<int16_t>(args, group, block, unit, product)
                                 : pack_product<uint8_t>(args, group, block, unit, product);

@@ -23,6 +23,34 @@ struct Encoding {
   bool corrects;         ///< whether zw' may be other than 0
 };
 
+/// The layer that has one input channel for each word of a pixel.
+inline Problem in_words(Problem problem, const DotKernels& dot) {
+  problem.in_channels = ceil_div(problem.in_channels, Encoding(problem, dot).per_word);
+  return problem;
+}
+
+/// A channel's, counted over all groups.
+int32_t zero_point_of(const Problem& problem, const PackArgs& args, int64_t channel);
+
+/// A value for each channel of a block, repeated for as long as a panel that starts at any of them.
+struct ChannelTables {
+  ChannelTables(const float* start, Pieces blocks)
+      : multipliers(start),
+        bias(start + length(blocks)),
+        zero_points(reinterpret_cast<const int32_t*>(bias + length(blocks))) {}
+
+  static int64_t length(Pieces blocks) {
+    return round_up(blocks.size, kMostLanes) + int64_t{kMostVectors} * kMostLanes;
+  }
+  static int64_t words(Pieces blocks) { return 3 * length(blocks); }
+  static void pack(const Problem& problem, const Encoding& encoding, const PackArgs& args, Pieces blocks, int64_t group,
+                   int64_t block, float* start);
+
+  const float* multipliers;
+  const float* bias;  ///< the float32 one
+  const int32_t* zero_points;
+};
+
 /// The taps whose operands lie side by side in the tile, and so fill words together.
 enum class Run { tap, row, window };
 
@@ -30,13 +58,6 @@ enum class Run { tap, row, window };
 /// [panel][run][word][column].
 class PackedWords {
  public:
-  /// A value for each channel of a block, repeated for as long as a panel that starts at any of them.
-  struct Tables {
-    const float* multipliers;
-    const float* bias;  ///< the float32 one
-    const int32_t* zero_points;
-  };
-
   /// Takes the blocks and the panels of `layout`. Runs are padded with zeros to whole steps.
   PackedWords(const Problem& problem, const Lowering& lowering, const PackedLayout& layout, const Encoding& encoding,
               Run run, int64_t step_words);
@@ -50,7 +71,9 @@ class PackedWords {
     return product.taps / run_taps(product) * run_words(product);
   }
 
-  [[nodiscard]] Tables tables(const void* packed, int64_t group, int64_t block) const;
+  [[nodiscard]] ChannelTables tables(const void* packed, int64_t group, int64_t block) const {
+    return {static_cast<const float*>(packed) + block_offset(group, block), layout_.blocks};
+  }
   [[nodiscard]] const int32_t* bias(const void* packed, int64_t group, int64_t block, const Product& product) const {
     return static_cast<const int32_t*>(packed) + offset(group, block, &product - lowering_.products.data());
   }
@@ -61,17 +84,12 @@ class PackedWords {
   const int64_t step_words;
 
  private:
-  [[nodiscard]] int64_t table_words() const {
-    return round_up(layout_.blocks.size, kMostLanes) + int64_t{kMostVectors} * kMostLanes;
-  }
   [[nodiscard]] int64_t block_offset(int64_t group, int64_t block) const {
     return group * group_words_ + block * offsets_[0].back();
   }
   [[nodiscard]] int64_t offset(int64_t group, int64_t block, int64_t product) const {
     return block_offset(group, block) + offsets_[block == layout_.blocks.count() - 1 ? 1 : 0][product];
   }
-  [[nodiscard]] int32_t zero_point_of(const PackArgs& args, int64_t channel) const;
-  void pack_tables(const PackArgs& args, int64_t group, int64_t block) const;
   template <class Operand>
   void pack_product(const PackArgs& args, int64_t group, int64_t block, const Unit& unit, const Product& product) const;
 

@@ -6,26 +6,6 @@
 #include "core/quantization.hpp"
 
 namespace tilefold::cpu::int8 {
-namespace {
-
-Problem in_words(Problem problem, const DotKernels& dot) {
-  problem.in_channels = ceil_div(problem.in_channels, Encoding(problem, dot).per_word);
-  return problem;
-}
-
-// Whether a row of pixels with these channels is one run of the tensor.
-bool is_dense(const Operand& tensor, int64_t channels) {
-  return tensor.block == 0 && tensor.stride[2] == channels && (tensor.channel_stride == 1 || channels == 1);
-}
-
-// How many of the row's channels, from the `done`th on, lie in one block of the tensor.
-int64_t channels_in_block(const Operand& tensor, const Row& row, int64_t done) {
-  const int64_t left = row.channels - done;
-  return tensor.block == 0 ? left : std::min(left, tensor.block - (row.first_channel + done) % tensor.block);
-}
-
-}  // namespace
-
 WordKernel::WordKernel(const Problem& problem, const Isa& isa, const DotKernels& dot, PhaseForm form,
                        const Shape& shape, Run run, int64_t step_words)
     : TiledKernel(in_words(problem, dot), isa.floats, form, shape),
@@ -33,9 +13,9 @@ WordKernel::WordKernel(const Problem& problem, const Isa& isa, const DotKernels&
       integers_(isa.integers),
       dot_(dot),
       encoding_(problem, dot),
+      bytes_(given_, integers_, encoding_),
       words_(given_, lowering_, layout_, encoding_, run, step_words) {
   const Quantized& q = problem.quant;
-  levels_ = {static_cast<float>(q.low - q.y_zero_point), static_cast<float>(q.high - q.y_zero_point), q.y_zero_point};
   fuses_ = is_8_bit(problem.y.dtype) && problem.y.channel_stride == 1 && problem.y.block == 0 &&
            q.rounding == Rounding::half_even && !encoding_.corrects;
   // A vector of folded phases must be one run of y.
@@ -104,26 +84,9 @@ void WordKernel::list_rows(const Work& work, int64_t pixel_bytes) const {
   if (fuses_) for_each_position(work.box.size, output_steps_, [&](int64_t offset) { *y_rows++ = offset; });
 }
 
-void WordKernel::load_bytes(const Work& work, const Row& row, uint8_t* to, int64_t pitch) const {
-  const auto [first, count] = work.io.clip(row, &Axis::in);
-  if (first > 0) std::memset(to, encoding_.x_zero_point, first * pitch);
-  if (const int64_t end = first + count; end < row.pixels)
-    std::memset(to + end * pitch, encoding_.x_zero_point, (row.pixels - end) * pitch);
-  if (count == 0) return;
-  const Operand& x = given_.x;
-  const Index3 at{row.at[0], row.at[1], row.at[2] + first * row.step};
-  CopyArgs call{nullptr, row_steps(x, count > 1 ? row.step : 1), to + first * pitch, {pitch, 1}, count,
-                0,       static_cast<uint8_t>(encoding_.x_shift)};
-  for (int64_t done = 0; done < row.channels; done += call.channels, call.to += call.channels) {
-    call.from = static_cast<const uint8_t*>(work.args.x) + x.offset(row.image, row.first_channel + done, at);
-    call.channels = channels_in_block(x, row, done);
-    integers_.copy(call);
-  }
-}
-
 void WordKernel::load_operands(const Work& work, const Row& row, int64_t pixel, char* to, int64_t pitch) const {
   uint8_t* bytes = encoding_.wide ? row_bytes_.in(work.scratch) : reinterpret_cast<uint8_t*>(to);
-  load_bytes(work, row, bytes, pitch);
+  bytes_.load(work.io, work.args, row, bytes, pitch);
   if (encoding_.wide) integers_.widen(bytes, row.pixels * pitch, encoding_.x_zero_point, to);
   if (!encoding_.corrects) return;
   const uint32_t flip = encoding_.signed_inputs ? 128 : 0;
@@ -155,7 +118,7 @@ void WordKernel::sum_product(Work& work, const Column& column, const Product& pr
   call.b = bias + layout_.panels.padded(columns);
   call.long_steps = step_words > 1;
   call.y_rows = y_rows_.in(work.scratch);
-  call.levels = levels_;
+  call.levels = bytes_.levels();
   layout_.panels.for_each(columns, [&](int64_t first, int64_t count, int64_t width) {
     call.a = product.taps > 0 ? a + first * a_step : a;
     call.c = c + first * c_step;
@@ -195,61 +158,17 @@ void WordKernel::correct(const Work& work, const Column& column) const {
   });
 }
 
-void WordKernel::store_integers(const Work& work, const Row& row, int32_t* sums, ScaleArgs scaling) const {
-  const auto [first, count] = work.io.clip(row, &Axis::out);
-  if (count == 0) return;
-  const Operand& y = given_.y;
-  const Index3 at{row.at[0], row.at[1], row.at[2] + first};
-  const int64_t channels = row.channels;
-  const auto start = [&](int64_t channel) { return y.offset(row.image, row.first_channel + channel, at); };
-  sums += first * channels;
-  if (y.dtype == DType::int32) {
-    for (int64_t done = 0, part = 0; done < channels; done += part) {
-      part = channels_in_block(y, row, done);
-      int32_t* to = static_cast<int32_t*>(work.args.y) + start(done);
-      for (int64_t i = 0; i < count; ++i) {
-        for (int64_t j = 0; j < part; ++j) to[i * y.stride[2] + j * y.channel_stride] = sums[i * channels + done + j];
-      }
-    }
-    return;
-  }
-  auto* bytes = static_cast<uint8_t*>(work.args.y);
-  const bool dense = is_dense(y, channels),
-             by_pixel = !dense && y.channel_stride == 1 && y.block == 0 && channels >= integers_.lanes;
-  scaling.sums = sums;
-  scaling.sums_step = channels;
-  scaling.to = dense || by_pixel ? bytes + start(0) : static_cast<void*>(sums);
-  scaling.to_step = y.stride[2];
-  scaling.rows = by_pixel ? count : 1;
-  scaling.length = by_pixel ? channels : count * channels;
-  integers_.scale(scaling);
-  for (int64_t done = 0, part = 0; scaling.to == sums && done < channels; done += part) {
-    part = channels_in_block(y, row, done);
-    integers_.copy({reinterpret_cast<const uint8_t*>(sums) + done,
-                    {channels, 1},
-                    bytes + start(done),
-                    row_steps(y),
-                    count,
-                    part,
-                    0});
-  }
-}
-
 void WordKernel::finish(const Work& work, const Column& column) const {
   if (encoding_.corrects) correct(work, column);
-  const PackedWords::Tables tables = words_.tables(work.args.packed, column.group, column.block);
+  const ChannelTables tables = words_.tables(work.args.packed, column.group, column.block);
   int32_t* sums = sums_.in(work.scratch);
-  const int64_t length = positions_in(work.box.size) * column.unit.phases * column.channels;
-  ScaleArgs scaling{
-      sums, 0, sums, 0, 1, length, tables.multipliers, nullptr, column.channels, levels_, given_.quant.rounding};
   if (!is_integer(given_.y.dtype)) {
-    scaling.bias = tables.bias;
-    integers_.scale(scaling);
-    return store_sums(work, column, reinterpret_cast<const float*>(sums), column.channels);
+    const int64_t pixels = positions_in(work.box.size) * column.unit.phases;
+    return store_sums(work, column, bytes_.to_floats(sums, pixels, column.channels, tables), column.channels);
   }
   const int64_t line_pixels = work.box.size[kX] * column.unit.phases;
   for_each_output(work.box, column, [&](const Row& row, int64_t line, int64_t pixel) {
-    store_integers(work, row, sums + (line * line_pixels + pixel) * column.channels, scaling);
+    bytes_.store_integers(work.io, work.args, row, sums + (line * line_pixels + pixel) * column.channels, tables);
   });
 }
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cpu/int8/algorithms.hpp"
-#include "cpu/int8/packing.hpp"
+#include "cpu/int8/byte_io.hpp"
 #include "cpu/tiled.hpp"
 
 namespace tilefold::cpu::int8 {
@@ -24,9 +24,6 @@ class WordKernel : public TiledKernel {
   WordKernel(const Problem& problem, const Isa& isa, const DotKernels& dot, PhaseForm form, const Shape& shape, Run run,
              int64_t step_words = 1);
 
-  static const DotKernels& dot_for(const Problem& problem, const Isa& isa) {
-    return problem.w.dtype == DType::int8 ? isa.integers.for_int8 : isa.integers.for_uint8;
-  }
   /// Whether each phase's taps along x read neighbouring pixels of the tile, however the layer is tiled.
   static bool has_dense_rows(const Problem& problem);
 
@@ -52,9 +49,8 @@ class WordKernel : public TiledKernel {
 
   /// Lists where each position lies in the tile and in y.
   void list_rows(const Work& work, int64_t pixel_bytes) const;
-  /// A row of x as bytes, `pitch` apart, with the zero point for the padding.
-  void load_bytes(const Work& work, const Row& row, uint8_t* to, int64_t pitch) const;
-  /// The same as operands, for the row that starts at `pixel` of the tile. May write a vector past them.
+  /// A row of x as operands, `pitch` apart, for the row that starts at `pixel` of the tile. May write a vector past
+  /// them.
   void load_operands(const Work& work, const Row& row, int64_t pixel, char* to, int64_t pitch) const;
 
   /// Sums one product with `multiply`, panel by panel. `call` has the rows, and the place of the first column's sums.
@@ -96,6 +92,7 @@ class WordKernel : public TiledKernel {
   const IntegerKernels& integers_;
   const DotKernels& dot_;
   Encoding encoding_;
+  ByteIo bytes_;
   PackedWords words_;
   std::vector<WordKind> word_kinds_;
   Index5 position_pixels_{};     ///< in the tile, between neighbouring positions
@@ -107,10 +104,8 @@ class WordKernel : public TiledKernel {
  private:
   [[nodiscard]] uint8_t* fused_output(const Work& work, const Column& column) const;
   void correct(const Work& work, const Column& column) const;
-  void store_integers(const Work& work, const Row& row, int32_t* sums, ScaleArgs scaling) const;
 
   bool fuses_;
-  Levels levels_;
   std::vector<int64_t> steps_, first_steps_;
   ScratchLayout::Part<int64_t> y_rows_;
   ScratchLayout::Part<uint32_t> pixel_sums_;

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "cpu/algorithms.hpp"
-#include "cpu/winograd/tiling.hpp"
+#include "cpu/winograd/task.hpp"
 
 namespace tilefold::cpu {
 namespace winograd {
@@ -12,25 +12,6 @@ namespace {
 // With fewer channels the transforms cost more than the products save. More taps or phases make plans slow to build.
 constexpr int64_t kLeastChannels = 8, kMostPhaseTaps = 512, kMostPhases = 1024, kMostInChannels = 16384;
 constexpr int64_t kBlockChannels = 64, kUnitColumns = 512, kWidestVector = 16;
-
-std::string reason_to_decline(const Problem& problem) {
-  if (const char* reason = cannot_tile(problem)) return reason;
-  if (!can_transform(problem, 0) && !can_transform(problem, 1) && !can_transform(problem, 2))
-    return "needs an axis whose kernel is longer than its stride, and not both strided and dilated";
-  if (problem.in_channels < kLeastChannels || problem.in_channels > kMostInChannels)
-    return cat("needs from ", kLeastChannels, " to ", kMostInChannels, " input channels per group");
-  int64_t phases = 1;
-  for (const Axis& axis : problem.axes) {
-    if (!problem.transposed) break;
-    if (axis.kernel < axis.stride || std::gcd(axis.stride, axis.dilation) > 1) return "needs a tap in every phase";
-    phases *= axis.stride;
-  }
-  const int64_t most_taps = WeightReader::kBufferFloats / std::min(problem.out_channels, kWidestVector);
-  if (problem.taps() > most_taps || phases > kMostPhases || problem.taps() > kMostPhaseTaps * phases)
-    return cat("needs at most ", most_taps, " taps and ", kMostPhases, " phases in all, and ", kMostPhaseTaps,
-               " taps per phase");
-  return {};
-}
 
 // The tile extents worth trying for a given one along the last axis that can be transformed.
 std::vector<std::array<int, kAxes>> tile_shapes(const Problem& problem, int outputs) {
@@ -57,22 +38,43 @@ std::vector<std::array<int, kAxes>> tile_shapes(const Problem& problem, int outp
 }
 
 }  // namespace
-}  // namespace winograd
 
-Offer plan_winograd(const Problem& given, const Microkernels& isa, const Target& target, int outputs) {
-  using namespace winograd;  // NOLINT(google-build-using-namespace)
-  if (std::string reason = reason_to_decline(given); !reason.empty()) return reason;
-  auto problem = std::make_unique<const Problem>(given);
-  const int64_t readable = std::max<int64_t>(WeightReader::kBufferFloats / given.taps() / isa.lanes, 1) * isa.lanes;
-  const Pieces blocks = Pieces::even(given.out_channels, std::min(kBlockChannels, readable), isa.lanes);
+std::string reason_to_decline(const Problem& problem) {
+  if (const char* reason = cannot_tile(problem)) return reason;
+  if (!can_transform(problem, 0) && !can_transform(problem, 1) && !can_transform(problem, 2))
+    return "needs an axis whose kernel is longer than its stride, and not both strided and dilated";
+  if (problem.in_channels < kLeastChannels || problem.in_channels > kMostInChannels)
+    return cat("needs from ", kLeastChannels, " to ", kMostInChannels, " input channels per group");
+  int64_t phases = 1;
+  for (const Axis& axis : problem.axes) {
+    if (!problem.transposed) break;
+    if (axis.kernel < axis.stride || std::gcd(axis.stride, axis.dilation) > 1) return "needs a tap in every phase";
+    phases *= axis.stride;
+  }
+  const int64_t most_taps = WeightReader::kBufferFloats / std::min(problem.out_channels, kWidestVector);
+  if (problem.taps() > most_taps || phases > kMostPhases || problem.taps() > kMostPhaseTaps * phases)
+    return cat("needs at most ", most_taps, " taps and ", kMostPhases, " phases in all, and ", kMostPhaseTaps,
+               " taps per phase");
+  return {};
+}
+
+Pieces output_blocks(const Problem& problem, int64_t lanes) {
+  const int64_t readable = std::max<int64_t>(WeightReader::kBufferFloats / problem.taps() / lanes, 1) * lanes;
+  return Pieces::even(problem.out_channels, std::min(kBlockChannels, readable), lanes);
+}
+
+Offer plan(std::unique_ptr<const Arithmetic> arithmetic, const Target& target, int outputs) {
+  const Problem& problem = arithmetic->problem;
+  const Pieces blocks = output_blocks(problem, arithmetic->isa.lanes);
+  const int longest = arithmetic->most_points < kMostPoints ? arithmetic->most_points + 1 - outputs : kMostTaps;
   std::optional<Tiling> best;
-  for (const PhaseForm form : phase_forms(given)) {
-    const auto lowering = std::make_shared<const Lowering>(given, form, kUnitColumns / blocks.size, true);
-    for (const auto& shape : tile_shapes(given, outputs)) {
+  for (const PhaseForm form : phase_forms(problem)) {
+    const auto lowering = std::make_shared<const Lowering>(problem, form, kUnitColumns / blocks.size, true);
+    for (const auto& shape : tile_shapes(problem, outputs)) {
       // Longer pieces take fewer products but round worse, so shorter ones are tried only where those fail.
-      for (int most_taps = kMostTaps; most_taps >= 2; --most_taps) {
-        Tiling tiling(*problem, isa, lowering, Scheme(given, *lowering, shape, most_taps), blocks,
-                      best ? best->grid.cycles : kDoesNotFit);
+      for (int most_taps = longest; most_taps >= 2; --most_taps) {
+        Tiling tiling(problem, arithmetic->isa, lowering, Scheme(problem, *lowering, shape, most_taps), blocks,
+                      std::min(best ? best->grid.cycles : kDoesNotFit, cycles_to_beat(target)));
         if (tiling.grid.cycles == kDoesNotFit) continue;
         if (!best || tiling.grid.cycles < best->grid.cycles) best = std::move(tiling);
         break;
@@ -80,7 +82,15 @@ Offer plan_winograd(const Problem& given, const Microkernels& isa, const Target&
     }
   }
   if (!best) return "its tiles would not fit in a thread's scratch memory";
-  return make_kernel(std::move(problem), isa, std::move(*best), target);
+  if (best->grid.cycles >= cycles_to_beat(target)) return kBeaten;
+  return make_kernel(std::move(arithmetic), std::move(*best), target);
+}
+
+}  // namespace winograd
+
+Offer plan_winograd(const Problem& problem, const Microkernels& isa, const Target& target, int outputs) {
+  if (std::string reason = winograd::reason_to_decline(problem); !reason.empty()) return reason;
+  return winograd::plan(std::make_unique<const winograd::Arithmetic>(problem, isa), target, outputs);
 }
 
 }  // namespace tilefold::cpu

@@ -66,6 +66,8 @@ struct PointProducts {
   [[nodiscard]] Index3 piece_counts() const { return {covers[0].pieces, covers[1].pieces, covers[2].pieces}; }
   [[nodiscard]] int64_t point_count() const { return std::ssize(first_term) - 1; }
   [[nodiscard]] int64_t piece_count() const { return covers[0].pieces * covers[1].pieces * covers[2].pieces; }
+  /// In integers, each transform of four points leaves its results doubled.
+  [[nodiscard]] int doublings() const { return static_cast<int>(std::ranges::count(covers, 4, &Cover::points)); }
 
   std::array<Cover, kAxes> covers;
   std::vector<int64_t> first_term;  ///< for each point, and the end: where its part of `pieces` starts

@@ -35,7 +35,7 @@ Tiling::Tiling(const Problem& problem, const Microkernels& isa, std::shared_ptr<
       isa_(&isa) {
   grid.cycles = kDoesNotFit;
   const double allowed = kErrorShare * reference::error_bound(problem.precision);
-  for (depth = kLongestDepth; scheme.expected_error(depth) > allowed; depth /= 2) {
+  for (depth = kLongestDepth; !problem.quantized() && scheme.expected_error(depth) > allowed; depth /= 2) {
     if (depth == kShortestDepth) return;
   }
   int64_t bundles = problem.batch;
@@ -50,8 +50,8 @@ Tiling::Tiling(const Problem& problem, const Microkernels& isa, std::shared_ptr<
   grid.extent = {problem.groups * std::ssize(lowering->units) * blocks.count(), 1, 1, 1, bundles};
   const bool contiguous = interleaved == scheme.axes[2].gap;
   reads_plainly = contiguous && cpu::reads_plainly(problem) && problem.in_channels % isa.lanes == 0;
-  writes_plainly =
-      contiguous && cpu::writes_plainly(problem) && lowering->units[0].phases == lowering->axes[2].out_step;
+  writes_plainly = contiguous && !problem.quantized() && cpu::writes_plainly(problem) &&
+                   lowering->units[0].phases == lowering->axes[2].out_step;
   measure();
   const double columns = real(grid.extent[kColumns]) * real(blocks.total) / real(blocks.count() * blocks.size);
   const double least =

@@ -82,7 +82,4 @@ class Tiling {
   double bundle_input_cycles_ = 0, bundle_output_cycles_ = 0;
 };
 
-/// The kernel that follows a tiling, which must have been made for this very `problem`.
-Offer make_kernel(std::unique_ptr<const Problem> problem, const Microkernels& isa, Tiling tiling, const Target& target);
-
 }  // namespace tilefold::cpu::winograd

@@ -37,23 +37,22 @@ bool WeightLayout::fits(const std::array<Cover, kAxes>& covers, const Microkerne
 // Packs some input channels of one block.
 class WeightLayout::Packer {
  public:
-  Packer(const WeightLayout& layout, const Problem& problem, const Lowering& lowering, const Microkernels& isa,
-         const PackArgs& args, int64_t group, int64_t block)
+  Packer(const WeightLayout& layout, const Arithmetic& arithmetic, const Lowering& lowering, const PackArgs& args,
+         int64_t group, int64_t block)
       : layout_(layout),
         lowering_(lowering),
-        isa_(isa),
-        reader_(problem, isa, args),
-        packed_(static_cast<float*>(args.packed)),
-        kernel_{problem.axes[0].kernel, problem.axes[1].kernel, problem.axes[2].kernel},
+        arithmetic_(arithmetic),
+        args_(args),
+        packed_(static_cast<float*>(args.packed) + arithmetic.header_floats()),
         group_(group),
         block_(block),
-        first_out_(group * problem.out_channels + block * layout.blocks.size),
+        first_out_(group * arithmetic.problem.out_channels + block * layout.blocks.size),
         outs_(layout.blocks.size_of(block)),
-        per_in_(problem.taps() * outs_) {}
+        per_in_(arithmetic.problem.taps() * outs_) {}
 
   void pack(int64_t first_in, int64_t ins) {
     if (first_in == 0) {
-      reader_.read_bias(first_out_, outs_, source_);
+      arithmetic_.read_bias(args_, first_out_, outs_, source_);
       for_each_product([&](const Unit&, const Product& product, float* to) {
         WeightReader::repeat(source_, outs_, product.phases, to, layout_.panels.padded(product.phases * outs_));
       });
@@ -61,7 +60,7 @@ class WeightLayout::Packer {
     const int64_t step = Pieces::even(ins, WeightReader::kBufferFloats / per_in_, 1).size;
     for (int64_t in = first_in; in < first_in + ins; in += step) {
       const int64_t count = std::min(step, first_in + ins - in);
-      reader_.read(first_out_, outs_, in, count, {}, kernel_, source_);
+      arithmetic_.read_weights(args_, first_out_, outs_, in, count, source_);
       for_each_product(
           [&](const Unit& unit, const Product& product, float* to) { place(unit, product, to, in, count); });
     }
@@ -113,14 +112,14 @@ class WeightLayout::Packer {
       for (int i = 0; i < kAxes && !lacks; ++i) {
         lacks = tap[i] >= pieces[i].taps;
         if (!lacks)
-          at = at * kernel_[i] +
+          at = at * arithmetic_.problem.axes[i].kernel +
                lowering_.taps_of(unit, product, i)[pieces[i].first_tap + tap[i] * covers[i].tap_step].index;
       }
       if (lacks) {
         std::fill_n(to, part.ins * part.width, 0.F);
       } else {
-        copy_padded(isa_, source + at * outs_ + part.first_column, per_in_, to, part.width, part.ins, part.columns,
-                    part.width);
+        copy_padded(arithmetic_.isa, source + at * outs_ + part.first_column, per_in_, to, part.width, part.ins,
+                    part.columns, part.width);
       }
       to += part.ins * part.width;
     });
@@ -144,7 +143,7 @@ class WeightLayout::Packer {
       TransformArgs args{{}, {}, {1, 0, 0}, {1, 0, 0}, floats};
       for (int i = 0; i < cover.taps; ++i) args.from[i] = from + i * floats;
       for (int i = 0; i < cover.points; ++i) args.to[i] = to(i);
-      isa_.winograd(cover.outputs, cover.taps).weights(args);
+      arithmetic_.isa.winograd(cover.outputs, cover.taps).weights(args);
     };
     if (z.points > 1) apply(z, buffer_, plane, [&](int i) { return buffer_ + i * plane; });
     for (int64_t i = 0, point = 0; i < z.points; ++i) {
@@ -160,21 +159,19 @@ class WeightLayout::Packer {
 
   const WeightLayout& layout_;
   const Lowering& lowering_;
-  const Microkernels& isa_;
-  WeightReader reader_;
+  const Arithmetic& arithmetic_;
+  const PackArgs& args_;
   float* packed_;
-  Index3 kernel_;
   int64_t group_, block_, first_out_, outs_, per_in_;
   alignas(kLineBytes) float source_[WeightReader::kBufferFloats];
   alignas(kLineBytes) float buffer_[WeightReader::kBufferFloats];
 };
 
-void WeightLayout::pack(const Problem& problem, const Lowering& lowering, const Microkernels& isa,
-                        const PackArgs& args) const {
+void WeightLayout::pack(const Arithmetic& arithmetic, const Lowering& lowering, const PackArgs& args) const {
   const Pieces ins = Pieces::even(in_channels_, kTaskChannels, 1);
   run_evenly(*args.context.executor, groups_ * blocks.count() * ins.count(), real(floats()), [&](int64_t task) {
     const int64_t block = task / ins.count(), piece = task % ins.count();
-    Packer(*this, problem, lowering, isa, args, block / blocks.count(), block % blocks.count())
+    Packer(*this, arithmetic, lowering, args, block / blocks.count(), block % blocks.count())
         .pack(piece * ins.size, ins.size_of(piece));
   });
 }

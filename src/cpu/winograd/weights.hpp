@@ -2,6 +2,7 @@
 //   [group][unit][block of output channels][product]: the bias of each column, then [point][panel][piece][in].
 #pragma once
 
+#include "cpu/winograd/arithmetic.hpp"
 #include "cpu/winograd/scheme.hpp"
 
 namespace tilefold::cpu::winograd {
@@ -23,7 +24,8 @@ class WeightLayout {
   }
   [[nodiscard]] int64_t block_floats(int64_t unit) const { return block_floats_[unit]; }
   [[nodiscard]] int64_t floats() const { return groups_ * unit_offsets_.back(); }
-  void pack(const Problem& problem, const Lowering& lowering, const Microkernels& isa, const PackArgs& args) const;
+  /// After the arithmetic's header.
+  void pack(const Arithmetic& arithmetic, const Lowering& lowering, const PackArgs& args) const;
 
   Pieces blocks;
   PanelShape panels;

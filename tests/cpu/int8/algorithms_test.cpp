@@ -140,6 +140,32 @@ TEST(CpuInt8, ManyChannels) {
               15, "direct:int8");
 }
 
+TEST(CpuInt8, WinogradCovers) {
+  const CaseSpace space{.groups = {1, 1, 2},
+                        .in_channels = {8, 9, 17, 32, 70},
+                        .out_channels = {1, 3, 8, 21, 72},
+                        .kernels = {2, 3, 3, 4, 5, 7},
+                        .strides = {1, 1, 1, 2},
+                        .dilations = {1, 1, 1, 2, 11},
+                        .most_flops = 2e6};
+  check_space(space, 45, "winograd:3:int8");
+  check_space(space, 15, "winograd:2:int8", make_usual);
+}
+
+// 255 * 255 * 9 * 917 is the last such sum below 2^29, and F(2,3) on two axes takes two more bits.
+TEST(CpuInt8, WinogradTakesOnlySumsThatItsDoublingCannotOverflow) {
+  for (const int64_t channels : {917, 918}) {
+    std::map<std::string, int> runs;
+    for (const uint64_t seed : {0, 2, 8, 10}) {
+      Case c{.x = {1, channels, 4, 4}, .w = {2, channels, 3, 3}, .dtype = DType::uint8, .seed = seed};
+      c.options.quantization.x_zero_point = seed % 4 == 0 ? 255 : 0;
+      c.quant = {.w_dtype = DType::uint8, .extreme = true};
+      check_case(c, runs);
+    }
+    EXPECT_EQ(runs["winograd:2:int8"] > 0, channels == 917);
+  }
+}
+
 // x and w each hold one end of their range throughout, and the sums pass int32.
 TEST(CpuInt8, ExtremeSumsWrapAlike) {
   std::map<std::string, int> runs;

@@ -3,6 +3,7 @@
 
 #include "cpu/int8/kernels/moves.hpp"
 #include "cpu/int8/kernels/products.hpp"
+#include "cpu/int8/kernels/transforms.hpp"
 
 namespace tilefold::cpu::int8::kernels {
 
@@ -17,10 +18,12 @@ constexpr DotKernels make_dot_kernels() {
                    .multiply_panel = nullptr,
                    .multiply_planar = nullptr,
                    .multiply_lanewise = multiply<D, Form::lanewise, 1>,
-                   .roll = roll<typename D::Isa, D::kOperands == Operands::int16>};
+                   .roll = roll<typename D::Isa, D::kOperands == Operands::int16>,
+                   .winograd = nullptr};
   if constexpr (!kLanewiseAlone) {
     table.multiply_panel = multiply_panel<D>;
     table.multiply_planar = multiply<D, Form::planar, D::kPlanarColumns>;
+    if constexpr (D::kOperands == Operands::int16) table.winograd = find_transforms<typename D::Isa>;
   }
   return table;
 }
