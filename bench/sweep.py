@@ -14,7 +14,6 @@ import json
 import statistics
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 
 import compare
@@ -66,7 +65,8 @@ def measure(args: argparse.Namespace, others: list[str]) -> Results:
     options = compare.make_parser().parse_args([str(suite), "--device", args.device, "--json", str(args.json), *others])
     layers = plausible_layers(args.count, args.seed, args.device)
     suite.parent.mkdir(parents=True, exist_ok=True)
-    suite.write_text("".join(json.dumps(asdict(layer)) + "\n" for layer in layers), encoding="utf-8")
+    entries = [{"name": each.name, "op": each.op, "x": each.x, "w": each.w} | each.geometry for each in layers]
+    suite.write_text("".join(json.dumps(entry) + "\n" for entry in entries), encoding="utf-8")
     names = [layer.name for layer in layers if matches(layer.name, options.layers or ["*"])]
     if not names:
         raise ValueError(f"{suite} has no layer that matches {' or '.join(options.layers or ['*'])}")
