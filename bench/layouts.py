@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from harness.gpu import time_graph
 
 BYTES = 64 << 20
 GPU_SETS = 4  # of tensors that a graph takes turns over, so that none is found in the L2
-CPU_RUNS = 5
+CPU_RUNS, CPU_SECONDS = 7, 0.1  # whichever comes first
 
 Call = Callable[[], Any]
 
@@ -78,27 +78,27 @@ class PyTorch:
 
 
 def time_on_cpu(calls: Sequence[Call]) -> float:
-    times = []
-    for _ in range(CPU_RUNS):
+    times: list[float] = []
+    while len(times) < CPU_RUNS and sum(times) < CPU_SECONDS:
         start = time.perf_counter()
         calls[0]()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
 
-def copy_rate(device: str) -> float:
-    """Bytes a second of the faster of PyTorch's copy and, on the CPU, memcpy on as many threads."""
+def copy_timer(device: str) -> Callable[[], float]:
+    """Measures the bytes a second of the faster of PyTorch's copy and, on the CPU, memcpy on as many threads."""
     sets = [torch.randint(256, (2, BYTES), dtype=torch.uint8, device=device) for _ in range(GPU_SETS)]
     calls = [partial(a.copy_, b) for a, b in sets]
     if device == "cuda":
-        return 2 * BYTES / time_graph(calls * 2)
+        return cache(lambda: 2 * BYTES / time_graph(calls * 2))
     shares = [np.array_split(side.numpy(), torch.get_num_threads()) for side in sets[0]]
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return 2 * BYTES / min(time_on_cpu([lambda: list(pool.map(np.copyto, *shares))]), time_on_cpu(calls))
+    pool = ThreadPoolExecutor(torch.get_num_threads())
+    return lambda: 2 * BYTES / min(time_on_cpu([lambda: list(pool.map(np.copyto, *shares))]), time_on_cpu(calls))
 
 
-def measure(case: Case, dtype: torch.dtype, device: str) -> list[float]:
-    """Bytes a second to and from the layout, ours and then PyTorch's. Checks ours against PyTorch's first."""
+def measure(case: Case, dtype: torch.dtype, device: str, copy_rate: Callable[[], float]) -> list[float]:
+    """The copy's bytes a second, then those to and from the layout, ours and then PyTorch's. Checks ours first."""
     columns: list[list[Call]] = [[], [], [], []]
     for _ in range(GPU_SETS if device == "cuda" else 1):
         plain = case.plain(dtype, device)
@@ -112,7 +112,9 @@ def measure(case: Case, dtype: torch.dtype, device: str) -> list[float]:
         columns[1].append(partial(tilefold.from_layout, blocked, case.layout, plain.shape, out=back))
         columns[2].append(peer.to_layout)
         columns[3].append(peer.from_layout)
-    return [(plain.nbytes + blocked.nbytes) / (time_graph if device == "cuda" else time_on_cpu)(c * 2) for c in columns]
+    timer = time_graph if device == "cuda" else time_on_cpu
+    # The copy is timed again for each case, since the bandwidth that a shared host leaves varies by the second.
+    return [copy_rate(), *((plain.nbytes + blocked.nbytes) / timer(calls * 2) for calls in columns)]
 
 
 def compile_kernels(dtypes: Sequence[torch.dtype]) -> None:
@@ -136,16 +138,17 @@ def main() -> None:
     if arguments.device == "cuda":
         compile_kernels(dtypes)
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-    copy = copy_rate(arguments.device)
-    print(
-        f"A plain copy moves {copy / 1e9:.0f} GB/s. Percent of that, to / from the layout, with PyTorch's in brackets:"
-    )
+    copy_rate, copies = copy_timer(arguments.device), []
+    print("Percent of a plain copy's bandwidth, to / from the layout, with PyTorch's in brackets:")
     print(f"\n| Layout | Plain tensor | {' | '.join(names)} |\n|---|---|{'---|' * len(names)}")
     for case in CASES:
-        shares = [[100 * rate / copy for rate in measure(case, dtype, arguments.device)] for dtype in dtypes]
+        measured = [measure(case, dtype, arguments.device, copy_rate) for dtype in dtypes]
+        copies += [copy for copy, *_ in measured]
+        shares = [[100 * rate / copy for rate in rates] for copy, *rates in measured]
         cells = ["{:.0f} / {:.0f} ({:.0f} / {:.0f})".format(*each) for each in shares]
         shape = f"(n, {', '.join(map(str, case.rest))}){', channels-last' * case.channels_last}"
         print(f"| {case.layout} | {shape} | {' | '.join(cells)} |", flush=True)
+    print(f"\nThe copy moved {statistics.median(copies) / 1e9:.0f} GB/s at the median.")
 
 
 if __name__ == "__main__":
