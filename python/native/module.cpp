@@ -1,6 +1,7 @@
 // tilefold._core: the private extension behind the Python package.
 #include "bindings.hpp"
 #include "cpu/backend.hpp"
+#include "cpu/int8/levels.hpp"
 #include "openmp.hpp"
 #include "tilefold/error.hpp"
 
@@ -30,6 +31,12 @@ void translate(const std::exception_ptr& thrown, void*) {
   }
 }
 
+void to_levels(Address from, int64_t count, float factor, float offset, Address to, int openmp_threads) {
+  OpenMP openmp(openmp_threads);
+  cpu::int8::to_levels(static_cast<const float*>(pointer(from)), count, factor, offset,
+                       static_cast<uint8_t*>(pointer(to)), openmp_threads > 0 ? openmp : cpu::default_executor());
+}
+
 void bind(nb::module_& module) {
   nb::set_leak_warnings(false);  // frameworks keep tensors, and with them our objects, past the interpreter's end
   nb::register_exception_translator(translate);
@@ -37,6 +44,7 @@ void bind(nb::module_& module) {
   module.def("set_num_threads", &set_num_threads, nb::call_guard<nb::gil_scoped_release>());
   module.def("pool_threads", [] { return cpu::default_executor().concurrency(); });
   module.def("adopt_openmp", &OpenMP::adopt);
+  module.def("to_levels", &to_levels, nb::call_guard<nb::gil_scoped_release>());
   bind_backward(module);
   bind_carafe(module);
   bind_layout(module);

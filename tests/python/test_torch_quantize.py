@@ -9,6 +9,7 @@ from torch import nn
 
 from helpers import assert_close, needs_cuda
 from tilefold.torch import quantize, revert
+from tilefold.torch._int8 import Levels
 
 
 def network():
@@ -81,3 +82,12 @@ def test_bad_arguments_leave_the_model_as_it_was(kind, words, batches, skip):
         quantize(model, batches, skip=skip)
     assert type(model[0]) is nn.Conv2d
     assert not model[0]._forward_pre_hooks
+
+
+def test_levels_are_rounded_and_clipped_in_any_memory_order():
+    levels = Levels(0.25, 100)
+    x = torch.randn(2, 5, 71, 90) * 20
+    x[0, 0, 0, :4] = torch.tensor([torch.inf, -torch.inf, 0.124, 0.126])
+    for view in (x, x.contiguous(memory_format=torch.channels_last), x[..., ::2], x[:1].expand(3, -1, -1, -1), x[:0]):
+        assert torch.equal(levels.of(view), (view * 4 + 100.5).clamp(0, 255).to(torch.uint8))
+    assert levels.of(x)[0, 0, 0, :4].tolist() == [255, 0, 100, 101]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _core
 from .._call import call
 from .._frameworks.torch import TORCH
 from .._quantized import QConv, QConvTranspose
@@ -28,8 +29,13 @@ class Levels(NamedTuple):
 
     def of(self, x: Tensor) -> Tensor:
         # The conversion truncates, so the half makes it round.
-        shifted = torch.add(torch.tensor(self.zero_point + 0.5), x.detach().float(), alpha=1 / self.scale)
-        return shifted.clamp_(0, 255).to(torch.uint8)
+        x, factor, offset = x.detach().float(), 1 / self.scale, self.zero_point + 0.5
+        levels = torch.empty_like(x, dtype=torch.uint8) if x.is_cpu else None
+        if levels is None or levels.stride() != x.stride():  # the strides are kept only where x is dense
+            return torch.add(torch.tensor(offset), x, alpha=factor).clamp_(0, 255).to(torch.uint8)
+        address, _, x = TORCH.view(x, "x")
+        _core.to_levels(address, x.numel(), factor, offset, levels.data_ptr(), TORCH.threads() if TORCH.openmp else 0)
+        return levels
 
 
 def make_layer(w: Tensor, bias: Tensor | None, geometry: Geometry, activation: Any, levels: Levels) -> Any:
