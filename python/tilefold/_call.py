@@ -20,6 +20,8 @@ class Plan:
     packed_format: str
     packed_bytes: int
     workspace_bytes: int
+    # For w and the bias: the offsets from it, exclusive, between which a given output might overlap it.
+    clashes: tuple[tuple[int, int], ...]
 
 
 # Room for a large model at several input sizes, in a few megabytes.
@@ -44,7 +46,13 @@ def plan_for(
     native = _core.Plan(
         options, x, w, output, bias, residual, threads if framework.openmp else 0, packs_every_call, *per_channel
     )
-    return Plan(native, output, *native.info())
+    clashes = () if out is None else tuple(_clash(out, each) for each in (w, bias) if each)
+    return Plan(native, output, *native.info(), clashes)
+
+
+def _clash(out: Layout, other: Layout) -> tuple[int, int]:
+    (out_begin, out_end), (begin, end) = _core.byte_range(out), _core.byte_range(other)
+    return begin - out_end, end - out_begin
 
 
 def find_plan(
@@ -187,7 +195,7 @@ def call(
         y_address = out_view[0]
         writer = framework_of(out, "out")
         writer.check_in_place((out, *inputs))
-        _check_apart(out_view, weights)
+        _check_apart(out_view, weights, plan)
 
     # These names keep the memory alive until the work is enqueued.
     packed = (weights.packed and weights.packed.get(plan.packed_format)) or weights.pack(plan, framework, stream)
@@ -196,7 +204,8 @@ def call(
     return framework.finish(y, plan.output, inputs) if out is None else writer.finish_in_place(out, plan.output)
 
 
-def _check_apart(out: View, weights: Weights) -> None:
-    for name, view in (("w", weights.w), ("bias", weights.bias)):
-        if view is not _ABSENT and _core.may_overlap(out[0], out[1], view[0], view[1]):
+def _check_apart(out: View, weights: Weights, plan: Plan) -> None:
+    for (low, high), view in zip(plan.clashes, (weights.w, weights.bias), strict=False):
+        if low < out[0] - view[0] < high and _core.may_overlap(out[0], out[1], view[0], view[1]):
+            name = "w" if view is weights.w else "bias"
             raise ValueError(f"out at address {out[0]:#x} must not overlap {name}")
