@@ -91,7 +91,13 @@ class Inputs {
     const int64_t end = std::clamp<int64_t>(problem_.axes[2].in - window.first[2], before, pixels);
     const Cover& cover = covers[axis];
     TransformArgs args{{}, {}, {1, 0, 0}, {end - before, x.stride[2], pitch}, pitch};
-    if (x.stride[2] == pitch) args.floats *= std::exchange(args.inner.count, 1);
+    if (x.block != 0) {
+      args.outer = {pitch / x.block, x.block_stride, x.block};
+      args.floats = x.block;
+    } else if (x.stride[2] == pitch) {
+      args.floats *= std::exchange(args.inner.count, 1);
+    }
+    const Microkernels& isa = x.block != 0 ? *tiling_.block_reader : arrangement_.isa;
     for (int64_t other = 0; other < window.count[1 - axis]; ++other) {
       args.absent = 0;
       for (int p = 0; p < cover.points; ++p) {
@@ -110,7 +116,7 @@ class Inputs {
         std::fill(row + end * pitch, row + pixels * pitch, 0.F);
         args.to[p] = row + before * pitch;
       }
-      arrangement_.isa.winograd(cover.outputs, cover.taps).input(args);
+      isa.winograd(cover.outputs, cover.taps).input(args);
     }
   }
 
@@ -132,7 +138,7 @@ class Inputs {
   // Stages a window and transforms it along z and y, reading x directly at the first step that can.
   [[nodiscard]] Rows stage(const Window& window, const std::array<Cover, kAxes>& covers) const {
     const Cover &z = covers[0], &y = covers[1];
-    if (tiling_.reads_plainly && z.taps == 1 && y.taps == 1 && lies_within_x(window)) {
+    if (tiling_.reads_plainly && problem_.x.block == 0 && z.taps == 1 && y.taps == 1 && lies_within_x(window)) {
       const Operand& tensor = problem_.x;
       return {static_cast<const float*>(work_.args.x) +
                   tensor.offset(window.row.image, window.row.first_channel, window.first),

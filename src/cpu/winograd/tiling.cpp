@@ -21,6 +21,16 @@ constexpr double kErrorShare = 0.4;
 // Shorter blocks of a sum round less, and cost more.
 constexpr int64_t kLongestDepth = 512, kShortestDepth = 64;
 
+// Null unless the chunks of channels are whole blocks, and blocks whole vectors.
+const Microkernels* reader_of_blocks(int64_t block, Pieces chunks, const Microkernels& isa) {
+  if (block == 0 || chunks.total % block != 0 || chunks.size % block != 0) return nullptr;
+#if defined(__x86_64__)
+  // The usual block is half of an AVX-512 vector. AVX2 gives the same bits.
+  if (isa.lanes == 2 * kAvx2.lanes && block % isa.lanes == kAvx2.lanes) return &kAvx2;
+#endif
+  return block % isa.lanes == 0 ? &isa : nullptr;
+}
+
 }  // namespace
 
 Tiling::Tiling(const Problem& problem, const Microkernels& isa, std::shared_ptr<const Lowering> lowered,
@@ -49,7 +59,11 @@ Tiling::Tiling(const Problem& problem, const Microkernels& isa, std::shared_ptr<
   }
   grid.extent = {problem.groups * std::ssize(lowering->units) * blocks.count(), 1, 1, 1, bundles};
   const bool contiguous = interleaved == scheme.axes[2].gap;
-  reads_plainly = contiguous && cpu::reads_plainly(problem) && problem.in_channels % isa.lanes == 0;
+  Problem unblocked = problem;
+  unblocked.x.block = 0;
+  block_reader = reader_of_blocks(problem.x.block, chunks, isa);
+  reads_plainly = contiguous && cpu::reads_plainly(unblocked) && problem.in_channels % isa.lanes == 0 &&
+                  (problem.x.block == 0 || block_reader != nullptr);
   writes_plainly = contiguous && !problem.quantized() && cpu::writes_plainly(problem) &&
                    lowering->units[0].phases == lowering->axes[2].out_step;
   measure();

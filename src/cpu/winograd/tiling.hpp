@@ -61,6 +61,8 @@ class Tiling {
   int64_t staged_rows = 0;
   /// Whether the transforms can read x, and write y, themselves.
   bool reads_plainly = false, writes_plainly = false;
+  /// If they read a blocked x, a block at a time: the microkernels whose vectors fit its blocks.
+  const Microkernels* block_reader = nullptr;
 
  private:
   // What the mean unit takes. Rows are per strip, the others per tile.
