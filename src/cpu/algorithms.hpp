@@ -12,6 +12,7 @@ namespace tilefold::cpu {
 Offer plan_direct(const Problem& problem, const Microkernels& isa, const Target& target);
 Offer plan_pointwise(const Problem& problem, const Microkernels& isa, const Target& target);
 Offer plan_planar(const Problem& problem, const Microkernels& isa, const Target& target);
+Offer plan_tapwise(const Problem& problem, const Microkernels& isa, const Target& target);
 Offer plan_depthwise(const Problem& problem, const Microkernels& isa, const Target& target);
 /// With tiles of `outputs` positions along x.
 Offer plan_winograd(const Problem& problem, const Microkernels& isa, const Target& target, int outputs);

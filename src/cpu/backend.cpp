@@ -7,6 +7,7 @@
 #include "core/process.hpp"
 #include "cpu/algorithms.hpp"
 #include "cpu/int8/algorithms.hpp"
+#include "cpu/live_taps.hpp"
 #include "cpu/machine.hpp"
 #include "cpu/staged.hpp"
 #include "plan/choice.hpp"
@@ -18,10 +19,13 @@ namespace {
 
 template <class Planner, class... More>
 Algorithm make_algorithm(std::string name, const Microkernels& isa, Planner plan, More... more) {
-  return {
-      .name = std::move(name),
-      .plan = [=, &isa](const Problem& problem, const Target& target) { return plan(problem, isa, target, more...); },
-      .takes_blocks = true};
+  return {.name = std::move(name),
+          .plan =
+              [=, &isa](const Problem& problem, const Target& target) {
+                const LiveTaps live(problem);
+                return live.adapt(plan(live.problem, isa, target, more...));
+              },
+          .takes_blocks = true};
 }
 
 std::vector<Algorithm> im2col_algorithms(const Microkernels& isa, const NamedGemm& gemm) {
@@ -62,15 +66,19 @@ bool is_plain_name(const std::string& name) {
 
 std::vector<Algorithm> algorithms_on(const Microkernels& isa) {
   std::vector<Algorithm> list{make_algorithm("depthwise", isa, plan_depthwise),
-                              make_algorithm("planar", isa, plan_planar)};
+                              make_algorithm("tapwise", isa, plan_tapwise), make_algorithm("planar", isa, plan_planar)};
   for (int outputs = 2; outputs <= kMostOutputs; ++outputs)
     list.push_back(make_algorithm(cat("winograd:", outputs), isa, plan_winograd, outputs));
   list.push_back(make_algorithm("pointwise", isa, plan_pointwise));
   list.push_back(make_algorithm("col2im", isa, plan_col2im));
   list.push_back(make_algorithm("direct", isa, plan_direct));
   for (Algorithm& algorithm : im2col_algorithms(isa, built_in_gemm(isa))) list.push_back(std::move(algorithm));
-  list.push_back(make_algorithm("staged", isa, plan_staged));
-  list.back().last_resort = true;  // a model of an accelerator, not the fastest way here
+  // A model of an accelerator, which multiplies every tap, and not the fastest way here.
+  list.push_back(
+      {.name = "staged",
+       .plan = [&isa](const Problem& problem, const Target& target) { return plan_staged(problem, isa, target); },
+       .last_resort = true,
+       .takes_blocks = true});
   return list;
 }
 

@@ -2,10 +2,9 @@
 //
 // The tile holds one plane per input channel. Vectors run through a plane's rows as one line, halo and all: the sums at
 // the halo's places are never stored, and no row ends in a part-filled vector. Weights are broadcast.
-#include <cmath>
+#include "cpu/planar.hpp"
 
 #include "cpu/algorithms.hpp"
-#include "cpu/tiled.hpp"
 
 namespace tilefold::cpu {
 namespace {
@@ -13,24 +12,11 @@ namespace {
 // With more output channels than this, the direct algorithm fills its vectors and needs no transposition.
 constexpr int64_t kMostChannels = 24;
 
-class PlanarKernel final : public TiledKernel {
+class PlanarKernel final : public PlaneKernel {
  public:
-  PlanarKernel(const Problem& problem, const Microkernels& isa, PhaseForm form)
-      : TiledKernel(problem, isa, form,
-                    {.blocks = {problem.out_channels, problem.out_channels},
-                     .panels = {1, isa.planar_columns},
-                     .fold = true,
-                     .strided_window = false,
-                     .in_slabs = true}) {
-    writes_plainly_ = false;
-  }
+  using PlaneKernel::PlaneKernel;
 
  private:
-  // The vectors that cover one z slice of a box.
-  [[nodiscard]] int64_t slice_vectors(const Index5& size, int64_t row_pitch) const {
-    return ceil_div((size[kY] - 1) * row_pitch + size[kX], isa_.lanes);
-  }
-
   [[nodiscard]] bool keeps_slabs(const Index5& size) const {
     return halo_.pixels(size) * real(problem_.in_channels) * sizeof(float) <= real(l2_cache_bytes()) ||
            layout_.slabs.count() == 1;
@@ -43,9 +29,7 @@ class PlanarKernel final : public TiledKernel {
     const double slices = real(size[kImages] * size[kZ]), slabs = real(layout_.slabs.count());
     const double vectors = real(slice_vectors(size, halo_.axis(2).extent(size[kX])));
     const double unit_columns = real(unit_phases_ * problem_.out_channels);
-    double cycles = store_cycles(size, unit_phases_ > 1), products = 0;
-    if (unit_phases_ > 1)
-      cycles += slices * real(size[kY]) * move_cycles(isa_, {1, 0}, true, real(size[kX]), unit_columns);
+    double cycles = plane_store_cycles(size), products = 0;
     for (const Kind& kind : kinds_) {
       const int64_t columns = kind.phases * problem_.out_channels, panels = ceil_div(columns, isa_.planar_columns);
       const double width = real(columns) / real(panels), depth = real(kind.taps * problem_.in_channels) / slabs;
@@ -62,15 +46,11 @@ class PlanarKernel final : public TiledKernel {
   }
 
   void prepare(const Index5& size, ScratchLayout& scratch) override {
-    const int64_t unit_columns = unit_phases_ * problem_.out_channels;
     keeps_ = keeps_slabs(size);
     plane_ = spread_pitch(round_up(size[kImages] * halo_.pitch()[kImages], kLineBytes / sizeof(float)));
-    slice_ = slice_vectors(size, halo_.pitch()[kY]) * isa_.lanes;
-    sum_plane_ = size[kImages] * size[kZ] * slice_;
     steps_ = step_table(plane_, [&](auto... taps) { return halo_.place(taps...); });
     tile_ = scratch.add<float>(plane_ * (keeps_ ? problem_.in_channels : layout_.slabs.size));
-    sums_ = scratch.add<float>(sum_plane_ * unit_columns);
-    line_ = scratch.add<float>(size[kX] * unit_columns);
+    prepare_sums(size, scratch);
   }
 
   const float* input(const Work& work, int64_t group, int64_t slab) const {
@@ -82,18 +62,6 @@ class PlanarKernel final : public TiledKernel {
                          work.io.load(row, tile + pixel, {1, plane_});
                        });
     return tile;
-  }
-
-  // Runs the call on every z slice of the box.
-  void multiply(Work& work, PlanarArgs call) const {
-    const float* tile = call.a;
-    const Index5 &size = work.box.size, &pitch = halo_.pitch();
-    const int64_t slices = size[kImages] * size[kZ], terms = call.depth * call.columns;
-    for (int64_t slice = 0; slice < slices; ++slice, call.c += slice_) {
-      call.a = tile + slice / size[kZ] * pitch[kImages] + slice % size[kZ] * pitch[kZ];
-      call.lookahead = work.queue.take(ceil_div(terms, slices), call.b + terms, streams_weights_ ? terms : 0);
-      isa_.multiply_planar(call);
-    }
   }
 
   void compute(Work& work, const Column& column) const override {
@@ -113,16 +81,16 @@ class PlanarKernel final : public TiledKernel {
         const int64_t depth = layout_.slabs.size_of(slab) * product.taps;
         layout_.panels.for_each(columns, [&](int64_t first, int64_t count, int64_t) {
           for (int64_t k = 0; k < depth; k += kMostDepth) {
-            multiply(work, {tile,
-                            vectors,
-                            steps + k,
-                            std::min(kMostDepth, depth - k),
-                            weights + k * count,
-                            count,
-                            slab == 0 && k == 0 ? bias + first : nullptr,
-                            sums + first * sum_plane_,
-                            sum_plane_,
-                            {}});
+            multiply_slices(work, {tile,
+                                   vectors,
+                                   steps + k,
+                                   std::min(kMostDepth, depth - k),
+                                   weights + k * count,
+                                   count,
+                                   slab == 0 && k == 0 ? bias + first : nullptr,
+                                   sums + first * sum_plane_,
+                                   sum_plane_,
+                                   {}});
           }
           weights += depth * count;
         });
@@ -132,23 +100,10 @@ class PlanarKernel final : public TiledKernel {
     store(work, column);
   }
 
-  void store(const Work& work, const Column& column) const {
-    const Index5& size = work.box.size;
-    const int64_t columns = column.unit.phases * column.channels;
-    float* interleaved = line_.in(work.scratch);
-    for_each_output(work.box, column, [&](const Row& row, int64_t line, int64_t pixel) {
-      const float* sums = sums_.in(work.scratch) + line / size[kY] * slice_ + line % size[kY] * halo_.pitch()[kY];
-      if (column.unit.phases == 1) return work.io.store(row, sums + pixel, {1, sum_plane_});
-      if (pixel == 0)
-        isa_.load({DType::float32, sums, {1, sum_plane_}, interleaved, {columns, 1}, size[kX], columns, {}});
-      work.io.store(row, interleaved + pixel * column.channels, {column.channels, 1});
-    });
-  }
-
   bool keeps_ = false;
-  int64_t plane_ = 0, slice_ = 0, sum_plane_ = 0;  // floats of one input channel, one z slice and one column of sums
+  int64_t plane_ = 0;  // floats of one input channel
   std::vector<int64_t> steps_;
-  ScratchLayout::Part<float> tile_, sums_, line_;
+  ScratchLayout::Part<float> tile_;
 };
 
 }  // namespace

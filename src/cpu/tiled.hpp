@@ -157,6 +157,7 @@ class TiledKernel : public Kernel {
   Index5 output_steps_{};  ///< in y, between neighbouring positions
   /// Whether a task's weights come from beyond the core's own cache, and so are worth prefetching.
   bool streams_weights_ = false;
+  bool prefetches_ = false;  ///< whether a Work's queue has room for lines
 
  private:
   [[nodiscard]] Column column(int64_t index) const;
@@ -168,7 +169,6 @@ class TiledKernel : public Kernel {
 
   Grid grid_;
   double seconds_ = 0;
-  bool prefetches_ = false;
   Schedule schedule_;
   ScratchLayout::Part<const char*> lines_;
 };

@@ -58,7 +58,7 @@ void check_space(const CaseSpace& space, uint64_t seeds, std::initializer_list<c
 }
 
 TEST(CpuAlgorithms, AnyGeometry) {
-  check_space({.most_flops = 3e6}, 150, {"direct", "planar", "depthwise", "col2im", "im2col"});
+  check_space({.most_flops = 3e6}, 150, {"direct", "planar", "tapwise", "depthwise", "col2im", "im2col"});
 }
 
 TEST(CpuAlgorithms, SmallGroups) {
@@ -91,6 +91,35 @@ TEST(CpuAlgorithms, ManyChannels) {
                .longest = {30, 8, 4},
                .most_flops = 8e6},
               20, {"direct"});
+}
+
+TEST(CpuAlgorithms, ThinOutputs) {
+  check_space({.groups = {1, 1, 2},
+               .in_channels = {3, 20, 50, 100},
+               .out_channels = {1, 1, 2, 3},
+               .kernels = {1, 2, 3, 4, 5},
+               .longest = {900, 40, 12},
+               .most_flops = 3e6},
+              25, {"tapwise"});
+}
+
+// Winograd's transforms then read the blocks themselves.
+TEST(CpuAlgorithms, FloatBlocksThatAreFull) {
+  check_space({.dtypes = {DType::float32},
+               .groups = {1, 1, 2},
+               .in_channels = {16, 32, 48},
+               .out_channels = {8, 16, 32, 80},
+               .kernels = {3, 3, 4},
+               .strides = {1, 1, 2},
+               .dilations = {1, 1, 2},
+               .most_flops = 5e6,
+               .blocks = {8, 16}},
+              20, {"winograd"}, [](Case& c) {
+                c.residual = Residual::none;
+                c.options.input_activation = {};
+                c.options.output_scale = 1;
+                c.options.activation = {c.seed % 2 == 0 ? ActivationKind::none : ActivationKind::relu};
+              });
 }
 
 TEST(CpuAlgorithms, WinogradGeometry) {

@@ -160,6 +160,14 @@ TEST(CpuPlanner, EqualFormatsAreEqualBytes) {
   }
 }
 
+TEST(CpuPlanner, TapsThatMeetOnlyPaddingAreLeftOut) {
+  const auto packed_bytes = [](const Case& c) {
+    return choose(cpu::algorithms(), request_for(c, 2)).info.packed_bytes;
+  };
+  EXPECT_EQ(packed_bytes({.x = {1, 64, 4, 4}, .w = {64, 64, 3, 3}, .options = {.padding = {6}, .dilation = {6}}}),
+            packed_bytes({.x = {1, 64, 4, 4}, .w = {64, 64, 1, 1}}));
+}
+
 TEST(CpuPlanner, WeightsThatServeOneRunAreNotExpanded) {
   Case c{.x = {1, 640, 8, 8}, .w = {640, 640, 3, 3}, .options = {.padding = {1}}};
   const auto packed_bytes = [&] { return Plan(c.op, describe(c), c.options).info().packed_bytes; };

@@ -1,5 +1,7 @@
 #include "cpu/int8/algorithms.hpp"
 
+#include "cpu/live_taps.hpp"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__)
@@ -30,11 +32,14 @@ std::vector<const IntegerKernels*> supported_kernels([[maybe_unused]] const Micr
 
 std::vector<Algorithm> algorithms_on(const Isa& isa) {
   const auto make = [&](const char* name, auto plan, auto... more) {
-    return Algorithm{
-        .name = name,
-        .plan = [=](const Problem& problem, const Target& target) { return plan(problem, isa, target, more...); },
-        .numbers = Numbers::quantized,
-        .takes_blocks = true};
+    return Algorithm{.name = name,
+                     .plan =
+                         [=](const Problem& problem, const Target& target) {
+                           const LiveTaps live(problem);
+                           return live.adapt(plan(live.problem, isa, target, more...));
+                         },
+                     .numbers = Numbers::quantized,
+                     .takes_blocks = true};
   };
   return {make("depthwise:int8", plan_depthwise),    make("planar:int8", plan_planar),
           make("winograd:2:int8", plan_winograd, 2), make("winograd:3:int8", plan_winograd, 3),
