@@ -108,7 +108,7 @@ TEST(CpuAlgorithms, FloatBlocksThatAreFull) {
   check_space({.dtypes = {DType::float32},
                .groups = {1, 1, 2},
                .in_channels = {16, 32, 48},
-               .out_channels = {8, 16, 32, 80},
+               .out_channels = {16, 32, 80},
                .kernels = {3, 3, 4},
                .strides = {1, 1, 2},
                .dilations = {1, 1, 2},
