@@ -1,6 +1,7 @@
 // Nearest upsampling in a convolution. The reference repeats the input, and knows nothing of summed taps.
 #include "cuda/nvrtc.hpp"
 #include "cuda/tap_sums.hpp"
+#include "operators/testbed.hpp"
 #include "support/backward_trial.hpp"
 #include "support/errors.hpp"
 
@@ -46,6 +47,12 @@ TEST(Upsampling, DoublingTakesFourMultipliesForNine) {
   const Problem problem = make_problem(c.op, describe(c), c.options);
   EXPECT_EQ(problem.out_pixels(), 256);
   EXPECT_EQ(problem.flops(), 2 * 4 * 256);
+}
+
+TEST(Upsampling, TheTestbedThatTuningUsesKnowsTheRightResult) {
+  const Case c{.x = {1, 4, 6, 6}, .w = {4, 4, 3, 3}, .options = {.padding = {1}, .upsample = {2}}};
+  const Workload workload{c.op, describe(c), c.options};
+  EXPECT_LT(Testbed(workload).measure(Plan(c.op, workload.tensors, c.options), 1e-6).deviation.norm, 1e-5);
 }
 
 TEST(Upsampling, RefusesWhatItCannotServe) {

@@ -27,8 +27,3 @@ def test_matches_interpolate_and_conv(x_shape, w_shape, scale, options, dtype, d
     y = tilefold.Conv(w, bias, **options)(channels_last(x))
     assert_close(y, expected, BOUNDS[dtype])
     assert is_channels_last(y)
-
-
-def test_a_layer_can_be_tuned():
-    layer = tilefold.Conv(torch.randn(4, 4, 3, 3), padding=1, upsample=2)
-    assert "direct" in layer.tune(torch.randn(1, 4, 6, 6))
