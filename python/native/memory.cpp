@@ -91,6 +91,7 @@ void bind_memory(nb::module_& module) {
 
   nb::class_<Memory>(module, "Memory")
       .def("__init__", [](Memory* self, int device, size_t bytes) { new (self) Memory(device_of(device), bytes); })
+      .def_static("lasting", [](size_t bytes) { return Memory::lasting({}, bytes); })
       .def_prop_ro("address", [](const Memory& self) { return reinterpret_cast<Address>(self.data()); })
       .def("export", &export_memory);
 

@@ -7,6 +7,7 @@
 #include "core/quantization.hpp"
 #include "core/text.hpp"
 #include "openmp.hpp"
+#include "operators/memory.hpp"
 #include "operators/tuning.hpp"
 
 namespace tilefold::python {
@@ -91,13 +92,16 @@ class BoundPlan {
     plan_.pack(tensors, {pointer(packed), plan_.info().packed_bytes}, context(stream));
   }
 
+  /// On the CPU, `workspace` may be 0.
   void run(Address x, Address residual, Address y, Address packed, Address workspace, Address stream) {
     ConvTensors tensors = tensors_;
     tensors.x.data = pointer(x);
     tensors.y.data = pointer(y);
     if (tensors.residual) tensors.residual->data = pointer(residual);
-    plan_.run(tensors, {pointer(packed), plan_.info().packed_bytes}, {pointer(workspace), plan_.info().workspace_bytes},
-              context(stream));
+    const size_t bytes = plan_.info().workspace_bytes;
+    const Memory own = Memory::scratch({}, workspace == 0 && tensors.x.device.kind == DeviceKind::cpu ? bytes : 0, {});
+    plan_.run(tensors, {pointer(packed), plan_.info().packed_bytes},
+              {workspace == 0 ? own.data() : pointer(workspace), bytes}, context(stream));
   }
 
   /// The seconds of each algorithm that ran these tensors right.

@@ -149,7 +149,11 @@ class Weights:
     def pack(self, plan: Plan, framework: Framework, stream: int) -> tuple[int, Any]:
         """The address and the owner of the packed weights."""
         device = plan.output[3]
-        packed = framework.scratch(plan.packed_bytes, device)
+        if device == CPU and self.packed is not None:
+            memory = _core.Memory.lasting(plan.packed_bytes)
+            packed = memory.address, memory
+        else:
+            packed = framework.scratch(plan.packed_bytes, device)
         plan.native.pack(self.w[0], self.bias[0], packed[0], stream, *self.per_channel_addresses)
         # Other streams may read them only once they are written, which a pack recorded in a graph is not.
         if self.packed is not None and (device == CPU or _core.wait_unless_capturing(device, stream)):
@@ -199,7 +203,7 @@ def call(
 
     # These names keep the memory alive until the work is enqueued.
     packed = (weights.packed and weights.packed.get(plan.packed_format)) or weights.pack(plan, framework, stream)
-    workspace = framework.scratch(plan.workspace_bytes, device) if plan.workspace_bytes else _ABSENT
+    workspace = framework.scratch(plan.workspace_bytes, device) if plan.workspace_bytes and device != CPU else _ABSENT
     plan.native.run(x_view[0], residual_view[0], y_address, packed[0], workspace[0], stream)
     return framework.finish(y, plan.output, inputs) if out is None else writer.finish_in_place(out, plan.output)
 

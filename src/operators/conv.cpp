@@ -65,7 +65,7 @@ Buffer Layer::State::packed_for(const Plan& plan, const ConvTensors& tensors, co
     if (const auto found = packed.find(format); found != packed.end()) return found->second.buffer();
   }
   const Device device = weights.w.device;
-  Memory memory(device, plan.info().packed_bytes);
+  Memory memory = Memory::lasting(device, plan.info().packed_bytes);
   if (device.kind == DeviceKind::cuda) {
     // On a stream of its own, so that the result is there for every stream, even if the caller's is being captured.
     const cuda::Stream stream(device.index);

@@ -1,11 +1,32 @@
 #include "operators/memory.hpp"
 
+#include <sys/mman.h>
+
 #include <cstring>
 #include <new>
+#include <utility>
 
 #include "cuda/device.hpp"
 
 namespace tilefold {
+namespace {
+
+// Kernels stream through packed weights and scatter over their workspace. On huge pages neither misses the TLB, and the
+// workspace covers the second-level cache evenly.
+constexpr size_t kHugePageBytes = 2 << 20, kLeastHugeBytes = kHugePageBytes / 2;
+constexpr size_t kLeastLentBytes = 256 << 10, kMostLentBytes = 64 << 20;
+
+// The calling thread's block while it is not lent, or null once the thread's destructors have taken it.
+Memory* spare_block() {
+  thread_local bool ended = false;
+  thread_local struct Spare {
+    ~Spare() { ended = true; }
+    Memory memory;
+  } spare;
+  return ended ? nullptr : &spare.memory;
+}
+
+}  // namespace
 
 Memory::Memory(Device device, size_t bytes) : bytes_(bytes) {
   if (bytes == 0) return;
@@ -18,9 +39,40 @@ Memory::Memory(Device device, size_t bytes) : bytes_(bytes) {
   if (!data_) fail(ErrorCode::out_of_memory, "could not allocate ", bytes, " bytes on the CPU");
 }
 
-Memory Memory::scratch(Device device, size_t bytes, const Context& context) {
-  if (device.kind != DeviceKind::cuda || bytes == 0) return {device, bytes};
+Memory Memory::lasting(Device device, size_t bytes) {
+  if (device.kind == DeviceKind::cuda || bytes < kLeastHugeBytes || bytes > SIZE_MAX / 2) return {device, bytes};
+  // With room to start at a huge page. What lies outside the block is never touched, and so takes no memory.
+  const size_t mapped = bytes + 2 * kHugePageBytes;
+  void* mapping = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) return {device, bytes};
+  char* start = static_cast<char*>(mapping) + -reinterpret_cast<uintptr_t>(mapping) % kHugePageBytes;
+  // The last page is a huge one only if the block fills enough of it. A refusal costs only speed.
+  madvise(start, (bytes + kHugePageBytes - kLeastHugeBytes) / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
   Memory memory;
+  memory.data_ = {start, [mapping, mapped](void*) { munmap(mapping, mapped); }};
+  memory.bytes_ = bytes;
+  return memory;
+}
+
+Memory Memory::scratch(Device device, size_t bytes, const Context& context) {
+  if (bytes == 0) return {};
+  Memory memory;
+  if (device.kind == DeviceKind::cpu) {
+    Memory* spare = spare_block();
+    if (spare == nullptr || bytes < kLeastLentBytes || bytes > kMostLentBytes) return {device, bytes};
+    // The block leaves its place while it is lent, since an executor may start another call on this thread meanwhile.
+    const auto block = std::make_shared<Memory>(std::exchange(*spare, {}));
+    if (block->bytes_ < bytes) {
+      *block = {};
+      *block = lasting(device, (bytes + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes);
+    }
+    memory.data_ = {block->data(), [block](void*) {
+                      if (Memory* place = spare_block(); place != nullptr && place->bytes_ < block->bytes_)
+                        *place = std::move(*block);
+                    }};
+    memory.bytes_ = bytes;
+    return memory;
+  }
   memory.data_ = {
       cuda::allocate_on_stream(device.index, bytes, context.stream),
       [device, stream = context.stream](void* data) { cuda::release_on_stream(device.index, data, stream); }};

@@ -14,7 +14,10 @@ class Memory {
   Memory() = default;
   /// Memory that any thread or stream may use.
   Memory(Device device, size_t bytes);
-  /// Memory for one call. On CUDA it is allocated and freed in the order of the context's stream, without waiting.
+  /// The same, for what many calls will read. On the CPU, a large block asks for huge pages.
+  static Memory lasting(Device device, size_t bytes);
+  /// Memory for one call. On CUDA it is allocated and freed in the order of the context's stream, without waiting. On
+  /// the CPU, each thread keeps one lasting block of up to 64 MiB to lend, until it ends.
   static Memory scratch(Device device, size_t bytes, const Context& context);
 
   [[nodiscard]] void* data() const { return data_.get(); }

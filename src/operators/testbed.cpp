@@ -125,7 +125,9 @@ Measurement Testbed::measure_steps(size_t packed_bytes, size_t workspace_bytes, 
                                    const Step& run_step, double budget_seconds) const {
   const Device device = problem_.device;
   check_fits(device, held_bytes_ + packed_bytes + workspace_bytes);
-  const Memory packed(device, packed_bytes), workspace(device, workspace_bytes);
+  const Memory packed = Memory::lasting(device, packed_bytes);
+  const Memory workspace =
+      device.kind == DeviceKind::cpu ? Memory::scratch(device, workspace_bytes, {}) : Memory(device, workspace_bytes);
   poison(device, packed.buffer());
   poison(device, workspace.buffer());
   poison(device, {y_.data(), static_cast<size_t>(slot_bytes(tensors_.y))});
