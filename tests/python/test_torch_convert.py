@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from helpers import assert_close, is_channels_last
+from helpers import assert_close, channels_last, is_channels_last
 from tilefold.torch import convert, revert
 
 both_ways = pytest.mark.parametrize("frozen", [False, True])
@@ -125,14 +125,16 @@ def test_convert_and_revert_keep_the_model(frozen):
 
 
 @both_ways
-@pytest.mark.parametrize("name", ["reflect", "circular", "transposed", "causal"])
-@pytest.mark.parametrize("channels", [1, 4])
-def test_a_view_of_the_output_works_where_it_did(name, channels, frozen):
-    layer = LAYERS[name]()
-    model = nn.Sequential(getattr(nn, f"Conv{len(layer.kernel_size)}d")(channels, 4, 1), layer)
-    x = torch.randn(2, channels, *[5] * len(layer.kernel_size))
-    expected = model(x).view(2, -1)
-    assert_close(convert(model, frozen=frozen)(x).view(2, -1), expected)
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.ConvTranspose1d, nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize(("channels", "kernel"), [(1, 1), (1, 3), (4, 1), (4, 3)])
+def test_the_output_has_pytorchs_strides_so_that_view_works(kind, channels, kernel, frozen):
+    for weights_last in (False, True):
+        layer = kind(channels, 6, kernel)
+        x = torch.randn(2, channels, *[5] * len(layer.kernel_size))
+        layer = layer.to(memory_format=torch.channels_last) if weights_last else layer
+        ours = convert(copy.deepcopy(layer), frozen=frozen)
+        for each in (x, channels_last(x), channels_last(x)[0], channels_last(x).transpose(2, -1), x[..., ::2]):
+            assert ours(each).stride() == layer(each).stride()
 
 
 def test_weights_are_read_on_every_call():

@@ -92,7 +92,7 @@ def convert(
         frozen: your promise that the weights will not change. They are then packed once, and in an `nn.Sequential`
             the batch norm and the activation that follow a layer are folded into it.
         memory_format: `torch.channels_last` makes every converted layer give channels-last, in any rank, and
-            `torch.contiguous_format` channels-first. By default a layer's output follows its input.
+            `torch.contiguous_format` channels-first. By default a layer's output is laid out as PyTorch's is.
         report: what `report` returned for this model. The layers that PyTorch ran faster then stay PyTorch's.
     """
     _check_model(model)

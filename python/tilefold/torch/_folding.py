@@ -10,8 +10,7 @@ def scale_outputs(w: Tensor, scale: Tensor, transposed: bool, groups: int) -> Te
     """The weights whose output is that of w, times a factor for each channel."""
     if transposed:  # w is [group * input][output]
         scale = scale.reshape(groups, 1, -1).expand(-1, w.shape[0] // groups, -1).reshape(w.shape[0], -1)
-    # A product of its own would lose the format of weights with one input channel, which the output follows.
-    return w.to(torch.float32, copy=True).mul_(scale.reshape(*scale.shape, *[1] * (w.dim() - scale.dim())))
+    return w.float() * scale.reshape(*scale.shape, *[1] * (w.dim() - scale.dim()))
 
 
 def norm_as_affine(

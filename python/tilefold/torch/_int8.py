@@ -65,6 +65,6 @@ def run(module: Any, x: Tensor, geometry: Geometry, norm: Any, activation: Any) 
         with torch.no_grad():
             w, bias = module._tilefold_weights(norm, None)
         layer = settings.kept[key] = make_layer(w, bias, geometry, activation, settings.levels)
-    y = call(layer._options, layer._weights, settings.levels.of(x), channels_last=settings.channels_last)
+    y = call(layer._options, layer._weights, settings.levels.of(x), channels_last=module._tilefold_format(x))
     unused: Any = None
     return TORCH.finish(y.to(x.dtype), unused, (x, *module.parameters()))

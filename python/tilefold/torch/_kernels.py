@@ -154,7 +154,7 @@ def expect_backward(x: Tensor, w: Tensor, y: Tensor, recipe: Recipe, wanted: Wan
     if type(y) is not Tensor or (y.is_meta and not is_stand_in(y)):
         return
     key = (options_for(recipe, None), x.shape, x.stride(), x.dtype, w.shape, wanted)
-    if key in _expected:
+    if key in _expected or (y.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
     if len(_expected) >= _MOST_EXPECTED:
         _expected.clear()

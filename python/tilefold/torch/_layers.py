@@ -36,6 +36,17 @@ def _fold(layer: Any, w: Tensor, bias: Tensor | None, norm: Any) -> tuple[Tensor
     return folded, (shift if bias is None else shift + bias * scale).float()
 
 
+def _suggests_channels_last(tensor: Tensor) -> bool:
+    """As PyTorch's convolutions judge it, by the order of the strides."""
+    shape, strides = tensor.shape, tensor.stride()
+    least = strides[1] * shape[1]
+    for axis in range(len(strides) - 1, 1, -1):
+        if strides[axis] < least:
+            return False
+        least = strides[axis] * shape[axis]
+    return bool(strides[0] >= least > strides[1] > 0)
+
+
 class Layer(Converted):
     """`self` is also one of PyTorch's convolution modules. Its attributes are read on each call, as PyTorch does."""
 
@@ -52,6 +63,16 @@ class Layer(Converted):
             )
         return x, Geometry(self.transposed, self.stride, padding, extra, self.dilation, self.groups)
 
+    def _tilefold_format(self: Any, x: Tensor) -> bool:
+        """Whether the output is channels-last. By default it is where PyTorch's is, so that `view` works as it did."""
+        if (chosen := self._tilefold.channels_last) is not None:
+            return chosen
+        if len(self.kernel_size) == 1:
+            return False
+        x = x if x.dim() > len(self.kernel_size) + 1 else x[None]
+        w = self._parameters.get("weight")
+        return _suggests_channels_last(x) or (w is not None and _suggests_channels_last(w))
+
     def _tilefold_first(self: Any, x: Tensor) -> bool:
         settings = self._tilefold
         if torch.compiler.is_compiling() or not (settings.first and x.is_cuda and is_plain(x)):
@@ -61,7 +82,7 @@ class Layer(Converted):
 
     def _tilefold_live(self: Any, x: Tensor, w: Tensor, bias: Tensor | None, output_size: Any = None) -> Tensor:
         x, geometry = self._tilefold_prepare(x, output_size)
-        return convolve(x, w, bias, Recipe(geometry, None, self._tilefold.channels_last), self._tilefold_first(x))
+        return convolve(x, w, bias, Recipe(geometry, None, self._tilefold_format(x)), self._tilefold_first(x))
 
     def _tilefold_records(self: Any, x: Tensor, norm: Any = None) -> bool:
         """Whether autograd may follow this frozen layer, which then runs as if it were not frozen."""
@@ -94,7 +115,7 @@ class Layer(Converted):
         x, geometry = self._tilefold_prepare(x, output_size)
         if settings.levels is not None:
             return _int8.run(self, x, geometry, norm, activation)
-        cast, recipe = autocast_dtype(x), Recipe(geometry, activation, settings.channels_last)
+        cast, recipe = autocast_dtype(x), Recipe(geometry, activation, self._tilefold_format(x))
         if not is_plain(x) or _standard.is_transforming():
             w, bias = self._tilefold_weights(norm, cast)
             if is_stand_in(x):
