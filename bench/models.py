@@ -1,17 +1,18 @@
 """Times whole models on tilefold's kernels beside PyTorch's, eager and compiled. See docs/performance-models.md."""
 
 import argparse
+import fnmatch
+import itertools
 import math
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from zoo import measure, turns
-from zoo.networks import NETWORKS
+from zoo.networks import NETWORKS, SLOWEST_TO_COMPILE
 from zoo.results import Result, Results
 
 MODES = ("training", "inference")
@@ -33,13 +34,19 @@ def applies(variant: str, model: str, mode: str) -> bool:
     return len(NETWORKS[model].on_cpu) > 3 or variant not in ("eager/last", "compile/last")  # PyTorch has none in 1D
 
 
-def jobs_for(args: argparse.Namespace, folder: Path) -> Iterator[measure.Job]:
-    for mode in args.modes:
-        for model in args.models:
-            for variants in PROCESSES:
-                asked = [each for each in variants if {each, each.partition("/")[0]} & set(args.variants)]
-                if chosen := tuple(each for each in asked if applies(each, model, mode)):
-                    yield measure.Job(model, mode, chosen, args.device, folder, args.profile is not None)
+def jobs_for(args: argparse.Namespace, folder: Path) -> list[measure.Job]:
+    """The longest first."""
+
+    def is_asked(model: str, mode: str, variant: str) -> bool:
+        skipped = any(fnmatch.fnmatch(f"{model}:{mode}:{variant}", pattern) for pattern in args.skip)
+        named = variant in args.variants or variant.partition("/")[0] in args.variants
+        return model in args.models and mode in args.modes and named and not skipped and applies(variant, model, mode)
+
+    jobs = []
+    for mode, model, variants in itertools.product(MODES, NETWORKS, PROCESSES):
+        if chosen := tuple(each for each in variants if is_asked(model, mode, each)):
+            jobs.append(measure.Job(model, mode, chosen, args.device, folder, args.profile is not None))
+    return sorted(jobs, key=lambda job: job.model != SLOWEST_TO_COMPILE)
 
 
 def describe_machine(device: str) -> tuple[str, str]:
@@ -60,6 +67,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--models", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--modes", nargs="+", choices=MODES, help="default: both on CUDA, inference on the CPU")
     parser.add_argument("--variants", nargs="+", choices=CHOICES, default=VARIANTS, help="default: all")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="MODEL:MODE:VARIANT", help="patterns, with * and ?")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes at a time")
     parser.add_argument("--time-limit", type=float, default=math.inf, metavar="SECONDS", help="drops what is not done")
     parser.add_argument("--json", type=Path, help="where to save the results, after each one")
@@ -102,10 +110,10 @@ def main() -> None:
             )
 
     with tempfile.TemporaryDirectory() as folder:
-        jobs = list(jobs_for(args, Path(folder)))
+        jobs = jobs_for(args, Path(folder))
         for job in jobs:
             for variant in job.variants:
-                results.add(Result(job.model, job.mode, variant, (), failure="it did not finish"))
+                results.add(Result(job.model, job.mode, variant, (), failure="it did not finish"), replace=False)
         turns.run(measure.work, jobs, receive, start_method, args.jobs, args.time_limit - (time.monotonic() - start))
 
     print(f"{machine}. Times are milliseconds in the faster layout; L marks channels-last.")

@@ -11,17 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch import Tensor, nn
 
 import tilefold.torch
 
-from .networks import NETWORKS, build
+from .networks import NETWORKS, SLOWEST_TO_COMPILE, build
 from .results import Result
 from .turns import Channel
 
 _LOSS_SCALE = 4096.0
-_ROUNDS = 4
-_ROUND_SECONDS = {"cuda": 0.05, "cpu": 0.15}
+_ROUNDS = 3
+_PAUSES = {"cuda": (0, 1, 1), "cpu": (0,)}  # before each turn: a GPU's host is faster at some times than at others
+_ROUND_SECONDS = {"cuda": 0.04, "cpu": 0.15}
 _MEMORY_SHARE = 0.25  # of the GPU, or cuDNN's search for one process takes all that is free
 
 
@@ -109,7 +111,7 @@ def _reference(job: Job) -> list[Tensor]:
     return torch.load(path)
 
 
-def _seconds(step: Step, device: str) -> float:
+def _seconds(step: Step, device: str, search: bool) -> float:
     """The fastest of a few rounds, by the wall clock."""
 
     def once(count: int) -> float:
@@ -121,7 +123,7 @@ def _seconds(step: Step, device: str) -> float:
         return (time.perf_counter() - start) / count
 
     synchronize: Callable[[], None] = getattr(torch, device).synchronize
-    if device == "cuda":
+    if search and device == "cuda":
         once(1)  # cuDNN's search
     count = math.ceil(_ROUND_SECONDS[device] / once(1))
     return min(once(count) for _ in range(_ROUNDS))
@@ -140,10 +142,12 @@ def _measure(job: Job, result: Result, channel: Channel) -> Step:
     pairs = zip(values, _reference(job), strict=True)
     result.errors = [float((mine.float() - exact).norm() / exact.norm()) for mine, exact in pairs]
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    with channel.turn():
-        start = time.perf_counter()
-        result.seconds = _seconds(step, job.device)
-        result.turn_seconds = time.perf_counter() - start
+    times = []
+    for pause in _PAUSES[job.device]:
+        time.sleep(pause)
+        with channel.turn():
+            times.append(_seconds(step, job.device, search=not times))
+    result.seconds = min(times)
     return step
 
 
@@ -169,6 +173,8 @@ def work(job: Job, channel: Channel) -> None:
     if job.device == "cuda":
         torch.set_num_threads(1)
         torch.cuda.set_per_process_memory_fraction(_MEMORY_SHARE)
+        if (job.model, job.mode) == (SLOWEST_TO_COMPILE, "training"):  # on one core it would outlast all the others
+            torch._inductor.config.compile_threads = 4
     measured = []
     for variant in job.variants:
         for pause in (3, 10, None):  # other processes may be holding the GPU's memory
@@ -182,10 +188,10 @@ def work(job: Job, channel: Channel) -> None:
                 break
             time.sleep(pause)
         channel.send(result)
-    for result, step in measured if job.profile else ():  # last, since the profiler slows all later launches
-        result.kernels = _profile(step, job.device, channel)
-        torch.cuda.empty_cache()
-        channel.send(result)
+    for result, step in measured:  # last, since the profiler slows all later launches
+        if job.profile:
+            result.kernels = _profile(step, job.device, channel)
+            channel.send(result)
 
 
 def describe(device: str, channel: Channel) -> None:

@@ -153,6 +153,7 @@ NETWORKS = {
     "pix2pix": Network(_pix2pix, (32, 3, 256, 256), (32, 3, 256, 256), (2, 3, 256, 256)),
     "piper": Network(PiperDecoder, (16, 192, 400), (32, 192, 32), (1, 192, 400)),
 }
+SLOWEST_TO_COMPILE = next(iter(NETWORKS))
 
 
 @torch.no_grad()

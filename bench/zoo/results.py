@@ -22,7 +22,6 @@ class Result:
     shape: tuple[int, ...]
     seconds: float | None = None
     first_call_seconds: float | None = None  # beside the other processes
-    turn_seconds: float | None = None
     errors: list[float] = field(default_factory=list)  # of the output, and of the gradients
     failure: str = ""
     kernels: list[tuple[str, float, float]] = field(default_factory=list)  # of one step: name, start and seconds
@@ -37,8 +36,10 @@ class Results:
         self.machine = machine
         self._all: dict[tuple[str, str, str], Result] = {}
 
-    def add(self, result: Result) -> None:
-        self._all[result.model, result.mode, result.variant] = result
+    def add(self, result: Result, replace: bool = True) -> None:
+        key = result.model, result.mode, result.variant
+        if replace or key not in self._all:
+            self._all[key] = result
 
     def save(self, path: Path) -> None:
         results = [vars(each) for each in self._all.values()]

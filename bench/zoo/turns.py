@@ -32,6 +32,7 @@ class Channel:
 def _start(work: Callable[[Any, Channel], None], job: Any, connection: Connection) -> None:
     os.setpgid(0, 0)  # so that a signal reaches its compilers too
     work(job, Channel(connection))
+    connection.close()  # it is then ended, with no wait for its threads
 
 
 def _signal(processes: Any, number: int) -> None:

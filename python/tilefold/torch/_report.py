@@ -132,7 +132,9 @@ def _algorithm(layer: Any, call: Call) -> str:
     (x, geometry), settings = heard[0], layer._tilefold
     x, dtype = x if x.dim() == layer.weight.dim() else x.unsqueeze(0), autocast_dtype(x)
     weights = Weights(autocast(layer.weight, dtype), None, lasting=bool(settings.kept))
-    return prepare_forward(autocast(x, dtype), weights, None, Recipe(geometry, None, layer._tilefold_format(x))).algorithm
+    return prepare_forward(
+        autocast(x, dtype), weights, None, Recipe(geometry, None, layer._tilefold_format(x))
+    ).algorithm
 
 
 def _layers(

@@ -42,8 +42,14 @@ def _group_mean(values: Tensor, groups: int) -> Tensor:
     return grouped.mean(2, keepdim=True).expand_as(grouped).reshape(values.shape)
 
 
-def _stored(values: Tensor) -> Tensor:
-    """Keeps Inductor from computing a channel's value anew for each pixel."""
+def _stored(values: Tensor, groups: int) -> Tensor:
+    """Keeps Inductor from looking up a channel's group anew for each pixel.
+
+    Without groups there is no need, and storing would lengthen the reduction's kernel in a way that Triton 3.6 fails
+    to compile for some sizes.
+    """
+    if groups == values.shape[1]:
+        return values
     dense = values.contiguous()
     return force_stride_order(dense, dense.stride())
 
@@ -57,8 +63,8 @@ class _Normalization(torch.autograd.Function):
         if groups != x.shape[1]:
             variances = _group_mean(variances + (means - mean) * (means - mean), groups)
         reciprocal = (variances + eps).rsqrt()
-        scale = _stored(reciprocal if weight is None else reciprocal * weight)
-        shift = _stored(-mean * scale if bias is None else bias - mean * scale)
+        scale = _stored(reciprocal if weight is None else reciprocal * weight, groups)
+        shift = _stored(-mean * scale if bias is None else bias - mean * scale, groups)
         ctx.groups = groups
         ctx.save_for_backward(x, mean, reciprocal, scale)
         return (x.float() * scale + shift).to(dtype)
@@ -70,8 +76,8 @@ class _Normalization(torch.autograd.Function):
         pixels, count = list(range(2, x.dim())), x.numel() // (x.shape[0] * x.shape[1])
         dy, centred = dy.float(), x.float() - mean
         sums, moments = dy.sum(pixels, keepdim=True), (dy * centred).sum(pixels, keepdim=True)
-        slope = _stored(-_group_mean(moments * scale, ctx.groups) * reciprocal * reciprocal / count)
-        offset = _stored(-_group_mean(sums * scale, ctx.groups) / count - slope * mean)
+        slope = _stored(-_group_mean(moments * scale, ctx.groups) * reciprocal * reciprocal / count, ctx.groups)
+        offset = _stored(-_group_mean(sums * scale, ctx.groups) / count - slope * mean, ctx.groups)
         dx = (dy * scale + x.float() * slope + offset).to(x.dtype)
         _, of_weight, of_bias = ctx.needs_input_grad[:3]
         return dx, (moments * reciprocal).sum(0) if of_weight else None, sums.sum(0) if of_bias else None, *[None] * 3
