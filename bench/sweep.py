@@ -22,7 +22,7 @@ from harness.report import libraries_in, speedup
 from harness.results import Results, Row
 from harness.suite import LAYOUTS, matches
 
-ROUNDS, TURN_SECONDS = 2, 0.004  # on the CPU; a class's mean evens out the noise of such short turns
+TURN_SECONDS = 0.006  # on the CPU; a class's mean evens out the noise of such short turns
 WEAK = 0.5  # layers with a lower speed-up are listed
 
 CLASSES: list[Callable[[Traits], str]] = [
@@ -60,7 +60,7 @@ def fault(row: Row) -> str:
 def measure(args: argparse.Namespace, others: list[str]) -> Results:
     from harness import cpu
 
-    cpu.ROUNDS, cpu.TURN_SECONDS = ROUNDS, TURN_SECONDS
+    cpu.TURN_SECONDS = TURN_SECONDS
     suite = args.json.with_suffix(".jsonl")
     options = compare.make_parser().parse_args([str(suite), "--device", args.device, "--json", str(args.json), *others])
     layers = plausible_layers(args.count, args.seed, args.device)

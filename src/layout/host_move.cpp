@@ -176,10 +176,9 @@ class Mover {
   }
 
   void copy_in_steps(Panel from, Panel to, int64_t lanes, int64_t positions, int64_t layers, Traffic& traffic) const {
-    constexpr int64_t kMostVectorLanes = 16;
     const int64_t bytes = move_.element_bytes, count = layers > 1 ? layers : positions;
     const int64_t each = lanes * bytes * (layers > 1 ? positions : 1);
-    const int64_t step = round_up(ceil_div(kStepBytes, each), layers > 1 ? 1 : kMostVectorLanes);
+    const int64_t step = round_up(ceil_div(kStepBytes, each), layers > 1 ? 1 : kLineBytes / bytes);
     for (int64_t done = 0; done < count; done += step) {
       const int64_t part = std::min(step, count - done);
       kernels_.copy(from, to, lanes, layers > 1 ? positions : part, layers > 1 ? part : 1);

@@ -8,7 +8,9 @@
 namespace tilefold::layout {
 namespace {
 
-constexpr int kVectorBytes = 16;
+constexpr int kVectorBytes = 16, kLineBytes = 64;
+// More lanes than this, at a multiple of this distance, push each other's lines out of the first-level cache.
+constexpr int kCacheWays = 8, kCrowdedBytes = 2048;
 // Up to this many elements are quicker to copy one by one than through a call.
 constexpr int kFewLanes = 4;
 
@@ -93,6 +95,21 @@ struct Turns {
     }
   }
 
+  // Gathers a cache line of each lane, and reads it only once.
+  [[gnu::always_inline]] static void transpose_lines(const char* from, int64_t from_bytes, char* to, int64_t to_bytes) {
+    alignas(kLineBytes) char lines[kParts * kLanes * kLineBytes];
+    for (int i = 0; i < kParts * kLanes * kLineBytes; i += kLineBytes, from += from_bytes) {
+      for (int j = 0; j < kLineBytes; j += sizeof(Vector)) {
+        Vector part;
+        std::memcpy(&part, from + j, sizeof part);
+        std::memcpy(lines + i + j, &part, sizeof part);
+      }
+    }
+#pragma GCC unroll 1
+    for (int i = 0; i < kLineBytes; i += kVectorBytes, to += kLanes * to_bytes)
+      transpose<true, kLanes>(lines + i, kLineBytes, to, to_bytes);
+  }
+
   // Whole vectors of lanes, which are contiguous in one panel as the positions are in the other. Positions go kCount at
   // a time, and the rest in ever smaller counts, so that the few taps of a filter are vectorised too.
   template <bool kGathers, int kCount = kLanes>
@@ -105,7 +122,15 @@ struct Turns {
       for (int64_t lane = 0; lane < lanes; lane += kParts * kLanes) {
         const char* source = at<T>(from, lane, first, layer);
         char* target = at<T>(to, lane, first, layer);
-        for (int64_t i = first; i < end; i += kCount) {
+        int64_t i = first;
+        if constexpr (kGathers && kCount == kLanes && kParts * kLanes > kCacheWays) {
+          for (; from_bytes % kCrowdedBytes == 0 && i + kLineBytes / kSize <= end; i += kLineBytes / kSize) {
+            transpose_lines(source, from_bytes, target, to_bytes);
+            source += kLineBytes;
+            target += kLineBytes / kSize * to_bytes;
+          }
+        }
+        for (; i < end; i += kCount) {
           transpose<kGathers, kCount>(source, from_bytes, target, to_bytes);
           source += kCount * (kGathers ? kSize : from_bytes);
           target += kCount * (kGathers ? to_bytes : kSize);

@@ -34,8 +34,8 @@ def test_no_layer_is_left_to_the_reference():
 
 
 def test_a_run_times_each_layer_in_its_own_layout(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(cpu, "TURN_SECONDS", cpu.TURN_SECONDS)  # these two are put back afterwards
-    monkeypatch.setattr(cpu, "ROUNDS", cpu.ROUNDS)
+    monkeypatch.setattr(cpu, "TURN_SECONDS", cpu.TURN_SECONDS)  # so that it is put back
+    monkeypatch.setattr(cpu, "ROUNDS", 1)
     monkeypatch.setattr(cpu, "keep_freed_memory", lambda: None)
     monkeypatch.setattr(cpu, "best_turn", lambda call: 1.0)
     saved = tmp_path / "sweep.json"
