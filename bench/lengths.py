@@ -6,26 +6,25 @@ import time
 import torch
 
 import tilefold
-from harness.cpu import keep_freed_memory
 from harness.operands import empty
 
-LENGTHS = 200
+LENGTHS = 100
 # Input and output channels, kernel, stride, and the first length.
 LAYERS = [(256, 128, 16, 8, 1601), (64, 32, 4, 2, 25601), (1026, 1, 1024, 256, 501), (64, 32, 4, 2, 101)]
 
 
 def main() -> None:
-    keep_freed_memory()  # or each longer output would cost page faults, whoever fills it
     print("| Channels | Kernel, stride | Lengths from | Second call | First call's excess |\n|---|---|--:|--:|--:|")
     for inputs, outputs, kernel, stride, first in LAYERS:
         layer = tilefold.ConvTranspose(torch.randn(inputs, outputs, kernel), stride=stride)
         longest = empty((1, inputs, first + LENGTHS), torch.float32, "cpu", channels_last=True).normal_()
-        layer(longest)
+        output = layer(longest)  # a fresh one for each length would time the allocator's page faults
         seconds, excesses = [], []
         for length in range(first, first + LENGTHS):
-            x, moments = longest[..., :length], [time.perf_counter()]
+            x, y = longest[..., :length], output[..., : (length - 1) * stride + kernel]
+            moments = [time.perf_counter()]
             for _ in range(2):
-                layer(x)
+                layer(x, out=y)
                 moments.append(time.perf_counter())
             seconds.append(moments[2] - moments[1])
             excesses.append(moments[1] - moments[0] - seconds[-1])
