@@ -142,7 +142,7 @@ def _measure(job: Job, result: Result, channel: Channel) -> Step:
     pairs = zip(values, _reference(job), strict=True)
     result.errors = [float((mine.float() - exact).norm() / exact.norm()) for mine, exact in pairs]
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    times = []
+    times: list[float] = []
     for pause in _PAUSES[job.device]:
         time.sleep(pause)
         with channel.turn():

@@ -91,10 +91,11 @@ def run_once(x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None,
     layouts = x_view[1], w_view[1], bias_view[1], residual_view[1], None
     plan = plan_for(TORCH, threads, options, *layouts, recipe.channels_last, True, Weights.per_channel)
     y_address, y = TORCH.empty(plan.output, x)
+    workspace_bytes = 0 if device == CPU else plan.workspace_bytes  # on the CPU, the library keeps one
     packed_bytes = plan.packed_bytes + -plan.packed_bytes % _ALIGNMENT
-    packed, _owner = TORCH.scratch(packed_bytes + plan.workspace_bytes, device)
+    packed, _owner = TORCH.scratch(packed_bytes + workspace_bytes, device)
     plan.native.pack(w_view[0], bias_view[0], packed, stream, 0, 0)
-    plan.native.run(x_view[0], residual_view[0], y_address, packed, packed + packed_bytes, stream)
+    plan.native.run(x_view[0], residual_view[0], y_address, packed, workspace_bytes and packed + packed_bytes, stream)
     return y
 
 
@@ -137,7 +138,7 @@ def backward(dy: Tensor, x: Tensor, w: Tensor, y: Tensor | None, recipe: Recipe,
         return None, None, None
     if is_plain(dy) and type(x) in PLAIN and type(w) in PLAIN:
         return _run_backward(dy, x, w, y, recipe, wanted)
-    _ahead.while_tracing(lambda *tensors: prepare_backward(*tensors, None, recipe, wanted), dy, x, w)
+    _ahead.while_tracing(lambda dy, x, w: prepare_backward(dy, x, w, None, recipe, wanted), dy, x, w)
     gradients = iter(torch.ops.tilefold._backward.default(dy, x, w, to_text(recipe, w.shape[2:]), *wanted))
     return tuple(next(gradients) if each else None for each in wanted)
 

@@ -1,6 +1,7 @@
 """`report`. All is measured on two copies of the model, of which one is converted."""
 
 import copy
+import dataclasses
 import functools
 import itertools
 import math
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .._call import Weights
+from .._call import Plan, Weights
 from ._convert import _check_model, convert, convolutions_of, revert
 from ._eager import autocast_dtype
 from ._findings import LayerReport, ModelReport, Report
@@ -106,11 +107,7 @@ class _Bench:
         values = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), values)
         call = self.bind(model, model, inputs, {})
         seconds = self.seconds(call, _MODEL_ROUND_SECONDS)
-        kept = [
-            each for layer in model.modules() if "_tilefold" in vars(layer) for each in layer._tilefold.kept.values()
-        ]
-        packed = sum(memory.nbytes for weights in kept for _, memory in weights.packed.values())
-        return ModelReport(seconds, first, self.peak_bytes(call) + packed), values
+        return ModelReport(seconds, first, self.peak_bytes(call)), values
 
     def visit(self, model: nn.Module, names: list[str], inputs: Any, visitor: Callable[..., None]) -> None:
         """Calls the model, and `visitor` with the name, the layer and the arguments of each call of these layers."""
@@ -121,50 +118,51 @@ class _Bench:
         model(*tree_map_only(Tensor, _leaf, inputs))
 
 
-def _algorithm(layer: Any, call: Call) -> str:
+def _plan(layer: Any, call: Call) -> Plan | None:
     """Found by listening in on the layer, since a subclass may pad the input first."""
     heard, prepare = [], layer._tilefold_prepare
     layer._tilefold_prepare = lambda *args: heard.append(prepare(*args)) or heard[-1]  # type: ignore[func-returns-value]
     call()
     del layer._tilefold_prepare
     if not heard:
-        return ""
+        return None
     (x, geometry), settings = heard[0], layer._tilefold
     x, dtype = x if x.dim() == layer.weight.dim() else x.unsqueeze(0), autocast_dtype(x)
     weights = Weights(autocast(layer.weight, dtype), None, lasting=bool(settings.kept))
-    return prepare_forward(
-        autocast(x, dtype), weights, None, Recipe(geometry, None, layer._tilefold_format(x))
-    ).algorithm
+    return prepare_forward(autocast(x, dtype), weights, None, Recipe(geometry, None, layer._tilefold_format(x)))
 
 
 def _layers(
     bench: _Bench, theirs: nn.Module, ours: nn.Module, reasons: dict[str, Any], inputs: Any
-) -> tuple[LayerReport, ...]:
+) -> tuple[tuple[LayerReport, ...], int]:
+    """Also gives the bytes of the packed weights."""
     seconds: tuple[dict[str, float], dict[str, float]] = ({}, {})
     errors: dict[str, list[float]] = {name: [] for name in reasons}
-    algorithms: dict[str, dict[str, None]] = {name: {} for name in reasons}
+    plans: dict[str, dict[str, Plan]] = {name: {} for name in reasons}  # one for each packed format
 
     def measure(converted: bool, name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
         call = bench.bind(layer, layer.forward, args, kwargs)
         if converted:
             twin = theirs.get_submodule(name)
             errors[name].append(_error(call(), bench.bind(twin, twin.forward, args, kwargs)()) or 0.0)
-            algorithms[name][_algorithm(layer, call)] = None
+            if plan := _plan(layer, call):
+                plans[name][plan.packed_format] = plan
         seconds[converted][name] = seconds[converted].get(name, 0) + bench.seconds(call, _LAYER_ROUND_SECONDS)
 
     bench.visit(theirs, list(reasons), inputs, functools.partial(measure, False))
     bench.visit(ours, [name for name in reasons if not reasons[name]], inputs, functools.partial(measure, True))
-    return tuple(
+    layers = tuple(
         LayerReport(
             name,
             seconds[False].get(name),
             seconds[True].get(name),
             max(errors[name], key=lambda error: (math.isnan(error), error), default=None),
-            ", ".join(algorithms[name]),
+            ", ".join(sorted({plan.algorithm for plan in plans[name].values()})),
             reason or ("" if name in seconds[True] else "the model did not call it"),
         )
         for name, reason in reasons.items()
     )
+    return layers, sum(plan.packed_bytes for each in plans.values() for plan in each.values())
 
 
 def report(
@@ -198,6 +196,9 @@ def report(
             before, expected = bench.whole(theirs, inputs)
         with keeping_random_state(device):
             after, values = bench.whole(ours, inputs)
-            found = Report(_layers(bench, theirs, ours, reasons, inputs), before, after, _error(values, expected))
+            layers, packed_bytes = _layers(bench, theirs, ours, reasons, inputs)
+    if frozen and not backward:
+        after = dataclasses.replace(after, peak_bytes=after.peak_bytes + packed_bytes)
+    found = Report(layers, before, after, _error(values, expected))
     print(found)
     return found

@@ -127,7 +127,7 @@ def _epilogue(layer: fx.Node, node: fx.Node, frozen: bool) -> Callable[[], Chang
         if y.requires_grad and may_change_after(node, node):  # the backward pass would read the output
             return None
         return lambda: {"activation": activation[0], "parameters": [float(each) for each in activation[1:]]}
-    other = _other_operand(layer, node) if name in ("add", "mul", "div") else None
+    other: Any = _other_operand(layer, node) if name in ("add", "mul", "div") else None
     if name in ("mul", "div") and type(other) in (int, float) and 1e-30 < abs(other) < 1e30:
         scale = given["output_scale"] * (other if name == "mul" else 1 / other)
         return (lambda: {"output_scale": scale}) if 1e-30 < abs(scale) < 1e30 else None

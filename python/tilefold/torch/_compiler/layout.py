@@ -64,7 +64,7 @@ def keep_channels_last(graph: fx.Graph) -> None:
             continue
         if "tilefold_weights" in node.meta:
             node.update_kwarg("channels_last", True)
-        elif moved.isdisjoint(node.all_input_nodes):
+        elif moved.isdisjoint(node.all_input_nodes) or name_of(node) in ("size", "dim", "numel"):
             continue
         elif y is not None and name_of(node) == "contiguous":  # it copied in eager mode
             _replace(node, torch.clone, (first_argument(node),))

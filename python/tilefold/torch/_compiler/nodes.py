@@ -74,7 +74,7 @@ def _has_tag(name: str, tag: Any) -> bool:
 
 def value_of(node: Any) -> Tensor | None:
     """The node's fake tensor, if it is an ordinary one and still has the shape that the node gave it."""
-    value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+    value: Any = node.meta.get("example_value") if isinstance(node, fx.Node) else None
     ordinary = type(value) is torch._subclasses.FakeTensor and value.layout is torch.strided
     if not ordinary or torch._C._functorch.is_functorch_wrapped_tensor(value):
         return None
@@ -151,6 +151,6 @@ def follow_in_place_calls(graph: fx.Graph) -> None:
             for each in aliases(first_argument(node)):
                 each.meta["tilefold_reshaped"] = True
     for node in graph.nodes:
-        changed = first_argument(node) if name_of(node) else None
+        changed: Any = first_argument(node) if name_of(node) else None
         if value_of(changed) is not None and changed.op != "placeholder" and is_known(node) and is_in_place(node):
             changed.replace_all_uses_with(node, lambda user, node=node: node < user)
