@@ -45,7 +45,9 @@ def jobs_for(args: argparse.Namespace, folder: Path) -> list[measure.Job]:
     jobs = []
     for mode, model, variants in itertools.product(MODES, NETWORKS, PROCESSES):
         if chosen := tuple(each for each in variants if is_asked(model, mode, each)):
-            jobs.append(measure.Job(model, mode, chosen, args.device, folder, args.profile is not None))
+            jobs.append(
+                measure.Job(model, mode, chosen, args.device, folder, args.profile is not None, args.compile_mode)
+            )
     return sorted(jobs, key=lambda job: job.model != SLOWEST_TO_COMPILE)
 
 
@@ -68,6 +70,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--modes", nargs="+", choices=MODES, help="default: both on CUDA, inference on the CPU")
     parser.add_argument("--variants", nargs="+", choices=CHOICES, default=VARIANTS, help="default: all")
     parser.add_argument("--skip", nargs="+", default=[], metavar="MODEL:MODE:VARIANT", help="patterns, with * and ?")
+    parser.add_argument("--compile-mode", choices=("default", "reduce-overhead"), default="default")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes at a time")
     parser.add_argument("--time-limit", type=float, default=math.inf, metavar="SECONDS", help="drops what is not done")
     parser.add_argument("--json", type=Path, help="where to save the results, after each one")

@@ -37,13 +37,14 @@ class Job:
     device: str
     folder: Path
     profile: bool
+    compile_mode: str = "default"
 
 
 class Step:
     """What is timed: a forward pass, or a training step with SGD. `variant` is None for the float32 reference."""
 
     def __init__(self, job: Job, variant: str | None) -> None:
-        self._device, self._training = job.device, job.mode == "training"
+        self._device, self._training, self._compile_mode = job.device, job.mode == "training", job.compile_mode
         self._reduced = job.device == "cuda" and variant is not None
         model = build(job.model, job.device).train(self._training)
         x = torch.randn(NETWORKS[job.model].shape(job.device, job.mode), device=job.device)
@@ -67,8 +68,8 @@ class Step:
                 memory_format = torch.channels_last if layout == "last" else None
                 tilefold.torch.convert(model, frozen=not self._training, memory_format=memory_format)
         if way == "backend":
-            return torch.compile(model, backend="tilefold", fullgraph=True), x
-        return torch.compile(model) if "compile" in way else model, x
+            return torch.compile(model, backend="tilefold", fullgraph=True, mode=self._compile_mode), x
+        return torch.compile(model, mode=self._compile_mode) if "compile" in way else model, x
 
     def _differentiate(self) -> Tensor:
         self._optimiser.zero_grad()
@@ -84,9 +85,9 @@ class Step:
     def values(self) -> list[Tensor]:
         """The output, and in training all the gradients as one vector. Call it before any step."""
         if not self._training:
-            return [self()]
+            return [self().clone()]
         y = self._differentiate()
-        return [y, torch.cat([each.grad.flatten() for each in self._parameters if each.grad is not None])]
+        return [y.clone(), torch.cat([each.grad.flatten() for each in self._parameters if each.grad is not None])]
 
     def __call__(self) -> Any:
         if not self._training:
@@ -135,8 +136,11 @@ def _measure(job: Job, result: Result, channel: Channel) -> Step:
     torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = True
     step = Step(job, result.variant)
     start = time.perf_counter()
-    values = step.values()
+    step.values()
     result.first_call_seconds = time.perf_counter() - start
+    if job.compile_mode != "default":
+        step.values()  # a CUDA graph is recorded in the second call, and replayed from the third
+    values = step.values()
     step()
     torch.cuda.empty_cache()
     pairs = zip(values, _reference(job), strict=True)
