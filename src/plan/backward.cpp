@@ -9,6 +9,7 @@
 #include "core/quantization.hpp"
 #include "core/upsampling.hpp"
 #include "core/views.hpp"
+#include "plan/ranking.hpp"
 
 namespace tilefold {
 namespace {
@@ -186,13 +187,7 @@ BackwardSteps make_backward_steps(Operator op, const BackwardTensors& t, const C
 }
 
 const WeightGradientAlgorithm& find_algorithm(WeightGradientList algorithms, const std::string& name, Device device) {
-  std::string names;
-  for (const WeightGradientAlgorithm& algorithm : algorithms) {
-    if (algorithm.name == name) return algorithm;
-    names.append(names.empty() ? "" : ", ").append(algorithm.name);
-  }
-  fail(ErrorCode::invalid_argument, "algorithm is \"", name, "\", but a weight gradient on ", device, " takes one of ",
-       names);
+  return ranking::find(algorithms, name, "a weight gradient on ", device, " takes");
 }
 
 WeightGradientCandidate ask(const WeightGradientAlgorithm& algorithm, const Request& request) {
@@ -203,24 +198,7 @@ WeightGradientCandidate ask(const WeightGradientAlgorithm& algorithm, const Requ
     info.declined = "the batch is empty";
     return candidate;
   }
-  Target target = request.target;
-  target.workspace_limit = request.workspace_limit - std::min(request.workspace_limit, kBufferAlignment - 1);
-  WeightGradientOffer offer = algorithm.plan(request.problem, target);
-  if (auto* reason = std::get_if<std::string>(&offer)) {
-    info.declined = std::move(*reason);
-    return candidate;
-  }
-  auto& kernel = std::get<std::unique_ptr<const WeightGradientKernel>>(offer);
-  Kernel::Needs needs = kernel->needs();
-  info.estimated_seconds = needs.estimated_seconds;
-  info.workspace_bytes = needs.workspace_bytes == 0 ? 0 : needs.workspace_bytes + kBufferAlignment - 1;
-  info.detail = std::move(needs.detail);
-  if (info.workspace_bytes > request.workspace_limit) {
-    info.declined =
-        cat("needs ", info.workspace_bytes, " bytes of workspace, but workspace_limit is ", request.workspace_limit);
-  } else {
-    candidate.kernel = std::move(kernel);
-  }
+  ranking::weigh(candidate, algorithm.plan(request.problem, ranking::target_of(request)), request);
   return candidate;
 }
 
@@ -229,10 +207,7 @@ WeightGradientCandidate choose(WeightGradientList algorithms, const Request& req
   if (!request.pinned.empty()) {
     WeightGradientCandidate candidate = ask(find_algorithm(algorithms, request.pinned, device), request);
     if (candidate.kernel) return candidate;
-    if (request.problem.batch > 0) {
-      fail(ErrorCode::unsupported, "algorithm is \"", request.pinned,
-           "\", which cannot run this layer: ", candidate.info.declined);
-    }
+    if (request.problem.batch > 0) ranking::refuse_pin(candidate.info);
   }
   WeightGradientCandidate best;
   std::string reasons;

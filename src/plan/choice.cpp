@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/process.hpp"
+#include "plan/ranking.hpp"
 
 namespace tilefold {
 namespace {
@@ -15,13 +16,10 @@ namespace {
 // Holds every layer of a large model at a few input sizes, and keeps memory flat when sizes never repeat.
 constexpr size_t kCachedChoices = 1024;
 
-size_t with_slack(size_t bytes) { return bytes == 0 ? 0 : bytes + kBufferAlignment - 1; }
-
 Candidate choose_pinned(AlgorithmList algorithms, const Request& request) {
   Candidate candidate = ask(find_algorithm(algorithms, request.pinned, request.problem.device), request);
-  if (candidate.kernel) return candidate;
-  fail(ErrorCode::unsupported, "algorithm is \"", request.pinned,
-       "\", which cannot run this layer: ", candidate.info.declined);
+  if (!candidate.kernel) ranking::refuse_pin(candidate.info);
+  return candidate;
 }
 
 uint64_t hash_of(std::initializer_list<int64_t> values) {
@@ -97,12 +95,7 @@ std::shared_ptr<ChoiceCache>& current_cache() {
 }  // namespace
 
 const Algorithm& find_algorithm(AlgorithmList algorithms, const std::string& name, Device device) {
-  std::string names;
-  for (const Algorithm& algorithm : algorithms) {
-    if (algorithm.name == name) return algorithm;
-    names.append(names.empty() ? "" : ", ").append(algorithm.name);
-  }
-  fail(ErrorCode::invalid_argument, "algorithm is \"", name, "\", but on ", device, " it must be one of ", names);
+  return ranking::find(algorithms, name, "on ", device, " it must be");
 }
 
 Candidate ask(const Algorithm& algorithm, const Request& request) {
@@ -120,26 +113,7 @@ Candidate ask(const Algorithm& algorithm, const Request& request) {
   }
   Problem problem = request.problem;
   problem.batch = std::max<int64_t>(problem.batch, 1);
-  Target target = request.target;
-  target.workspace_limit = request.workspace_limit - std::min(request.workspace_limit, kBufferAlignment - 1);
-  Offer offer = algorithm.plan(problem, target);
-  if (auto* reason = std::get_if<std::string>(&offer)) {
-    info.declined = std::move(*reason);
-    return candidate;
-  }
-  auto& kernel = std::get<std::unique_ptr<const Kernel>>(offer);
-  Kernel::Needs needs = kernel->needs();
-  info.estimated_seconds = needs.estimated_seconds;
-  info.workspace_bytes = with_slack(needs.workspace_bytes);
-  info.packed_bytes = with_slack(needs.packed_bytes);
-  info.packed_format = std::move(needs.packed_format);
-  info.detail = std::move(needs.detail);
-  if (info.workspace_bytes > request.workspace_limit) {
-    info.declined =
-        cat("needs ", info.workspace_bytes, " bytes of workspace, but workspace_limit is ", request.workspace_limit);
-  } else {
-    candidate.kernel = std::move(kernel);
-  }
+  ranking::weigh(candidate, algorithm.plan(problem, ranking::target_of(request)), request);
   return candidate;
 }
 
