@@ -20,7 +20,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra $<$<BOOL:${TILEFOLD_WARNINGS_AS_ERRORS}>:-Werror>)
 if(TILEFOLD_SANITIZE)
-  add_compile_options(-fsanitize=${TILEFOLD_SANITIZE} -fno-sanitize-recover=all -gline-tables-only
+  # A null pointer crashes without a check, and these three checks are slow to compile.
+  add_compile_options(-fsanitize=${TILEFOLD_SANITIZE} -fno-sanitize=null,vptr,function -fno-sanitize-recover=all -gline-tables-only
                       $<$<BOOL:${TILEFOLD_BUILD_FUZZERS}>:-fsanitize=fuzzer-no-link>
                       "SHELL:-mllvm -asan-instrumentation-with-call-threshold=500")
   add_link_options(-fsanitize=${TILEFOLD_SANITIZE})

@@ -27,7 +27,8 @@ WITH_NVRTC = scripts/with-nvrtc.sh $(VENV)
 OWN_CACHE = TILEFOLD_CACHE_DIR=$(abspath $(BUILD))/cache
 HAS_GPU = $(wildcard /dev/nvidiactl /dev/dxg)
 SOURCES = $(shell find include src cli python tests examples bench -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
-SANITIZE = $(CONFIGURE) -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None -DTILEFOLD_WARNINGS_AS_ERRORS=OFF
+SANITIZE = $(CONFIGURE) -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None -DTILEFOLD_WARNINGS_AS_ERRORS=OFF \
+  -DCMAKE_CXX_COMPILER_LAUNCHER=
 
 .PHONY: run cli test test-cpp test-python test-arm test-asan test-tsan test-large test-shared test-wheel fuzz dist
 .PHONY: everything lint format clean build-tools test-tools clang-tools
@@ -88,7 +89,7 @@ fuzz: clang-tools
 dist: build-tools $(VENV)/bin/uv
 	@scripts/apt-install.sh python3-dev
 	$(PIP_INSTALL) auditwheel patchelf
-	scripts/make-dist.sh $(VENV) $(BUILD)-dist
+	CMAKE_ARGS="$(CMAKE_FLAGS)" scripts/make-dist.sh $(VENV) $(BUILD)-dist
 
 test-wheel: dist
 	tests/package/wheel_test.sh $(VENV) dist/*.whl $(TORCHES)

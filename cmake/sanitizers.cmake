@@ -26,3 +26,8 @@ tilefold_precompile(tilefold)
 if(TARGET tilefold_tests)
   tilefold_precompile(tilefold_tests <gtest/gtest.h>)
 endif()
+# The tests' own memory needs no watching. The library is linked first, so that its copies of inline functions win.
+if(TARGET tilefold_tests AND NOT TILEFOLD_SANITIZE STREQUAL "thread")
+  target_compile_options(tilefold_tests PRIVATE -fno-sanitize=all -g0)
+  target_link_options(tilefold_tests PRIVATE LINKER:--whole-archive,$<TARGET_FILE:tilefold>,--no-whole-archive)
+endif()

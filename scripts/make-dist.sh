@@ -8,6 +8,6 @@ rm -rf dist "$scratch"
 mkdir -p "$scratch/source"
 uv build --quiet --python "$venv" --sdist --out-dir dist
 tar -xf dist/*.tar.gz -C "$scratch/source" --strip-components 1
-# With the build folder where the Makefile has it, ccache recognises the objects.
-uv build --quiet --python "$venv" --wheel --out-dir "$scratch" -C build-dir=build "$scratch/source"
+# With the Makefile's name for the compiler and its place for the build, ccache recognises the objects.
+CXX=${CXX:-c++} uv build --quiet --python "$venv" --wheel --out-dir "$scratch" -C build-dir=build "$scratch/source"
 auditwheel repair --wheel-dir dist "$scratch"/*.whl

@@ -217,8 +217,6 @@ void add_gradients(Checks& checks, Device device) {
         if (!pins.empty()) checks.push_back(gradient_check(family.tier, name, c, device, pins));
       }
     }
-    // wgmma transposes 16-bit types only, and their family passes 2^32 bytes too.
-    if (family.forms[0].first == DType::float32) waiting.erase("wgrad:wgmma");
     checks.push_back({Tier::quick, family.name + "_has_a_layer_for_every_weight_gradient", 0,
                       [waiting] { EXPECT_EQ(waiting, std::set<std::string>()); }});
   }

@@ -10,9 +10,9 @@ trap 'rm -rf "$work"' EXIT
 cp "$(dirname "$0")/check_installed.py" "$work"
 cd "$work"
 for torch; do
-  "$venv/bin/uv" venv --quiet --python "$venv" "$torch"
+  "$venv/bin/uv" venv --quiet --python "$venv" "$work/$torch"
   packages=("$wheel")
   [[ $torch == none ]] || packages+=("torch==$torch.*")
-  "$venv/bin/uv" pip install --quiet --only-binary :all: --python "$torch" "${packages[@]}"
+  "$venv/bin/uv" pip install --quiet --only-binary :all: --python "$work/$torch" "${packages[@]}"
   env -i PATH="$work/$torch/bin" TILEFOLD_CACHE_DIR="$work/cache" python check_installed.py
 done
