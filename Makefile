@@ -71,15 +71,17 @@ test-shared: everything
 	$(CTEST) --test-dir $(BUILD) --tests-regex '^Package'; status=$$?; \
 	  $(CONFIGURE) -B $(BUILD) -DBUILD_SHARED_LIBS=OFF && exit $$status
 
+# Leaves out the tests whose time is NVRTC's, and three whose large layers take minutes unoptimised.
 test-asan: clang-tools
 	$(SANITIZE) -B $(BUILD)-asan -DTILEFOLD_SANITIZE=address,undefined -DTILEFOLD_BUILD_TESTS=ON
 	cmake --build $(BUILD)-asan --parallel $(JOBS)
-	$(OWN_CACHE) $(CTEST) --test-dir $(BUILD)-asan
+	$(OWN_CACHE) TILEFOLD_TEST_SEEDS=$${TILEFOLD_TEST_SEEDS:-6} $(CTEST) --test-dir $(BUILD)-asan \
+	  --exclude-regex 'Compile|SplitsAndRuns|LongSums|NeedsThreePrograms'
 
 test-tsan: clang-tools
 	$(SANITIZE) -B $(BUILD)-tsan -DTILEFOLD_SANITIZE=thread -DTILEFOLD_BUILD_TESTS=ON
 	cmake --build $(BUILD)-tsan --parallel $(JOBS)
-	$(OWN_CACHE) $(CTEST) --test-dir $(BUILD)-tsan
+	$(OWN_CACHE) TSAN_OPTIONS=atexit_sleep_ms=0 $(CTEST) --test-dir $(BUILD)-tsan
 
 fuzz: clang-tools
 	$(SANITIZE) -B $(BUILD)-fuzz -DTILEFOLD_SANITIZE=address,undefined -DTILEFOLD_BUILD_FUZZERS=ON -DCMAKE_CXX_FLAGS=-O1
