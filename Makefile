@@ -71,12 +71,12 @@ test-shared: everything
 	$(CTEST) --test-dir $(BUILD) --tests-regex '^Package'; status=$$?; \
 	  $(CONFIGURE) -B $(BUILD) -DBUILD_SHARED_LIBS=OFF && exit $$status
 
-# Leaves out the tests whose time is NVRTC's, and three whose large layers take minutes unoptimised.
+# Leaves out the tests whose time is NVRTC's, and four that take minutes unoptimised.
 test-asan: clang-tools
 	$(SANITIZE) -B $(BUILD)-asan -DTILEFOLD_SANITIZE=address,undefined -DTILEFOLD_BUILD_TESTS=ON
 	cmake --build $(BUILD)-asan --parallel $(JOBS)
 	$(OWN_CACHE) TILEFOLD_TEST_SEEDS=$${TILEFOLD_TEST_SEEDS:-6} $(CTEST) --test-dir $(BUILD)-asan \
-	  --exclude-regex 'Compile|SplitsAndRuns|LongSums|NeedsThreePrograms'
+	  --exclude-regex 'Compile|SplitsAndRuns|LongSums|NeedsThreePrograms|^Reference.Algorithm'
 
 test-tsan: clang-tools
 	$(SANITIZE) -B $(BUILD)-tsan -DTILEFOLD_SANITIZE=thread -DTILEFOLD_BUILD_TESTS=ON
