@@ -78,6 +78,18 @@ TEST(CudaKernels, DirectMatchesTheReference) {
                   .out_channels = {1, 1, 1, 1, 2, 3, 8}});
 }
 
+TEST(CudaKernels, EveryOrderOfWeightsPacksForEveryOperandType) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  const std::array algorithms{"", "tiled:mma", "tiled:fma"};
+  side_by_side(algorithms.size() * 4, [&](uint64_t i) {
+    Case c{.x = {2, 16, 40}, .w = {16, 16, 3}, .dtype = DType::float16};
+    c.op = i % 2 == 0 ? Operator::conv : Operator::conv_transpose;
+    c.w_layout = i / 2 % 2 == 0 ? Layout::channels_last : Layout::channels_first;
+    c.options.algorithm = algorithms[i / 4];
+    EXPECT_TRUE(passes(c, kGpu));
+  });
+}
+
 TEST(CudaKernels, GeneralMatchesTheReference) {
   TILEFOLD_SKIP_WITHOUT_GPU();
   side_by_side(kGpuCases, [](uint64_t seed) {

@@ -91,14 +91,27 @@ KERNEL __launch_bounds__(256) convolve(const __grid_constant__ GeneralArguments 
   follow_previous_kernel();
   for (i64 item = i64(blockIdx.x) * 8 + threadIdx.x / 32; item < items; item += i64(gridDim.x) * 8) {
     const i64 line = item / segments, first = item % segments * a.segment + threadIdx.x % 32;
-    Point p = {int(line / t.out[1] / t.out[0]), int(line / t.out[1] % t.out[0]), int(line % t.out[1]), 0};
+    const Point p = {int(line / t.out[1] / t.out[0]), int(line / t.out[1] % t.out[0]), int(line % t.out[1]), 0};
     const Reach z = reach(a.geometry, 0, p.z, t.in[0]), y = reach(a.geometry, 1, p.y, t.in[1]);
     i64 slow = first / inner, fast = first % inner;
-    for (int i = 0; i < a.segment && first + i < outputs; i += 32) {
-      p.x = int(CHANNELS_FASTEST ? slow : fast);
-      compute(a, p, CHANNELS_FASTEST ? fast : slow, z, y);
-      slow += slow_step, fast += fast_step;
-      if (fast >= inner) fast -= inner, ++slow;
+    const int count = outputs - first < a.segment ? int(outputs - first) : a.segment;
+    const auto for_each_output = [&](auto visit) {
+      for (int i = 0; i < count; i += 32) {
+        visit(int(CHANNELS_FASTEST ? slow : fast), CHANNELS_FASTEST ? fast : slow);
+        slow += slow_step, fast += fast_step;
+        if (fast >= inner) fast -= inner, ++slow;
+      }
+    };
+    if constexpr (!QUANTIZED && TYPE != kFloat64 && !RESIDUAL && Y_BLOCK == 0) {
+      if (z.count <= 0 || y.count <= 0) {
+        char* start = advance<Y_SIZE>(t.y, offset_of(p, t.y_strides));
+        for_each_output([&](int x, i64 channel) {
+          store_if(true, advance<Y_SIZE>(start, x * t.y_strides.x + channel * t.y_strides.c),
+                   finish(t, {reinterpret_cast<const float*>(t.packed)[channel]}));
+        });
+        continue;
+      }
     }
+    for_each_output([&](int x, i64 channel) { compute(a, {p.n, p.z, p.y, x}, channel, z, y); });
   }
 }

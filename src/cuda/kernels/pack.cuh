@@ -92,7 +92,7 @@ KERNEL __launch_bounds__(256) pack(const __grid_constant__ PackArguments a) {
         live, advance(filter, z * s.stride[0] + y * s.stride[1] + x * s.stride[2] + in * s.in_stride));
     return live;
   };
-  if (SIZE == 2 && GROUP_IN % UNIT == 0 && a.order == kInputRuns) {
+  if (SIZE == 2 && OPERAND == TYPE && GROUP_IN % UNIT == 0 && a.order == kInputRuns) {
     Bits<16> run;
     load(0, run, Int<16>());
     return store_if(true, to, run);

@@ -1,6 +1,6 @@
 // Sums the taps of an upsampling layer's weights, as core/upsampling.hpp describes. A few threads share a row, which is
 // one summed tap of one output channel, and stride over its input channels. Only the type is compiled in.
-#include "element.cuh"
+#include "real.cuh"
 #include "tap_sums_arguments.hpp"
 
 // The given taps [first, last] of one summed tap.
@@ -16,29 +16,30 @@ DEV Terms take_terms(i64& row, const TapSumAxis& axis) {
   return {most(axis.kernel - 1 - at / axis.spacing, 0), axis.kernel - (beyond < 0 ? 1 : beyond / axis.spacing + 2)};
 }
 
-template <int T>
 DEV void sum_row(const TapSumArguments& a, i64 row, int first_input) {
-  using Real = typename Either<T == kFloat64, double, float>::Type;
   i64 channel = row;
   const Terms x = take_terms(channel, a.axes[2]), y = take_terms(channel, a.axes[1]),
               z = take_terms(channel, a.axes[0]);
   const i64 start = channel / a.out_channels * a.group_stride + channel % a.out_channels * a.out_stride;
-  for (i64 in = first_input; in < a.in_channels; in += a.row_threads) {
-    Real sum = 0;
+  constexpr int BATCH = 4;  // inputs whose loads are in flight together
+  for (i64 first = first_input; first < a.in_channels; first += BATCH * a.row_threads) {
+    i64 inputs[BATCH];
+    Real sums[BATCH] = {};
+#pragma unroll
+    for (int b = 0; b < BATCH; ++b)
+      inputs[b] = first + b * a.row_threads < a.in_channels ? first + b * a.row_threads : first;
     for (int jz = z.first; jz <= z.last; ++jz) {
       for (int jy = y.first; jy <= y.last; ++jy) {
         for (int jx = x.first; jx <= x.last; ++jx) {
-          const i64 at =
-              start + in * a.in_stride + jz * a.axes[0].stride + jy * a.axes[1].stride + jx * a.axes[2].stride;
-          sum += T == kFloat64 ? Real(static_cast<const double*>(a.w)[at]) : load_any(T, a.w, at);
+          const i64 at = start + jz * a.axes[0].stride + jy * a.axes[1].stride + jx * a.axes[2].stride;
+#pragma unroll
+          for (int b = 0; b < BATCH; ++b) sums[b] += load_real(TYPE, a.w, at + inputs[b] * a.in_stride);
         }
       }
     }
-    char* to = advance(a.summed, row * a.in_channels + in);
-    if constexpr (T == kFloat64) {
-      *reinterpret_cast<double*>(to) = sum;
-    } else {
-      store_if(true, to, narrow<T>({sum}));
+#pragma unroll
+    for (int b = 0; b < BATCH; ++b) {
+      if (b == 0 || inputs[b] != first) store_real<TYPE>(a.summed, row * a.in_channels + inputs[b], sums[b]);
     }
   }
 }
@@ -48,5 +49,5 @@ KERNEL __launch_bounds__(kTapSumThreads) convolve(const __grid_constant__ TapSum
   follow_previous_kernel();
   for (i64 row = i64(blockIdx.x) * block_rows + threadIdx.x / a.row_threads; row < a.rows;
        row += i64(gridDim.x) * block_rows)
-    sum_row<TYPE>(a, row, threadIdx.x % a.row_threads);
+    sum_row(a, row, threadIdx.x % a.row_threads);
 }
