@@ -1,5 +1,7 @@
 """tilefold.torch.functional does what torch.nn.functional does."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -39,6 +41,17 @@ def test_tilefolds_own_function_refuses_a_gradient(wanted):
         y.sum().backward()
     with torch.no_grad():
         assert not tilefold.conv(*tensors).requires_grad
+
+
+def test_threads_and_sizes_do_not_share_the_room_that_weights_are_packed_in():
+    def run(seed):
+        generator = torch.Generator().manual_seed(seed)
+        for channels in (3, 64, 8, 200) * 3:
+            x, w = (torch.randn(shape, generator=generator) for shape in [(1, channels, 9), (channels, channels, 9)])
+            assert_close(functional.conv1d(x, w), F.conv1d(x.double(), w.double()))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(run, range(3)))
 
 
 def test_autocast():

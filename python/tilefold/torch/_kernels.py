@@ -4,6 +4,7 @@ Plain tensors go straight to the library. All others go through two registered o
 graph calls.
 """
 
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import _backward
+from .. import _backward, _core
 from .._call import _ABSENT, Weights, call, plan_for, prepare
 from .._frameworks import CPU
 from .._frameworks.torch import STAND_IN_DEVICE, TORCH, is_recording
@@ -23,6 +24,9 @@ Wanted = tuple[bool, torch.dtype | None, torch.dtype | None]
 
 PLAIN = (Tensor, torch.nn.Parameter)
 _ALIGNMENT = 512  # of what PyTorch allocates, and so of a workspace that shares an allocation
+_MOST_SPARE_BYTES = 128 << 20  # what a thread may keep between calls
+
+_spare = threading.local()
 
 library = torch.library.Library("tilefold", "DEF")
 library.define("_forward(Tensor x, Tensor w, Tensor? bias, Tensor? residual, str recipe, str keep) -> Tensor")
@@ -79,6 +83,12 @@ def run(x: Tensor, weights: Weights, residual: Tensor | None, recipe: Recipe) ->
     return call(options, weights, x, residual, None, recipe.channels_last)
 
 
+def _borrow(size: int) -> tuple[_core.Memory, int]:
+    """Room to pack on the CPU, and its size. Touching fresh pages would take several times as long as the packing."""
+    block = vars(_spare).pop("block", None)
+    return block if block and block[1] >= size else (_core.Memory.lasting(size), size)
+
+
 def run_once(x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, recipe: Recipe) -> Tensor:
     """`run` for weights that are packed anew, in half the host's time: a training step is often waiting for this."""
     view = TORCH.view
@@ -91,11 +101,17 @@ def run_once(x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None,
     layouts = x_view[1], w_view[1], bias_view[1], residual_view[1], None
     plan = plan_for(TORCH, threads, options, *layouts, recipe.channels_last, True, Weights.per_channel)
     y_address, y = TORCH.empty(plan.output, x)
-    workspace_bytes = 0 if device == CPU else plan.workspace_bytes  # on the CPU, the library keeps one
-    packed_bytes = plan.packed_bytes + -plan.packed_bytes % _ALIGNMENT
-    packed, _owner = TORCH.scratch(packed_bytes + workspace_bytes, device)
+    if device == CPU:  # the library keeps a workspace
+        memory, size = _borrow(plan.packed_bytes)
+        packed, workspace = memory.address, 0
+    else:
+        size = plan.packed_bytes + -plan.packed_bytes % _ALIGNMENT
+        packed, memory = TORCH.scratch(size + plan.workspace_bytes, device)
+        workspace = packed + size
     plan.native.pack(w_view[0], bias_view[0], packed, stream, 0, 0)
-    plan.native.run(x_view[0], residual_view[0], y_address, packed, workspace_bytes and packed + packed_bytes, stream)
+    plan.native.run(x_view[0], residual_view[0], y_address, packed, workspace, stream)
+    if device == CPU and size <= _MOST_SPARE_BYTES:
+        _spare.block = memory, size
     return y
 
 
