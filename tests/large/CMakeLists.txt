@@ -7,3 +7,9 @@ target_compile_definitions(tilefold_large_tests PRIVATE TILEFOLD_SOURCE_DIR="${P
 target_compile_options(tilefold_large_tests PRIVATE -O0)
 target_link_libraries(tilefold_large_tests PRIVATE tilefold_internal GTest::gtest_main)
 add_test(NAME Limits.QuickTier COMMAND tilefold_large_tests --gtest_filter=*Quick.* --gtest_brief=1)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  # Some int8 algorithms serve only instruction sets without a dot product of bytes.
+  add_test(NAME Limits.QuickTierInInt8OnAvx2
+           COMMAND tilefold_large_tests --gtest_filter=CpuQuick.*int8*:CpuQuick.*every_algorithm --gtest_brief=1)
+  set_tests_properties(Limits.QuickTierInInt8OnAvx2 PROPERTIES ENVIRONMENT TILEFOLD_ISA=avx2)
+endif()
