@@ -101,20 +101,21 @@ inline bool is_two_narrow_blocks(const cuda::HaloPlan& p) {
          p.reduction.row_bytes == 64 && p.folding.lowering->choice.widened == Index3{1, 2, 1};
 }
 
+/// compute-sanitizer needs few and small cases, and loses track of launches from several threads at once.
+inline const bool kSanitized = !environment("TILEFOLD_TEST_SANITIZED").empty();
+/// Of each kind of kernel.
+inline const uint64_t kGpuCases = kSanitized ? 8 : 24;
+
 /// Runs `check(i)` for each i below `count` on all cores, since each one compiles a kernel.
 inline void side_by_side(uint64_t count, const std::function<void(uint64_t)>& check) {
   std::atomic<uint64_t> next = 0;
   std::vector<std::jthread> threads;
-  for (unsigned i = 0; i < std::thread::hardware_concurrency(); ++i) {
+  for (unsigned i = 0; i < (kSanitized ? 1 : std::thread::hardware_concurrency()); ++i) {
     threads.emplace_back([&] {
       for (uint64_t mine = next++; mine < count; mine = next++) EXPECT_NO_THROW(check(mine)) << "case " << mine;
     });
   }
 }
-
-/// Of each kind of kernel. TILEFOLD_TEST_SANITIZED asks for few and small cases, which compute-sanitizer needs.
-inline const bool kSanitized = !environment("TILEFOLD_TEST_SANITIZED").empty();
-inline const uint64_t kGpuCases = kSanitized ? 8 : 24;
 
 /// A few multiprocessors make a small layer go round the persistent loops and the rings many times.
 inline Target this_gpu(int workers = 0) {
