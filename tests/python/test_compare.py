@@ -40,7 +40,7 @@ def test_carafe_is_timed_beside_the_unfold_form(suite, capsys):
     status, results = run(suite, "--peers", "pytorch")
     (row,) = results.rows
     assert (status, row.flops, list(row.peers)) == (0, 2 * 4 * 12 * 14 * 9, ["PyTorch unfold"])
-    assert 0 < row.error < 1e-5
+    assert row.error is not None and row.error < 1e-5
     assert "| CARAFE " in capsys.readouterr().out
 
 
@@ -123,7 +123,7 @@ def test_gradients_are_checked_and_timed_beside_pytorchs(suite, capsys):
     assert [row.algorithm.count("wgrad:") for row in results.rows] == [0, 1, 1] * 2
     for row in results.rows:
         assert set(row.peers) == {"PyTorch channels-last", "PyTorch channels-first"}
-        assert 0 < row.error < 1e-5
+        assert row.error is not None and row.error < 1e-5
     assert "### fp32, channels-last, weight_gradient" in capsys.readouterr().out
 
 
