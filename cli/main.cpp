@@ -42,7 +42,9 @@ void add_layer_options(CLI::App& command, Arguments& arguments) {
 CLI::App& add_command(CLI::App& app, const char* name, const char* help, Arguments& arguments) {
   CLI::App& command = *app.add_subcommand(name, help);
   add_layer_options(command, arguments);
-  command.add_option("-f,--filter", arguments.filters, "Only layers whose name has one of these parts or * patterns, with commas between")
+  command
+      .add_option("-f,--filter", arguments.filters,
+                  "Only layers whose name has one of these parts or * patterns, with commas between")
       ->type_name("A,B")
       ->delimiter(',')
       ->allow_extra_args(false);

@@ -8,7 +8,8 @@
 namespace tilefold::cuda {
 
 Strides strides_of(const Operand& o) {
- return {o.batch_stride, o.channel_stride, o.stride[0], o.stride[1], o.stride[2], o.block_stride}; }
+  return {o.batch_stride, o.channel_stride, o.stride[0], o.stride[1], o.stride[2], o.block_stride};
+}
 
 Divisor divisor(int64_t value) {
   const auto d = static_cast<uint64_t>(value);

@@ -58,7 +58,7 @@ const std::vector<GradientKind>& gradient_kinds() {
     const CaseSpace floats{.dtypes = {DType::float32},
                            .float32_precisions = {Precision::fp32, Precision::tf32, Precision::mixed}};
     const CaseSpace relaxed{.dtypes = {DType::float32}, .float32_precisions = {Precision::tf32, Precision::mixed}};
-const CaseSpace thin{.groups = {1, 3, 8, 16, 19, 24, 64},
+    const CaseSpace thin{.groups = {1, 3, 8, 16, 19, 24, 64},
                          .in_channels = {1, 1, 1, 1, 2, 3},
                          .out_channels = {1, 1, 1, 1, 2, 4},
                          .kernels = {1, 2, 3, 3, 4, 5, 7, 19}};
@@ -69,7 +69,7 @@ const CaseSpace thin{.groups = {1, 3, 8, 16, 19, 24, 64},
         {"HaloBundled", halves, any_halo([](P p) { return p.bundle > 1; })},
         {"HaloInSlabs", halves, any_halo([](P p) { return p.slabs->count() > 1; }, 96 << 10)},
         {"HaloFloats", relaxed, any_halo([](P) { return true; }, 512 << 10)},
-{"TiledHalves", halves, any_of(cuda::tiled_gradients)},
+        {"TiledHalves", halves, any_of(cuda::tiled_gradients)},
         {"TiledFloats", floats, any_of(cuda::tiled_gradients)},
         {"Direct", thin, any_of(cuda::direct_gradients)},
     };

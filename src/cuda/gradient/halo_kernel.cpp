@@ -90,13 +90,14 @@ class HaloGradient final : public WeightKernel {
     program.set("X_ROW", plan_.rows->row_bytes);
     program.set("Y_ROW", plan_.y_row_bytes());
     program.set("TERMS", plan_.slabs->terms());
- define_wgmma(program, plan_.slabs->largest(), static_cast<int>(plan_.columns), true);
+    define_wgmma(program, plan_.slabs->largest(), static_cast<int>(plan_.columns), true);
     return program;
   }
 
   void compile() const override {
     WeightKernel::compile();
-    for (const Program& copy : plan_.slabs->programs(target())) loaded_function(copy, Entry::convolve, problem().device.index);
+    for (const Program& copy : plan_.slabs->programs(target()))
+      loaded_function(copy, Entry::convolve, problem().device.index);
   }
 
   void run(const WeightGradientArgs& given) const override {

@@ -117,8 +117,8 @@ class Search {
         return std::tie(plan.columns, plan.consumers, plan.blocks);
       };
       if (like_ != nullptr && roles(plan_) != roles(*like_)) continue;
-      const double products =
-          real(p.batch * p.out_pixels()) / 16 * real(plan_.parts() * plan_.consumers * plan_.blocks * plan_.slabs->terms());
+      const double products = real(p.batch * p.out_pixels()) / 16 *
+                              real(plan_.parts() * plan_.consumers * plan_.blocks * plan_.slabs->terms());
       if (products * tensor_cycles_of(columns) * GradientRates().tensor / target_.workers < cutoff_) over_shapes();
     }
   }
@@ -189,8 +189,8 @@ double cycles(const HaloGradientPlan& plan, const Target& target, const Gradient
   const Copies copies = plan.copies();
   const double sums = real(plan.consumers * plan.blocks * plan.columns / 2);
   const double sectors = sums * 16 / real(plan.bundle);
-  const double block =
-      r.block + real(ceil_div(plan.shape.count, plan.splits) * plan.slabs->terms()) * tile + sums * r.store + sectors * r.store_sector;
+  const double block = r.block + real(ceil_div(plan.shape.count, plan.splits) * plan.slabs->terms()) * tile +
+                       sums * r.store + sectors * r.store_sector;
   // Parts that run in different waves each read from memory what the L2 cannot hold.
   constexpr double kCachedBytes = 40e6;
   const double slabs = real(plan.slabs->count()), memory = p.least_bytes() / slabs;

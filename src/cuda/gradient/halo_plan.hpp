@@ -52,7 +52,8 @@ struct GradientRates {
 double cycles(const HaloGradientPlan& plan, const Target& target, const GradientRates& rates = {});
 
 /// Shows each valid plan to `visit`, which returns the cycles above which it wants to see no more. With `like`, only
-/// plans with the same compiled-in choices. The problem must not be strict fp32, and be within `beyond_tuned_gradients`.
+/// plans with the same compiled-in choices. The problem must not be strict fp32, and be within
+/// `beyond_tuned_gradients`.
 void for_each_gradient_plan(const Problem& problem, const Target& target, const HaloGradientPlan* like,
                             const std::function<double(const HaloGradientPlan&)>& visit);
 

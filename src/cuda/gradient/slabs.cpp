@@ -32,7 +32,11 @@ struct Side {
 
   [[nodiscard]] Operand dense() const {
     const int64_t pixel = round_up(channels, kUnit), line = pixel * extent[2], plane = line * extent[1];
-    return {operand.dtype == DType::float32 ? DType::bfloat16 : operand.dtype, 16, plane * extent[0], 1, {plane, line, pixel}};
+    return {operand.dtype == DType::float32 ? DType::bfloat16 : operand.dtype,
+            16,
+            plane * extent[0],
+            1,
+            {plane, line, pixel}};
   }
 
   // Lanes of up to 64 bytes keep both sides' accesses in whole sectors.
@@ -62,7 +66,8 @@ struct Side {
                     {ceil_div(a.threads, kGradientThreads), kGradientThreads}, context, &pointer);
   }
 
-  Operand operand; int64_t batch, channels;
+  Operand operand;
+  int64_t batch, channels;
   Index3 extent{};
 };
 
@@ -136,14 +141,16 @@ Slabs::Slab Slabs::in_place(int64_t index, const void* x, const void* y) const {
 }
 
 std::vector<Program> Slabs::programs(const Target& target) const {
- std::vector<Program> programs;
-  const Slab slab = in_place(0, offset_by(nullptr, whole_.x.alignment),
-                             offset_by(nullptr, whole_.y.alignment));
+  std::vector<Program> programs;
+  const Slab slab = in_place(0, offset_by(nullptr, whole_.x.alignment), offset_by(nullptr, whole_.y.alignment));
   for (size_t which = 0; which < 2; ++which) {
     if (!copied_[which]) continue;
     const Side side(slab.problem, which);
-    programs.push_back(halved() ? side.halving(target) : move_program(side.move_to(which == 0 ? largest_.x : largest_.y), (which == 0 ? slab.x : slab.y)[0], nullptr, target)); }
- return programs;
+    programs.push_back(halved() ? side.halving(target)
+                                : move_program(side.move_to(which == 0 ? largest_.x : largest_.y),
+                                               (which == 0 ? slab.x : slab.y)[0], nullptr, target));
+  }
+  return programs;
 }
 
 Slabs::Slab Slabs::stage(int64_t index, const WeightGradientArgs& args) const {

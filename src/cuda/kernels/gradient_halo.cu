@@ -44,7 +44,8 @@ DEV void produce(const HaloGradientArguments& a, const Maps& maps, Ring ring) {
     const bool inner = a.images_inner;
     tma_load(to, map, ring.full(), channel, inner ? n : x, inner ? x : y, inner ? y : z, inner ? z : n);
   };
-  for (u32 tile = part.split, term = 0; tile < a.tile_count; term = (term + 1) % TERMS, tile += term == 0 ? a.splits : 0) {
+  for (u32 tile = part.split, term = 0; tile < a.tile_count;
+       term = (term + 1) % TERMS, tile += term == 0 ? a.splits : 0) {
     const TensorMap *x_map = maps.x + (term == 1), *y_map = maps.y + (term == 2);
     const Point at = unflatten(tile, a.tiles);
     const Point p = {at.n * a.tile[0], at.z * a.tile[1], at.y * a.tile[2], at.x * a.tile[3]};
@@ -140,8 +141,7 @@ DEV void consume(const HaloGradientArguments& a, Ring ring, int consumer) {
 }
 
 KERNEL __launch_bounds__(THREADS, 1)
-    convolve(const __grid_constant__ Maps maps,
-             const __grid_constant__ HaloGradientArguments a) {
+    convolve(const __grid_constant__ Maps maps, const __grid_constant__ HaloGradientArguments a) {
   extern __shared__ __align__(1024) char memory[];
   const Ring ring = {shared_address(memory), shared_address(memory) + kBarrierBytes, u32(a.stage_bytes), u32(a.stages)};
   // The shuffle tells the compiler that `warp` is uniform, which keeps descriptors in uniform registers.
