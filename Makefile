@@ -57,7 +57,7 @@ everything: test-tools $(VENV)/.installed
 test-arm: test-tools
 	@scripts/apt-install.sh g++-aarch64-linux-gnu qemu-user googletest
 	$(CONFIGURE) -B $(BUILD)-arm --toolchain cmake/aarch64-linux-gnu.cmake -DTILEFOLD_BUILD_TESTS=ON \
-	  -DTILEFOLD_GOOGLETEST_SOURCE=/usr/src/googletest
+	  -DTILEFOLD_GOOGLETEST_SOURCE=/usr/src/googletest -DCMAKE_CXX_COMPILER_LAUNCHER=
 	cmake --build $(BUILD)-arm --parallel $(JOBS)
 	$(OWN_CACHE) QEMU_CPU=max $(CTEST) --test-dir $(BUILD)-arm
 	$(OWN_CACHE) QEMU_CPU=cortex-a53 $(CTEST) --test-dir $(BUILD)-arm --tests-regex 'Quantized|CpuInt8.Thin'
@@ -96,7 +96,8 @@ dist: build-tools $(VENV)/bin/uv
 test-wheel: dist
 	tests/package/wheel_test.sh $(VENV) dist/*.whl $(TORCHES)
 
-# clang-tidy reads every source of this architecture's build, and the project's headers through them.
+# clang-tidy reads every source of this architecture's build, and the project's headers through them. It reads a
+# template only where that is used, which spares it most of the standard library.
 lint: everything
 	@scripts/apt-install.sh clang-format clang-tidy
 	@clang-format --dry-run --Werror $(SOURCES)
@@ -104,7 +105,8 @@ lint: everything
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	sed -n 's|^ *"file": "$(CURDIR)/\(.*\.cpp\)".*|\1|p' $(BUILD)/compile_commands.json | grep -v -e '^$(VENV)/' -e '^$(BUILD)/' \
-	  | sort -u | xargs -P $(JOBS) -n 1 clang-tidy -p $(BUILD) --quiet --extra-arg=-w --extra-arg=-fno-caret-diagnostics
+	  | sort -u | xargs -P $(JOBS) -n 1 clang-tidy -p $(BUILD) --quiet --extra-arg=-w --extra-arg=-fno-caret-diagnostics \
+	    --extra-arg=-fdelayed-template-parsing
 	clang-tidy --quiet --extra-arg=-fno-caret-diagnostics examples/cpp/*.cpp -- -std=c++20 -Iinclude \
 	  $$(pkg-config --cflags openblas)
 
