@@ -71,15 +71,7 @@ TEST(CpuAlgorithms, SmallGroups) {
 }
 
 TEST(CpuAlgorithms, LargeKernelsStridesAndDilations) {
-  check_space({.groups = {1, 1, 2},
-               .in_channels = {1, 2, 5, 17},
-               .out_channels = {1, 1, 3, 20, 70},
-               .kernels = {1, 2, 9, 16, 33, 200, 1100},
-               .strides = {1, 2, 5, 8, 17, 64, 600},
-               .dilations = {1, 1, 1, 4, 50},
-               .longest = {1500, 60, 14},
-               .most_flops = 3e6},
-              50, {"direct", "planar", "col2im", "im2col"});
+  check_space(large_windows(3e6), 50, {"direct", "planar", "col2im", "im2col"});
 }
 
 TEST(CpuAlgorithms, ManyChannels) {

@@ -20,6 +20,18 @@ inline uint64_t seed_count(uint64_t usual) {
   return asked != nullptr ? std::strtoull(asked, nullptr, 10) : usual;
 }
 
+/// Large kernels, strides and dilations.
+inline CaseSpace large_windows(double most_flops) {
+  return {.groups = {1, 1, 2},
+          .in_channels = {1, 2, 5, 17},
+          .out_channels = {1, 1, 3, 20, 70},
+          .kernels = {1, 2, 9, 16, 33, 200, 1100},
+          .strides = {1, 2, 5, 8, 17, 64, 600},
+          .dilations = {1, 1, 1, 4, 50},
+          .longest = {1500, 60, 14},
+          .most_flops = most_flops};
+}
+
 struct Subject {
   const cpu::Microkernels* isa;
   Algorithm algorithm;

@@ -4,19 +4,15 @@
 #include <utility>
 
 #include "cuda/gradient/algorithms.hpp"
+#include "cuda/halo/hopper.hpp"
 
 namespace tilefold::cuda {
 namespace {
 
 // Padding beyond this share of the channels is never the best choice.
 constexpr double kMostWaste = 1.35;
-constexpr int64_t kLargestTmaStep = 8;
 
 double real(int64_t count) { return static_cast<double>(count); }
-
-// One wgmma with both operands in shared memory.
-double shared_cycles_of(int64_t columns) { return 16 + real(columns) / 4; }
-double tensor_cycles_of(int64_t columns) { return std::max(real(columns) / 2, shared_cycles_of(columns)); }
 
 bool is_tight(int64_t channels, int64_t tile) {
   return real(round_up(channels, tile)) <= kMostWaste * real(round_up(channels, 16));

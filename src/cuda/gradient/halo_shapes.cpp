@@ -3,10 +3,12 @@
 #include <bit>
 #include <map>
 
+#include "cuda/halo/hopper.hpp"
+
 namespace tilefold::cuda {
 namespace {
 
-constexpr int64_t kLargestBox = 256, kMostPixels = int64_t{16} * kMaxPixelSteps;
+constexpr int64_t kMostPixels = int64_t{16} * kMaxPixelSteps;
 
 // The pixel of a box at which a tap starts, and the box's origin.
 std::pair<int64_t, int64_t> place_of(const Axis& axis, int64_t tap, bool apart) {

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "cuda/halo/hopper.hpp"
 #include "cuda/move.hpp"
 
 namespace tilefold::cuda {
@@ -21,9 +22,8 @@ struct Side {
   }
 
   [[nodiscard]] bool suits_tma() const {
-    constexpr int64_t kLargestStride = int64_t{1} << 37;
     const auto fits = [](int64_t count, int64_t stride) {
-      return count == 1 || (stride > 0 && stride < kLargestStride);
+      return count == 1 || (stride > 0 && stride < kLargestTmaStride);
     };
     return operand.dtype != DType::float32 && has_channel_runs(operand, kUnit) && fits(batch, operand.batch_stride) &&
            fits(extent[0], operand.stride[0]) && fits(extent[1], operand.stride[1]) &&

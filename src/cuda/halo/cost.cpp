@@ -2,14 +2,11 @@
 
 #include <utility>
 
+#include "cuda/halo/hopper.hpp"
 #include "cuda/operands.hpp"
 
 namespace tilefold::cuda {
 namespace {
-
-// One wgmma of 64 rows and 32 bytes of depth, with both operands in shared memory.
-double shared_cycles_of(int panel) { return 16 + panel / 4.0; }
-double tensor_cycles_of(int panel) { return std::max(panel / 2.0, shared_cycles_of(panel)); }
 
 double real(int64_t count) { return static_cast<double>(count); }
 

@@ -1,10 +1,21 @@
 // The host's side of kernels/hopper.cuh: the spelling of wgmma, and tensor maps.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/driver.hpp"
 #include "cuda/program.hpp"
 
 namespace tilefold::cuda {
+
+/// What a tensor map allows: a box's extent, the step within it, and a stride in elements.
+constexpr int64_t kLargestBox = 256, kLargestTmaStep = 8, kLargestTmaStride = int64_t{1} << 37;
+
+/// One wgmma of 64 rows and 32 bytes of depth, with both operands in shared memory.
+inline double shared_cycles_of(int64_t columns) { return 16 + static_cast<double>(columns) / 4; }
+inline double tensor_cycles_of(int64_t columns) {
+  return std::max(static_cast<double>(columns) / 2, shared_cycles_of(columns));
+}
 
 /// With `transposed`, both operands have the reduction as their outer axis, which only 16-bit types can.
 void define_wgmma(Program& program, const Problem& problem, int columns, bool transposed = false);

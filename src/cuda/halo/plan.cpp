@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "cuda/halo/cost.hpp"
+#include "cuda/halo/hopper.hpp"
 #include "cuda/operands.hpp"
 
 namespace tilefold::cuda {
@@ -15,7 +16,6 @@ namespace {
 constexpr int64_t kMostStages = kMaxStages, kMostWorkspace = (int64_t{64} << 20) - 256;
 // Input in flight beyond this no longer hides latency, and only spreads the blocks' accesses over more of memory.
 constexpr int64_t kRingBytes = 90 << 10, kFewestUsefulStages = 4;
-constexpr int64_t kLargestBox = 256, kLargestTmaStep = 8;
 
 std::vector<Folding::Choice> column_choices(const Problem& problem, const Lowering& lowering) {
   constexpr double kMostWaste = 1.35;
@@ -66,9 +66,8 @@ bool tma_reads_blocks(const Problem& p, const Lowering& l, const Reduction& r) {
 
 // Whether a tensor map can describe x, with either its channels or its x axis innermost.
 bool tma_reads(const Problem& p, const Lowering& l, const Reduction& r, bool lengthwise) {
-  constexpr int64_t kLargestStride = int64_t{1} << 37;
   const auto fits = [&](int64_t extent, int64_t stride) {
-    return extent == 1 || (stride > 0 && stride < kLargestStride && stride * r.x_bytes % 16 == 0);
+    return extent == 1 || (stride > 0 && stride < kLargestTmaStride && stride * r.x_bytes % 16 == 0);
   };
   const bool innermost = lengthwise ? r.x_bytes > 1 && p.x.block == 0 && p.x.stride[2] == 1 && p.x.alignment == 16 &&
                                           p.axes[2].in * r.x_bytes % 16 == 0 &&

@@ -7,10 +7,12 @@
 
 #include "cuda/operands.hpp"
 
+#include "cuda/halo/hopper.hpp"
+
 namespace tilefold::cuda {
 namespace {
 
-constexpr int64_t kBlockRows = 64, kLargestBox = 256;
+constexpr int64_t kBlockRows = 64;
 // What the kernel's packed place of a row can hold.
 constexpr Index4 kLargestTile{128, 64, 256, 1023};
 // Two stages of this many of the narrowest rows about fill shared memory.

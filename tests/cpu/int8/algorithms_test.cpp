@@ -1,7 +1,6 @@
 // Every quantised algorithm on every instruction set, against the int64 reference, over seeded random cases.
 #include "cpu/int8/algorithms.hpp"
 
-#include <cstdlib>
 #include <map>
 
 #include "core/quantization.hpp"
@@ -13,12 +12,6 @@ extern const IntegerKernels kEvexTwin;
 
 namespace tilefold::testing {
 namespace {
-
-#ifdef TILEFOLD_EMULATED
-constexpr uint64_t kSeedDivisor = 3;
-#else
-constexpr uint64_t kSeedDivisor = 1;
-#endif
 
 // Each integer instruction set, beside the least float one that goes with it.
 std::vector<cpu::int8::Isa> integer_isas() {
@@ -60,10 +53,8 @@ void check_case(const Case& c, std::map<std::string, int>& runs) {
   }
 }
 
-// TILEFOLD_TEST_SEEDS=5000 makes a longer search.
 void check_space(CaseSpace space, uint64_t seeds, const char* wanted, void (*adjust)(Case&) = nullptr) {
-  const char* asked = std::getenv("TILEFOLD_TEST_SEEDS");
-  seeds = asked != nullptr ? std::strtoull(asked, nullptr, 10) : seeds / kSeedDivisor;
+  seeds = seed_count(seeds);
   space.dtypes = {DType::int8, DType::uint8};
   std::map<std::string, int> runs;
   for (uint64_t seed = 0; seed < seeds && !::testing::Test::HasFailure(); ++seed) {
@@ -117,17 +108,7 @@ TEST(CpuInt8, ThinTransposedLayersGetThePlanarKernels) {
   EXPECT_EQ(runs["planar:int8"], 20 * integer_isas().size());
 }
 
-TEST(CpuInt8, LargeKernelsStridesAndDilations) {
-  check_space({.groups = {1, 1, 2},
-               .in_channels = {1, 2, 5, 17},
-               .out_channels = {1, 1, 3, 20, 70},
-               .kernels = {1, 2, 9, 16, 33, 200, 1100},
-               .strides = {1, 2, 5, 8, 17, 64, 600},
-               .dilations = {1, 1, 1, 4, 50},
-               .longest = {1500, 60, 14},
-               .most_flops = 1e6},
-              30, "direct:int8");
-}
+TEST(CpuInt8, LargeKernelsStridesAndDilations) { check_space(large_windows(1e6), 30, "direct:int8"); }
 
 TEST(CpuInt8, ManyChannels) {
   check_space({.groups = {1},
