@@ -5,8 +5,8 @@
 #include "carafe.hpp"
 #include "commands.hpp"
 #include "core/process.hpp"
-#include "cuda/device.hpp"
-#include "cuda/nvrtc.hpp"
+#include "cuda/runtime/device.hpp"
+#include "cuda/runtime/nvrtc.hpp"
 #include "report.hpp"
 
 namespace tilefold::cli {

@@ -6,7 +6,7 @@
 #include <charconv>
 
 #include "core/quantization.hpp"
-#include "cuda/device.hpp"
+#include "cuda/runtime/device.hpp"
 #include "operators/backends.hpp"
 #include "operators/tuning.hpp"
 #include "tilefold/tune.hpp"

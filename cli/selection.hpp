@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "operators/carafe_testbed.hpp"
+#include "measure/carafe_testbed.hpp"
 #include "suite.hpp"
 
 namespace tilefold::cli {

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "cuda/gradient/halo_plan.hpp"
-#include "cuda/halo/plan.hpp"
-#include "operators/gradient_testbed.hpp"
+#include "cuda/gradient/halo/halo_plan.hpp"
+#include "cuda/conv/halo/plan.hpp"
+#include "measure/gradient_testbed.hpp"
 
 namespace tilefold::calibrate {
 

@@ -3,10 +3,10 @@
 
 #include "calibrate.hpp"
 #include "cuda/gradient/algorithms.hpp"
-#include "cuda/halo/cost.hpp"
-#include "cuda/halo/kernel.hpp"
-#include "cuda/operands.hpp"
-#include "cuda/variants.hpp"
+#include "cuda/conv/halo/cost.hpp"
+#include "cuda/conv/halo/kernel.hpp"
+#include "cuda/conv/operands.hpp"
+#include "cuda/runtime/variants.hpp"
 
 namespace tilefold::calibrate {
 namespace {

@@ -8,9 +8,9 @@
 #include <random>
 
 #include "calibrate.hpp"
-#include "cuda/halo/cost.hpp"
-#include "cuda/halo/kernel.hpp"
-#include "cuda/operands.hpp"
+#include "cuda/conv/halo/cost.hpp"
+#include "cuda/conv/halo/kernel.hpp"
+#include "cuda/conv/operands.hpp"
 
 namespace tilefold::calibrate {
 namespace {

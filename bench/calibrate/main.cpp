@@ -2,7 +2,7 @@
 #include <sstream>
 
 #include "calibrate.hpp"
-#include "cuda/operands.hpp"
+#include "cuda/conv/operands.hpp"
 #include "suite.hpp"
 
 namespace tilefold::calibrate {

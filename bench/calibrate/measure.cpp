@@ -8,9 +8,9 @@
 
 #include "calibrate.hpp"
 #include "core/process.hpp"
-#include "cuda/device.hpp"
-#include "cuda/kernel_cache.hpp"
-#include "cuda/nvrtc.hpp"
+#include "cuda/runtime/device.hpp"
+#include "cuda/runtime/kernel_cache.hpp"
+#include "cuda/runtime/nvrtc.hpp"
 
 namespace tilefold::calibrate {
 namespace {

@@ -7,7 +7,7 @@
 #include "core/quantization.hpp"
 #include "core/text.hpp"
 #include "core/views.hpp"
-#include "cuda/device.hpp"
+#include "cuda/runtime/device.hpp"
 
 namespace tilefold::python {
 namespace {

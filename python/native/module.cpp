@@ -1,7 +1,7 @@
 // tilefold._core: the private extension behind the Python package.
 #include "bindings.hpp"
 #include "cpu/backend.hpp"
-#include "cpu/int8/levels.hpp"
+#include "cpu/conv/int8/levels.hpp"
 #include "openmp.hpp"
 #include "tilefold/error.hpp"
 

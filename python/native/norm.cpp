@@ -1,5 +1,5 @@
 // Group norm for tensors of one shape, which tilefold.torch has checked. An address of 0 stands for no tensor.
-#include "cuda/norm.hpp"
+#include "cuda/norm/norm.hpp"
 
 #include "bindings.hpp"
 

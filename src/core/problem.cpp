@@ -61,13 +61,16 @@ Activation resolve_activation(const Activation& given, const char* name) {
   }
 }
 
-Epilogue resolve_epilogue(const ConvOptions& options, bool has_residual) {
+Prologue resolve_prologue(const ConvOptions& options) {
   const ActivationKind before = options.input_activation.kind;
   require(before == ActivationKind::none || before == ActivationKind::relu || before == ActivationKind::leaky_relu,
           "input_activation is ", before, ", but must be relu or leaky_relu");
+  return {resolve_activation(options.input_activation, "input_activation")};
+}
+
+Epilogue resolve_epilogue(const ConvOptions& options, bool has_residual) {
   require(std::isfinite(options.output_scale), "output_scale is ", options.output_scale, ", but must be finite");
-  return {resolve_activation(options.input_activation, "input_activation"), has_residual, options.output_scale,
-          resolve_activation(options.activation, "activation")};
+  return {has_residual, options.output_scale, resolve_activation(options.activation, "activation")};
 }
 
 int64_t live_stride(const TensorDesc& tensor, int axis) { return tensor.shape[axis] > 1 ? tensor.strides[axis] : 0; }
@@ -107,6 +110,7 @@ TensorDesc check_weights(Operator op, const TensorDesc& given, const ConvOptions
   if (is_8_bit(w.dtype) && upsamples(options))
     fail(ErrorCode::invalid_type, "w is ", w.dtype, ", but upsample needs floating-point tensors");
   resolve_precision(options.precision, working_type(w, options));
+  resolve_prologue(options);
   resolve_epilogue(options, false);
   const BlockedLayout fitting = w.shape.size() == 2 + kAxes ? BlockedLayout::ndc1hwc0 : BlockedLayout::nc1hwc0;
   require(options.layout == BlockedLayout::none || options.layout == fitting, "layout is ", options.layout,
@@ -257,6 +261,7 @@ Problem make_defining_problem(Operator op, const ConvTensors& tensors, const Con
                   .y = make_operand(y, layout, shape[1]),
                   .residual = residual ? make_operand(*residual, layout, shape[1]) : Operand{},
                   .w = make_weights(op, tensors, options),
+                  .prologue = resolve_prologue(options),
                   .epilogue = resolve_epilogue(options, residual.has_value()),
                   .precision = resolve_precision(options.precision, working_type(w, options))};
   if (!problem.quantized()) return problem;

@@ -63,6 +63,10 @@ struct Weights {
   bool has_bias = false;
   DType bias_dtype = DType::float32;
   int64_t bias_stride = 0;
+  /// A floating-point layer's float32 factor for each output channel, counted over all groups. It multiplies the sum
+  /// before the bias is added, and no weight is rounded to 16 bits after it. It arrives as `PackArgs::w_scale`.
+  bool has_scale = false;
+  int64_t scale_stride = 0;
 
   [[nodiscard]] int64_t offset(int64_t group, int64_t out, int64_t in, const Index3& tap) const {
     return group * group_stride + out * out_stride + in * in_stride + tap[0] * stride[0] + tap[1] * stride[1] +
@@ -71,9 +75,16 @@ struct Weights {
   bool operator==(const Weights&) const = default;
 };
 
-/// y = activation(output_scale * (conv(input_activation(x), w) + bias + residual)). relu6 arrives as a clamp.
+/// What happens to x on its way into the products. A loader maps the coordinate, loads, transforms, and only then
+/// masks: padding counts as 0 whatever the transform makes of 0.
+struct Prologue {
+  Activation activation;
+  [[nodiscard]] bool empty() const { return activation.kind == ActivationKind::none; }
+  bool operator==(const Prologue&) const = default;
+};
+
+/// y = activation(output_scale * (conv(prologue(x), w) + bias + residual)). relu6 arrives as a clamp.
 struct Epilogue {
-  Activation input_activation;
   bool has_residual = false;
   float output_scale = 1;
   Activation activation;
@@ -89,7 +100,7 @@ inline int32_t round_to_integer(float value, Rounding rounding) {
 /// With v = float(sum) * multiplier(w_scale[channel]), the output is, by its type:
 ///   int32: sum.
 ///   8-bit: round_to_integer(clamp(v, low - y_zero_point, high - y_zero_point)) + y_zero_point. The Epilogue is empty.
-///   float: the Epilogue of v, with the bias if that is float32. There is no input activation.
+///   float: the Epilogue of v, with the bias if that is float32. There is no prologue.
 struct Quantized {
   int32_t x_zero_point = 0;
   int32_t y_zero_point = 0;
@@ -115,6 +126,7 @@ struct Problem {
   std::array<Axis, kAxes> axes;
   Operand x, y, residual;
   Weights w;
+  Prologue prologue;
   Epilogue epilogue;
   Precision precision = Precision::fp32;  ///< never `automatic`; an algorithm may be more precise than this
   Quantized quant{};                      ///< if `quantized()`

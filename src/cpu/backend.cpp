@@ -5,11 +5,11 @@
 #include <vector>
 
 #include "core/process.hpp"
-#include "cpu/algorithms.hpp"
-#include "cpu/int8/algorithms.hpp"
-#include "cpu/live_taps.hpp"
-#include "cpu/machine.hpp"
-#include "cpu/staged.hpp"
+#include "cpu/conv/algorithms.hpp"
+#include "cpu/conv/int8/algorithms.hpp"
+#include "cpu/runtime/machine.hpp"
+#include "cpu/staged/staged.hpp"
+#include "cpu/tile/live_taps.hpp"
 #include "plan/choice.hpp"
 #include "reference/reference.hpp"
 

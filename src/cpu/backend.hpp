@@ -1,8 +1,8 @@
 // What the operators see of the CPU back end.
 #pragma once
 
-#include "cpu/microkernels.hpp"
-#include "cpu/pool.hpp"
+#include "cpu/microkernels/contract.hpp"
+#include "cpu/runtime/pool.hpp"
 #include "plan/algorithm.hpp"
 
 namespace tilefold::cpu {

@@ -1,13 +1,13 @@
-# The device sources are embedded as text, for NVRTC to compile at run time.
-file(GLOB kernels CONFIGURE_DEPENDS kernels/*)
+# The device sources are embedded as text, for NVRTC to compile at run time. The arguments' headers serve both sides.
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS *.cu *.cuh *arguments.hpp)
 set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded_sources.cpp)
 add_custom_command(OUTPUT ${embedded}
-  COMMAND ${CMAKE_COMMAND} -DFOLDER=${CMAKE_CURRENT_SOURCE_DIR}/kernels -DOUTPUT=${embedded}
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src "-DFILES=${kernels}" -DOUTPUT=${embedded}
           -P ${CMAKE_CURRENT_SOURCE_DIR}/embed.cmake
   DEPENDS ${kernels} embed.cmake VERBATIM)
 set_source_files_properties(${embedded} TARGET_DIRECTORY tilefold PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_custom_target(tilefold_embed DEPENDS ${embedded})
 add_dependencies(tilefold tilefold_embed)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp halo/*.cpp gradient/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 target_sources(tilefold PRIVATE ${sources} ${embedded})

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "cuda/halo/kernel.hpp"
-#include "cuda/variants.hpp"
+#include "cuda/conv/halo/kernel.hpp"
+#include "cuda/runtime/variants.hpp"
 
 namespace tilefold::cuda {
 

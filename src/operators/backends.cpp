@@ -3,7 +3,7 @@
 #include "core/process.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
-#include "cuda/device.hpp"
+#include "cuda/runtime/device.hpp"
 
 namespace tilefold {
 

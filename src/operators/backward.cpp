@@ -7,8 +7,8 @@
 
 #include "core/integer.hpp"
 #include "cpu/gradient/backend.hpp"
-#include "cuda/device.hpp"
-#include "cuda/gradient.hpp"
+#include "cuda/gradient/backend.hpp"
+#include "cuda/runtime/device.hpp"
 #include "operators/addresses.hpp"
 #include "operators/backends.hpp"
 #include "operators/memory.hpp"

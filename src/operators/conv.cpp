@@ -4,7 +4,7 @@
 #include "core/process.hpp"
 #include "core/quantization.hpp"
 #include "core/views.hpp"
-#include "cuda/device.hpp"
+#include "cuda/runtime/device.hpp"
 #include "operators/backends.hpp"
 #include "operators/layer_state.hpp"
 

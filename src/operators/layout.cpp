@@ -4,8 +4,8 @@
 #include "core/integer.hpp"
 #include "core/views.hpp"
 #include "cpu/backend.hpp"
-#include "cuda/module.hpp"
-#include "cuda/move.hpp"
+#include "cuda/layout/move.hpp"
+#include "cuda/runtime/module.hpp"
 #include "layout/host_move.hpp"
 #include "operators/backends.hpp"
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/process.hpp"
-#include "cuda/device.hpp"
+#include "cuda/runtime/device.hpp"
 
 namespace tilefold {
 namespace {

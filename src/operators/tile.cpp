@@ -7,7 +7,7 @@
 #include "core/text.hpp"
 #include "core/views.hpp"
 #include "cpu/backend.hpp"
-#include "cpu/tile_moves.hpp"
+#include "cpu/staged/tile_moves.hpp"
 
 namespace tilefold::tile {
 namespace {

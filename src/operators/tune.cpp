@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "measure/testbed.hpp"
 #include "operators/backends.hpp"
-#include "operators/testbed.hpp"
 #include "operators/tuning.hpp"
 
 namespace tilefold {

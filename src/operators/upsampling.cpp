@@ -1,8 +1,8 @@
 #include "operators/upsampling.hpp"
 
 #include "core/integer.hpp"
-#include "cpu/tap_sums.hpp"
-#include "cuda/tap_sums.hpp"
+#include "cpu/conv/tap_sums.hpp"
+#include "cuda/conv/tap_sums.hpp"
 
 namespace tilefold {
 

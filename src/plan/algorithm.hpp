@@ -18,6 +18,7 @@ namespace tilefold {
 
 /// Kernels get their packed weights and their workspace aligned to this many bytes.
 constexpr size_t kBufferAlignment = 128;
+constexpr size_t kFingerprintBytes = 128;
 
 /// The machine as planners see it: plain numbers, so that they are tested without a device.
 struct Target {
@@ -38,8 +39,11 @@ struct PackArgs {
   const void* bias;  ///< null if the layer has none
   void* packed;
   Context context;                     ///< on the CPU, the executor is never null
-  const float* w_scale = nullptr;      ///< null unless the layer is quantised and its output is not int32
+  const float* w_scale = nullptr;      ///< null unless the layer has scales
   const void* w_zero_point = nullptr;  ///< in w's type; null unless `Quantized::has_w_zero_point`
+  /// CUDA: `kFingerprintBytes` of device memory that belong to `packed`, or null. They start as zeros. The device then
+  /// packs only if samples of these tensors differ from those that it last packed, and the host does not wait for it.
+  void* fingerprint = nullptr;
 };
 
 inline PackArgs pack_args(const ConvTensors& tensors, void* packed, const Context& context) {

@@ -146,7 +146,7 @@ Weights gradient_weights(const ConstTensorView& dw, int64_t groups) {
 BackwardSteps make_backward_steps(Operator op, const BackwardTensors& t, const ConvOptions& options) {
   Problem layer = check_tensors(op, t, options);
   const Epilogue epilogue = std::exchange(layer.epilogue, {});
-  const Activation& before = epilogue.input_activation;
+  const Activation before = std::exchange(layer.prologue, {}).activation;
   BackwardSteps steps{.device = layer.device, .transposed = layer.transposed};
 
   Slope slope = output_slope_of(t, epilogue);

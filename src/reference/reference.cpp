@@ -166,7 +166,7 @@ double output_at(const Problem& p, const Inputs& inputs, int64_t n, int64_t chan
     sum = value + (integer_bias ? 0 : bias);
   } else {
     for_each_term(p, inputs.upsample, n, channel, at,
-                  [&](int64_t x_at, int64_t w_at) { sum += activate(p.epilogue.input_activation, x(x_at)) * w(w_at); });
+                  [&](int64_t x_at, int64_t w_at) { sum += activate(p.prologue.activation, x(x_at)) * w(w_at); });
     sum += bias;
   }
   if (p.epilogue.has_residual) sum += load(p.residual.dtype, inputs.residual, p.residual.offset(n, channel, at));

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "core/views.hpp"
-#include "cuda/device.hpp"
+#include "cuda/runtime/device.hpp"
 #include "support/errors.hpp"
 #include "support/trial.hpp"
 #include "tilefold/backward.hpp"

@@ -5,8 +5,8 @@
 #include <csignal>
 #include <nlohmann/json.hpp>
 
-#include "cuda/driver.hpp"
-#include "cuda/nvrtc.hpp"
+#include "cuda/runtime/driver.hpp"
+#include "cuda/runtime/nvrtc.hpp"
 #include "faults/fake_driver.hpp"
 #include "support/errors.hpp"
 #include "support/folder.hpp"

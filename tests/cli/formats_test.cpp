@@ -1,8 +1,8 @@
 // Version 1 of the files that the command reads and fills. The fixtures never change: a new version gets new ones.
 #include <gtest/gtest.h>
 
-#include "cuda/kernel_cache.hpp"
-#include "cuda/sources.hpp"
+#include "cuda/runtime/kernel_cache.hpp"
+#include "cuda/runtime/sources.hpp"
 #include "suite.hpp"
 #include "support/folder.hpp"
 
@@ -59,9 +59,9 @@ TEST(StoredFormats, AKernelOfVersion1IsReadAndWrittenAlike) {
   EXPECT_EQ(folder.read(file), folder.read("released"));
 
   // The key begins with this release's device sources, so another's kernel is never run with these arguments.
-  cuda::Program program("general.cu", DType::float16, {.compute_capability = 90});
+  cuda::Program program("cuda/conv/general.cu", DType::float16, {.compute_capability = 90});
   program.constants = "constexpr int TYPE = 1;\n";
-  EXPECT_EQ(cuda::key_of(program), cuda::sources_digest() + rest);
+  EXPECT_EQ(cuda::key_of(program), cuda::sources_digest() + " cuda/conv/"s + rest.substr(1));
 }
 
 }  // namespace

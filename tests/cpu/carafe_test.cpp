@@ -1,8 +1,8 @@
 // CARAFE on each instruction set against the reference, on any number of threads and in any scratchpad.
-#include "cpu/carafe.hpp"
+#include "cpu/carafe/carafe.hpp"
 
 #include "cpu/harness.hpp"
-#include "cpu/pool.hpp"
+#include "cpu/runtime/pool.hpp"
 #include "support/carafe_cases.hpp"
 
 namespace tilefold::testing {

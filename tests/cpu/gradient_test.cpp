@@ -3,7 +3,7 @@
 
 #include "cpu/gradient/algorithms.hpp"
 #include "cpu/harness.hpp"
-#include "cpu/tasks.hpp"
+#include "cpu/runtime/tasks.hpp"
 #include "operators/backward.hpp"
 #include "support/backward_trial.hpp"
 

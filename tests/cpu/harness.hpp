@@ -4,8 +4,8 @@
 #include <cstdlib>
 #include <vector>
 
-#include "cpu/algorithms.hpp"
-#include "cpu/machine.hpp"
+#include "cpu/conv/algorithms.hpp"
+#include "cpu/runtime/machine.hpp"
 #include "plan/choice.hpp"
 #include "support/trial.hpp"
 

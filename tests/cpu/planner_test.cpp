@@ -4,9 +4,9 @@
 #include <set>
 
 #include "cpu/backend.hpp"
-#include "cpu/grid.hpp"
+#include "cpu/runtime/grid.hpp"
 #include "cpu/harness.hpp"
-#include "cpu/tasks.hpp"
+#include "cpu/runtime/tasks.hpp"
 
 namespace tilefold::testing {
 namespace {

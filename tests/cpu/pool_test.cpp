@@ -1,5 +1,5 @@
 // tilefold's own threads, and the choice of instruction set.
-#include "cpu/pool.hpp"
+#include "cpu/runtime/pool.hpp"
 
 #include <sys/wait.h>
 #include <unistd.h>

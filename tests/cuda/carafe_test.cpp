@@ -1,9 +1,9 @@
 // CARAFE's kernels: they compile for each architecture without a GPU, and match the reference on one.
-#include "cuda/carafe.hpp"
+#include "cuda/carafe/carafe.hpp"
 
-#include "cuda/nvrtc.hpp"
+#include "cuda/runtime/nvrtc.hpp"
 #include "cuda/support.hpp"
-#include "operators/carafe_testbed.hpp"
+#include "measure/carafe_testbed.hpp"
 #include "support/carafe_cases.hpp"
 
 namespace tilefold::testing {

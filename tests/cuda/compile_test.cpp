@@ -1,7 +1,7 @@
 // Every device source compiles for every generation of GPU that it serves. This needs NVRTC, but no GPU.
 #include "cuda/backend.hpp"
-#include "cuda/norm.hpp"
-#include "cuda/nvrtc.hpp"
+#include "cuda/norm/norm.hpp"
+#include "cuda/runtime/nvrtc.hpp"
 #include "cuda/support.hpp"
 
 namespace tilefold::testing {

@@ -1,7 +1,7 @@
 // The library declares the driver's interface itself. Where the toolkit is installed, this holds it against cuda.h.
 #include <gtest/gtest.h>
 
-#include "cuda/driver.hpp"
+#include "cuda/runtime/driver.hpp"
 
 #if __has_include(<cuda.h>)
 #include <cuda.h>

@@ -1,9 +1,9 @@
 // The backward pass's kernels against the reference on a GPU, in the variants that the cost models would pass over too.
-#include "cuda/gradient.hpp"
+#include "cuda/gradient/backend.hpp"
 
 #include "cuda/gradient/algorithms.hpp"
-#include "cuda/gradient/halo_plan.hpp"
-#include "cuda/nvrtc.hpp"
+#include "cuda/gradient/halo/halo_plan.hpp"
+#include "cuda/runtime/nvrtc.hpp"
 #include "cuda/support.hpp"
 #include "plan/backward.hpp"
 #include "support/backward_trial.hpp"

@@ -1,4 +1,4 @@
-#include "cuda/kernel_cache.hpp"
+#include "cuda/runtime/kernel_cache.hpp"
 
 #include <gtest/gtest.h>
 

@@ -3,7 +3,7 @@
 
 #include "cuda/backend.hpp"
 #include "cuda/support.hpp"
-#include "cuda/variants.hpp"
+#include "cuda/runtime/variants.hpp"
 
 namespace tilefold::testing {
 namespace {

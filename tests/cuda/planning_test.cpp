@@ -3,7 +3,7 @@
 #include <set>
 
 #include "cuda/backend.hpp"
-#include "cuda/operands.hpp"
+#include "cuda/conv/operands.hpp"
 #include "cuda/support.hpp"
 #include "plan/choice.hpp"
 

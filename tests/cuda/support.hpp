@@ -8,9 +8,9 @@
 
 #include "core/process.hpp"
 #include "cuda/backend.hpp"
-#include "cuda/device.hpp"
-#include "cuda/halo/kernel.hpp"
-#include "cuda/nvrtc.hpp"
+#include "cuda/runtime/device.hpp"
+#include "cuda/conv/halo/kernel.hpp"
+#include "cuda/runtime/nvrtc.hpp"
 #include "plan/choice.hpp"
 #include "support/trial.hpp"
 

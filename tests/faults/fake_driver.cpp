@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "cuda/driver.hpp"
+#include "cuda/runtime/driver.hpp"
 
 using namespace tilefold::cuda;
 

@@ -1,5 +1,5 @@
 // What fake_driver.cpp does not define succeeds and does nothing.
-#include "cuda/driver.hpp"
+#include "cuda/runtime/driver.hpp"
 
 using namespace tilefold::cuda;
 

@@ -1,6 +1,6 @@
 // Each pass of CARAFE, by each algorithm, past every limit.
 #include "large/large.hpp"
-#include "operators/carafe_testbed.hpp"
+#include "measure/carafe_testbed.hpp"
 
 namespace tilefold::testing {
 namespace {

@@ -4,7 +4,7 @@
 #include "core/quantization.hpp"
 #include "large/large.hpp"
 #include "operators/backends.hpp"
-#include "operators/testbed.hpp"
+#include "measure/testbed.hpp"
 
 namespace tilefold::testing {
 namespace {

@@ -6,7 +6,7 @@
 #include "core/quantization.hpp"
 #include "large/large.hpp"
 #include "operators/backward.hpp"
-#include "operators/measuring.hpp"
+#include "measure/measuring.hpp"
 #include "reference/check.hpp"
 #include "tilefold/backward.hpp"
 

@@ -3,7 +3,7 @@
 #include "core/element.hpp"
 #include "core/integer.hpp"
 #include "large/large.hpp"
-#include "operators/measuring.hpp"
+#include "measure/measuring.hpp"
 #include "reference/check.hpp"
 
 namespace tilefold::testing {

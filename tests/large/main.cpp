@@ -5,9 +5,9 @@
 #include <memory>
 
 #include "core/process.hpp"
-#include "cuda/driver.hpp"
+#include "cuda/runtime/driver.hpp"
 #include "large/large.hpp"
-#include "operators/testbed.hpp"
+#include "measure/testbed.hpp"
 #include "tilefold/tune.hpp"
 
 namespace tilefold::testing {

@@ -1,9 +1,9 @@
 // The staged algorithm's counts against the moves that it makes, as its microkernels see them.
-#include "cpu/staged.hpp"
+#include "cpu/staged/staged.hpp"
 
 #include "core/views.hpp"
 #include "cpu/harness.hpp"
-#include "cpu/staged_tiling.hpp"
+#include "cpu/staged/staged_tiling.hpp"
 
 namespace tilefold::testing {
 namespace {

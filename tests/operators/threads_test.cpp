@@ -3,8 +3,8 @@
 #include <thread>
 
 #include "core/views.hpp"
-#include "cuda/device.hpp"
-#include "operators/measuring.hpp"
+#include "cuda/runtime/device.hpp"
+#include "measure/measuring.hpp"
 #include "support/trial.hpp"
 #include "tilefold/backward.hpp"
 #include "tilefold/tilefold.hpp"

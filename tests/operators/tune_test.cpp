@@ -1,6 +1,6 @@
 // The testbed, and tuning from the search to the next call's choice. No test depends on which algorithm is faster.
 #include "operators/backends.hpp"
-#include "operators/testbed.hpp"
+#include "measure/testbed.hpp"
 #include "operators/tuning.hpp"
 #include "support/errors.hpp"
 #include "support/folder.hpp"

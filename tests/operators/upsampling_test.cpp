@@ -1,7 +1,7 @@
 // Nearest upsampling in a convolution. The reference repeats the input, and knows nothing of summed taps.
-#include "cuda/nvrtc.hpp"
-#include "cuda/tap_sums.hpp"
-#include "operators/testbed.hpp"
+#include "cuda/runtime/nvrtc.hpp"
+#include "cuda/conv/tap_sums.hpp"
+#include "measure/testbed.hpp"
 #include "support/backward_trial.hpp"
 #include "support/errors.hpp"
 

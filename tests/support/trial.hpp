@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "cuda/driver.hpp"
+#include "cuda/runtime/driver.hpp"
 #include "support/cases.hpp"
 #include "support/guarded.hpp"
 

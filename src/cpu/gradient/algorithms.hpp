@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "cpu/gradient/microkernels.hpp"
+#include "cpu/microkernels/gradient/contract.hpp"
 #include "plan/gradient.hpp"
 
 namespace tilefold::cpu::gradient {

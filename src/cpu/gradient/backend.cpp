@@ -2,7 +2,7 @@
 
 #include "cpu/backend.hpp"
 #include "cpu/gradient/algorithms.hpp"
-#include "cpu/lowering.hpp"
+#include "cpu/tile/lowering.hpp"
 #include "reference/gradient.hpp"
 
 namespace tilefold::cpu {

@@ -3,10 +3,10 @@
 #include <cmath>
 #include <numeric>
 
+#include "cpu/conv/winograd/error.hpp"
+#include "cpu/conv/winograd/matrices.hpp"
 #include "cpu/gradient/dense.hpp"
-#include "cpu/lowering.hpp"
-#include "cpu/winograd/error.hpp"
-#include "cpu/winograd/matrices.hpp"
+#include "cpu/tile/lowering.hpp"
 
 namespace tilefold::cpu::gradient {
 namespace {

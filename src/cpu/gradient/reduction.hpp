@@ -8,9 +8,9 @@
 // the task's total.
 #pragma once
 
-#include "cpu/cost.hpp"
 #include "cpu/gradient/algorithms.hpp"
-#include "cpu/tensor_io.hpp"
+#include "cpu/runtime/cost.hpp"
+#include "cpu/tile/tensor_io.hpp"
 
 namespace tilefold::cpu::gradient {
 

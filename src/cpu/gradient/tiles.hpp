@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/gradient/reduction.hpp"
-#include "cpu/halo.hpp"
+#include "cpu/tile/halo.hpp"
 
 namespace tilefold::cpu::gradient {
 

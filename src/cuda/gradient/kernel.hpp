@@ -2,9 +2,9 @@
 #pragma once
 
 #include "core/integer.hpp"
-#include "cuda/kernels/gradient_arguments.hpp"
-#include "cuda/module.hpp"
-#include "cuda/operands.hpp"
+#include "cuda/conv/operands.hpp"
+#include "cuda/gradient/gradient_arguments.hpp"
+#include "cuda/runtime/module.hpp"
 #include "plan/gradient.hpp"
 
 namespace tilefold::cuda {

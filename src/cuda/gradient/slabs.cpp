@@ -2,8 +2,8 @@
 
 #include <numeric>
 
-#include "cuda/halo/hopper.hpp"
-#include "cuda/move.hpp"
+#include "cuda/conv/halo/hopper.hpp"
+#include "cuda/layout/move.hpp"
 
 namespace tilefold::cuda {
 namespace {
@@ -49,7 +49,7 @@ struct Side {
   }
 
   [[nodiscard]] Program halving(const Target& target) const {
-    Program program("gradient_halves.cu", DType::float32, target);
+    Program program("cuda/gradient/gradient_halves.cu", DType::float32, target);
     program.set("RUN", channels % 4 == 0 && has_channel_runs(operand, 4) ? 4 : 1);
     program.set("ALONG", !channels_are_inner(operand));
     return program;

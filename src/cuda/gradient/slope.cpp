@@ -1,5 +1,5 @@
-// The host's side of kernels/slope.cu.
-#include "cuda/gradient.hpp"
+// The host's side of slope.cu.
+#include "cuda/gradient/backend.hpp"
 #include "cuda/gradient/kernel.hpp"
 
 namespace tilefold::cuda {
@@ -88,7 +88,7 @@ class SlopeOnDevice final : public BackwardKernel<SlopeArgs> {
   }
 
   [[nodiscard]] Program program() const override {
-    Program program = new_program("slope.cu");
+    Program program = new_program("cuda/gradient/slope.cu");
     program.set("VECTOR", walk_.vector);
     program.set("ALONG", walk_.along);
     program.set("AXES", walk_.axes);

@@ -1,5 +1,5 @@
 // Every quantised algorithm on every instruction set, against the int64 reference, over seeded random cases.
-#include "cpu/int8/algorithms.hpp"
+#include "cpu/conv/int8/algorithms.hpp"
 
 #include <map>
 

@@ -1,5 +1,5 @@
 // The AVX-VNNI microkernels with vpdpbusd in its AVX-512 encoding, so that they are tested where only that one runs.
-#include "cpu/int8/kernels/ymm.hpp"
+#include "cpu/microkernels/int8/ymm.hpp"
 
 namespace tilefold::cpu::int8 {
 namespace {

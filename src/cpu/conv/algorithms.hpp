@@ -1,0 +1,40 @@
+// The planners of the CPU's algorithms, one per source file.
+#pragma once
+
+#include <vector>
+
+#include "cpu/microkernels/contract.hpp"
+#include "plan/algorithm.hpp"
+#include "tilefold/gemm.hpp"
+
+namespace tilefold::cpu {
+
+Offer plan_direct(const Problem& problem, const Microkernels& isa, const Target& target);
+Offer plan_pointwise(const Problem& problem, const Microkernels& isa, const Target& target);
+Offer plan_planar(const Problem& problem, const Microkernels& isa, const Target& target);
+Offer plan_tapwise(const Problem& problem, const Microkernels& isa, const Target& target);
+Offer plan_depthwise(const Problem& problem, const Microkernels& isa, const Target& target);
+/// With tiles of `outputs` positions along x.
+Offer plan_winograd(const Problem& problem, const Microkernels& isa, const Target& target, int outputs);
+
+Offer plan_col2im(const Problem& problem, const Microkernels& isa, const Target& target);
+
+struct NamedGemm {
+  std::string name;
+  std::shared_ptr<const Gemm> gemm;
+};
+
+/// Pixels in a tile: few, so that small images still split among threads; and many, to reread the weights less often.
+constexpr std::array<int64_t, 2> kIm2colTiles{48, 192};
+
+NamedGemm built_in_gemm(const Microkernels& isa);
+/// Throws if the GEMM breaks a rule that can be checked.
+void check_gemm(const NamedGemm& named);
+/// The kernel refers to `gemm`, which must outlive it.
+Offer plan_im2col(const Problem& problem, const Microkernels& isa, const Target& target, const NamedGemm& gemm,
+                  int64_t tile);
+
+/// The built-in algorithms on one instruction set, most specialised first, without the reference.
+std::vector<Algorithm> algorithms_on(const Microkernels& isa);
+
+}  // namespace tilefold::cpu

@@ -1,0 +1,193 @@
+// Depthwise layers and small groups: each lane is an output channel, and a vector spans as many groups as it takes.
+//
+// With one channel in and out per group, the staged tile already has each lane's input in that lane. Otherwise the tile
+// is spread once per vector, into a copy for each input channel of a group, and those copies are simply more taps.
+#include "cpu/conv/algorithms.hpp"
+#include "cpu/conv/tiled.hpp"
+
+namespace tilefold::cpu {
+namespace {
+
+// Beyond these, a group fills vectors on its own, and spreading costs more than the direct algorithm's broadcasts.
+constexpr int64_t kMostInChannels = 16, kMostOutChannels = 15;
+// Output channels in a block, so that x is read in long runs: whole pixels if channels-last, and else whole rows.
+constexpr int64_t kBlockChannels = 256, kPlanarBlockChannels = 32;
+constexpr int kMostLanes = 16;
+
+class DepthwiseKernel final : public TiledKernel {
+ public:
+  DepthwiseKernel(const Problem& problem, const Microkernels& isa, PhaseForm form)
+      : TiledKernel(problem, isa, form,
+                    {.blocks = Pieces::even(problem.groups * problem.out_channels,
+                                            is_planar(problem.x) ? kPlanarBlockChannels : kBlockChannels, isa.lanes),
+                     .panels = {isa.lanes, 1},
+                     .fold = false,
+                     .strided_window = true,
+                     .in_slabs = false}),
+        spreads_(problem.in_channels > 1 || problem.out_channels > 1),
+        sum_pitch_(round_up(layout_.blocks.size, isa.lanes)),
+        block_inputs_(spreads_ ? (ceil_div(layout_.blocks.size, problem.out_channels) + 1) * problem.in_channels
+                               : layout_.blocks.size),
+        tile_pitch_(spread_pitch(round_up(block_inputs_, isa.lanes))),
+        spread_pitch_(spreads_ ? spread_pitch(problem.in_channels * isa.lanes) : 0) {
+    writes_plainly_ = writes_plainly_ && lowering_.most_taps * problem.in_channels <= kLongestSum;
+  }
+
+ private:
+  // The runs of one call: at most kLongestSum taps, of one product.
+  struct Stretch {
+    int64_t first_run, runs, taps;
+  };
+
+  [[nodiscard]] std::pair<int64_t, int64_t> inputs_of(const Column& column) const override {
+    const int64_t first = column.first_channel / problem_.out_channels;
+    const int64_t end = ceil_div(column.first_channel + column.channels, problem_.out_channels);
+    return {first * problem_.in_channels, (end - first) * problem_.in_channels};
+  }
+
+  [[nodiscard]] Demand demand(const Index5& size) const override {
+    constexpr double kSpreadCycles = 2.2, kLoadShare = 1.2;
+    const double pixels = halo_.pixels(size), lines = real(positions_in(size) / size[kX]);
+    const double vectors = real(ceil_div(layout_.blocks.total, isa_.lanes)) / real(layout_.blocks.count());
+    const double blocks = std::max(1.0, real(size[kColumns]) / real(std::ssize(lowering_.units)));
+    double cycles = writes_plainly_ && lowering_.form == PhaseForm::aligned ? 0 : store_cycles(size, true);
+    for (const Kind& kind : kinds_) {
+      constexpr double kCall = 10, kBlock = 12, kBlockPixels = 14, kFmaLatency = 4;
+      const double register_blocks = real(ceil_div(size[kX], kBlockPixels)),
+                   depth = real(kind.taps * problem_.in_channels);
+      const double step = std::max(kFmaLatency, (real(size[kX]) / register_blocks + 1) * isa_.fma_cycles * kLoadShare);
+      cycles += kind.count * real(kind.phases) * vectors * lines *
+                (kCall + register_blocks * (kBlock + depth * step) + 2 * real(size[kX]) * isa_.fma_cycles);
+    }
+    if (spreads_) cycles += vectors * pixels * real(problem_.in_channels) * kSpreadCycles * isa_.fma_cycles;
+    return {cycles * real(size[kColumns]) + blocks * stage_cycles(size, true, block_inputs_),
+            pixels * real(tile_pitch_ + spread_pitch_), real(positions_in(size)) * real(unit_phases_ * sum_pitch_),
+            blocks * pixels * real(block_inputs_)};
+  }
+
+  void prepare(const Index5& size, ScratchLayout& scratch) override {
+    const int64_t pitch = spreads_ ? spread_pitch_ : tile_pitch_, pixels = size[kImages] * halo_.pitch()[kImages];
+    for (int axis = kImages; axis <= kX; ++axis) position_steps_[axis] = halo_.pitch()[axis] * pitch;
+    position_steps_[kX] *= halo_.axis(2).position_step();
+    const std::vector<int64_t> steps =
+        step_table(isa_.lanes, [&](auto... taps) { return halo_.place(taps...) * pitch; });
+    for (const Product& product : lowering_.products) {
+      first_stretch_.push_back(std::ssize(stretches_));
+      const auto own =
+          std::span(steps).subspan(product.first_tap * problem_.in_channels, product.taps * problem_.in_channels);
+      for (size_t k = 0; k == 0 || k < own.size(); k += kLongestSum)
+        add_stretch(own.subspan(k, std::min<size_t>(kLongestSum, own.size() - k)));
+    }
+    first_stretch_.push_back(std::ssize(stretches_));
+    tile_ = scratch.add<float>(pixels * tile_pitch_);
+    spread_ = scratch.add<float>(pixels * spread_pitch_);
+    sums_ = scratch.add<float>(positions_in(size) * unit_phases_ * sum_pitch_);
+  }
+
+  void add_stretch(std::span<const int64_t> steps) {
+    const int64_t first_run = std::ssize(runs_);
+    for (int64_t k = 0; k < std::ssize(steps);) {
+      int64_t length = 1;
+      while (k + length < std::ssize(steps) && steps[k + length] == steps[k] + length * position_steps_[kX]) ++length;
+      for (int64_t pieces = ceil_div(length, kLongestRun); pieces > 0; --pieces) {
+        runs_.push_back({steps[k], length / pieces});
+        k += runs_.back().taps;
+        length -= runs_.back().taps;
+      }
+    }
+    stretches_.push_back({first_run, std::ssize(runs_) - first_run, std::ssize(steps)});
+  }
+
+  // The tile as the vector that starts `first` channels into the block reads it.
+  [[nodiscard]] const float* input(const Work& work, const Column& column, int64_t first) const {
+    const float* tile = tile_.in(work.scratch);
+    if (!spreads_) return tile + first;
+    std::array<int32_t, kMostLanes> index{};
+    for (int lane = 0; lane < isa_.lanes; ++lane) {
+      const int64_t channel = column.first_channel + std::min(first + lane, column.channels - 1);
+      index[lane] =
+          static_cast<int32_t>(channel / problem_.out_channels * problem_.in_channels - inputs_of(column).first);
+    }
+    isa_.spread({tile, tile_pitch_, index.data(), problem_.in_channels, work.box.size[kImages] * halo_.pitch()[kImages],
+                 spread_.in(work.scratch), spread_pitch_});
+    return spread_.in(work.scratch);
+  }
+
+  // Some vectors of one phase, along one line. `call` has the line's input and output.
+  void multiply(const Work& work, const Column& column, const Product& product, int64_t first,
+                LanewiseArgs call) const {
+    const int64_t index = &product - lowering_.products.data();
+    const float* bias = weights_of(work, column, product);
+    call.b_step = product.taps * problem_.in_channels * isa_.lanes;
+    call.b = bias + layout_.panels.padded(column.channels) + first * product.taps * problem_.in_channels;
+    call.addend = bias + first;
+    for (int64_t i = first_stretch_[index]; i < first_stretch_[index + 1]; ++i) {
+      call.runs = runs_.data() + stretches_[i].first_run;
+      call.run_count = stretches_[i].runs;
+      isa_.multiply_lanewise(call);
+      call.b += stretches_[i].taps * isa_.lanes;
+      call.addend = call.c;
+      call.addend_step = call.c_step;
+    }
+  }
+
+  void compute(Work& work, const Column& column) const override {
+    if (work.staged != column.block) {
+      const auto [first, count] = inputs_of(column);
+      halo_.for_each_row(work.box, first, count, [&](const Row& row, int64_t pixel) {
+        work.io.load(row, tile_.in(work.scratch) + pixel * tile_pitch_, {tile_pitch_, 1});
+      });
+      work.staged = column.block;
+    }
+    const Index5& size = work.box.size;
+    float* const plain = plain_output(work, column);
+    float* const output = plain != nullptr ? plain : sums_.in(work.scratch);
+    const int64_t phase_step = plain != nullptr ? problem_.y.stride[2] : sum_pitch_;
+    Index5 steps = output_steps_;
+    if (plain == nullptr) {
+      steps[kX] = column.unit.phases * sum_pitch_;
+      for (int axis = kY; axis >= kImages; --axis) steps[axis] = steps[axis + 1] * size[axis + 1];
+    }
+    LanewiseArgs call{};
+    call.a_step = position_steps_[kX];
+    call.pixels = size[kX];
+    call.c_step = steps[kX];
+    call.bounds = plain != nullptr ? output_bounds(problem_) : kUnbounded;
+    for (int64_t first = 0; first < column.channels; first += call.channels) {
+      call.channels = std::min(spreads_ ? isa_.lanes : column.channels, column.channels - first);
+      const float* tile = input(work, column, first);
+      for_each_index({size[kImages], size[kZ], size[kY]}, [&](const Index3& at) {
+        const auto offset = [&](const Index5& step) {
+          return at[0] * step[kImages] + at[1] * step[kZ] + at[2] * step[kY];
+        };
+        call.a = tile + offset(position_steps_);
+        call.c = output + offset(steps) + first;
+        for (const Product& product : lowering_.products_of(column.unit)) {
+          for (int64_t phase = 0; phase < product.phases; ++phase, call.c += phase_step)
+            multiply(work, column, product, first, call);
+        }
+      });
+    }
+    if (plain == nullptr) store_sums(work, column, output, sum_pitch_);
+  }
+
+  bool spreads_;
+  int64_t sum_pitch_, block_inputs_, tile_pitch_, spread_pitch_;
+  Index5 position_steps_{};
+  std::vector<TapRun> runs_;
+  std::vector<Stretch> stretches_;
+  std::vector<int64_t> first_stretch_;  // of each product, and the end
+  ScratchLayout::Part<float> tile_, spread_, sums_;
+};
+
+}  // namespace
+
+Offer plan_depthwise(const Problem& problem, const Microkernels& isa, const Target& target) {
+  if (problem.groups == 1 || problem.in_channels > kMostInChannels || problem.out_channels > kMostOutChannels) {
+    return decline("needs several groups, each of at most ", kMostInChannels, " input and ", kMostOutChannels,
+                   " output channels");
+  }
+  return TiledKernel::plan<DepthwiseKernel>(problem, isa, target);
+}
+
+}  // namespace tilefold::cpu

@@ -1,0 +1,196 @@
+// Winograd's algorithm, with its three stages fused per task so that they meet in the cache. This file has the tasks
+// and the middle stage, the products.
+#include <utility>
+
+#include "cpu/conv/winograd/task.hpp"
+
+namespace tilefold::cpu::winograd {
+namespace {
+
+Tables make_tables(const Arithmetic& arithmetic, const Tiling& tiling, const PointProducts& product, int64_t tiles) {
+  Tables tables{};
+  tables.tile_pitch = spread_pitch(product.piece_count() * tiling.piece_pitch);
+  tables.plane = odd_lines(tiles * tables.tile_pitch);
+  tables.rows.resize(tiles);
+  for (int64_t tile = 0; tile < tiles; ++tile) tables.rows[tile] = tile * tables.tile_pitch * arithmetic.offset_unit;
+  tables.steps.reserve(product.piece_count() * arithmetic.problem.in_channels);
+  tables.first_step.reserve(product.point_count());
+  const auto pieces_of = [&](int64_t point) {
+    return std::span(product.pieces.data() + product.first_term[point],
+                     product.pieces.data() + product.first_term[point + 1]);
+  };
+  std::vector<int64_t> distinct;
+  for (int64_t point = 0; point < product.point_count(); ++point) {
+    const auto same =
+        std::ranges::find_if(distinct, [&](int64_t p) { return std::ranges::equal(pieces_of(p), pieces_of(point)); });
+    tables.first_step.push_back(same != distinct.end() ? tables.first_step[*same] : std::ssize(tables.steps));
+    if (same != distinct.end()) continue;
+    distinct.push_back(point);
+    for (const int64_t piece : pieces_of(point)) {
+      for (int64_t in = 0; in < arithmetic.problem.in_channels; ++in)
+        tables.steps.push_back((piece * tiling.piece_pitch + in) * arithmetic.offset_unit);
+    }
+  }
+  return tables;
+}
+
+class WinogradKernel final : public Kernel {
+ public:
+  WinogradKernel(std::unique_ptr<const Arithmetic> arithmetic, Tiling tiling, const Target& target)
+      : arithmetic_(std::move(arithmetic)),
+        grid_(target.workers == kRatedWorkers ? tiling.grid : tiling.search(target.workers)),
+        tiles_(grid_.largest()[kX] * tiling.interleaved),
+        arrangement_(*arithmetic_, std::move(tiling), tiles_),
+        schedule_(grid_.tasks(), target, arrangement_.scratch.bytes()),
+        seconds_(estimated_seconds(tiling_.grid.cycles + pack_cycles(problem_, target, real(layout_.floats())), target,
+                                   schedule_)) {}
+
+  [[nodiscard]] Needs needs() const override {
+    std::string name;
+    for (const Cover& cover : layout_.products.back().covers)
+      name.append("F(")
+          .append(std::to_string(cover.outputs))
+          .append(",")
+          .append(std::to_string(cover.taps))
+          .append(")");
+    const char *isa = arrangement_.isa.name, *form = lowering_.form == PhaseForm::shifted ? ", shifted phases" : "";
+    return {.estimated_seconds = seconds_,
+            .workspace_bytes = schedule_.workspace_bytes(),
+            .packed_bytes = static_cast<size_t>(arithmetic_->header_floats() + layout_.floats()) * sizeof(float),
+            .packed_format = cat(isa, name, tiling_.scheme.most_taps, lowering_.format()),
+            .detail = cat(isa, ", ", name, form, ", ", grid_.tasks(), " tasks of ", tiles_, " tiles by ",
+                          grid_.largest()[kColumns], " blocks of ", lowering_.units[0].phases * tiling_.blocks.size,
+                          " columns")};
+  }
+
+  void pack(const PackArgs& args) const override {
+    arithmetic_->pack_header(args);
+    layout_.pack(*arithmetic_, lowering_, args);
+  }
+
+  void run(const RunArgs& args) const override {
+    schedule_.run(args, [&](int64_t task, char* scratch) { run_task(args, task, scratch); });
+  }
+
+ private:
+  [[nodiscard]] Column column(int64_t index) const {
+    const int64_t blocks = tiling_.blocks.count(), units = std::ssize(lowering_.units);
+    return {index / blocks / units, index / blocks % units, index % blocks};
+  }
+
+  // The products of every point, then the output transforms along z and y.
+  void multiply(Work& work, int64_t index, const float* inputs, const float* weights, int64_t columns,
+                float* sums) const {
+    const PointProducts& points = layout_.products[index];
+    const Tables& tables = arrangement_.tables[index];
+    const auto& [z, y, x] = points.covers;
+    PanelArgs call{};
+    call.rows = tables.rows.data();
+    call.row_count = work.bundles * tiling_.interleaved;
+    call.c_step = call.addend_step = layout_.panels.padded(columns);
+    const int64_t plane = odd_lines(call.row_count * call.c_step);
+    for (int64_t point = 0; point < points.point_count(); ++point) {
+      const int64_t terms = (points.first_term[point + 1] - points.first_term[point]) * problem_.in_channels;
+      const int64_t depth = terms <= tiling_.depth ? terms : Pieces::even(terms, tiling_.depth, 1).size;
+      call.a = inputs + point * tables.plane;
+      layout_.panels.for_each(columns, [&](int64_t first, int64_t, int64_t width) {
+        call.columns = width;
+        call.c = sums + point * plane + first;
+        for (int64_t k = 0; k < terms; k += depth) {
+          call.steps = tables.steps.data() + tables.first_step[point] + k;
+          call.depth = std::min(depth, terms - k);
+          call.b = weights;
+          call.addend = k == 0 ? nullptr : call.c;
+          weights += call.depth * width;
+          call.lookahead = work.queue.take(call.depth * width, weights, call.depth * width);
+          arithmetic_->multiply(call);
+        }
+      });
+    }
+    const int64_t line = x.points * plane, slice = y.points * line;
+    if (z.taps > 1)
+      in_place(arrangement_.isa.winograd(z.outputs, z.taps).output, z.points, sums, slice, {1, 0, 0}, slice);
+    if (y.taps > 1)
+      in_place(arrangement_.isa.winograd(y.outputs, y.taps).output, y.points, sums, line, {z.outputs, slice, slice},
+               line);
+  }
+
+  void compute(Work& work, const Column& column, const float* packed) const {
+    const Unit& unit = lowering_.units[column.unit];
+    const int64_t channels = tiling_.blocks.size_of(column.block);
+    const float *inputs = arrangement_.inputs.in(work.scratch), *weights = packed;
+    float* sums = arrangement_.sums.in(work.scratch);
+    for (int64_t index = unit.first_product; index < unit.first_product + unit.products; ++index) {
+      const int64_t columns = lowering_.products[index].phases * channels, padded = layout_.panels.padded(columns);
+      const int64_t points = layout_.products[index].point_count();
+      multiply(work, index, inputs, weights + padded, columns, sums);
+      inputs += points * arrangement_.tables[index].plane;
+      weights += layout_.product_floats(index, columns);
+      sums += points * odd_lines(work.bundles * tiling_.interleaved * padded);
+    }
+    transform_outputs(arrangement_, work, column, packed);
+  }
+
+  void run_task(const RunArgs& args, int64_t task, char* scratch) const {
+    const Box box = grid_.box(task);
+    Work work{args,          {arithmetic_->given, arithmetic_->floats, args},
+              scratch,       LineQueue(arrangement_.lines.in(scratch)),
+              box.first[kX], box.size[kX]};
+    const float* packed = static_cast<const float*>(args.packed) + arithmetic_->header_floats();
+    const int64_t end = box.first[kColumns] + box.size[kColumns];
+    for (int64_t index = box.first[kColumns]; index < end; ++index) {
+      const Column current = column(index);
+      const Unit* unit = &lowering_.units[current.unit];
+      if (index == box.first[kColumns] ||
+          (current.block == 0 && (current.unit == 0 || !tiling_.same_input(*unit, unit[-1]))))
+        transform_inputs(arrangement_, work, current);
+      work.queue.restart(layout_.block_floats(current.unit));
+      if (is_worth_prefetching(arithmetic_->given)) {
+        expect_outputs(arrangement_, work, current);
+        if (index == end - 1 && task + 1 < grid_.tasks()) {
+          const Box next = grid_.box(task + 1);
+          expect_inputs(arrangement_, work, column(next.first[kColumns]), next);
+        }
+      }
+      compute(work, current, packed + layout_.offset(current.group, current.unit, current.block));
+    }
+  }
+
+  std::unique_ptr<const Arithmetic> arithmetic_;
+  Grid grid_;
+  int64_t tiles_;
+  Arrangement arrangement_;
+  const Problem& problem_ = arrangement_.problem;
+  const Tiling& tiling_ = arrangement_.tiling;
+  const Lowering& lowering_ = arrangement_.lowering;
+  const WeightLayout& layout_ = arrangement_.layout;
+  Schedule schedule_;
+  double seconds_;
+};
+
+}  // namespace
+
+Arrangement::Arrangement(const Arithmetic& arithmetic, Tiling given, int64_t tiles)
+    : arithmetic(arithmetic),
+      problem(arithmetic.problem),
+      isa(arithmetic.isa),
+      tiling(std::move(given)),
+      lowering(*tiling.lowering),
+      layout(problem, tiling.scheme, isa, tiling.blocks),
+      row_floats(odd_lines(tiling.row_pixels(tiling.strip_bundles) * tiling.chunks.size)) {
+  for (const PointProducts& product : layout.products)
+    tables.push_back(make_tables(arithmetic, tiling, product, tiles));
+  const int64_t slack = tiling.most_points * 2 * odd_lines(1);
+  const int64_t positions = tiling.strip_bundles * tiling.interleaved * tiling.scheme.axes[2].outputs;
+  lines = scratch.add<const char*>(LineQueue::kCapacity);
+  staged = scratch.add<float>(
+      std::max(tiling.staged_rows * row_floats, positions * lowering.units[0].phases * tiling.blocks.size));
+  inputs = scratch.add<float>(tiles * tiling.input_floats + slack);
+  sums = scratch.add<float>(tiles * tiling.sum_floats + slack);
+}
+
+Offer make_kernel(std::unique_ptr<const Arithmetic> arithmetic, Tiling tiling, const Target& target) {
+  return std::make_unique<const WinogradKernel>(std::move(arithmetic), std::move(tiling), target);
+}
+
+}  // namespace tilefold::cpu::winograd

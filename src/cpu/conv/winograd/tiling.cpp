@@ -1,0 +1,201 @@
+#include "cpu/conv/winograd/tiling.hpp"
+
+#include <cmath>
+
+#include "cpu/conv/winograd/error.hpp"
+#include "cpu/conv/winograd/weights.hpp"
+#include "cpu/tile/tensor_io.hpp"
+
+namespace tilefold::cpu::winograd {
+namespace {
+
+constexpr int64_t kMostInterleaved = 8;
+// Input channels that are staged together: enough of each pixel for the hardware to prefetch.
+constexpr int64_t kChunkChannels = 256;
+// Channels-first input wants long rows instead.
+constexpr int64_t kPlanarChunkChannels = 16;
+// The staged rows of a strip: long enough to share their halo, short enough to stay near the core.
+constexpr int64_t kStripFloats = 32 << 10;
+// Shorter blocks of a sum round less, and cost more.
+constexpr int64_t kLongestDepth = 512, kShortestDepth = 64;
+
+// Null unless the chunks of channels are whole blocks, and blocks whole vectors.
+const Microkernels* reader_of_blocks(int64_t block, Pieces chunks, const Microkernels& isa) {
+  if (block == 0 || chunks.total % block != 0 || chunks.size % block != 0) return nullptr;
+#if defined(__x86_64__)
+  // The usual block is half of an AVX-512 vector. AVX2 gives the same bits.
+  if (isa.lanes == 2 * kAvx2.lanes && block % isa.lanes == kAvx2.lanes) return &kAvx2;
+#endif
+  return block % isa.lanes == 0 ? &isa : nullptr;
+}
+
+}  // namespace
+
+Tiling::Tiling(const Problem& problem, const Microkernels& isa, std::shared_ptr<const Lowering> lowered,
+               const Scheme& given, Pieces blocks, double cycles_to_beat)
+    : lowering(std::move(lowered)),
+      scheme(given),
+      blocks(blocks),
+      chunks(Pieces::even(round_up(problem.in_channels, isa.lanes),
+                          is_planar(problem.x) ? kPlanarChunkChannels : kChunkChannels, isa.lanes)),
+      piece_pitch(chunks.total),
+      problem_(&problem),
+      isa_(&isa) {
+  grid.cycles = kDoesNotFit;
+  const double allowed = allowed_error(problem.precision);
+  for (depth = kLongestDepth; !problem.quantized() && scheme.expected_error(depth) > allowed; depth /= 2) {
+    if (depth == kShortestDepth) return;
+  }
+  int64_t bundles = problem.batch;
+  for (int i = 0; i < kAxes; ++i) {
+    remainders_[i] = std::min(scheme.axes[i].gap, lowering->axes[i].positions);
+    if (i == 2) {
+      interleaved = Pieces::even(remainders_[i], kMostInterleaved, 1).size;
+      remainders_[i] = ceil_div(remainders_[i], interleaved);
+    }
+    bundles *= remainders_[i] * scheme.axes[i].tiles;
+  }
+  grid.extent = {problem.groups * std::ssize(lowering->units) * blocks.count(), 1, 1, 1, bundles};
+  const bool contiguous = interleaved == scheme.axes[2].gap;
+  Problem unblocked = problem;
+  unblocked.x.block = 0;
+  block_reader = reader_of_blocks(problem.x.block, chunks, isa);
+  reads_plainly = contiguous && cpu::reads_plainly(unblocked) && problem.in_channels % isa.lanes == 0 &&
+                  (problem.x.block == 0 || block_reader != nullptr);
+  writes_plainly = contiguous && !problem.quantized() && cpu::writes_plainly(problem) &&
+                   lowering->units[0].phases == lowering->axes[2].out_step;
+  measure();
+  const double columns = real(grid.extent[kColumns]) * real(blocks.total) / real(blocks.count() * blocks.size);
+  const double least =
+      real(bundles) *
+      (columns * (real(interleaved) * load_.terms * isa.fma_cycles + bundle_output_cycles_) + bundle_input_cycles_);
+  if (!fits_) return;
+  grid.cycles = least / kRatedWorkers;
+  if (grid.cycles < cycles_to_beat) grid = search(kRatedWorkers);
+}
+
+bool Tiling::same_input(const Unit& a, const Unit& b) const {
+  return std::ranges::equal(lowering->products_of(a), lowering->products_of(b),
+                            [&](const Product& p, const Product& q) {
+                              for (int i = 0; i < kAxes; ++i) {
+                                if (!std::ranges::equal(lowering->taps_of(a, p, i), lowering->taps_of(b, q, i), {},
+                                                        &Tap::offset, &Tap::offset))
+                                  return false;
+                              }
+                              return true;
+                            });
+}
+
+void Tiling::measure() {
+  const Microkernels& isa = *isa_;
+  const Scheme::Axis& along = scheme.axes[2];
+  const int64_t in_step = lowering->axes[2].in_step;
+  const double units = real(std::ssize(lowering->units));
+  for (const Unit& unit : lowering->units) {
+    int64_t inputs = 0, sums = 0, unit_points = 0;
+    if (&unit == lowering->units.data() || !same_input(unit, (&unit)[-1])) load_.stagings += 1 / units;
+    for (const Product& product : lowering->products_of(unit)) {
+      const auto covers = scheme.covers(unit, product);
+      const auto& [z, y, x] = covers;
+      fits_ = fits_ && WeightLayout::fits(covers, isa);
+      const std::vector<Tap>& taps = lowering->taps_of(unit, product, 2);
+      reach = std::max(reach, (taps.back().offset - taps[0].offset) / along.gap + along.outputs * in_step + 1);
+      const int64_t rows = int64_t{z.points} * y.points, points = rows * x.points;
+      const int64_t vectors = ceil_div(product.phases * blocks.size, isa.lanes);
+      staged_rows = std::max(staged_rows, rows);
+      unit_points += points;
+      inputs += points * spread_pitch(z.pieces * y.pieces * x.pieces * piece_pitch);
+      sums += points * vectors * isa.lanes;
+      const double live_rows = real(z.terms() * y.terms()) / units;
+      load_.staged_rows += live_rows;
+      load_.transformed_rows += live_rows * ((z.taps > 1 ? 1 : 0) + (y.taps > 1 ? 1 : 0));
+      load_.input_points += live_rows * real(x.pieces * x.points);
+      load_.panels += real(points * ceil_div(vectors, isa.panel_vectors)) / units;
+      load_.vectors += real(points * vectors) / units;
+      load_.terms += live_rows * real(x.terms() * vectors * problem_->in_channels);
+      const int64_t passed = (z.taps > 1 ? points : 0) + (y.taps > 1 ? z.outputs * points / z.points : 0);
+      load_.output_vectors += real((passed + int64_t{z.outputs} * y.outputs * x.points) * vectors) / units;
+    }
+    input_floats = std::max(input_floats, inputs);
+    sum_floats = std::max(sum_floats, sums);
+    most_points = std::max(most_points, unit_points);
+  }
+  bundle_step = along.outputs * in_step * interleaved;
+  if (real(staged_rows) * real(reach) * real(interleaved * chunks.size) > kMaxScratchBytes / 16.0 ||
+      bundle_step > kMaxScratchBytes / 16) {
+    fits_ = false;
+    return;
+  }
+  const int64_t phases = lowering->units[0].phases;
+  const int64_t floats = std::max(staged_rows * chunks.size, phases * blocks.size) * bundle_step;
+  strip_bundles = Pieces::even(along.tiles, std::max<int64_t>(kStripFloats / floats, 1), 1).size;
+
+  // The moves and transforms of a whole strip, shared among its bundles.
+  constexpr double kPassCall = 50;
+  const double per_vector = isa.lanes >= 16 ? 2.4 : 1.5, bundles = real(strip_bundles),
+               tiles = bundles * real(interleaved);
+  const double pixels = real(row_pixels(strip_bundles)), vectors = real(chunks.size / isa.lanes);
+  const double in_run = interleaved == along.gap ? pixels : real(interleaved);
+  const double load =
+      reads_plainly ? 0 : pixels / in_run * move_cycles(isa, row_steps(problem_->x), true, in_run, real(chunks.size));
+  bundle_input_cycles_ = real(chunks.total) / real(chunks.size) / bundles *
+                         (load_.staged_rows * (load + kPassCall) +
+                          (load_.transformed_rows * pixels + load_.input_points * tiles) * vectors * per_vector);
+  const double positions = tiles * along.outputs, rows = scheme.axes[0].outputs * scheme.axes[1].outputs;
+  const double out_run = phases < lowering->axes[2].out_step ? 1
+                         : interleaved == along.gap          ? positions
+                                                             : real(interleaved);
+  const double store =
+      writes_plainly ? 0 : move_cycles(isa, row_steps(problem_->y), true, out_run * real(phases), real(blocks.size));
+  bundle_output_cycles_ =
+      (rows * (positions / out_run * store + kPassCall) + load_.output_vectors * tiles * per_vector) / bundles;
+}
+
+Strip Tiling::strip_at(int64_t bundle, int64_t left, int64_t done) const {
+  Strip strip{0, {}, 0, 0, done * interleaved};
+  for (int i = kAxes - 1; i >= 0; --i) {
+    const Scheme::Axis& axis = scheme.axes[i];
+    const int64_t tile = bundle % axis.tiles,
+                  remainder = bundle / axis.tiles % remainders_[i] * (i == 2 ? interleaved : 1);
+    bundle /= axis.tiles * remainders_[i];
+    strip.position[i] = tile * axis.outputs * axis.gap + remainder;
+    if (i < 2) continue;
+    strip.bundles = Pieces::even(std::min(left, axis.tiles - tile), strip_bundles, 1).size;
+    strip.interleaved = std::min(interleaved, axis.gap - remainder);
+  }
+  strip.image = bundle;
+  return strip;
+}
+
+double Tiling::task_cycles(const Index5& size) const {
+  constexpr double kFloat = sizeof(float), kFixedBytes = 2.5e6;  // staged rows, the output row and the tables
+  const Problem& p = *problem_;
+  const double bundles = real(size[kX]), tiles = bundles * real(interleaved), columns = real(size[kColumns]);
+  const double input_bytes = tiles * real(input_floats) * kFloat, sum_bytes = tiles * real(sum_floats) * kFloat;
+  if (input_bytes + sum_bytes + kFixedBytes > kMaxScratchBytes) return kDoesNotFit;
+  const double stagings = std::max(1.0, columns / real(blocks.count()) * load_.stagings);
+  const double filled = real(blocks.total) / real(blocks.count() * blocks.size);
+  const double terms = load_.terms / load_.vectors, calls = std::ceil(terms / real(depth));
+  const double products = load_.panels * calls *
+                          product_cycles(*isa_, tiles, load_.vectors / load_.panels, terms / calls) * filled * columns;
+  const double column_bytes = load_.terms * isa_->lanes * kFloat * filled, weights = column_bytes * columns;
+  const double share = bundles / real(grid.extent[kX]), all_weights = column_bytes * real(grid.extent[kColumns]);
+  const double element = p.x.dtype == DType::float32 ? 4 : 2;
+  const double moved = share * element * real(p.batch) *
+                       (stagings * real(p.in_pixels() * p.in_channels) +
+                        columns * real(p.out_pixels() * blocks.size) / real(std::ssize(lowering->units)));
+  const double held = input_bytes + sum_bytes + kStripFloats * kFloat, footprint = p.least_bytes() + all_weights;
+  const double memory = fetch_cycles(moved, footprint) +
+                        fetch_cycles(overflow(held + weights) * weights, 2 * all_weights) +
+                        fetch_cycles(overflow(held) * input_bytes * columns, 0);
+  const double spilled = overflow(held) * input_bytes * stagings + overflow(2 * sum_bytes) * 2 * sum_bytes * columns;
+  const double strips = std::max(bundles, real(strip_bundles) / 2);
+  return kTaskCycles + overlapped(products, memory) + fetch_cycles(spilled, 0) +
+         strips * (stagings * bundle_input_cycles_ + columns * bundle_output_cycles_);
+}
+
+Grid Tiling::search(int workers) const {
+  return search_grid(grid.extent, workers, [this](const Index5& size) { return task_cycles(size); });
+}
+
+}  // namespace tilefold::cpu::winograd

@@ -1,0 +1,179 @@
+#include "cpu/conv/winograd/weights.hpp"
+
+#include "cpu/runtime/grid.hpp"
+
+namespace tilefold::cpu::winograd {
+namespace {
+
+// Input channels in one packing task: enough to write each point's panel in runs of whole pages.
+constexpr int64_t kTaskChannels = 32;
+
+// The z transform expands a piece's taps in place. One z point at a time, the y transform then fills a second part.
+int64_t buffer_rows(const std::array<Cover, kAxes>& covers) {
+  return (int64_t{covers[0].points} * covers[1].taps + covers[1].points) * covers[2].taps;
+}
+
+}  // namespace
+
+WeightLayout::WeightLayout(const Problem& problem, const Scheme& scheme, const Microkernels& isa, Pieces blocks)
+    : blocks(blocks), panels{isa.lanes, isa.panel_vectors}, groups_(problem.groups), in_channels_(problem.in_channels) {
+  unit_offsets_.push_back(0);
+  for (const Unit& unit : scheme.lowering->units) {
+    int64_t whole = 0, last = 0;
+    for (const Product& product : scheme.lowering->products_of(unit)) {
+      products.emplace_back(scheme, unit, product);
+      whole += product_floats(std::ssize(products) - 1, product.phases * blocks.size);
+      last += product_floats(std::ssize(products) - 1, product.phases * blocks.size_of(blocks.count() - 1));
+    }
+    block_floats_.push_back(whole);
+    unit_offsets_.push_back(unit_offsets_.back() + (blocks.count() - 1) * whole + last);
+  }
+}
+
+bool WeightLayout::fits(const std::array<Cover, kAxes>& covers, const Microkernels& isa) {
+  return buffer_rows(covers) * isa.lanes * isa.panel_vectors <= WeightReader::kBufferFloats;
+}
+
+// Packs some input channels of one block.
+class WeightLayout::Packer {
+ public:
+  Packer(const WeightLayout& layout, const Arithmetic& arithmetic, const Lowering& lowering, const PackArgs& args,
+         int64_t group, int64_t block)
+      : layout_(layout),
+        lowering_(lowering),
+        arithmetic_(arithmetic),
+        args_(args),
+        packed_(static_cast<float*>(args.packed) + arithmetic.header_floats()),
+        group_(group),
+        block_(block),
+        first_out_(group * arithmetic.problem.out_channels + block * layout.blocks.size),
+        outs_(layout.blocks.size_of(block)),
+        per_in_(arithmetic.problem.taps() * outs_) {}
+
+  void pack(int64_t first_in, int64_t ins) {
+    if (first_in == 0) {
+      arithmetic_.read_bias(args_, first_out_, outs_, source_);
+      for_each_product([&](const Unit&, const Product& product, float* to) {
+        WeightReader::repeat(source_, outs_, product.phases, to, layout_.panels.padded(product.phases * outs_));
+      });
+    }
+    const int64_t step = Pieces::even(ins, WeightReader::kBufferFloats / per_in_, 1).size;
+    for (int64_t in = first_in; in < first_in + ins; in += step) {
+      const int64_t count = std::min(step, first_in + ins - in);
+      arithmetic_.read_weights(args_, first_out_, outs_, in, count, source_);
+      for_each_product(
+          [&](const Unit& unit, const Product& product, float* to) { place(unit, product, to, in, count); });
+    }
+  }
+
+ private:
+  // Some rows of one panel, for every point.
+  struct Part {
+    const PointProducts& points;
+    float* weights;  // the product's
+    int64_t padded_columns, first_column, columns, width, first_in, ins;
+  };
+
+  template <class Visit>
+  void for_each_product(Visit visit) const {
+    for (const Unit& unit : lowering_.units) {
+      float* to = packed_ + layout_.offset(group_, &unit - lowering_.units.data(), block_);
+      for (const Product& product : lowering_.products_of(unit)) {
+        visit(unit, product, to);
+        to += layout_.product_floats(&product - lowering_.products.data(), product.phases * outs_);
+      }
+    }
+  }
+
+  void place(const Unit& unit, const Product& product, float* start, int64_t first_in, int64_t ins) {
+    const PointProducts& points = layout_.products[&product - lowering_.products.data()];
+    const int64_t padded = layout_.panels.padded(product.phases * outs_);
+    layout_.panels.for_each(product.phases * outs_, [&](int64_t first, int64_t columns, int64_t width) {
+      const int64_t step = Pieces::even(ins, WeightReader::kBufferFloats / buffer_rows(points.covers) / width, 1).size;
+      for (int64_t in = 0; in < ins; in += step) {
+        const Part part{points, start + padded, padded, first, columns, width, first_in + in, std::min(step, ins - in)};
+        int64_t index = 0;
+        for_each_index(points.piece_counts(), [&](const Index3& piece) {
+          gather(unit, product, part, piece, source_ + in * per_in_);
+          transform(part, index++);
+        });
+      }
+    });
+  }
+
+  // Copies a piece's taps into the buffer as [z][y][x][in][column], with zeros for those that it lacks.
+  void gather(const Unit& unit, const Product& product, const Part& part, const Index3& index, const float* source) {
+    const auto& covers = part.points.covers;
+    const std::array pieces{covers[0].piece(index[0]), covers[1].piece(index[1]), covers[2].piece(index[2])};
+    float* to = buffer_;
+    for_each_index({covers[0].taps, covers[1].taps, covers[2].taps}, [&](const Index3& tap) {
+      int64_t at = 0;
+      bool lacks = false;
+      for (int i = 0; i < kAxes && !lacks; ++i) {
+        lacks = tap[i] >= pieces[i].taps;
+        if (!lacks)
+          at = at * arithmetic_.problem.axes[i].kernel +
+               lowering_.taps_of(unit, product, i)[pieces[i].first_tap + tap[i] * covers[i].tap_step].index;
+      }
+      if (lacks) {
+        std::fill_n(to, part.ins * part.width, 0.F);
+      } else {
+        copy_padded(arithmetic_.isa, source + at * outs_ + part.first_column, per_in_, to, part.width, part.ins,
+                    part.columns, part.width);
+      }
+      to += part.ins * part.width;
+    });
+  }
+
+  // Where a piece's rows go for this point; null if it does not reach the point.
+  [[nodiscard]] float* destination(const Part& part, int64_t point, int64_t piece) const {
+    const int64_t first = part.points.first_term[point], count = part.points.first_term[point + 1] - first;
+    const int64_t *pieces = part.points.pieces.data() + first, *found = std::find(pieces, pieces + count, piece);
+    if (found == pieces + count) return nullptr;
+    const int64_t channels = layout_.in_channels_;
+    return part.weights + (first * part.padded_columns + count * part.first_column) * channels +
+           ((found - pieces) * channels + part.first_in) * part.width;
+  }
+
+  void transform(const Part& part, int64_t piece) {
+    const auto& [z, y, x] = part.points.covers;
+    const int64_t row = part.ins * part.width, line = x.taps * row, plane = y.taps * line;
+    float* lines = buffer_ + z.points * plane;
+    const auto apply = [&](const Cover& cover, float* from, int64_t floats, auto to) {
+      TransformArgs args{{}, {}, {1, 0, 0}, {1, 0, 0}, floats};
+      for (int i = 0; i < cover.taps; ++i) args.from[i] = from + i * floats;
+      for (int i = 0; i < cover.points; ++i) args.to[i] = to(i);
+      arithmetic_.isa.winograd(cover.outputs, cover.taps).weights(args);
+    };
+    if (z.points > 1) apply(z, buffer_, plane, [&](int i) { return buffer_ + i * plane; });
+    for (int64_t i = 0, point = 0; i < z.points; ++i) {
+      apply(y, buffer_ + i * plane, line, [&](int j) { return lines + j * line; });
+      for (int64_t j = 0; j < y.points; ++j, point += x.points) {
+        apply(x, lines + j * line, row, [&](int k) {
+          float* to = destination(part, point + k, piece);
+          return to != nullptr ? to : lines + j * line;
+        });
+      }
+    }
+  }
+
+  const WeightLayout& layout_;
+  const Lowering& lowering_;
+  const Arithmetic& arithmetic_;
+  const PackArgs& args_;
+  float* packed_;
+  int64_t group_, block_, first_out_, outs_, per_in_;
+  alignas(kLineBytes) float source_[WeightReader::kBufferFloats];
+  alignas(kLineBytes) float buffer_[WeightReader::kBufferFloats];
+};
+
+void WeightLayout::pack(const Arithmetic& arithmetic, const Lowering& lowering, const PackArgs& args) const {
+  const Pieces ins = Pieces::even(in_channels_, kTaskChannels, 1);
+  run_evenly(*args.context.executor, groups_ * blocks.count() * ins.count(), real(floats()), [&](int64_t task) {
+    const int64_t block = task / ins.count(), piece = task % ins.count();
+    Packer(*this, arithmetic, lowering, args, block / blocks.count(), block % blocks.count())
+        .pack(piece * ins.size, ins.size_of(piece));
+  });
+}
+
+}  // namespace tilefold::cpu::winograd

@@ -1,0 +1,192 @@
+// The two matrix-product microkernels: vectors along the columns, and vectors along the pixels.
+//
+// Both keep a block of sums in registers and find the activations through a table of offsets, one per step of the sum.
+// The table costs one scalar load per step and makes taps, dilation and the tile's layout no concern of the loop.
+// Sums start from zero and meet the addend at the end, so a long reduction in blocks is a sum of short sums.
+#pragma once
+
+#include "cpu/microkernels/vector.hpp"
+
+namespace tilefold::cpu::kernels {
+
+/// Deals a Lookahead out evenly to the register blocks of one call. Each step of a block asks for at most one line,
+/// which keeps the requests below what the memory system can have in flight.
+template <class Isa>
+class Prefetcher {
+ public:
+  Prefetcher(const Lookahead& ahead, int64_t blocks)
+      : weights_(ahead.weights), lines_(ahead.lines), lines_left_(ahead.line_count) {
+    if (ahead.weight_bytes > 0) weights_per_block_ = (ahead.weight_bytes / kLineBytes + blocks - 1) / blocks;
+    if (lines_left_ > 0) lines_per_block_ = (lines_left_ + blocks - 1) / blocks;
+  }
+
+  /// Calls `step(steps[k])` for k in [0, depth).
+  template <class Step>
+  TILEFOLD_INLINE void run(const int64_t* steps, int64_t depth, Step step) {
+    const int64_t listed = Isa::least(Isa::least(lines_per_block_, lines_left_), depth);
+    const int64_t streamed = Isa::least(weights_per_block_, depth - listed);
+    const char* const* line = lines_;
+    const char* weights = weights_;
+    lines_ += listed;
+    lines_left_ -= listed;
+    weights_ += streamed * kLineBytes;
+    const int64_t* const end = steps + depth;
+    for (const int64_t* stop = steps + listed; steps != stop; ++steps, ++line) {
+      __builtin_prefetch(*line, 0, 2);
+      step(*steps);
+    }
+    for (const int64_t* stop = steps + streamed; steps != stop; ++steps, weights += kLineBytes) {
+      __builtin_prefetch(weights, 0, 2);
+      step(*steps);
+    }
+    for (; steps != end; ++steps) step(*steps);
+  }
+
+ private:
+  const char* weights_;
+  const char* const* lines_;
+  int64_t lines_left_, weights_per_block_ = 0, lines_per_block_ = 0;
+};
+
+/// Splits `count` into the fewest blocks of at most kMost, as evenly as can be, so that none is too small to hide the
+/// latency of a multiply-add. Calls `block.operator()<size>(first)` for each.
+template <int kMost, class Block>
+TILEFOLD_INLINE void for_even_blocks(int64_t count, Block block) {
+  const int64_t blocks = (count + kMost - 1) / kMost, small = count / blocks, large_blocks = count - small * blocks;
+  for (int64_t i = 0, first = 0; i < blocks; ++i) {
+    const int64_t size = small + (i < large_blocks ? 1 : 0);
+    [&]<int... kSize>(std::integer_sequence<int, kSize...>) __attribute__((always_inline)) {
+      (void)((size == kMost - kSize && (block.template operator()<kMost - kSize>(first), true)) || ...);
+    }
+    (std::make_integer_sequence<int, kMost>());
+    first += size;
+  }
+}
+
+/// Rows of sums that fit beside `vectors` weights and one broadcast value. More than 8 run out of address registers.
+template <class Isa>
+constexpr int rows_for(int vectors) {
+  const int rows = (Isa::kRegisters - vectors - 1) / vectors;
+  return rows < 8 ? rows : 8;
+}
+
+template <class Isa, int kRows, int kVectors>
+[[gnu::noinline]] void multiply_block(const PanelArgs& args, int64_t first_row, Prefetcher<Isa>& prefetcher) {
+  using Vec = typename Isa::Vec;
+  constexpr int64_t kLanes = Isa::kLanes;
+  Vec sums[kRows][kVectors];
+  const float* rows[kRows];
+  TILEFOLD_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    rows[i] = args.a + args.rows[first_row + i];
+    __asm__("" : "+r"(rows[i]));  // else the compiler keeps the offsets, and adds the base at every step
+    TILEFOLD_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[i][v] = Vec{};
+  }
+  const float* b = args.b;
+  prefetcher.run(
+      args.steps, args.depth, [&](int64_t step) __attribute__((always_inline)) {
+        Vec weights[kVectors];
+        TILEFOLD_UNROLL
+        for (int v = 0; v < kVectors; ++v) weights[v] = Isa::in_register(Isa::load(b + v * kLanes));
+        b += kVectors * kLanes;
+        TILEFOLD_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          const Vec value = Isa::broadcast(rows[i][step]);
+          TILEFOLD_UNROLL
+          for (int v = 0; v < kVectors; ++v) sums[i][v] = Isa::fma(value, weights[v], sums[i][v]);
+        }
+      });
+  const int64_t last = args.columns - (kVectors - 1) * kLanes, c_step = args.c_step, addend_step = args.addend_step;
+  if (args.addend != nullptr) {
+    const float* addend = args.addend + first_row * addend_step;
+    TILEFOLD_UNROLL
+    for (int i = 0; i < kRows; ++i, addend += addend_step) {
+      TILEFOLD_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[i][v] += Isa::load(addend + v * kLanes);
+    }
+  }
+  const int64_t* c_rows = args.c_rows;
+  if (c_rows != nullptr) {
+    const Vec low = Isa::broadcast(args.bounds.low), high = Isa::broadcast(args.bounds.high);
+    TILEFOLD_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i)
+      sums[i / kVectors][i % kVectors] = Isa::within(sums[i / kVectors][i % kVectors], low, high);
+  }
+  const auto row_of_c = [&, c = args.c ](int64_t i) __attribute__((always_inline)) {
+    return c + (c_rows != nullptr ? c_rows[first_row + i] : (first_row + i) * c_step);
+  };
+  Vec ends[kRows];
+  TILEFOLD_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    float* c = row_of_c(i);
+    TILEFOLD_UNROLL
+    for (int v = 0; v < kVectors - 1; ++v) Isa::store(c + v * kLanes, sums[i][v]);
+    if (last == kLanes) {
+      Isa::store(c + (kVectors - 1) * kLanes, sums[i][kVectors - 1]);
+    } else if (Isa::kHasMasks) {
+      Isa::store_first(c + (kVectors - 1) * kLanes, sums[i][kVectors - 1], last);
+    } else {
+      ends[i] = sums[i][kVectors - 1];
+    }
+  }
+  if (last == kLanes || Isa::kHasMasks) return;
+  for (int i = 0; i < kRows; ++i) Isa::store_first(row_of_c(i) + (kVectors - 1) * kLanes, ends[i], last);
+}
+
+template <class Isa, int kVectors = Isa::kPanelVectors>
+void multiply_panel(const PanelArgs& args) {
+  if constexpr (kVectors > 1) {
+    if (args.columns <= (kVectors - 1) * Isa::kLanes) return multiply_panel<Isa, kVectors - 1>(args);
+  }
+  constexpr int kMost = rows_for<Isa>(kVectors);
+  Prefetcher<Isa> prefetcher(args.lookahead, (args.row_count + kMost - 1) / kMost);
+  for_even_blocks<kMost>(
+      args.row_count, [&]<int kRows>(int64_t first) { multiply_block<Isa, kRows, kVectors>(args, first, prefetcher); });
+}
+
+template <class Isa, int kColumns, int kVectors>
+[[gnu::noinline]] void multiply_planar_block(const PlanarArgs& args, int64_t first, Prefetcher<Isa>& prefetcher) {
+  using Vec = typename Isa::Vec;
+  constexpr int64_t kLanes = Isa::kLanes;
+  Vec sums[kColumns][kVectors];
+  TILEFOLD_UNROLL
+  for (int i = 0; i < kColumns * kVectors; ++i) sums[i / kVectors][i % kVectors] = Vec{};
+  const float *a = args.a + first * kLanes, *b = args.b;
+  prefetcher.run(
+      args.steps, args.depth, [&](int64_t step) __attribute__((always_inline)) {
+        const float* pixels = a + step;
+        Vec weights[kColumns];
+        TILEFOLD_UNROLL
+        for (int j = 0; j < kColumns; ++j) weights[j] = Isa::broadcast(b[j]);
+        b += kColumns;
+        TILEFOLD_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const Vec value = Isa::in_register(Isa::load(pixels + v * kLanes));
+          TILEFOLD_UNROLL
+          for (int j = 0; j < kColumns; ++j) sums[j][v] = Isa::fma(value, weights[j], sums[j][v]);
+        }
+      });
+  const float* bias = args.bias;
+  TILEFOLD_UNROLL
+  for (int j = 0; j < kColumns; ++j) {
+    float* c = args.c + j * args.c_step + first * kLanes;
+    TILEFOLD_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      Isa::store(c + v * kLanes, sums[j][v] + (bias != nullptr ? Isa::broadcast(bias[j]) : Isa::load(c + v * kLanes)));
+  }
+}
+
+template <class Isa, int kColumns = Isa::kPlanarColumns>
+void multiply_planar(const PlanarArgs& args) {
+  if constexpr (kColumns > 1) {
+    if (args.columns < kColumns) return multiply_planar<Isa, kColumns - 1>(args);
+  }
+  constexpr int kMost = rows_for<Isa>(kColumns);
+  Prefetcher<Isa> prefetcher(args.lookahead, (args.vectors + kMost - 1) / kMost);
+  for_even_blocks<kMost>(args.vectors, [&]<int kVectors>(int64_t first) {
+    multiply_planar_block<Isa, kColumns, kVectors>(args, first, prefetcher);
+  });
+}
+
+}  // namespace tilefold::cpu::kernels

@@ -1,0 +1,273 @@
+#include "cpu/tile/packing.hpp"
+
+#include <cstdlib>
+#include <utility>
+
+#include "core/element.hpp"
+#include "cpu/runtime/grid.hpp"
+
+namespace tilefold::cpu {
+namespace {
+
+struct Loop {
+  int64_t count, from_step, to_step;
+};
+
+// Joins the loops that are one in both the source and the destination, and puts the closest in the source last.
+void simplify(std::array<Loop, 4>& loops) {
+  for (int inner = 3, outer = 2; outer >= 0; --outer) {
+    Loop &a = loops[outer], &b = loops[inner];
+    if (b.count == 1) {
+      std::swap(a, b);
+    } else if (a.count == 1 || a.from_step == b.count * b.from_step) {
+      b.count *= std::exchange(a.count, 1);
+    } else {
+      inner = outer;
+    }
+  }
+  for (Loop& loop : loops) {
+    if (loop.count > 1 && std::abs(loop.from_step) < std::abs(loops[3].from_step)) std::swap(loop, loops[3]);
+  }
+}
+
+// The elements of w from the first tap of one pair of channels to its last, or 0 unless the taps fill a fair share of
+// them in their own order. Between them lie those that meet only padding.
+int64_t span_of_taps(const Problem& problem) {
+  constexpr int64_t kMostSpanPerTap = 4;
+  int64_t span = 1;
+  for (int i = kAxes - 1; i >= 0; --i) {
+    if (problem.axes[i].kernel > 1 && problem.w.stride[i] < span) return 0;
+    span += (problem.axes[i].kernel - 1) * problem.w.stride[i];
+  }
+  return span <= kMostSpanPerTap * problem.taps() ? span : 0;
+}
+
+}  // namespace
+
+void WeightReader::read(int64_t first_out, int64_t outs, int64_t first_in, int64_t ins, const Index3& first_tap,
+                        const Index3& taps, float* to, int64_t pitch) const {
+  const Weights& w = problem_.w;
+  std::array<Loop, 4> loops{{{ins, w.in_stride, taps[0] * taps[1] * taps[2] * pitch},
+                             {taps[0], w.stride[0], taps[1] * taps[2] * pitch},
+                             {taps[1], w.stride[1], taps[2] * pitch},
+                             {taps[2], w.stride[2], pitch}}};
+  simplify(loops);
+  const auto bytes = static_cast<int64_t>(element_bytes(w.dtype));
+  const int64_t per_group = problem_.out_channels, out_step = per_group == 1 ? w.group_stride : w.out_stride;
+  const bool evenly_spaced = w.group_stride == per_group * out_step;
+  for (int64_t done = 0; done < outs;) {
+    const int64_t group = (first_out + done) / per_group, out = (first_out + done) % per_group;
+    const int64_t run = evenly_spaced ? outs : std::min(outs - done, per_group - out);
+    const char* start = static_cast<const char*>(args_.w) + bytes * w.offset(group, out, first_in, first_tap);
+    for (int64_t i = 0; i < loops[0].count; ++i) {
+      for (int64_t j = 0; j < loops[1].count; ++j) {
+        for (int64_t k = 0; k < loops[2].count; ++k) {
+          isa_.load({w.dtype,
+                     start + bytes * (i * loops[0].from_step + j * loops[1].from_step + k * loops[2].from_step),
+                     {loops[3].from_step, out_step},
+                     to + done + i * loops[0].to_step + j * loops[1].to_step + k * loops[2].to_step,
+                     {loops[3].to_step, 1},
+                     loops[3].count,
+                     run,
+                     {}});
+        }
+      }
+    }
+    done += run;
+  }
+}
+
+void WeightReader::read_bias(int64_t first_out, int64_t outs, float* to) const {
+  const Weights& w = problem_.w;
+  for (int64_t i = 0; i < outs; ++i)
+    to[i] =
+        w.has_bias ? static_cast<float>(load_element(w.bias_dtype, args_.bias, (first_out + i) * w.bias_stride)) : 0;
+}
+
+void WeightReader::repeat(const float* values, int64_t count, int64_t times, float* to, int64_t width) {
+  for (int64_t i = 0; i < times; ++i) std::copy_n(values, count, to + i * count);
+  std::fill(to + times * count, to + width, 0.F);
+}
+
+void copy_padded(const Microkernels& isa, const float* from, int64_t from_step, float* to, int64_t to_step,
+                 int64_t rows, int64_t columns, int64_t width) {
+  isa.load({DType::float32, from, {from_step, 1}, to, {to_step, 1}, rows, columns, {}});
+  if (columns == width) return;
+  for (int64_t row = 0; row < rows; ++row) std::fill_n(to + row * to_step + columns, width - columns, 0.F);
+}
+
+PackedLayout::PackedLayout(const Problem& problem, const Lowering& lowering, Pieces blocks, Pieces slabs,
+                           PanelShape panels)
+    : blocks(blocks), slabs(slabs), panels(panels), groups(problem.groups * problem.out_channels / blocks.total) {
+  for (int last = 0; last < 2; ++last) {
+    const int64_t channels = blocks.size_of(last * (blocks.count() - 1));
+    offsets_[last].push_back(0);
+    for (const Product& product : lowering.products) {
+      offsets_[last].push_back(offsets_[last].back() +
+                               panels.padded(product.phases * channels) * (1 + slabs.total * product.taps));
+    }
+  }
+  group_floats_ = (blocks.count() - 1) * offsets_[0].back() + offsets_[1].back();
+}
+
+std::string PackedLayout::format(const Lowering& lowering) const {
+  std::string name = "panels:" + lowering.format();
+  for (const int64_t value :
+       {std::ssize(lowering.products), groups, blocks.size, slabs.size, panels.granule, panels.most_granules}) {
+    name.append(":").append(std::to_string(value));
+  }
+  return name;
+}
+
+// Packs one slab of one block.
+class PackedLayout::Packer {
+ public:
+  Packer(const PackedLayout& layout, const Problem& problem, const Lowering& lowering, const Microkernels& isa,
+         const PackArgs& args, int64_t task)
+      : layout_(layout),
+        problem_(problem),
+        lowering_(lowering),
+        isa_(isa),
+        args_(args),
+        reader_(problem, isa, args),
+        kernel_(kernel_of(problem)),
+        slab_(task % layout.slabs.count()),
+        block_(task / layout.slabs.count() % layout.blocks.count()),
+        group_(task / layout.slabs.count() / layout.blocks.count()),
+        first_out_(group_ * layout.blocks.total + block_ * layout.blocks.size),
+        outs_(layout.blocks.size_of(block_)),
+        first_in_(slab_ * layout.slabs.size),
+        ins_(layout.slabs.size_of(slab_)) {}
+
+  void pack() {
+    if (slab_ == 0) pack_bias();
+    if (const int64_t span = span_of_taps(problem_); should_deal(span)) return deal(span);
+    if (!problem_.transposed) return pack_in_order();
+    problem_.taps() * outs_ <= WeightReader::kBufferFloats ? pack_through_buffer() : pack_tap_by_tap();
+  }
+
+ private:
+  static constexpr int64_t kMostPlaces = 1024;  // on the stack
+
+  [[nodiscard]] float* start_of(const Product& product) const {
+    return static_cast<float*>(args_.packed) + layout_.offset(group_, block_, &product - lowering_.products.data());
+  }
+
+  [[nodiscard]] float* slab_of(const Product& product) const {
+    return start_of(product) + layout_.panels.padded(product.phases * outs_) * (1 + first_in_ * product.taps);
+  }
+
+  void pack_bias() {
+    reader_.read_bias(first_out_, outs_, buffer_);
+    for (const Product& product : lowering_.products) {
+      WeightReader::repeat(buffer_, outs_, product.phases, start_of(product),
+                           layout_.panels.padded(product.phases * outs_));
+    }
+  }
+
+  // Each vector of a panel must hold neighbouring channels of one group and one phase. Where a convolution's taps leave
+  // no gaps, `pack_in_order` fills its transpositions better.
+  [[nodiscard]] bool should_deal(int64_t span) const {
+    const auto folds = [](const Product& product) { return product.phases > 1 && product.taps > 0; };
+    return span > (problem_.transposed ? 1 : problem_.taps()) && span * ceil_div(outs_, isa_.lanes) <= kMostPlaces &&
+           layout_.panels.granule == isa_.lanes && layout_.blocks.total == problem_.out_channels &&
+           (outs_ % isa_.lanes == 0 || std::ranges::none_of(lowering_.products, folds));
+  }
+
+  // Transposes the taps of a vector of channels in registers, from where each goes straight to its own product.
+  void deal(int64_t span) const {
+    const Weights& w = problem_.w;
+    const int64_t lanes = isa_.lanes;
+    std::array<DealArgs::Place, kMostPlaces> places;  // NOLINT(*-member-init): filled as far as it is read
+    std::fill_n(places.begin(), span * ceil_div(outs_, lanes), DealArgs::Place{});
+    for_each_tap([&](const Product& product, int64_t tap, const Index3& at) {
+      float* slab = slab_of(product);
+      layout_.panels.for_each(product.phases * outs_, [&](int64_t first, int64_t columns, int64_t width) {
+        for (int64_t j = 0; j < columns; j += lanes) {
+          const int64_t row = w.offset(0, 0, 0, {at[0], at[1], at[2] + (first + j) / outs_});
+          places[(first + j) % outs_ / lanes * span + row] = {slab + first * ins_ * product.taps + tap * width + j,
+                                                              product.taps * width};
+        }
+      });
+    });
+    // Where each output channel is a stream of its own, one vector of them is as many as the hardware can follow.
+    const int64_t step = std::abs(w.out_stride) < std::abs(w.in_stride) ? outs_ : lanes;
+    for (int64_t out = 0; out < outs_; out += step) {
+      const int64_t offset = w.offset(group_, block_ * layout_.blocks.size + out, first_in_, {});
+      isa_.deal({w.dtype, static_cast<const char*>(args_.w) + offset * static_cast<int64_t>(element_bytes(w.dtype)),
+                 ins_, w.in_stride, std::min(step, outs_ - out), w.out_stride, span, &places[out / lanes * span]});
+    }
+  }
+
+  // A convolution has one product, whose taps are the kernel's in their own order: each panel is a box of the weights.
+  void pack_in_order() const {
+    const Product& product = lowering_.products[0];
+    const int64_t depth = ins_ * product.taps;
+    float* slab = slab_of(product);
+    layout_.panels.for_each(outs_, [&](int64_t first, int64_t columns, int64_t width) {
+      if (columns < width) std::fill_n(slab + first * depth, depth * width, 0.F);
+      reader_.read(first_out_ + first, columns, first_in_, ins_, {}, kernel_, slab + first * depth, width);
+    });
+  }
+
+  void pack_through_buffer() {
+    const int64_t per_in = problem_.taps() * outs_;
+    const Pieces pieces = Pieces::even(ins_, WeightReader::kBufferFloats / per_in, 1);
+    for (int64_t in = 0; in < ins_; in += pieces.size) {
+      const int64_t count = std::min(pieces.size, ins_ - in);
+      reader_.read(first_out_, outs_, first_in_ + in, count, {}, kernel_, buffer_);
+      for_each_tap([&](const Product& product, int64_t tap, const Index3& at) {
+        place(product, tap, buffer_ + ((at[0] * kernel_[1] + at[1]) * kernel_[2] + at[2]) * outs_, per_in, in, count);
+      });
+    }
+  }
+
+  // For kernels so large that one input channel's weights overflow the buffer.
+  void pack_tap_by_tap() {
+    for (int64_t in = 0; in < ins_; ++in) {
+      for_each_tap([&](const Product& product, int64_t tap, const Index3& at) {
+        reader_.read(first_out_, outs_, first_in_ + in, 1, at, {1, 1, product.phases}, buffer_);
+        place(product, tap, buffer_, 0, in, 1);
+      });
+    }
+  }
+
+  template <class Visit>
+  void for_each_tap(Visit visit) const {
+    for (const Unit& unit : lowering_.units) {
+      for (const Product& product : lowering_.products_of(unit)) {
+        int64_t tap = 0;
+        lowering_.for_each_tap(unit, product, [&](const Tap& z, const Tap& y, const Tap& x) {
+          visit(product, tap++, Index3{z.index, y.index, x.index});
+        });
+      }
+    }
+  }
+
+  // Copies one tap's columns, for `count` input channels from `in` on, into the product's panels.
+  void place(const Product& product, int64_t tap, const float* from, int64_t from_step, int64_t in, int64_t count) {
+    float* slab = slab_of(product);
+    layout_.panels.for_each(product.phases * outs_, [&](int64_t first, int64_t own, int64_t width) {
+      copy_padded(isa_, from + first, from_step, slab + first * ins_ * product.taps + (in * product.taps + tap) * width,
+                  product.taps * width, count, own, width);
+    });
+  }
+
+  const PackedLayout& layout_;
+  const Problem& problem_;
+  const Lowering& lowering_;
+  const Microkernels& isa_;
+  const PackArgs& args_;
+  WeightReader reader_;
+  Index3 kernel_;
+  int64_t slab_, block_, group_, first_out_, outs_, first_in_, ins_;
+  alignas(kLineBytes) float buffer_[WeightReader::kBufferFloats];
+};
+
+void PackedLayout::pack(const Problem& problem, const Lowering& lowering, const Microkernels& isa,
+                        const PackArgs& args) const {
+  run_evenly(*args.context.executor, groups * blocks.count() * slabs.count(), real(floats()),
+             [&](int64_t task) { Packer(*this, problem, lowering, isa, args, task).pack(); });
+}
+
+}  // namespace tilefold::cpu

@@ -1,0 +1,105 @@
+// Packed weights: float panels, in the order in which the microkernels read them.
+//
+// Reading them is one forward sweep, so whatever follows a panel is what to prefetch. Within a panel the sum runs over
+// (input channel, tap), as PyTorch stores weights, which makes most of packing a plain transposition.
+#pragma once
+
+#include <string>
+
+#include "core/integer.hpp"
+#include "cpu/microkernels/contract.hpp"
+#include "cpu/runtime/tasks.hpp"
+#include "cpu/tile/lowering.hpp"
+
+namespace tilefold::cpu {
+
+/// `total` things in pieces of `size`, of which the last may be smaller.
+struct Pieces {
+  int64_t total = 0;
+  int64_t size = 1;
+
+  /// The fewest pieces of at most about `most`, as even as a size that is a multiple of `multiple` allows.
+  static Pieces even(int64_t total, int64_t most, int64_t multiple) {
+    return {total, std::min(total, round_up(ceil_div(total, ceil_div(total, most)), multiple))};
+  }
+  [[nodiscard]] int64_t count() const { return ceil_div(total, size); }
+  [[nodiscard]] int64_t size_of(int64_t piece) const { return std::min(size, total - piece * size); }
+};
+
+/// How the columns of a product are cut into panels: evenly, in whole granules, with zeros after the last column.
+struct PanelShape {
+  int64_t granule = 1;
+  int64_t most_granules = 1;
+
+  [[nodiscard]] int64_t padded(int64_t columns) const { return round_up(columns, granule); }
+
+  /// Calls `visit(first column, columns, padded width)` for each panel.
+  template <class Visit>
+  void for_each(int64_t columns, Visit visit) const {
+    const int64_t granules = ceil_div(columns, granule), panels = ceil_div(granules, most_granules);
+    const int64_t small = granules / panels, large_panels = granules % panels;
+    for (int64_t panel = 0, first = 0; panel < panels; ++panel) {
+      const int64_t width = (small + (panel < large_panels ? 1 : 0)) * granule;
+      visit(first, std::min(width, columns - first), width);
+      first += width;
+    }
+  }
+};
+
+/// Copies `rows` rows of `columns` floats, and pads each with zeros to `width`.
+void copy_padded(const Microkernels& isa, const float* from, int64_t from_step, float* to, int64_t to_step,
+                 int64_t rows, int64_t columns, int64_t width);
+
+/// Reads a layer's weights and bias as float, whatever their type and strides. Output channels count over all groups.
+class WeightReader {
+ public:
+  /// The floats that a packing thread keeps on its stack.
+  static constexpr int64_t kBufferFloats = 8192;
+
+  WeightReader(const Problem& problem, const Microkernels& isa, const PackArgs& args)
+      : problem_(problem), isa_(isa), args_(args) {}
+
+  /// Fills to[in][z][y][x][out] for a box of the weights, with `pitch` floats for each tap.
+  void read(int64_t first_out, int64_t outs, int64_t first_in, int64_t ins, const Index3& first_tap, const Index3& taps,
+            float* to, int64_t pitch) const;
+  void read(int64_t first_out, int64_t outs, int64_t first_in, int64_t ins, const Index3& first_tap, const Index3& taps,
+            float* to) const {
+    read(first_out, outs, first_in, ins, first_tap, taps, to, outs);
+  }
+  /// Zeros if the layer has no bias.
+  void read_bias(int64_t first_out, int64_t outs, float* to) const;
+  /// Writes `count` values `times` over, then zeros up to `width`.
+  static void repeat(const float* values, int64_t count, int64_t times, float* to, int64_t width);
+
+ private:
+  const Problem& problem_;
+  const Microkernels& isa_;
+  const PackArgs& args_;
+};
+
+/// [group][block of output channels][product]: the bias of each column, then [slab of input channels][panel][in][tap].
+class PackedLayout {
+ public:
+  /// Blocks cover the output channels of one group, or those of all groups at once.
+  PackedLayout(const Problem& problem, const Lowering& lowering, Pieces blocks, Pieces slabs, PanelShape panels);
+
+  /// Floats before the product's bias.
+  [[nodiscard]] int64_t offset(int64_t group, int64_t block, int64_t product) const {
+    const bool last = block == blocks.count() - 1;
+    return group * group_floats_ + block * offsets_[0].back() + offsets_[last ? 1 : 0][product];
+  }
+  [[nodiscard]] int64_t floats() const { return groups * group_floats_; }
+  [[nodiscard]] std::string format(const Lowering& lowering) const;
+  void pack(const Problem& problem, const Lowering& lowering, const Microkernels& isa, const PackArgs& args) const;
+
+  Pieces blocks, slabs;
+  PanelShape panels;
+  int64_t groups;
+
+ private:
+  class Packer;
+  std::array<std::vector<int64_t>, 2> offsets_;  // of each product and of the end, in a whole block and in the last
+  int64_t group_floats_;
+};
+
+}  // namespace tilefold::cpu

@@ -1,0 +1,230 @@
+// Persistent, warp-specialised convolution on Hopper's tensor cores.
+//
+// A stage of the input ring is a box of pixels with its halo, for one chunk of channels. Every tap that falls in the
+// box is the same stage behind a shifted descriptor, so the input is loaded once. Taps of another stride residue, or
+// too far apart for one box, get windows of their own; with one tap to a window this is a plain implicit GEMM.
+//
+// Resident weights: the block keeps one column tile's weights, and CONSUMERS warpgroups take whole items in turn, so
+// one stores while the next multiplies. STREAM: weights pass through a second ring, and the warpgroups share each item,
+// so that a block of weights serves as many pixels as the registers hold.
+//
+// A warpgroup holds BLOCKS blocks of 64 rows. The shapes of tile and box are arguments, so they need no new kernel.
+// With SPLIT, items cover part of the reduction, and `reduce` adds the parts in a fixed order.
+#include "cuda/conv/halo/halo_load.cuh"
+#include "cuda/device/pack.cuh"
+#if TURN
+#include "cuda/conv/halo/halo_turn.cuh"
+#endif
+#if RELAYOUT
+#include "cuda/device/relayout.cuh"
+#endif
+
+constexpr int THREADS = (CONSUMERS + PRODUCERS) * 128, SUMS = TILE_COLUMNS / 2;
+// The block starts with the register file shared evenly; producers then hand what they do not need to consumers.
+constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
+constexpr int PRODUCER_REGISTERS = TURN                 ? (PRODUCERS == 1 ? 40 : 56)
+                                   : !GATHER            ? (PATCH && CONSUMERS == 2 ? 40 : 32)
+                                   : BLOCKS * SUMS > 64 ? 80
+                                                        : 112;
+constexpr int CONSUMER_REGISTERS =
+    (LAUNCH_REGISTERS * (THREADS / 128) - PRODUCER_REGISTERS * PRODUCERS) / CONSUMERS / 8 * 8;
+
+// The place in the tile of the thread's row h of a block, as 8, 6, 8 and 10 bits; all ones for a row in the halo.
+DEV u32 place_of(const HaloArguments& a, int block, int h) {
+  const Point p =
+      row_in_box(a, a.block_row[block] + (threadIdx.x / 32 % 4 * 2 + h) * a.octet_pitch + threadIdx.x % 32 / 4);
+  return p.n < a.tile[0] && p.z < a.tile[1] && p.y < a.tile[2] && p.x < a.tile[3]
+             ? p.n << 24 | p.z << 18 | p.y << 10 | p.x
+             : ~0u;
+}
+
+template <int WIDTH = TILE_COLUMNS>
+DEV Fragment<WIDTH> fragment_of(const HaloArguments& a, const Item& item, const u32 (&places)[2], u32 offset = 0) {
+  const auto position = [&](u32 place) -> Point {
+    const Point& c = item.corner;
+    return {place == ~0u ? -1 : c.n + int(place >> 24), c.z + int(place >> 18 & 63), c.y + int(place >> 10 & 255),
+            c.x + int(place & 1023)};
+  };
+  return {a.tensors,
+          item.columns.group,
+          item.columns.tile * TILE_COLUMNS + offset,
+          {position(places[0]), position(places[1])}};
+}
+
+struct alignas(16) Four {
+  Sum x, y, z, w;
+};
+
+// Partial sums: [item][block][4 registers][thread].
+DEV Four* partial_sums(const HaloArguments& a, u32 index, int block) {
+  return reinterpret_cast<Four*>(a.partial_sums) + (i64(index) * CONSUMERS * BLOCKS + block) * (SUMS / 4 * 128) +
+         threadIdx.x % 128;
+}
+
+DEV void multiply(const HaloArguments& a, const Item& item, Shared& shared, const u32 (&block_units)[BLOCKS],
+                  u32 next_turn, Sum (&sums)[BLOCKS][SUMS]) {
+  Ring &input = shared.input, &weights = shared.weights;
+  // A stage is released one step late, when the products that read it are known to be done.
+  u32 read_input = 0, read_weights = 0;
+
+  const auto release = [&] {
+    if (STREAM && read_weights != 0) barrier_arrive(read_weights);
+    if (read_input != 0) barrier_arrive(read_input);
+    read_input = 0;
+  };
+  for_each_stage(a, item, [&](const Window& window, const Point&, int chunk) {
+    const Descriptor pixels = describe(input.data(), PLANE_BYTES, a.octet_pitch * PLANE_BYTES);
+    input.wait_full();
+
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+#pragma unroll 1
+      for (int s = window.bounds[panel]; s < window.bounds[panel + 1]; ++s) {
+        const u32 step = a.steps[s];
+        const Descriptor tap = pixels + (step & 0xffff);
+        const Descriptor filter =
+            describe(STREAM ? weights.data() : weights.start + ((step >> 16) * CHUNKS + chunk) * BLOCK_BYTES, 16, 128,
+                     PANEL * 16);
+        if (STREAM) weights.wait_full();
+        wgmma_fence();
+#pragma unroll
+        for (int k = 0; k < ROW_UNITS; k += 2) {
+          const u32 depth = k / PLANE_UNITS * (plane_pitch(a) / 16) + k % PLANE_UNITS;
+#pragma unroll
+          for (int b = 0; b < BLOCKS; ++b)
+            wgmma(sums[b] + panel * PANEL / 2, tap + (block_units[b] + depth), filter + k * PANEL);
+        }
+        wgmma_commit();
+        if (STREAM || read_input != 0) {
+          wgmma_wait<1>();
+          release();
+        }
+        if (STREAM) {
+          read_weights = weights.empty();
+          weights.next();
+        }
+      }
+    }
+    read_input = input.empty();
+    input.next();
+  });
+  if (!STREAM) barrier_arrive(next_turn);
+  wgmma_wait<0>();
+  release();
+}
+
+DEV void consume(const HaloArguments& a, Shared shared, int consumer) {
+  const int first_block = STREAM ? consumer * BLOCKS : 0;
+  u32 places[BLOCKS][2], block_units[BLOCKS];
+#pragma unroll
+  for (int b = 0; b < BLOCKS; ++b) {
+    places[b][0] = place_of(a, first_block + b, 0);
+    places[b][1] = place_of(a, first_block + b, 1);
+    block_units[b] = a.block_row[first_block + b] * PLANE_UNITS;
+  }
+  follow_previous_kernel();
+
+  for (u32 round = 0;; ++round) {
+    const u32 mine = STREAM ? round : round * CONSUMERS + consumer, index = blockIdx.x + mine * gridDim.x;
+    if (index >= a.items) break;
+    const Item item = locate(a, index);
+    Sum sums[BLOCKS][SUMS];
+    static_for<BLOCKS>([&](auto b) { fragment_of(a, item, places[b.value]).begin(sums[b.value], item.split == 0); });
+    static_for<BLOCKS>([&](auto b) { pin(sums[b.value]); });
+
+    if constexpr (!STREAM) {
+      const int tile_class = item.columns.tile_class;
+      u32 lap = mine * (a.first_window[tile_class + 1] - a.first_window[tile_class]) * CHUNKS;
+      shared.input.stage = peel(lap, a.stages);
+      shared.input.parity = lap & 1;
+      if (round == 0) shared.weights.wait_full();
+      // Turns also keep a warpgroup from running two laps of the ring ahead, which a parity cannot tell from none.
+      barrier_wait(shared.turns + 8 * consumer, (round & 1) ^ (consumer == 0));
+    }
+    multiply(a, item, shared, block_units, shared.turns + 8 * ((consumer + 1) % CONSUMERS), sums);
+
+    static_for<BLOCKS>([&](auto b) {
+      Sum(&part)[SUMS] = sums[b.value];
+      pin(part);
+      if constexpr (SPLIT) {
+        Four* to = partial_sums(a, index, first_block + b.value);
+#pragma unroll
+        for (int i = 0; i < SUMS; i += 4) to[i * 32] = {part[i], part[i + 1], part[i + 2], part[i + 3]};
+      } else {
+        fragment_of(a, item, places[b.value]).store(part);
+      }
+    });
+  }
+}
+
+KERNEL __launch_bounds__(THREADS, 1)
+    ENTRY(run)(const __grid_constant__ TensorMap map, const __grid_constant__ HaloArguments a) {
+  extern __shared__ __align__(1024) char memory[];
+  const Shared shared(a, shared_address(memory));
+  // The shuffle tells the compiler that `warp` is uniform, which keeps descriptors in uniform registers.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+
+  if (threadIdx.x < kMaxStages) {
+    constexpr int READERS = STREAM ? CONSUMERS * 4 : 4;
+    if (TURN || PATCH) barrier_init(shared.raw.full() + threadIdx.x * 16, 1);
+    if (TURN) barrier_init(shared.raw.empty() + threadIdx.x * 16, TURN_WARPS * 32);
+    barrier_init(shared.input.full() + threadIdx.x * 16, GATHER  ? GATHER_WARPS * 32
+                                                         : TURN  ? TURN_WARPS * 32
+                                                         : PATCH ? PATCH_WARPS * 32
+                                                                 : 1);
+    barrier_init(shared.input.empty() + threadIdx.x * 16, READERS);
+    barrier_init(shared.weights.full() + threadIdx.x * 16, 1);
+    barrier_init(shared.weights.empty() + threadIdx.x * 16, READERS);
+    barrier_init(shared.turns + threadIdx.x * 8, 4);
+    fence_async();
+  }
+  __syncthreads();
+
+  if (warp >= CONSUMERS * 4) {
+    set_registers<PRODUCER_REGISTERS, LAUNCH_REGISTERS>();
+    const int producer = warp - CONSUMERS * 4;
+    if (!GATHER && producer == 0) prefetch_map(&map);
+    follow_previous_kernel();
+    if (producer == PRODUCER_WARPS - 1 && elect()) load_weights(a, shared.weights);
+    __syncwarp();
+#if TURN
+    if (producer == 0 && elect()) load_raw_input(a, &map, shared.raw);
+    if (producer > 0 && producer <= TURN_WARPS) turn_input(a, shared, producer - 1);
+#else
+    if constexpr (GATHER) {
+      if (producer < GATHER_WARPS) load_input_by_gather(a, shared.input, producer);
+    } else if (producer == 0) {
+      if (elect()) load_input_by_tma(a, &map, shared);
+    } else if (PATCH && producer <= PATCH_WARPS) {
+      if constexpr (X_ZERO_POINT) patch_padding(a, shared, producer - 1);
+      if constexpr (!X_ZERO_POINT) activate_stages(a, shared, producer - 1);
+    }
+#endif
+  } else {
+    set_registers<CONSUMER_REGISTERS, LAUNCH_REGISTERS>();
+    consume(a, shared, warp / 4);
+  }
+}
+
+#if SPLIT
+// A block adds up one slice of the columns of one block of rows.
+KERNEL __launch_bounds__(128) ENTRY(reduce)(const __grid_constant__ HaloArguments a) {
+  constexpr int SLICE = gcd(PANEL, most(32, 4 * RUN)), SLICES = TILE_COLUMNS / SLICE;
+  const u32 slice = blockIdx.y % SLICES, block = blockIdx.y / SLICES;
+  const u32 first = blockIdx.x * a.splits.value;
+  const Item item = locate(a, first);
+  const u32 places[2] = {place_of(a, block, 0), place_of(a, block, 1)};
+  Sum sums[SLICE / 2] = {};
+  follow_previous_kernel();
+#pragma unroll 4
+  for (u32 split = 0; split < a.splits.value; ++split) {
+    const Four* from = partial_sums(a, first + split, block) + slice * (SLICE / 8 * 128);
+#pragma unroll
+    for (int i = 0; i < SLICE / 2; i += 4) {
+      const Four part = from[i * 32];
+      sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
+    }
+  }
+  fragment_of<SLICE>(a, item, places, slice * SLICE).store(sums);
+}
+#endif

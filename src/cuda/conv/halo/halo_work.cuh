@@ -1,0 +1,82 @@
+// What the producers and the consumers of halo.cu agree on: the items of work, and the rings in shared memory.
+#pragma once
+
+#include "cuda/device/gather.cuh"
+#include "cuda/device/hopper.cuh"
+
+constexpr int TILES_ACROSS = GROUPS * COLUMN_TILES;
+// Of the producer warps, the last loads the weights, which keeps it busy only if they are streamed.
+constexpr int PRODUCER_WARPS = PRODUCERS * 4, GATHER_WARPS = PRODUCER_WARPS - STREAM, TURN_WARPS = GATHER_WARPS - 1;
+
+// TMA loads each block of a blocked x into a plane of its own. Any other stage is one plane.
+constexpr int PLANES = ROW_BYTES / PLANE_BYTES, PLANE_UNITS = PLANE_BYTES / 16;
+DEV u32 plane_pitch(const HaloArguments& a) { return u32(a.stage_bytes) / PLANES; }
+
+// A tile of pixels times a tile of columns, over a range of the reduction's chunks.
+struct Item {
+  Point corner;
+  ColumnTile columns;
+  int split, first_chunk, end_chunk;
+};
+
+// Column tiles run fastest, so that the blocks which share an input tile read it at the same time. When weights are
+// streamed they also rotate, or a block could be left with the phase that has the most taps in every round.
+DEV Item locate(const HaloArguments& a, u32 index) {
+  const int split = SPLIT ? peel(index, a.splits) : 0;
+  const u32 pixel_tile = index / TILES_ACROSS, turn = STREAM && !ONE_CLASS ? divide(pixel_tile, a.rotation) : 0;
+  const Point p = unflatten(pixel_tile, a.tiles);
+  const int first = split * a.chunks_per_split;
+  return {{p.n * a.tile[0], p.z * a.tile[1], p.y * a.tile[2], p.x * a.tile[3]},
+          column_tile((index + turn) % TILES_ACROSS, a.classes),
+          split,
+          first,
+          SPLIT ? least(first + a.chunks_per_split, CHUNKS) : CHUNKS};
+}
+
+// Calls visit(window, the input pixel of its first row, chunk) for each stage of the item.
+template <class Visit>
+DEV void for_each_stage(const HaloArguments& a, const Item& item, Visit visit) {
+  const auto in_padding = [&](int axis, int start, int step, int fold_reach) {
+    return start >= a.tensors.in[axis] || start + int(a.box[axis].value - 1) * step + fold_reach < 0;
+  };
+#pragma unroll 1
+  for (int w = a.first_window[item.columns.tile_class]; w < a.first_window[item.columns.tile_class + 1]; ++w) {
+    const Window& window = a.windows[w];
+    const Point start = {item.corner.n, item.corner.z * IN_STEP_Z + window.origin[0],
+                         item.corner.y * IN_STEP_Y + window.origin[1], item.corner.x * IN_STEP_X + window.origin[2]};
+    // Consumers that take turns count on every item having the same number of stages, and a sum that starts from
+    // x's zero point times all weights counts on every tap.
+    if (STREAM && !X_ZERO_POINT &&
+        (in_padding(0, start.z, IN_STEP_Z, (FOLD_Z - 1) * FOLD_STEP_Z) ||
+         in_padding(1, start.y, IN_STEP_Y, (FOLD_Y - 1) * FOLD_STEP_Y) ||
+         in_padding(2, start.x, IN_STEP_X, (FOLD_X - 1) * FOLD_STEP_X))) {
+      continue;
+    }
+#pragma unroll 1
+    for (int chunk = item.first_chunk; chunk < item.end_chunk; ++chunk) visit(window, start, chunk);
+  }
+}
+
+// Where a row of a stage lies within its box.
+DEV Point row_in_box(const HaloArguments& a, u32 row) {
+  const int inner = peel(row, a.inner_images);
+  Point p = unflatten(row, a.box);
+  p.n = p.n * a.inner_images.value + inner;
+  return p;
+}
+
+// [barriers][bins and raw stages, if the input is turned][input stages][weights]. Resident weights are a ring of one
+// stage that is filled once.
+struct Shared {
+  u32 bins, turns;
+  Ring raw, input, weights;
+
+  DEV Shared(const HaloArguments& a, u32 base)
+      : bins(base + kBarrierBytes),
+        turns(base + kMaxStages * 48),
+        raw{base, bins + (TURN ? kBinBytes : 0), u32(a.raw_bytes), u32(a.raw_stages)},
+        input{base + kMaxStages * 16, raw.start + (TURN ? a.raw_bytes * a.raw_stages : 0), u32(a.stage_bytes),
+              a.stages.value},
+        weights{base + kMaxStages * 32, input.start + a.stage_bytes * a.stages.value, BLOCK_BYTES,
+                u32(a.weight_stages)} {}
+};

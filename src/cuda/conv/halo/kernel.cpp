@@ -1,0 +1,202 @@
+#include "cuda/conv/halo/kernel.hpp"
+
+#include <numeric>
+
+#include "cuda/conv/folded_kernel.hpp"
+#include "cuda/conv/halo/cost.hpp"
+#include "cuda/conv/halo/hopper.hpp"
+#include "cuda/conv/operands.hpp"
+
+namespace tilefold::cuda {
+namespace {
+
+static_assert(sizeof(TensorMap) + sizeof(HaloArguments) <= 4096);
+
+int64_t blocks_between_images(const Problem& problem) { return problem.x.batch_stride / problem.x.block_stride; }
+
+MapShape input_map(const Problem& problem, const HaloPlan& plan) {
+  const Lowering& lowering = *plan.folding.lowering;
+  const Reduction& reduction = plan.reduction;
+  const bool copied = plan.input == InputPath::relayout, turned = plan.input == InputPath::turned;
+  const int64_t size = turned ? reduction.x_bytes : reduction.row_bytes / reduction.chunk;
+  MapShape map(size == 1                        ? kMapBytes
+               : size == 4                      ? (turned ? kMapFloat32 : kMapTFloat32)
+               : reduction.operand == kBFloat16 ? kMapBFloat16
+                                                : kMapFloat16,
+               turned ? 0 : plan.plane_bytes);
+  // Where the map has the channels, x, y, z and n.
+  const std::array places = turned                    ? std::array{1, 0, 2, 3, 4}
+                            : plan.shape.images_inner ? std::array{0, 2, 3, 4, 1}
+                                                      : std::array{0, 1, 2, 3, 4};
+  int64_t dense = 1;
+  const auto set = [&](int place, int64_t extent, int64_t stride, int64_t box, int64_t step) {
+    map.set(place, extent, (copied ? dense : stride) * size, box, step);
+    dense *= extent;
+  };
+  const Index4& box = plan.shape.box;
+  set(places[0], lowering.groups * (copied ? reduction.chunks * reduction.chunk : lowering.in_channels),
+      problem.x.channel_stride, reduction.chunk, 1);
+  set(places[1], problem.axes[2].in, problem.x.stride[2],
+      turned ? plan.raw_units() * 16 / size : box[3] / plan.shape.copies, turned ? 1 : lowering.in_step[2]);
+  set(places[2], problem.axes[1].in, problem.x.stride[1], box[2], lowering.in_step[1]);
+  set(places[3], problem.axes[0].in, problem.x.stride[0], box[1], lowering.in_step[0]);
+  set(places[4], problem.batch, problem.x.batch_stride, box[0], 1);
+  if (copied || problem.x.block == 0) return map;
+  const int64_t blocks = lowering.groups * lowering.in_channels / problem.x.block;
+  set(places[0], problem.x.block, 1, plan.plane_bytes / size, 1);
+  if (blocks_replace_z(problem)) {
+    set(places[3], blocks, problem.x.block_stride, 1, 1);
+  } else {
+    set(places[4], (problem.batch - 1) * blocks_between_images(problem) + blocks, problem.x.block_stride, 1, 1);
+  }
+  return map;
+}
+
+void list_windows(const HaloPlan& plan, HaloArguments& a) {
+  const Index3& in_step = plan.folding.lowering->in_step;
+  u16 windows = 0, steps = 0;
+  for (size_t index = 0; index < plan.folding.classes.size(); ++index) {
+    const std::vector<Slot>& slots = plan.folding.classes[index];
+    for (const Windows::One& one : plan.windows.of_class[index]) {
+      Window& window = a.windows[windows++];
+      for (int i = 0; i < kAxes; ++i) window.origin[i] = static_cast<short>(one.origin[i]);
+      std::fill_n(window.bounds, kMaxPanels + 1, steps);
+      for (const int slot : one.slots) {
+        Index4 pixel{};
+        for (int i = 0; i < kAxes; ++i) pixel[i + 1] = (slots[slot].offset[i] - one.origin[i]) / in_step[i];
+        a.steps[steps++] = static_cast<u32>(slot << 16 | plan.shape.row_of(pixel) * plan.plane_bytes / 16);
+        std::fill(window.bounds + slots[slot].panel + 1, window.bounds + kMaxPanels + 1, steps);
+      }
+    }
+    a.first_window[index + 1] = windows;
+    a.slot_count[index] = static_cast<u16>(slots.size());
+  }
+}
+
+class HaloKernel final : public FoldedKernel {
+ public:
+  HaloKernel(const Problem& problem, const Target& target, const HaloPlan& plan)
+      : FoldedKernel(problem, target, plan.folding, plan.reduction), plan_(plan), map_(input_map(problem, plan)) {
+    const TileShape& shape = plan.shape;
+    HaloArguments& a = arguments_;
+    a.tensors = folded_tensors();
+    a.items = static_cast<int>(plan.items());
+    a.splits = divisor(plan.splits);
+    a.rotation = divisor(std::max<int64_t>(1, plan.grid(target) / (plan.folding.tiles_across() * plan.splits)));
+    a.chunks_per_split = static_cast<int>(ceil_div(plan.reduction.chunks, plan.splits));
+    for (int i = 0; i < 4; ++i) a.tile[i] = static_cast<int>(shape.tile[i]);
+    for (int i = 0; i < kAxes; ++i) {
+      a.tiles[i] = divisor(ceil_div(plan.folding.lowering->positions[i], shape.tile[i + 1]));
+      a.box[i] = divisor(shape.box[i + 1]);
+    }
+    a.inner_images = divisor(shape.images_inner ? shape.box[0] : 1);
+    a.rows = divisor(shape.rows());
+    a.copies = static_cast<int>(shape.copies);
+    a.copy_rows = static_cast<int>(shape.rows() / shape.copies);
+    for (int b = 0; b < plan.item_blocks(); ++b) a.block_row[b] = static_cast<int>(shape.block_row(b));
+    a.octet_pitch = static_cast<int>(shape.octet_pitch());
+    a.stages = divisor(plan.stages);
+    a.stage_bytes = static_cast<int>(plan.stage_bytes());
+    a.weight_stages = plan.weight_stages;
+    if (plan.input == InputPath::tma && problem.x.block != 0 && !blocks_replace_z(problem))
+      a.blocks_between_images = static_cast<int>(blocks_between_images(problem));
+
+    a.raw_stages = plan.raw_stages;
+    a.raw_bytes = static_cast<int>(plan.raw_bytes());
+    a.raw_units = static_cast<int>(plan.raw_units());
+    a.turns_in_line = divisor(plan.turns_in_line());
+    a.turns = static_cast<int>(plan.turns_in_line() * shape.rows() / shape.box[3]);
+    a.classes = table().classes;
+    list_windows(plan, a);
+  }
+
+  [[nodiscard]] Needs needs() const override {
+    constexpr std::array kPaths{"TMA", "gathered", "turned", "relaid"};
+    Needs needs = folded_needs();
+    needs.estimated_seconds = cycles(demands_of(problem(), target(), plan_)) / kCyclesPerSecond;
+    needs.workspace_bytes = static_cast<size_t>(plan_.copy_bytes(problem()) + plan_.partial_bytes());
+    needs.detail +=
+        cat("; ", kPaths[static_cast<size_t>(plan_.input)], " input, ", plan_.stream ? "streamed" : "resident",
+            " weights, ", plan_.consumers, "x", plan_.blocks, " blocks",
+            plan_.split ? cat(", ", plan_.splits, " splits") : "", "; tile ", Dims(plan_.shape.tile), " in ",
+            Dims(plan_.shape.box), plan_.shape.images_inner ? " by images" : "",
+            plan_.shape.block == Index4{} ? " in order" : "", ", ", plan_.windows.of_class[0].size(),
+            " windows, rings ", plan_.stages, "+", plan_.weight_stages);
+    return needs;
+  }
+
+  [[nodiscard]] Program program() const override {
+    Program program = folded_program("cuda/conv/halo/halo.cu");
+    program.set("STREAM", plan_.stream);
+    program.set("GATHER", plan_.input == InputPath::gather);
+    program.set("CONSUMERS", plan_.consumers);
+    program.set("PRODUCERS", plan_.producers());
+    program.set("BLOCKS", plan_.blocks);
+    program.set("PLANE_BYTES", plan_.plane_bytes);
+    program.set("BLOCKS_REPLACE_Z", problem().x.block != 0 && blocks_replace_z(problem()));
+    program.define("TURN", plan_.input == InputPath::turned ? "1" : "0");
+    program.define("SPLIT", plan_.split ? "1" : "0");
+    program.define("RELAYOUT", plan_.input == InputPath::relayout ? "1" : "0");
+    define_wgmma(program, problem(), plan_.folding.choice.panel);
+    if (plan_.split) program.entries.push_back(Entry::reduce);
+    if (plan_.input == InputPath::relayout) program.entries.push_back(Entry::relayout);
+    return program;
+  }
+
+  void run(const RunArgs& args) const override {
+    const DeviceScope scope(problem().device.index);
+    const bool gathers = plan_.input == InputPath::gather, copies = plan_.input == InputPath::relayout;
+    HaloArguments a = arguments_;
+    bind(a.tensors, args);
+    if (plan_.split) a.partial_sums = static_cast<char*>(args.workspace) + plan_.copy_bytes(problem());
+    const TensorMap map = gathers ? TensorMap{} : map_.at(copies ? args.workspace : args.x);
+    if (copies) relay_input(a.tensors, args);
+    launch(Entry::run, {plan_.grid(target()), (plan_.consumers + plan_.producers()) * 128, plan_.shared_bytes()},
+           args.context, map, a);
+    if (!plan_.split) return;
+    const Folding::Choice& columns = plan_.folding.choice;
+    const int slices = plan_.item_blocks() * columns.panels * columns.panel /
+                       std::gcd(columns.panel, std::max(32, 4 * plan_.folding.run));
+    launch(Entry::reduce, {.blocks = plan_.items() / plan_.splits, .blocks_y = slices}, args.context, a);
+  }
+
+ private:
+  void relay_input(const Tensors& tensors, const RunArgs& args) const {
+    const int64_t pixels = problem().batch * problem().in_pixels();
+    const RelayoutArguments a{tensors,
+                              args.workspace,
+                              {divisor(tensors.in[0]), divisor(tensors.in[1]), divisor(tensors.in[2])},
+                              static_cast<int>(pixels)};
+    const int64_t warps = ceil_div(pixels, 32) * plan_.folding.lowering->groups * plan_.reduction.chunks;
+    launch(Entry::relayout, {ceil_div(warps, 4)}, args.context, a);
+  }
+
+  HaloPlan plan_;
+  MapShape map_;
+  HaloArguments arguments_{};
+};
+
+}  // namespace
+
+std::unique_ptr<const DeviceKernel> make_halo_kernel(const Problem& problem, const Target& target,
+                                                     const HaloPlan& plan) {
+  return std::make_unique<const HaloKernel>(problem, target, plan);
+}
+
+Algorithm halo_algorithm() {
+  return {.name = "halo:wgmma",
+          .plan = [](const Problem& given, const Target& target) -> Offer {
+            const Problem problem = with_pixels_merged(given);
+            if (target.compute_capability != 90)
+              return decline("needs sm_90, but this GPU is sm_", target.compute_capability);
+            if (const char* reason = beyond_tuned_kernels(problem)) return decline(reason);
+            if (problem.precision == Precision::fp32) return decline(kStrictFloat);
+            const std::optional<HaloPlan> plan = plan_halo(problem, target);
+            if (!plan) return decline("no tiling of these taps and channels fits its tables and shared memory");
+            return make_halo_kernel(problem, target, *plan);
+          },
+          .numbers = Numbers::both,
+          .takes_blocks = true};
+}
+
+}  // namespace tilefold::cuda

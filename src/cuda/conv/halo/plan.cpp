@@ -1,0 +1,314 @@
+#include "cuda/conv/halo/plan.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <map>
+#include <tuple>
+
+#include "cuda/conv/halo/cost.hpp"
+#include "cuda/conv/halo/hopper.hpp"
+#include "cuda/conv/operands.hpp"
+
+namespace tilefold::cuda {
+namespace {
+
+constexpr int64_t kMostStages = kMaxStages, kMostWorkspace = (int64_t{64} << 20) - 256;
+// Input in flight beyond this no longer hides latency, and only spreads the blocks' accesses over more of memory.
+constexpr int64_t kRingBytes = 90 << 10, kFewestUsefulStages = 4;
+
+std::vector<Folding::Choice> column_choices(const Problem& problem, const Lowering& lowering) {
+  constexpr double kMostWaste = 1.35;
+  const int64_t columns = lowering.columns;
+  std::vector<Folding::Choice> choices;
+  for (const bool inner : phase_orders(problem)) {
+    const auto add = [&](int64_t panel, int panels) {
+      const Folding::Choice choice{static_cast<int>(panel), panels, static_cast<int>(panel), inner,
+                                   can_pair(problem, lowering)};
+      const bool tight = static_cast<double>(round_up(columns, panel * panels)) <=
+                         kMostWaste * static_cast<double>(round_up(columns, 8));
+      // Integer products come in fewer widths.
+      if (tight && (!problem.quantized() || panel <= 32 || panel % 16 == 0) && panel * panels <= 256 &&
+          std::find(choices.begin(), choices.end(), choice) == choices.end())
+        choices.push_back(choice);
+    };
+    for (const int64_t multiple : {8, 16, 32, 64}) add(round_up(columns, multiple), 1);
+    for (const int64_t panel : {128, 256, 192, 96, 64, 32, 16}) {
+      if (panel >= columns) continue;
+      if (panel > 16 || columns < 64) add(panel, 1);
+      if (lowering.taps_of_phase.empty() || lowering.choice.widened != Index3{1, 1, 1} ||
+          panel < std::min<int64_t>(lowering.out_channels, 64))
+        continue;
+      add(panel, 2);
+      add(panel, 4);
+    }
+  }
+  return choices;
+}
+
+// A leaky slope is applied to 16-bit elements as the sum of two such numbers.
+bool activates_in_place(const Problem& p) {
+  const Activation& activation = p.prologue.activation;
+  return activation.kind != ActivationKind::leaky_relu || p.x.dtype == DType::float32 ||
+         (std::abs(activation.alpha) >= 0x1p-10F && std::abs(activation.alpha) <= 1);
+}
+
+// Lanes past the last channel may hold NaN, and so may the blocks that follow an image's.
+bool tma_reads_blocks(const Problem& p, const Lowering& l, const Reduction& r) {
+  const auto bytes = static_cast<uint64_t>(p.x.block * r.x_bytes);
+  if (!std::has_single_bit(bytes) || bytes < 32 || p.x.block_stride <= 0 || p.quant.x_zero_point != 0 ||
+      l.groups * l.in_channels % p.x.block != 0)
+    return false;
+  return blocks_replace_z(p) ||
+         (l.in_channels % r.chunk == 0 && p.x.batch_stride % p.x.block_stride == 0 &&
+          p.x.batch_stride / p.x.block_stride < static_cast<int64_t>(kMostIndices) / 2 / p.batch);
+}
+
+// Whether a tensor map can describe x, with either its channels or its x axis innermost.
+bool tma_reads(const Problem& p, const Lowering& l, const Reduction& r, bool lengthwise) {
+  const auto fits = [&](int64_t extent, int64_t stride) {
+    return extent == 1 || (stride > 0 && stride < kLargestTmaStride && stride * r.x_bytes % 16 == 0);
+  };
+  const bool innermost = lengthwise ? r.x_bytes > 1 && p.x.block == 0 && p.x.stride[2] == 1 && p.x.alignment == 16 &&
+                                          p.axes[2].in * r.x_bytes % 16 == 0 &&
+                                          fits(l.groups * l.in_channels, p.x.channel_stride)
+                                    : r.plain && activates_in_place(p) && fits(p.axes[2].in, p.x.stride[2]);
+  if (p.x.block != 0 && !(tma_reads_blocks(p, l, r) && fits(2, p.x.block_stride))) return false;
+  // A chunk that ran on into the next group would multiply that group's NaNs by zero weights.
+  return innermost && l.choice.folded_axes == 0 && (l.groups == 1 || l.in_channels % r.chunk == 0) &&
+         fits(p.batch, p.x.batch_stride) && fits(p.axes[0].in, p.x.stride[0]) && fits(p.axes[1].in, p.x.stride[1]);
+}
+
+bool tma_takes(const Problem& problem, const HaloPlan& plan) {
+  const Index3& steps = plan.folding.lowering->in_step;
+  const TileShape& s = plan.shape;
+  for (int i = 0; i < kAxes; ++i) {
+    if (steps[i] > kLargestTmaStep || s.box[i + 1] / (i == 2 ? s.copies : 1) * steps[i] > kLargestBox) return false;
+  }
+  if (plan.input == InputPath::tma && problem.x.block != 0) return blocks_replace_z(problem) || s.box[0] == 1;
+  return plan.input != InputPath::turned ||
+         (!s.images_inner && plan.raw_units() * 16 / plan.reduction.x_bytes <= kLargestBox);
+}
+
+// Each loop below sets its part of one plan, from the outside in.
+class Search {
+ public:
+  using Visit = std::function<double(const HaloPlan&)>;
+
+  Search(const Problem& problem, const Target& target, const HaloPlan* like, const Visit& visit)
+      : problem_(problem), target_(target), like_(like), visit_(visit), operand_(tensor_core_type(problem)) {}
+
+  void over_foldings() {
+    for (const auto& lowering : lowerings_of(problem_)) {
+      if (like_ != nullptr && lowering->choice != like_->folding.lowering->choice) continue;
+      shapes_.clear();
+      for (const Folding::Choice& choice :
+           like_ != nullptr ? std::vector{like_->folding.choice} : column_choices(problem_, *lowering)) {
+        std::optional<Folding> folding = fold(problem_, lowering, choice);
+        if (!folding) continue;
+        plan_.folding = std::move(*folding);
+        over_windows();
+      }
+    }
+  }
+
+ private:
+  void over_windows() {
+    const Lowering& lowering = *plan_.folding.lowering;
+    for (int apart = 0; apart <= kAxes; ++apart) {
+      std::optional<Windows> windows = make_windows(plan_.folding, apart);
+      if (!windows) continue;
+      plan_.windows = std::move(*windows);
+      for (const int row_bytes : row_widths(lowering, operand_)) {
+        plan_.reduction = Reduction(problem_, lowering, operand_, row_bytes);
+        if (like_ != nullptr && row_bytes != like_->reduction.row_bytes) continue;
+        const bool in_place = tma_reads(problem_, lowering, plan_.reduction, false);
+        const bool activates = !problem_.prologue.empty();
+        if (tma_reads(problem_, lowering, plan_.reduction, true)) over_roles(InputPath::turned);
+        if (in_place) over_roles(InputPath::tma);
+        if (!in_place || problem_.x.block != 0 || activates ||
+            *std::max_element(lowering.in_step.begin(), lowering.in_step.end()) > kLargestTmaStep)
+          over_roles(InputPath::gather);
+        if ((!in_place || activates || problem_.x.block != 0) && lowering.choice.folded_axes == 0)
+          over_roles(InputPath::relayout);
+      }
+    }
+  }
+
+  void over_roles(InputPath input) {
+    plan_.input = input;
+    plan_.plane_bytes = plan_.reduction.row_bytes;
+    if (input == InputPath::tma && problem_.x.block != 0)
+      plan_.plane_bytes =
+          static_cast<int>(std::min<int64_t>(plan_.plane_bytes, problem_.x.block * plan_.reduction.x_bytes));
+    if (!within_workspace(plan_.copy_bytes(problem_))) return;
+    for (const auto& [stream, consumers] : {std::pair{false, 2}, {false, 3}, {true, 2}, {true, 3}}) {
+      // A third consumer taking turns helps only where the epilogue is long.
+      if (!stream && consumers == 3 && !problem_.quantized()) continue;
+      if (consumers == 3 && (input == InputPath::gather || input == InputPath::turned)) continue;
+      if (!stream && plan_.folding.tiles_across() > target_.workers) continue;
+      plan_.stream = stream;
+      plan_.consumers = consumers;
+      for (plan_.blocks = 1; plan_.blocks <= 4 && plan_.sums_per_thread() <= 192; ++plan_.blocks) {
+        if (consumers + plan_.producers() == 4 && !plan_.fits_512_threads()) break;
+        const auto roles = [](const HaloPlan& p) { return std::tie(p.input, p.stream, p.consumers, p.blocks); };
+        if (like_ != nullptr && roles(plan_) != roles(*like_)) continue;
+        if (!stream && plan_.weight_bytes() > target_.shared_bytes) break;
+        if (least_cycles(problem_, target_, plan_) <= cutoff_) over_shapes();
+      }
+    }
+  }
+
+  void over_shapes() {
+    const Lowering& lowering = *plan_.folding.lowering;
+    const bool paired = plan_.folding.choice.paired;
+    const auto [known, is_new] =
+        shapes_.try_emplace({plan_.windows.apart_axes, plan_.windows.halo, plan_.item_blocks(), paired});
+    if (is_new) known->second = tile_shapes(problem_, lowering, plan_.windows, plan_.item_blocks(), paired);
+    for (const TileShape& shape : known->second) {
+      plan_.shape = shape;
+      if ((plan_.input != InputPath::gather && !tma_takes(problem_, plan_)) || !size_rings()) continue;
+      const double stages = static_cast<double>(shape.count) * static_cast<double>(plan_.folding.tiles_across());
+      if (stages > kMostIndices || stages * plan_.windows.mean_count * static_cast<double>(plan_.reduction.chunks) >
+                                       kMostIndices * target_.workers / 4)
+        continue;
+      offer(false, 1);
+      if (!plan_.stream || plan_.folding.across) continue;
+      const int64_t chunks = plan_.reduction.chunks,
+                    room = target_.workers / (shape.count * plan_.folding.tiles_across());
+      if (like_ != nullptr) offer(true, 1);
+      for (int64_t most = std::min(room, chunks); most >= 2; most /= 2)
+        offer(true, ceil_div(chunks, ceil_div(chunks, most)));
+    }
+  }
+
+  // Streamed weights and the input share the memory so that both rings reach about as many steps ahead.
+  bool size_rings() {
+    plan_.raw_stages = 0;
+    if (plan_.input == InputPath::turned) return size_turning_rings();
+    const int64_t stage = plan_.stage_bytes(), room = target_.shared_bytes - kBarrierBytes;
+    if (!plan_.stream) {
+      plan_.weight_stages = 1;
+      plan_.stages = static_cast<int>(std::min((room - plan_.weight_bytes()) / stage,
+                                               std::clamp(kRingBytes / stage, kFewestUsefulStages, kMostStages)));
+      return plan_.stages >= 2;
+    }
+    const double steps_per_stage =
+        static_cast<double>(plan_.folding.slots) / static_cast<double>(plan_.folding.tiles) / plan_.windows.mean_count;
+    double best = 0;
+    for (int stages = 2; stages <= kMostStages; ++stages) {
+      const int64_t weight_stages = std::min(kMostStages, (room - stages * stage) / plan_.block_bytes());
+      const double ahead = std::min((stages - 1) * steps_per_stage, static_cast<double>(weight_stages - 1));
+      if (weight_stages < 3 || ahead <= best) break;
+      best = ahead;
+      plan_.stages = stages;
+      plan_.weight_stages = static_cast<int>(weight_stages);
+    }
+    return best > 0;
+  }
+
+  // The raw ring is the one that hides the latency of memory, so the input ring stays short.
+  bool size_turning_rings() {
+    constexpr int64_t kStreamedBytes = 64 << 10, kLeastRawBytes = 48 << 10;
+    plan_.weight_stages =
+        plan_.stream ? static_cast<int>(std::clamp<int64_t>(kStreamedBytes / plan_.block_bytes(), 3, kMostStages)) : 1;
+    const int64_t raw = plan_.raw_bytes();
+    for (plan_.stages = plan_.stream ? 2 : 3;; --plan_.stages) {
+      plan_.raw_stages = 0;
+      const int64_t fitting = (target_.shared_bytes - plan_.shared_bytes()) / raw;
+      plan_.raw_stages = static_cast<int>(std::min(fitting, std::clamp<int64_t>(kRingBytes / raw, 2, kMostStages)));
+      if (plan_.stages == 2) return plan_.raw_stages >= 1;
+      if (plan_.raw_stages >= 2 && plan_.raw_stages * raw >= kLeastRawBytes) return true;
+    }
+  }
+
+  void offer(bool split, int64_t splits) {
+    plan_.split = split;
+    plan_.splits = splits;
+    if (like_ != nullptr && split != like_->split) return;
+    if (within_workspace(plan_.copy_bytes(problem_) + plan_.partial_bytes())) cutoff_ = visit_(plan_);
+  }
+
+  [[nodiscard]] bool within_workspace(int64_t bytes) const {
+    return bytes <= kMostWorkspace && static_cast<size_t>(bytes) <= target_.workspace_limit;
+  }
+
+  const Problem& problem_;
+  const Target& target_;
+  const HaloPlan* like_;
+  const Visit& visit_;
+  Type operand_;
+  HaloPlan plan_;
+  double cutoff_ = std::numeric_limits<double>::infinity();
+  std::map<std::tuple<int, Index3, int, bool>, std::vector<TileShape>> shapes_;
+};
+
+std::optional<HaloPlan> cheapest(const Problem& problem, const Target& target, const HaloPlan* like) {
+  std::optional<HaloPlan> best;
+  double lowest = std::numeric_limits<double>::infinity();
+  for_each_halo_plan(problem, target, like, [&](const HaloPlan& plan) {
+    const double estimate = cycles(demands_of(problem, target, plan));
+    if (estimate < lowest) {
+      lowest = estimate;
+      best = plan;
+    }
+    return lowest;
+  });
+  return best;
+}
+
+}  // namespace
+
+// With resident weights a block must meet the same column tile in every round.
+int64_t HaloPlan::grid(const Target& target) const {
+  const int64_t across = stream ? 1 : folding.tiles_across();
+  return std::min(items(), target.workers / across * across);
+}
+
+int64_t HaloPlan::weight_bytes() const {
+  return block_bytes() * (stream ? weight_stages : static_cast<int64_t>(folding.most_slots) * reduction.chunks);
+}
+
+int64_t HaloPlan::raw_units() const {
+  const int64_t unit = 16 / reduction.x_bytes, step = folding.lowering->in_step[2];
+  // How far past a multiple of 16 bytes a box can start.
+  int64_t lead = shape.tile[3] * step % unit == 0 || shape.tile[3] >= folding.lowering->positions[2] ? 0 : unit - 1;
+  for (const auto& list : windows.of_class) {
+    for (const Windows::One& window : list) lead = std::max(lead, floor_mod(window.origin[2], unit));
+  }
+  const int64_t units = ceil_div(lead + (shape.box[3] - 1) * step + 1, unit);
+  // Eight channels of 16-bit elements are read at once, and would share their banks at a pitch of 64 bytes.
+  return reduction.x_bytes == 2 && units % 4 == 0 ? units + 1 : units;
+}
+
+int64_t HaloPlan::shared_bytes() const {
+  return kBarrierBytes + (input == InputPath::turned ? kBinBytes + raw_stages * raw_bytes() : 0) +
+         stages * stage_bytes() + weight_bytes();
+}
+
+int64_t HaloPlan::copy_bytes(const Problem& problem) const {
+  if (input != InputPath::relayout) return 0;
+  return round_up(
+      problem.batch * problem.in_pixels() * folding.lowering->groups * reduction.chunks * reduction.row_bytes, 128);
+}
+
+int64_t HaloPlan::partial_bytes() const { return split ? items() * consumers * 128 * sums_per_thread() * 4 : 0; }
+
+void for_each_halo_plan(const Problem& problem, const Target& target, const HaloPlan* like,
+                        const std::function<double(const HaloPlan&)>& visit) {
+  Search(problem, target, like, visit).over_foldings();
+}
+
+std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target) {
+  const auto [standing, small] = size_class_of(problem, target);
+  if (standing != problem) {
+    Target frugal = target;
+    if (!small) frugal.workspace_limit = 0;
+    if (const std::optional<HaloPlan> like = cheapest(standing, frugal, nullptr)) {
+      if (std::optional<HaloPlan> plan = cheapest(problem, target, &*like)) return plan;
+    }
+  }
+  return cheapest(problem, target, nullptr);
+}
+
+}  // namespace tilefold::cuda

@@ -1,0 +1,66 @@
+// The choices of halo.cu for one problem, and the search over them.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "cuda/conv/halo/tiles.hpp"
+
+namespace tilefold::cuda {
+
+enum class InputPath {
+  tma,       ///< the copy engine reads x in place
+  gather,    ///< producer warps read x in place, in any layout, and convert it
+  turned,    ///< the copy engine reads a channels-first x in place, and producer warps transpose it
+  relayout,  ///< a first kernel copies x into the workspace, for the copy engine to read
+};
+
+struct HaloPlan {
+  // Compiled in.
+  Folding folding;
+  Reduction reduction;
+  InputPath input = InputPath::tma;
+  int plane_bytes = 0;  ///< of a row. Less than all of it if each block of x's channels has a plane of the stage.
+  bool stream = false, split = false;
+  int consumers = 2, blocks = 1;
+  // Arguments.
+  Windows windows;
+  TileShape shape;
+  int64_t splits = 1;
+  int raw_stages = 0, stages = 0, weight_stages = 0;
+
+  [[nodiscard]] int item_blocks() const { return stream ? consumers * blocks : blocks; }
+  [[nodiscard]] int sums_per_thread() const { return blocks * folding.choice.panels * folding.choice.panel / 2; }
+  /// Warpgroups. A block of 512 threads starts with 128 registers each, and one wgmma must fit in those.
+  [[nodiscard]] int producers() const {
+    return input == InputPath::gather || (input == InputPath::turned && fits_512_threads()) ? 2 : 1;
+  }
+  [[nodiscard]] bool fits_512_threads() const { return folding.choice.panel <= 128 && sums_per_thread() <= 128; }
+  [[nodiscard]] int64_t items() const { return shape.count * folding.tiles_across() * splits; }
+  [[nodiscard]] int64_t grid(const Target& target) const;
+  [[nodiscard]] int planes() const { return reduction.row_bytes / plane_bytes; }
+  [[nodiscard]] int64_t stage_bytes() const { return planes() * round_up(shape.stage_rows * plane_bytes, 128); }
+  /// Of 16 bytes, in one channel of one line of a turned input's raw stage.
+  [[nodiscard]] int64_t raw_units() const;
+  [[nodiscard]] int64_t raw_bytes() const { return shape.rows() / shape.box[3] * reduction.chunk * raw_units() * 16; }
+  [[nodiscard]] int64_t turns_in_line() const { return ceil_div(raw_units(), kUnitsInTurn); }
+  [[nodiscard]] int64_t block_bytes() const { return int64_t{folding.choice.panel} * reduction.row_bytes; }
+  [[nodiscard]] int64_t weight_bytes() const;
+  [[nodiscard]] int64_t shared_bytes() const;
+  [[nodiscard]] int64_t copy_bytes(const Problem& problem) const;
+  [[nodiscard]] int64_t partial_bytes() const;
+};
+
+/// A tensor map has five axes. The blocks of a blocked x take that of z if it is free, and else share that of the
+/// images.
+inline bool blocks_replace_z(const Problem& problem) { return problem.axes[0] == Axis{}; }
+
+/// Shows each valid plan to `visit`, which returns the cycles above which it wants to see no more. With `like`, only
+/// plans with the same compiled-in choices. The problem must be within `beyond_tuned_kernels`.
+void for_each_halo_plan(const Problem& problem, const Target& target, const HaloPlan* like,
+                        const std::function<double(const HaloPlan&)>& visit);
+
+/// The plan with the lowest estimate.
+std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target);
+
+}  // namespace tilefold::cuda

@@ -1,0 +1,173 @@
+#include "cuda/conv/operands.hpp"
+
+#include <bit>
+
+#include "core/integer.hpp"
+#include "plan/phases.hpp"
+
+namespace tilefold::cuda {
+
+Strides strides_of(const Operand& o) {
+  return {o.batch_stride, o.channel_stride, o.stride[0], o.stride[1], o.stride[2], o.block_stride};
+}
+
+Divisor divisor(int64_t value) {
+  const auto d = static_cast<uint64_t>(value);
+  const auto shift = static_cast<u32>(std::bit_width(d - 1));
+  return {static_cast<u32>(d), static_cast<u32>((((uint64_t{1} << shift) - d) << 32) / d + 1), shift};
+}
+
+Tensors tensors_of(const Problem& problem) {
+  const Epilogue& epilogue = problem.epilogue;
+  Tensors tensors{};
+  tensors.x_strides = strides_of(problem.x);
+  tensors.residual_strides = strides_of(problem.residual);
+  tensors.y_strides = strides_of(problem.y);
+  tensors.batch = static_cast<int>(problem.batch);
+  for (int i = 0; i < kAxes; ++i) {
+    tensors.in[i] = static_cast<int>(problem.axes[i].in);
+    tensors.out[i] = static_cast<int>(problem.axes[i].out);
+  }
+  tensors.input_slope = problem.prologue.activation.alpha;
+  tensors.scale = epilogue.output_scale;
+  tensors.alpha = epilogue.activation.alpha;
+  tensors.beta = epilogue.activation.beta;
+  const Quantized& quant = problem.quant;
+  tensors.x_padding = static_cast<u8>(quant.x_zero_point) * 0x01010101U;
+  tensors.x_origin = static_cast<float>((1 << 23) + quant.x_zero_point + (problem.x.dtype == DType::int8 ? 128 : 0));
+  tensors.low = static_cast<float>(quant.low - quant.y_zero_point);
+  tensors.high = quant.high;
+  tensors.y_zero_point = quant.y_zero_point;
+  return tensors;
+}
+
+Geometry geometry_of(const Problem& problem) {
+  Geometry geometry{};
+  for (int i = 0; i < kAxes; ++i) {
+    const Axis& axis = problem.axes[i];
+    geometry.kernel[i] = static_cast<int>(axis.kernel);
+    geometry.stride[i] = static_cast<int>(axis.stride);
+    geometry.dilation[i] = static_cast<int>(axis.dilation);
+    geometry.pad[i] = axis.pad;
+  }
+  return geometry;
+}
+
+WeightSource weight_source(const Problem& problem, const PackArgs& args) {
+  const Weights& w = problem.w;
+  const Quantized& quant = problem.quant;
+  return {args.w,
+          args.bias,
+          static_cast<char*>(args.packed),
+          w.group_stride,
+          w.out_stride,
+          w.in_stride,
+          {w.stride[0], w.stride[1], w.stride[2]},
+          w.bias_stride,
+          static_cast<int>(w.dtype),
+          static_cast<int>(w.bias_dtype),
+          args.w_scale,
+          args.w_zero_point,
+          quant.w_scale_stride,
+          quant.w_zero_point_stride,
+          quant.x_scale,
+          quant.y_scale,
+          quant.x_zero_point};
+}
+
+void bind(Tensors& tensors, const RunArgs& args) {
+  tensors.x = args.x;
+  tensors.packed = static_cast<const char*>(args.packed);
+  tensors.residual = args.residual;
+  tensors.y = args.y;
+}
+
+int64_t most_terms(const Problem& problem) {
+  int64_t terms = problem.in_channels;
+  for (const Axis& axis : problem.axes)
+    terms *= problem.transposed && axis.dilation == 1 ? ceil_div(axis.kernel, axis.stride) : axis.kernel;
+  return terms;
+}
+
+const char* beyond_tuned_reach(const Problem& problem) {
+  constexpr int64_t kMostReach = 16384;
+  if (problem.precision == Precision::fp64) return "does not compute in float64";
+  for (const Axis& axis : problem.axes) {
+    if (std::max({axis.pad, (axis.kernel - 1) * axis.dilation, axis.stride}) > kMostReach)
+      return "needs padding, stride and a dilated kernel of at most 16384";
+  }
+  return nullptr;
+}
+
+const char* beyond_tuned_kernels(const Problem& problem) {
+  // A running fp32 sum of this many products still meets the fp32 bound.
+  constexpr int64_t kMostTerms = int64_t{1} << 17;
+  if (const char* reason = beyond_tuned_reach(problem)) return reason;
+  if (!can_lower(problem)) return kCannotLower;
+  for (const Axis& axis : problem.axes) {
+    if (static_cast<double>(std::max({axis.in, axis.out, problem.batch})) > kMostIndices)
+      return "needs extents of at most 2e9";
+  }
+  return most_terms(problem) > kMostTerms ? "sums at most 131072 products for an output" : nullptr;
+}
+
+bool has_channel_runs(const Operand& o, int64_t count) {
+  if (count == 1) return true;
+  const auto bytes = count * static_cast<int64_t>(element_bytes(o.dtype));
+  return o.channel_stride == 1 && o.alignment % bytes == 0 &&
+         (o.block | o.block_stride | o.batch_stride | o.stride[0] | o.stride[1] | o.stride[2]) % count == 0;
+}
+
+bool channels_are_inner(const Operand& o) {
+  return std::all_of(o.stride.begin(), o.stride.end(),
+                     [&](int64_t stride) { return stride == 0 || std::abs(stride) > std::abs(o.channel_stride); });
+}
+
+Problem with_pixels_merged(const Problem& problem) {
+  Problem p = problem;
+  const auto pointwise = [](const Axis& a) { return a.kernel == 1 && a.stride == 1 && a.pad == 0 && a.in == a.out; };
+  const auto continues = [&](const Operand& o) { return o.stride[1] == o.stride[2] * p.axes[2].in; };
+  const int64_t pixels = p.axes[1].in * p.axes[2].in;
+  if (!pointwise(p.axes[1]) || !pointwise(p.axes[2]) || pixels > static_cast<int64_t>(kMostIndices)) return p;
+  if (!continues(p.x) || !continues(p.y) || !continues(p.residual) || channels_are_inner(p.y)) return p;
+  p.axes[2].in = p.axes[2].out = pixels;
+  p.axes[1].in = p.axes[1].out = 1;
+  // A dilation has no effect on one tap, and this one keeps the layer from passing for a 1D one.
+  p.axes[1].dilation = 2;
+  p.x.stride[1] = p.y.stride[1] = p.residual.stride[1] = 0;
+  return p;
+}
+
+SizeClass size_class_of(const Problem& problem, const Target& target) {
+  if (problem.axes[0] != Axis{} || problem.axes[1] != Axis{}) return {problem};
+  Problem standing = problem;
+  Axis& axis = standing.axes[2];
+  constexpr double kTileRows = 128, kTileColumns = 128;
+  const auto columns =
+      static_cast<double>(problem.groups * problem.out_channels * (problem.transposed ? axis.stride : 1));
+  const double rows_per_round = kTileRows * target.workers / std::ceil(columns / kTileColumns);
+  const int64_t positions = problem.transposed ? axis.in : axis.out;
+  const double rounds = static_cast<double>(problem.batch * positions) / rows_per_round;
+  // A channels-first layer has faster forms for lengths that 8 divides. Those are kept for its large class, and all
+  // other lengths stand as odd ones.
+  const bool aligned = (axis.in | (problem.transposed && axis.stride > 1 ? 0 : axis.out)) % 8 == 0,
+             lengthwise = !channels_are_inner(problem.x) || !channels_are_inner(problem.y);
+  const bool small = rounds < 0.4, large = rounds >= 2 && (aligned || !lengthwise);
+  const int64_t wanted = std::max(static_cast<int64_t>(rows_per_round * (large   ? 8
+                                                                         : small ? 0.12
+                                                                                 : 0.9)),
+                                  2 * axis.pad + 8);
+  const int64_t length = round_up(wanted, 8) - (large ? 0 : 1), growth = length - positions;
+  standing.batch = 1;
+  axis.in = problem.transposed ? length : length * axis.stride - (large ? 0 : 1 - axis.stride % 2);
+  axis.out = problem.transposed && axis.stride > 1 ? axis.out + growth * axis.stride : length;
+  for (auto [operand, extent] :
+       {std::pair{&standing.x, axis.in}, {&standing.y, axis.out}, {&standing.residual, axis.out}}) {
+    operand->batch_stride = 0;
+    if (!channels_are_inner(*operand) && operand->channel_stride != 1)
+      operand->channel_stride = extent * operand->stride[2];
+  }
+  return {standing, small};
+}
+
+}  // namespace tilefold::cuda

@@ -1,0 +1,47 @@
+#include "cuda/conv/tap_sums.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/integer.hpp"
+#include "cuda/conv/tap_sums_arguments.hpp"
+#include "cuda/runtime/module.hpp"
+
+namespace tilefold::cuda {
+namespace {
+
+// A row's threads each work out its terms, so that wide rows give each of them several inputs.
+constexpr int64_t kMostRowThreads = 32, kMostBlocks = 1 << 16;
+
+const Module& module_for(DType dtype, int device) {
+  return Module::of(tap_sums_program(dtype, device_info(device).target), device);
+}
+
+}  // namespace
+
+Program tap_sums_program(DType dtype, const Target& target) { return {"cuda/conv/tap_sums.cu", dtype, target}; }
+
+void compile_tap_sums(DType dtype, int device) { module_for(dtype, device); }
+
+void sum_taps(const TapSums& sums, const void* w, void* summed, int device, const Context& context) {
+  const auto narrow = [](int64_t value) { return static_cast<int>(value); };
+  TapSumArguments a{.w = w,
+                    .summed = summed,
+                    .rows = sums.groups * sums.out_channels * sums.taps(),
+                    .group_stride = sums.given.group_stride,
+                    .out_stride = sums.given.out_stride,
+                    .in_stride = sums.given.in_stride,
+                    .out_channels = narrow(sums.out_channels),
+                    .in_channels = narrow(sums.in_channels),
+                    .row_threads = narrow(std::bit_ceil<unsigned>(std::min(sums.in_channels, kMostRowThreads))),
+                    .axes = {}};
+  for (int i = 0; i < kAxes; ++i) {
+    const SummedAxis& axis = sums.axes[i];
+    a.axes[i] = {sums.given.stride[i], narrow(axis.kernel), narrow(axis.scale),
+                 narrow(axis.spacing), narrow(axis.zeros),  narrow(axis.taps)};
+  }
+  const int64_t blocks = std::min(ceil_div(a.rows, kTapSumThreads / a.row_threads), kMostBlocks);
+  module_for(sums.given.dtype, device).launch(Entry::run, {blocks, kTapSumThreads}, context, a);
+}
+
+}  // namespace tilefold::cuda

@@ -1,0 +1,142 @@
+// Hopper's barriers, copy engine and wgmma as inline PTX. Target: sm_90a.
+#pragma once
+
+#include "cuda/device/common.cuh"
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// Makes ordinary writes to shared memory, barrier initialisation too, visible to TMA and wgmma.
+DEV void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// True in one lane of a converged warp.
+DEV bool elect() {
+  u32 yes;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(yes));
+  return yes;
+}
+
+DEV void barrier_init(u32 barrier, u32 count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
+}
+
+// One arrival for the whole warp.
+DEV void barrier_arrive(u32 barrier) {
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(barrier)
+               : "memory");
+}
+
+// One arrival for each lane, which releases that lane's own accesses to shared memory.
+DEV void barrier_arrive_each(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+DEV void barrier_expect(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// A million tries take over 4 s, after which a deadlock becomes a launch failure instead of a hang.
+DEV void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile(
+      "{.reg .pred p; .reg .u32 n; mov.u32 n, 0;\n"
+      "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra.uni DONE;\n"
+      "add.u32 n, n, 1; setp.lt.u32 p, n, 1000000; @p bra.uni AGAIN; trap;\n"
+      "DONE:}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// One side's place in a ring of stages, each with a `full` and an `empty` barrier.
+struct Ring {
+  u32 barriers, start, stage_bytes, stages;
+  u32 stage = 0, parity = 0;
+
+  DEV u32 data() const { return start + stage * stage_bytes; }
+  DEV u32 full() const { return barriers + stage * 16; }
+  DEV u32 empty() const { return full() + 8; }
+  DEV void wait_full() const { barrier_wait(full(), parity); }
+  DEV void wait_empty() const { barrier_wait(empty(), parity ^ 1); }
+  DEV void next() {
+    const bool wraps = stage + 1 == stages;
+    stage = wraps ? 0 : stage + 1;
+    parity ^= wraps;
+  }
+};
+
+DEV void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
+DEV void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
+
+// Coordinates run innermost first. What lies outside the tensor arrives as zeros, and counts toward the barrier's
+// bytes.
+DEV void tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, int c1, int c2, int c3, int c4) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4,%5,%6,%7}], "
+      "[%2];" ::"r"(to),
+      "l"(map), "r"(barrier), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4)
+      : "memory");
+}
+
+// TMA and wgmma both take the swizzle from the absolute address, so an operand may start at any row of a tile.
+template <int ROW>
+DEV u32 swizzled(u32 at) {
+  return at ^ (at >> 3 & (ROW - 16));
+}
+
+// A K-major operand. Moving it by 16 bytes adds 1 to `lo`, whatever the swizzle.
+struct Descriptor {
+  u32 lo, hi;
+  DEV Descriptor operator+(u32 units) const { return {lo + units, hi}; }
+};
+
+// `row` is the swizzle's width in bytes, or 16 for none. `octet_bytes` lie between groups of 8 rows, and `unit_bytes`
+// between the two halves of an unswizzled step of the reduction.
+DEV Descriptor describe(u32 start, u32 row, u32 octet_bytes, u32 unit_bytes = 16) {
+  const u32 mode = row == 128 ? 1 : row == 64 ? 2 : row == 32 ? 3 : 0;
+  return {(start & 0x3ffff) >> 4 | unit_bytes >> 4 << 16, octet_bytes >> 4 | mode << 30};
+}
+
+DEV void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEV void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING>
+DEV void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving uses of the sums across a fence or a wait.
+template <int REGISTERS>
+DEV void pin(float (&sums)[REGISTERS]) {
+#pragma unroll
+  for (int i = 0; i < REGISTERS; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+template <int REGISTERS>
+DEV void pin(u32 (&sums)[REGISTERS]) {
+#pragma unroll
+  for (int i = 0; i < REGISTERS; ++i) asm volatile("" : "+r"(sums[i])::"memory");
+}
+
+// sums[64 x PANEL] += a[64 x 32 bytes] * b[PANEL x 32 bytes]'. The host spells out the instruction and its registers.
+template <class Sum>
+DEV void wgmma(Sum* sums, Descriptor a, Descriptor b) {
+#ifdef UNPIPELINED  // see compile() in nvrtc.cpp
+  asm volatile("wgmma.fence.sync.aligned;" WGMMA_TEXT
+               "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+               : WGMMA_SUMS(sums)
+               : "r"(a.lo), "r"(a.hi), "r"(b.lo), "r"(b.hi));
+#else
+  asm volatile(WGMMA_TEXT : WGMMA_SUMS(sums) : "r"(a.lo), "r"(a.hi), "r"(b.lo), "r"(b.hi));
+#endif
+}
+
+// Sets the registers of each thread of a warpgroup, which all started with LAUNCHED.
+template <int WANTED, int LAUNCHED>
+DEV void set_registers() {
+  if constexpr (WANTED < LAUNCHED) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(WANTED));
+  if constexpr (WANTED > LAUNCHED) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(WANTED));
+}

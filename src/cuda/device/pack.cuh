@@ -1,0 +1,163 @@
+// Packs weights and bias into the layout of columns.cuh. A thread writes 16 bytes. Adjacent threads follow the order of
+// the caller's weights, as far as they can while writing whole sectors.
+// Constants: TRANSPOSED, KERNEL_*, STRIDE_*, DILATION_*, MERGED groups of the layer in each of ours (a block-diagonal
+// filter), MOST_SLOTS in a class.
+#pragma once
+
+#include "cuda/device/gather.cuh"
+
+// The kernel position that takes input `offset` to `phase`, or -1.
+template <int EXTENT, int STRIDE, int DILATION>
+DEV int kernel_position(int lead, int phase, int offset) {
+  const u32 spread = TRANSPOSED ? lead + phase - offset * STRIDE : lead + offset - phase * STRIDE;
+  return (spread % DILATION == 0) & (spread < EXTENT * DILATION) ? spread / DILATION : -1;
+}
+
+// The lanes want different slots, which the constant cache would serve one after another. Hiding where the address
+// points makes this an ordinary load.
+DEV Slot slot_at(const SlotTable& table, u32 index) {
+  u32 lo, hi;
+  const Slot* address = table.slots + index;
+  asm("{.reg .b64 a; .reg .b32 z; mov.u32 z, %%tid.z; cvt.u64.u32 a, z; xor.b64 a, a, %2; ld.v2.u32 {%0,%1}, [a];}"
+      : "=r"(lo), "=r"(hi)
+      : "l"(address));
+  return {{short(lo), short(lo >> 16), short(hi)}, u8(hi >> 16), u8(hi >> 24)};
+}
+
+template <int N>
+DEV Bits<16> operand_bits(const u32 (&values)[N]) {
+  return pack_bytes(values);
+}
+template <int N>
+DEV Bits<16> operand_bits(const float (&values)[N]) {
+  return narrow<OPERAND>(values);
+}
+
+// Weights of type GIVEN, as values that x's type holds.
+template <int GIVEN>
+DEV void load_unit(Sum (&values)[UNIT], const WeightSource& s, const bool (&live)[UNIT], const i64 (&offsets)[UNIT]) {
+  constexpr int BYTES = bytes_of(GIVEN);
+  Bits<BYTES> loaded[UNIT];
+#pragma unroll
+  for (int e = 0; e < UNIT; ++e) loaded[e] = load_if<BYTES>(live[e], advance<BYTES>(s.w, offsets[e]));
+#pragma unroll
+  for (int e = 0; e < UNIT; ++e) {
+    values[e] = widen<GIVEN>(loaded[e], 0);
+    if constexpr (SIZE == 2 && GIVEN != TYPE && OPERAND != TYPE) values[e] = rounded<TYPE>(values[e]);
+  }
+}
+
+// Eight adjacent weights in x's type, which has 16 bits.
+DEV Bits<16> load_run(const WeightSource& s, bool live, i64 offset) {
+  if (s.type != kFloat32) return load_if<16>(live, advance<2>(s.w, offset));
+  const Bits<16> halves[2] = {load_if<16>(live, advance<4>(s.w, offset)),
+                              load_if<16>(live, advance<4>(s.w, offset + 4))};
+  float values[8];
+#pragma unroll
+  for (int e = 0; e < 8; ++e) values[e] = widen<kFloat32>(halves[e / 4], e % 4);
+  return narrow < SIZE == 2 ? TYPE : kFloat16 > (values);
+}
+
+DEV void pack_column(const WeightSource& s, u32 index) {
+  const Column c = decode_column(permuted(index % (COLUMN_TILES * TILE_COLUMNS)));
+  const i64 channel = i64(index / (COLUMN_TILES * TILE_COLUMNS)) * COUT + (c.real ? c.channel : 0);
+  float* to = reinterpret_cast<float*>(s.packed + WEIGHT_BYTES) + index;
+  if constexpr (QUANTIZED) {
+    const float bias = __uint_as_float(bias_bits(s, channel));
+    to[0] = FLOAT_BIAS ? 0 : bias, to[ALL_COLUMNS] = multiplier_of(s, channel), to[2 * ALL_COLUMNS] = bias;
+  } else {
+    *to = s.bias ? load_any(s.bias_type, s.bias, channel * s.bias_stride) : 0;
+  }
+}
+
+KERNEL __launch_bounds__(256) ENTRY(pack)(const __grid_constant__ PackArguments a) {
+  constexpr u32 TILES = GROUPS * COLUMN_TILES, UNITS = CHUNKS * ROW_UNITS, GROUP_IN = CIN / MERGED,
+                GROUP_OUT = COUT / MERGED;
+  const WeightSource& s = a.source;
+  const u32 thread = blockIdx.x * 256 + threadIdx.x;
+  follow_previous_kernel();
+
+  if (thread < ALL_COLUMNS) pack_column(s, thread);
+
+  u32 rest = thread;
+  const auto take = [&](u32 count) {
+    const u32 taken = rest % count;
+    rest /= count;
+    return taken;
+  };
+  u32 slot, column, unit, which;
+  if (a.order == kOutputs) {
+    column = take(PANEL), unit = take(UNITS), slot = take(MOST_SLOTS), which = take(TILES);
+  } else if (a.order >= kInputs) {
+    column = take(8), unit = take(UNITS), slot = take(MOST_SLOTS), column += take(PANEL / 8) * 8, which = take(TILES);
+  } else if (a.order == kTapsThenInputs) {
+    column = take(2), slot = take(MOST_SLOTS), unit = take(UNITS), column += take(PANEL / 2) * 2, which = take(TILES);
+  } else {
+    slot = take(MOST_SLOTS), column = take(8), which = take(TILES), column += take(PANEL / 8) * 8, unit = take(UNITS);
+  }
+  const ColumnTile tile = column_tile(which, a.table.classes);
+  const u32 index = a.table.first[tile.tile_class] + slot;
+  if (rest > 0 || index >= a.table.first[tile.tile_class + 1]) return;
+
+  const Slot at = slot_at(a.table, index);
+  const Column c = decode_column(tile.tile * TILE_COLUMNS + permuted(at.panel * PANEL + column));
+  const u32 member = u32(c.channel) / GROUP_OUT;
+  const i64 filter = (i64(tile.group) * MERGED + member) * s.group_stride + u32(c.channel) % GROUP_OUT * s.out_stride;
+  char* to = s.packed + tile.weights + ((i64(slot) * UNITS + unit) * PANEL + column) * 16;
+  // Whether the thread's element e is a weight at all, and which of the caller's.
+  const auto find = [&](int e, i64& offset) {
+    const Folded f = unfold(unit * UNIT + e);
+    const int z = kernel_position<KERNEL_Z, STRIDE_Z, DILATION_Z>(a.lead[0], c.z, at.offset[0] + f.z),
+              y = kernel_position<KERNEL_Y, STRIDE_Y, DILATION_Y>(a.lead[1], c.y, at.offset[1] + f.y),
+              x = kernel_position<KERNEL_X, STRIDE_X, DILATION_X>(a.lead[2], c.x, at.offset[2] + f.x),
+              in = f.channel - member * GROUP_IN;
+    offset = filter + z * s.stride[0] + y * s.stride[1] + x * s.stride[2] + in * s.in_stride;
+    return c.real & (unit * UNIT + e < DEPTH) & ((z | y | x) >= 0) & within(in, GROUP_IN);
+  };
+  if (SIZE == 2 && OPERAND == TYPE && GROUP_IN % UNIT == 0 && a.order == kInputRuns) {
+    i64 offset;
+    const bool live = find(0, offset);
+    return store_if(true, to, load_run(s, live, offset));
+  }
+  i64 offsets[UNIT];
+  bool live[UNIT];
+#pragma unroll
+  for (int e = 0; e < UNIT; ++e) live[e] = find(e, offsets[e]);
+  Sum values[UNIT];
+  if constexpr (QUANTIZED) {
+    Bits<1> bytes[UNIT];
+#pragma unroll
+    for (int e = 0; e < UNIT; ++e) bytes[e] = load_if<1>(live[e], advance(s.w, offsets[e]));
+#pragma unroll
+    for (int e = 0; e < UNIT; ++e) {
+      const int weight = live[e] ? centred_weight(s, bytes[e].word[0], i64(tile.group) * COUT + c.channel) : 0;
+      values[e] = W_ZERO_POINT ? (weight + at.part + 256 * kWeightParts) / kWeightParts - 256 : weight;
+    }
+  } else if (SIZE == 2 && s.type == kFloat32) {
+    load_unit<kFloat32>(values, s, live, offsets);
+  } else {
+    load_unit<TYPE>(values, s, live, offsets);
+  }
+  store_if(true, to, operand_bits(values));
+}
+
+#if X_ZERO_POINT
+// Takes x's zero point times the packed weights of each column off its start. A warp sums one column.
+KERNEL __launch_bounds__(128) ENTRY(finish)(const __grid_constant__ PackArguments a) {
+  constexpr u32 UNITS = CHUNKS * ROW_UNITS;
+  const u32 index = blockIdx.x * 4 + threadIdx.x / 32, column = index % TILE_COLUMNS;
+  const ColumnTile tile = column_tile(index / TILE_COLUMNS, a.table.classes);
+  const u32 first = a.table.first[tile.tile_class], count = a.table.first[tile.tile_class + 1] - first;
+  follow_previous_kernel();
+  u32 sum = 0;
+  for (u32 i = threadIdx.x % 32; i < count * UNITS; i += 32) {
+    const Bits<16> bits = load_if<16>(slot_at(a.table, first + i / UNITS).panel == column / PANEL,
+                                      a.source.packed + tile.weights + (i64(i) * PANEL + column % PANEL) * 16);
+    for (const u32 word : bits.word)
+      sum = W_OPERAND == kInt8 ? __dp4a(int(word), 0x01010101, int(sum)) : __dp4a(word, 0x01010101u, sum);
+  }
+  for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+  if (threadIdx.x % 32 == 0)
+    reinterpret_cast<u32*>(a.source.packed + WEIGHT_BYTES)[index] -= sum * a.source.x_zero_point;
+}
+#endif

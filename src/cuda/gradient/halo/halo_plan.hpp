@@ -1,0 +1,65 @@
+// The choices of gradient_halo.cu for one problem, their cost, and the search over them.
+#pragma once
+
+#include "cuda/gradient/halo/halo_shapes.hpp"
+#include "cuda/gradient/slabs.hpp"
+
+namespace tilefold::cuda {
+
+struct HaloGradientPlan {
+  // Compiled in, with the rows' width.
+  int64_t columns = 0, consumers = 1, blocks = 1;
+  // Arguments.
+  Oriented oriented;
+  std::optional<Slabs> slabs;
+  int64_t bundle = 1;  ///< groups that are multiplied as one
+  std::shared_ptr<const RowBlocks> rows;
+  int64_t classes = 1, most_boxes = 0;
+  TileShape shape;
+  int64_t stages = 0, splits = 1;
+  bool apart = false;  ///< even one split goes through a copy, from which the weights can be written in their order
+
+  [[nodiscard]] const Problem& problem() const { return oriented.problem; }
+  [[nodiscard]] int64_t y_row_bytes() const { return columns % 64 == 0 ? 128 : columns % 32 == 0 ? 64 : 32; }
+  [[nodiscard]] int64_t class_blocks() const { return ceil_div(std::ssize(rows->blocks), classes); }
+  [[nodiscard]] int64_t row_tiles() const { return ceil_div(bundle * problem().in_channels, rows->channels()); }
+  [[nodiscard]] int64_t column_tiles() const { return ceil_div(bundle * problem().out_channels, columns); }
+  [[nodiscard]] int64_t bundles() const { return ceil_div(problem().groups, bundle); }
+  [[nodiscard]] int64_t parts() const { return classes * row_tiles() * column_tiles() * bundles(); }
+  [[nodiscard]] int64_t box_pitch() const { return round_up(shape.rows() * rows->row_bytes, 128); }
+  [[nodiscard]] int64_t stage_bytes() const { return most_boxes * box_pitch() + pixels_of(shape) * columns * 2; }
+  /// A block that lacks some of its four atoms reads on past its stage.
+  [[nodiscard]] int64_t spare_bytes() const {
+    return kBarrierBytes + (rows->atoms_in_block() == 4 ? 2 * box_pitch() : 0);
+  }
+  [[nodiscard]] int64_t round_tiles() const { return (int64_t{1} << 16) / pixels_of(shape); }
+  [[nodiscard]] Copies copies() const {
+    return {problem(), splits, slabs->count() > 1 || ceil_div(shape.count, splits) > round_tiles(), apart};
+  }
+};
+
+/// Cycles for one of each thing that a plan asks of the chip, fitted on an H100 by bench/calibrate.
+struct GradientRates {
+  double launch = 993, block = 5250;
+  double tensor = 0.914, shared = 0.783, step = 10.7, stage = 58.6;
+  double byte_when_idle = 0.00451, byte_when_busy = 0.014, row = 1.37, load = 28.8, latency = 393;
+  double store = 5.03, store_sector = 0.307;
+  double memory = 0.999, copied_byte = 0.00178;
+  double reduce_launch = 852, reduce_byte = 0.0013, split = 3.26;
+  double scattered_store = 0.03;
+};
+
+double cycles(const HaloGradientPlan& plan, const Target& target, const GradientRates& rates = {});
+
+/// Shows each valid plan to `visit`, which returns the cycles above which it wants to see no more. With `like`, only
+/// plans with the same compiled-in choices. The problem must not be strict fp32, and be within
+/// `beyond_tuned_gradients`.
+void for_each_gradient_plan(const Problem& problem, const Target& target, const HaloGradientPlan* like,
+                            const std::function<double(const HaloGradientPlan&)>& visit);
+
+/// The plan with the lowest estimate.
+std::optional<HaloGradientPlan> plan_gradient(const Problem& problem, const Target& target);
+
+std::unique_ptr<const WeightKernel> make_halo_gradient(const HaloGradientPlan& plan, const Target& target);
+
+}  // namespace tilefold::cuda

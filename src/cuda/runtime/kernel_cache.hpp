@@ -1,0 +1,33 @@
+// Compiled programs on disk, one file each. A file that is missing, damaged or of another version is a miss, and a
+// folder that cannot be written is ignored, so the cache can cost time but never a result.
+//
+// Format 1: the line "tilefold kernel 1", a line with the checksum of what follows, the program's key, the cubin.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "cuda/runtime/program.hpp"
+
+namespace tilefold::cuda {
+
+/// Everything that the compiled code depends on, as text.
+std::string key_of(const Program& program);
+
+class KernelCache {
+ public:
+  /// An empty path turns the cache off.
+  explicit KernelCache(const std::filesystem::path& root) : folder_(root.empty() ? root : root / "kernels") {}
+
+  [[nodiscard]] std::optional<std::string> find(const std::string& key) const;
+  /// Returns whether it could.
+  bool store(const std::string& key, const std::string& cubin) const;
+
+ private:
+  [[nodiscard]] std::filesystem::path path_of(const std::string& key) const;
+
+  std::filesystem::path folder_;
+};
+
+}  // namespace tilefold::cuda
