@@ -1,5 +1,5 @@
 // What a layer computes:
-//   y = activation(output_scale * (conv(input_activation(x), w) + bias + residual))
+//   y = activation(output_scale * (w_scale * conv(input_activation(x), w) + bias + residual))
 // docs/operators.md has the formulas. Per-axis options hold one value per spatial axis, one for all, or none for the
 // default.
 #pragma once

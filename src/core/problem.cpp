@@ -91,6 +91,7 @@ Weights make_weights(Operator op, const ConvTensors& tensors, const ConvOptions&
   ConstTensorView w = tensors.w;
   if (options.weight_layout != BlockedLayout::none) w = {nullptr, unblocked_weights(w, options)}, op = Operator::conv;
   const int64_t outer = live_stride(w, 0), inner = live_stride(w, 1);
+  const bool scaled = tensors.w_scale && !is_8_bit(w.dtype);
   return {.dtype = w.dtype,
           .alignment = alignment_of(w.data),
           .group_stride = groups > 1 ? w.shape[0] / groups * outer : 0,
@@ -99,7 +100,9 @@ Weights make_weights(Operator op, const ConvTensors& tensors, const ConvOptions&
           .stride = spatial_strides(w),
           .has_bias = tensors.bias.has_value(),
           .bias_dtype = tensors.bias ? tensors.bias->dtype : w.dtype,
-          .bias_stride = tensors.bias ? live_stride(*tensors.bias, 0) : 0};
+          .bias_stride = tensors.bias ? live_stride(*tensors.bias, 0) : 0,
+          .has_scale = scaled,
+          .scale_stride = scaled ? channel_step(tensors.w_scale) : 0};
 }
 
 // Gives the plain weights.

@@ -29,10 +29,6 @@ void check_per_channel(const std::optional<ConstTensorView>& tensor, const char*
           tensor->shape, ", but needs one value, or one per output channel, (", channels, ")");
 }
 
-int64_t channel_step(const std::optional<ConstTensorView>& tensor) {
-  return tensor && tensor->elements() > 1 ? tensor->strides[0] : 0;
-}
-
 void check_epilogue(const ConvOptions& options) {
   const Quantization& q = options.quantization;
   const ActivationKind kind = options.activation.kind;
@@ -58,6 +54,10 @@ void check_output_type(DType dtype, const Quantization& q) {
 
 }  // namespace
 
+int64_t channel_step(const std::optional<ConstTensorView>& tensor) {
+  return tensor && tensor->elements() > 1 ? tensor->strides[0] : 0;
+}
+
 DType default_output_type(DType x, const Quantization& quantization) {
   if (!is_8_bit(x) || quantization.y_scale) return x;
   return quantization.x_scale ? DType::float32 : DType::int32;
@@ -66,13 +66,14 @@ DType default_output_type(DType x, const Quantization& quantization) {
 void check_quantization(const ConvTensors& tensors, int64_t channels, const ConvOptions& options) {
   const Quantization& q = options.quantization;
   const ConstTensorView& w = tensors.w;
-  if (!is_8_bit(w.dtype)) {
-    if (q == Quantization{} && !tensors.w_scale && !tensors.w_zero_point) return;
-    fail(ErrorCode::invalid_type, "w is ", w.dtype, ", but with scales or zero points must be int8 or uint8");
+  if (!is_8_bit(w.dtype) && (q != Quantization{} || tensors.w_zero_point)) {
+    fail(ErrorCode::invalid_type, "w is ", w.dtype,
+         ", but with x_scale, y_scale, rounding or zero points must be int8 or uint8");
   }
+  check_per_channel(tensors.w_scale, "w_scale", DType::float32, w.device, channels);
+  if (!is_8_bit(w.dtype)) return;
   check_scale(q.x_scale, "x_scale");
   check_scale(q.y_scale, "y_scale");
-  check_per_channel(tensors.w_scale, "w_scale", DType::float32, w.device, channels);
   check_per_channel(tensors.w_zero_point, "w_zero_point", w.dtype, w.device, channels);
   require(q.x_scale.has_value() == tensors.w_scale.has_value(), q.x_scale ? "w_scale" : "x_scale",
           " is missing, but x_scale and w_scale go together");

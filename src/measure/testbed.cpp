@@ -69,7 +69,8 @@ Testbed::Testbed(const Workload& workload, const Context& context)
   const double terms = std::ceil(problem_.flops() / 2 / static_cast<double>(y.elements()));
   const Bytes x_block = randomise(x, x_, sets_, 1, 2), w_block = randomise(w, w_, 1, 2, 2 / std::sqrt(terms));
   const double integer_sum = 1e4 * std::sqrt(terms);
-  const double scale = (is_8_bit(y.dtype) ? 64.0 : 1.0) / integer_sum * problem_.quant.y_scale / problem_.quant.x_scale;
+  const double step = (is_8_bit(y.dtype) ? 64.0 : 1.0) / integer_sum * problem_.quant.y_scale / problem_.quant.x_scale;
+  const double scale = problem_.quantized() ? step : 1;
   const Bytes bias_block =
       bias ? randomise(*bias, bias_, 1, 3, bias->dtype == DType::int32 ? integer_sum : 1) : Bytes();
   const Bytes scale_block = w_scale ? randomise(*w_scale, w_scale_, 1, 5, scale / 2, scale) : Bytes();

@@ -86,7 +86,7 @@ Layer::Layer(Operator op, const ConvTensors& weights, const ConvOptions& options
   const ConstTensorView& w = weights.w;
   check_layer(op, weights, options);
   if (!options.algorithm.empty()) find_algorithm(algorithms_for(w.device.kind), options.algorithm, w.device);
-  if (weights.w_scale) {
+  if (weights.w_scale && is_8_bit(w.dtype)) {
     check_weight_scales(Snapshot(*weights.w_scale, "w_scale", context, true).view,
                         options.quantization.x_scale.value_or(1), options.quantization.y_scale.value_or(1));
   }

@@ -78,7 +78,7 @@ void Plan::pack(const ConvTensors& tensors, Buffer packed, const Context& contex
   check(state_->bias, pointer_to(tensors.bias));
   check(state_->w_scale, pointer_to(tensors.w_scale));
   check(state_->w_zero_point, pointer_to(tensors.w_zero_point));
-  if (tensors.w_scale && state_->device.kind == DeviceKind::cpu)
+  if (tensors.w_scale && is_8_bit(tensors.w.dtype) && state_->device.kind == DeviceKind::cpu)
     check_weight_scales(*tensors.w_scale, state_->quant.x_scale, state_->quant.y_scale);
   PackArgs args = pack_args(tensors, start, complete(context, state_->device));
   if (state_->blocked) args.w = state_->blocked->unblock(args.w, start, context);

@@ -56,7 +56,7 @@ class ReferenceKernel final : public Kernel {
     w.group_stride = w.out_stride * problem.out_channels;
     const auto channel_step = [](DType dtype) { return static_cast<int64_t>(sizeof(Channel) / element_bytes(dtype)); };
     w.bias_stride = channel_step(w.bias_dtype);
-    packed_.quant.w_scale_stride = channel_step(DType::float32);
+    w.scale_stride = packed_.quant.w_scale_stride = channel_step(DType::float32);
     packed_.quant.w_zero_point_stride = channel_step(w.dtype);
   }
 
@@ -76,7 +76,7 @@ class ReferenceKernel final : public Kernel {
         if (from != nullptr) store_element(dtype, to, 0, load_element(dtype, from, c * stride));
       };
       keep(p.w.bias_dtype, args.bias, p.w.bias_stride, &head[c].bias);
-      keep(DType::float32, args.w_scale, p.quant.w_scale_stride, &head[c].w_scale);
+      keep(DType::float32, args.w_scale, p.quantized() ? p.quant.w_scale_stride : p.w.scale_stride, &head[c].w_scale);
       keep(p.w.dtype, args.w_zero_point, p.quant.w_zero_point_stride, &head[c].w_zero_point);
       const int64_t group = c / p.out_channels, out = c % p.out_channels;
       for (int64_t t = 0; t < p.taps(); ++t) {
@@ -167,6 +167,7 @@ double output_at(const Problem& p, const Inputs& inputs, int64_t n, int64_t chan
   } else {
     for_each_term(p, inputs.upsample, n, channel, at,
                   [&](int64_t x_at, int64_t w_at) { sum += activate(p.prologue.activation, x(x_at)) * w(w_at); });
+    if (p.w.has_scale) sum *= load(DType::float32, inputs.w_scale, channel * p.w.scale_stride);
     sum += bias;
   }
   if (p.epilogue.has_residual) sum += load(p.residual.dtype, inputs.residual, p.residual.offset(n, channel, at));

@@ -37,6 +37,21 @@ TEST(Reference, OutputGrowsAtTheEndWhenTheKernelIsBelowTheStride) {
             (std::vector<double>{3, 0, 6, 0}));
 }
 
+TEST(Reference, ScalesTheSumBeforeTheBiasIsAdded) {
+  const std::vector<float> x{1, 2}, w{1, 10}, scales{-0.5F, 0}, bias{100, 200};
+  std::vector<float> y(4);
+  ConvTensors tensors{.x = {x.data(), {DType::float32, {1, 1, 2}}},
+                      .w = {w.data(), {DType::float32, {2, 1, 1}}},
+                      .y = {y.data(), {DType::float32, {1, 2, 2}}},
+                      .bias = ConstTensorView{bias.data(), {DType::float32, {2}}},
+                      .w_scale = ConstTensorView{scales.data(), {DType::float32, {2}}}};
+  conv(tensors, {.output_scale = 2, .algorithm = "reference"});
+  EXPECT_EQ(y, (std::vector<float>{199, 198, 400, 400}));
+  tensors.w_scale->shape = {1};
+  Layer(Operator::conv, tensors, {.algorithm = "reference"}).run(tensors.x, tensors.y);
+  EXPECT_EQ(y, (std::vector<float>{99.5, 99, 195, 190}));
+}
+
 TEST(Reference, CheckSeesOneWrongElement) {
   const Case c{.x = {1, 4, 300, 300}, .w = {4, 4, 1, 1}, .bias = false};
   const Trial trial(c);
@@ -51,7 +66,9 @@ TEST(Reference, CheckSeesOneWrongElement) {
 }
 
 TEST(Reference, AlgorithmHandlesEveryTypeAndLayout) {
-  const CaseSpace space{.dtypes = {DType::float32, DType::float16, DType::bfloat16, DType::float64}, .most_flops = 2e6};
+  const CaseSpace space{.dtypes = {DType::float32, DType::float16, DType::bfloat16, DType::float64},
+                        .w_scales = {Per::nothing, Per::tensor, Per::channel},
+                        .most_flops = 2e6};
   PretendThreads threads(3);
   for (uint64_t seed = 0; seed < 100; ++seed) {
     Case c = random_case(seed, space);

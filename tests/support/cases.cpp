@@ -140,6 +140,7 @@ std::ostream& operator<<(std::ostream& out, const Case& c) {
         << static_cast<int>(c.quant.w_zero_point) << '/' << o.quantization.y_zero_point << " rounding "
         << static_cast<int>(o.quantization.rounding) << " extreme " << c.quant.extreme << ' ';
   }
+  if (c.w_scale != Per::nothing) out << "w_scale " << static_cast<int>(c.w_scale) << ' ';
   if (c.c0 != 0 || c.w_c0 != 0) out << "c0 " << c.c0 << '/' << c.w_c0 << ' ';
   return out << "seed " << c.seed << ": " << c.op << ' ' << c.dtype << '/' << o.precision << " x" << c.x << " w" << c.w
              << " groups " << o.groups << " stride" << o.stride << " dilation" << o.dilation << " padding" << o.padding
@@ -165,7 +166,9 @@ Case random_case(uint64_t seed, const CaseSpace& space) {
     c.w_layout = static_cast<Layout>(dice.below(4));
     if (!space.blocks.empty()) c = with_blocks(c, dice.among(space.blocks));
     if (!space.weight_blocks.empty()) c = with_blocks(c, c.c0, dice.among(space.weight_blocks));
-    if (is_usable(c, space)) return c;
+    if (!is_usable(c, space)) continue;
+    if (!is_8_bit(c.dtype)) c.w_scale = dice.among(space.w_scales);
+    return c;
   }
 }
 
@@ -210,6 +213,7 @@ ConvTensors describe(const Case& c, Device device) {
   if (c.bias)
     tensors.bias = vector(c.float32_bias ? DType::float32 : quantized ? DType::int32 : c.dtype, Per::channel, 4);
   if (quantized && y_dtype != DType::int32) tensors.w_scale = vector(DType::float32, c.quant.w_scale, 6);
+  if (!quantized && c.w_scale != Per::nothing) tensors.w_scale = vector(DType::float32, c.w_scale, 6);
   if (quantized && c.quant.w_zero_point != Per::nothing)
     tensors.w_zero_point = vector(w_dtype, c.quant.w_zero_point, 7);
   if (c.residual == Residual::in_place) tensors.residual = tensors.y;

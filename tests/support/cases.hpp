@@ -44,7 +44,8 @@ struct Case {
   Residual residual = Residual::none;
   uint64_t seed = 0;
   QuantizedCase quant{};
-  int64_t c0 = 0, w_c0 = 0;  ///< set by `with_blocks`; x and w above stay the plain shapes
+  Per w_scale = Per::nothing;  ///< of a floating-point case
+  int64_t c0 = 0, w_c0 = 0;    ///< set by `with_blocks`; x and w above stay the plain shapes
 };
 
 /// The case with NC1HWC0 or NDC1HWC0 activations of this C0, and FRACTAL_Z weights of `w_c0`; 0 leaves either plain.
@@ -66,6 +67,7 @@ struct CaseSpace {
   std::vector<int64_t> kernels{1, 2, 3, 3, 3, 4, 5, 7};
   std::vector<int64_t> strides{1, 1, 1, 2, 2, 3, 4};
   std::vector<int64_t> dilations{1, 1, 1, 1, 2, 3};
+  std::vector<Per> w_scales{Per::nothing};      ///< of floating-point cases
   std::array<int64_t, 3> longest{300, 40, 12};  ///< input extent, by rank
   double most_flops = 2e7;                      ///< keeps the reference quick
   std::vector<int64_t> blocks{};                ///< if given, the C0 of activations, or 0

@@ -57,7 +57,16 @@ Trial::Trial(const Case& c, Device device)
   if (c.bias) tensors_.bias = make(bias_, *tensors_.bias, 2, 1);
   if (c.residual != Residual::none) tensors_.residual = make(residual_, *tensors_.residual, 3, 1);
   if (c.residual == Residual::in_place) tensors_.residual = tensors_.y;
-  if (is_8_bit(c.dtype)) fill_quantized();
+  if (is_8_bit(c.dtype)) {
+    fill_quantized();
+  } else if (tensors_.w_scale) {
+    // Of either sign, and not so near 0 that the sum is lost beside the bias.
+    w_scale_.emplace(*tensors_.w_scale, edge_).fill([next = noise(c.seed * 8 + 5)] {
+      const double value = next();
+      return value + std::copysign(0.5, value);
+    });
+    tensors_.w_scale = w_scale_->view();
+  }
   block_inputs(given_w);
   reset();
 }
