@@ -75,6 +75,11 @@ void WeightReader::read(int64_t first_out, int64_t outs, int64_t first_in, int64
     }
     done += run;
   }
+  if (!w.has_scale) return;
+  const float* scales = args_.w_scale + first_out * w.scale_stride;
+  for (int64_t row = 0; row < ins * taps[0] * taps[1] * taps[2]; ++row) {
+    for (int64_t out = 0; out < outs; ++out) to[row * pitch + out] *= scales[out * w.scale_stride];
+  }
 }
 
 void WeightReader::read_bias(int64_t first_out, int64_t outs, float* to) const {
@@ -166,11 +171,12 @@ class PackedLayout::Packer {
   }
 
   // Each vector of a panel must hold neighbouring channels of one group and one phase. Where a convolution's taps leave
-  // no gaps, `pack_in_order` fills its transpositions better.
+  // no gaps, `pack_in_order` fills its transpositions better. Only the reader applies scales.
   [[nodiscard]] bool should_deal(int64_t span) const {
     const auto folds = [](const Product& product) { return product.phases > 1 && product.taps > 0; };
-    return span > (problem_.transposed ? 1 : problem_.taps()) && span * ceil_div(outs_, isa_.lanes) <= kMostPlaces &&
-           layout_.panels.granule == isa_.lanes && layout_.blocks.total == problem_.out_channels &&
+    return !problem_.w.has_scale && span > (problem_.transposed ? 1 : problem_.taps()) &&
+           span * ceil_div(outs_, isa_.lanes) <= kMostPlaces && layout_.panels.granule == isa_.lanes &&
+           layout_.blocks.total == problem_.out_channels &&
            (outs_ % isa_.lanes == 0 || std::ranges::none_of(lowering_.products, folds));
   }
 

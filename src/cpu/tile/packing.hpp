@@ -50,7 +50,8 @@ struct PanelShape {
 void copy_padded(const Microkernels& isa, const float* from, int64_t from_step, float* to, int64_t to_step,
                  int64_t rows, int64_t columns, int64_t width);
 
-/// Reads a layer's weights and bias as float, whatever their type and strides. Output channels count over all groups.
+/// Reads a layer's weights, times their scales, and its bias as float, whatever their type and strides. Output channels
+/// count over all groups.
 class WeightReader {
  public:
   /// The floats that a packing thread keeps on its stack.
