@@ -8,8 +8,8 @@
 
 #include "core/process.hpp"
 #include "cuda/backend.hpp"
-#include "cuda/runtime/device.hpp"
 #include "cuda/conv/halo/kernel.hpp"
+#include "cuda/runtime/device.hpp"
 #include "cuda/runtime/nvrtc.hpp"
 #include "plan/choice.hpp"
 #include "support/trial.hpp"
@@ -24,7 +24,8 @@ inline Problem problem_of(const Case& c) { return make_problem(c.op, describe(c,
 /// Cases that tensor cores may run.
 inline CaseSpace tensor_core_space() {
   return {.dtypes = {DType::float16, DType::float16, DType::bfloat16, DType::float32, DType::int8, DType::uint8},
-          .float32_precisions = {Precision::tf32, Precision::mixed}};
+          .float32_precisions = {Precision::tf32, Precision::mixed},
+          .w_scales = {Per::nothing, Per::nothing, Per::channel}};
 }
 
 /// Null if the algorithm declines.

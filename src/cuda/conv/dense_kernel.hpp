@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/integer.hpp"
+#include "cuda/conv/gate.hpp"
 #include "cuda/conv/operands.hpp"
 #include "cuda/runtime/module.hpp"
 
@@ -13,8 +14,9 @@ class DenseKernel : public LoadedKernel {
 
   void pack(const PackArgs& args) const final {
     const Problem& p = problem();
-    launch(Entry::pack, striding_grid(packed_values()), args.context, weight_source(p, args), geometry_of(p), p.groups,
-           p.in_channels, p.out_channels);
+    const WeightSource source = weight_source(p, args);
+    launch(Entry::pack, gated_grid(source.gate, striding_grid(packed_values()).blocks), args.context, source,
+           geometry_of(p), p.groups, p.in_channels, p.out_channels);
   }
 
  protected:
@@ -31,7 +33,7 @@ class DenseKernel : public LoadedKernel {
 
  private:
   [[nodiscard]] int64_t packed_values() const {
-    return (problem().in_channels * problem().taps() + (problem().quantized() ? 2 : 1)) * problem().groups *
+    return (problem().in_channels * problem().taps() + (has_multipliers(problem()) ? 2 : 1)) * problem().groups *
            problem().out_channels;
   }
 };

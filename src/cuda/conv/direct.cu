@@ -97,7 +97,7 @@ DEV void complete(Sums& sums, const Tensors& t, const Point& p, int channel, con
   const Strides& s = t.residual_strides;
   const char* corner = advance<Y_SIZE>(t.residual, offset_of(p, s) + channel_offset<Y_BLOCK>(channel, s, s.c));
   float biases[LANES], multipliers[LANES];
-  if constexpr (QUANTIZED) load_floats(biases, packed), load_floats(multipliers, packed + CHANNELS);
+  if constexpr (MULTIPLIED) load_floats(biases, packed), load_floats(multipliers, packed + CHANNELS);
 #pragma unroll
   for (int i = 0; i < TILE_Y * TILE_X * LANES; ++i) {
     const int oy = i / LANES / TILE_X, ox = i / LANES % TILE_X, e = i % LANES, dy = oy * SPREAD_Y, dx = ox * SPREAD_X;
@@ -110,8 +110,9 @@ DEV void complete(Sums& sums, const Tensors& t, const Point& p, int channel, con
     }
     if constexpr (QUANTIZED) {
       sum = __uint_as_float(dequantize_with_bias(t, int(sum), biases[e], multipliers[e], residual));
-    } else if constexpr (RESIDUAL) {
-      sum += residual;
+    } else {
+      if constexpr (W_SCALE) sum = __fmaf_rn(sum, multipliers[e], biases[e]);
+      if constexpr (RESIDUAL) sum += residual;
     }
     if constexpr (!INTEGER_OUTPUT) sum = scale_and_activate(t, sum);
   }
@@ -185,7 +186,7 @@ KERNEL __launch_bounds__(128, RESIDENT_BLOCKS) ENTRY(run)(const __grid_constant_
 
   const float* packed = reinterpret_cast<const float*>(t.packed) + channel;
   Sums sums = {};
-  if constexpr (!QUANTIZED) load_floats(sums[0][0], packed);
+  if constexpr (!MULTIPLIED) load_floats(sums[0][0], packed);
 #pragma unroll
   for (int i = LANES; i < TILE_Y * TILE_X * LANES; ++i)
     sums[i / LANES / TILE_X][i / LANES % TILE_X][i % LANES] = sums[0][0][i % LANES];

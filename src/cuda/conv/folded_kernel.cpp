@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/views.hpp"
+#include "cuda/conv/gate.hpp"
 #include "cuda/conv/operands.hpp"
 
 namespace tilefold::cuda {
@@ -47,16 +48,18 @@ FoldedKernel::FoldedKernel(const Problem& problem, const Target& target, const F
 }
 
 void FoldedKernel::pack(const PackArgs& args) const {
-  constexpr int kThreads = 256;
-  PackArguments arguments{weight_source(problem(), args), {}, order_of(problem().w, args.w), table_};
+  PackArguments arguments{weight_source(problem(), args), {}, order_of(problem().w, args.w), 0, table_};
   for (int i = 0; i < kAxes; ++i)
     arguments.lead[i] = static_cast<int>(problem().axes[i].pad - folding_.lowering->shift[i]);
   const int64_t per_column =
       std::max<int64_t>(static_cast<int64_t>(folding_.most_slots) * reduction_.chunks * reduction_.row_bytes / 16,
                         folding_.choice.panels);
-  launch(Entry::pack, {ceil_div(folding_.tiles_across() * folding_.choice.panel * per_column, kThreads), kThreads},
-         args.context, arguments);
-  if (problem().quant.x_zero_point != 0) launch(Entry::finish, {all_columns(folding_) / 4}, args.context, arguments);
+  arguments.threads = static_cast<u32>(folding_.tiles_across() * folding_.choice.panel * per_column);
+  Gate& gate = arguments.source.gate;
+  launch(Entry::pack, gated_grid(gate, ceil_div(arguments.threads, kGatedThreads)), args.context, arguments);
+  if (problem().quant.x_zero_point == 0) return;
+  gate.seen = records_of(args.fingerprint, GatedStep::other);
+  launch(Entry::finish, gated_grid(gate, all_columns(folding_) * 32 / kGatedThreads), args.context, arguments);
 }
 
 Program FoldedKernel::folded_program(const char* source) const {
@@ -110,7 +113,7 @@ Kernel::Needs FoldedKernel::folded_needs() const {
                                  l.choice.widened != Index3{1, 1, 1} ? cat(", widened ", Dims(l.choice.widened)) : "",
                                  l.choice.merged > 1 ? cat(", ", l.choice.merged, " groups merged") : "",
                                  l.choice.folded_axes > 0 ? cat(", ", l.depth / l.in_channels, " taps in a row") : "");
-  return {.packed_bytes = static_cast<size_t>(weights + all_columns(folding_) * (problem().quantized() ? 12 : 4)),
+  return {.packed_bytes = static_cast<size_t>(weights + all_columns(folding_) * (has_multipliers(problem()) ? 12 : 4)),
           .packed_format = cat("columns of type ", static_cast<int>(reduction_.operand), ", ", layout, ", pads ", pads),
           .detail = cat(layout, c.paired ? ", paired" : "")};
 }

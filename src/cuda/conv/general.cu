@@ -31,12 +31,14 @@ DEV Reach reach(const Geometry& g, int axis, i64 output, i64 extent) {
           tap > last ? 0 : (last - tap) / period + 1};
 }
 
-// An output's bits, from its sum with the bias or, in a quantised layer, its exact one without.
+// An output's bits, from its sum of products, which in a quantised layer is `exact`.
 DEV Bits<Y_SIZE> output_of(const GeneralArguments& a, i64 channel, double sum, u32 exact, Real residual) {
   const Tensors& t = a.tensors;
+  const Real* rows = reinterpret_cast<const Real*>(t.packed) + channel;
+  const Real bias = rows[0], multiplier = MULTIPLIED ? rows[a.groups * a.out_channels] : 1;
+  sum = sum * multiplier + bias;
   if constexpr (QUANTIZED) {
-    const Real* bias = reinterpret_cast<const Real*>(t.packed) + channel;
-    return finish_quantized(t, {dequantize_with_bias(t, exact, *bias, bias[a.groups * a.out_channels], residual)});
+    return finish_quantized(t, {dequantize_with_bias(t, exact, bias, multiplier, residual)});
   } else if constexpr (TYPE == kFloat64) {
     const i64 bits = __double_as_longlong(activate<ACTIVATION>((sum + residual) * t.scale, t.alpha, t.beta));
     Bits<Y_SIZE> output;
@@ -60,7 +62,7 @@ DEV void compute(const GeneralArguments& a, const Point& p, i64 channel, const R
   const Reach x = reached ? reach(g, 2, p.x, t.in[2]) : Reach{};
   const i64 first_input = !reached ? 0 : channel / a.out_channels * a.in_channels;
   // Runs of 64 products are summed in `Real`, and the runs in double, so that no length of sum breaks the bound.
-  double sum = packed[channel];
+  double sum = 0;
   Real run = 0;
   u32 terms = 0, exact = 0;
   for (i64 jz = 0; reached && jz < z.count; ++jz) {
@@ -137,7 +139,7 @@ KERNEL __launch_bounds__(256) ENTRY(fill)(const __grid_constant__ GeneralArgumen
     const i64 channel = CHANNELS_FASTEST ? fast : slow;
     const Point p = {int(plane / t.out[0]), int(plane % t.out[0]), int(line % t.out[1]),
                      int(CHANNELS_FASTEST ? slow : fast)};
-    const auto output = output_of(a, channel, reinterpret_cast<const Real*>(t.packed)[channel], 0, 0);
+    const auto output = output_of(a, channel, 0, 0, 0);
     char* to = output_address(t, p, channel);
     for (u32 x = p.x; x < t.out[2]; x += a.fill_step, to += a.fill_step * t.y_strides.x * Y_SIZE)
       store_if(true, to, output);

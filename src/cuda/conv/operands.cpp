@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "core/integer.hpp"
+#include "cuda/conv/gate.hpp"
 #include "plan/phases.hpp"
 
 namespace tilefold::cuda {
@@ -56,7 +57,8 @@ Geometry geometry_of(const Problem& problem) {
 WeightSource weight_source(const Problem& problem, const PackArgs& args) {
   const Weights& w = problem.w;
   const Quantized& quant = problem.quant;
-  return {args.w,
+  return {gate_of(problem, args),
+          args.w,
           args.bias,
           static_cast<char*>(args.packed),
           w.group_stride,
@@ -67,8 +69,8 @@ WeightSource weight_source(const Problem& problem, const PackArgs& args) {
           static_cast<int>(w.dtype),
           static_cast<int>(w.bias_dtype),
           args.w_scale,
+          problem.quantized() ? quant.w_scale_stride : w.scale_stride,
           args.w_zero_point,
-          quant.w_scale_stride,
           quant.w_zero_point_stride,
           quant.x_scale,
           quant.y_scale,

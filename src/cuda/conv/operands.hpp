@@ -30,6 +30,9 @@ void bind(Tensors& tensors, const RunArgs& args);
 
 inline int64_t weights_of(const Problem& p) { return p.groups * p.out_channels * p.in_channels * p.taps(); }
 
+/// Whether each channel's sum is multiplied by a factor before the bias is added.
+inline bool has_multipliers(const Problem& p) { return p.quantized() || p.w.has_scale; }
+
 /// A bound on the products in one output.
 int64_t most_terms(const Problem& problem);
 

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "core/integer.hpp"
+#include "cuda/conv/gate.hpp"
 #include "cuda/conv/tap_sums_arguments.hpp"
 #include "cuda/runtime/module.hpp"
 
@@ -23,9 +24,18 @@ Program tap_sums_program(DType dtype, const Target& target) { return {"cuda/conv
 
 void compile_tap_sums(DType dtype, int device) { module_for(dtype, device); }
 
-void sum_taps(const TapSums& sums, const void* w, void* summed, int device, const Context& context) {
+void sum_taps(const TapSums& sums, const void* w, void* summed, int device, const Context& context, void* fingerprint) {
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
-  TapSumArguments a{.w = w,
+  const Weights& given = sums.given;
+  const Sampled weights = sampled(w, given.dtype,
+                                  {{sums.groups, given.group_stride},
+                                   {sums.out_channels, given.out_stride},
+                                   {sums.in_channels, given.in_stride},
+                                   {sums.axes[0].kernel, given.stride[0]},
+                                   {sums.axes[1].kernel, given.stride[1]},
+                                   {sums.axes[2].kernel, given.stride[2]}});
+  TapSumArguments a{.gate = {records_of(fingerprint, GatedStep::other), weights, {}},
+                    .w = w,
                     .summed = summed,
                     .rows = sums.groups * sums.out_channels * sums.taps(),
                     .group_stride = sums.given.group_stride,
@@ -41,7 +51,7 @@ void sum_taps(const TapSums& sums, const void* w, void* summed, int device, cons
                  narrow(axis.spacing), narrow(axis.zeros),  narrow(axis.taps)};
   }
   const int64_t blocks = std::min(ceil_div(a.rows, kTapSumThreads / a.row_threads), kMostBlocks);
-  module_for(sums.given.dtype, device).launch(Entry::run, {blocks, kTapSumThreads}, context, a);
+  module_for(sums.given.dtype, device).launch(Entry::run, gated_grid(a.gate, blocks), context, a);
 }
 
 }  // namespace tilefold::cuda

@@ -1,6 +1,7 @@
 // Sums the taps of an upsampling layer's weights, as core/upsampling.hpp describes. A few threads share a row, which is
 // one summed tap of one output channel, and stride over its input channels. Only the type is compiled in.
 #include "cuda/conv/tap_sums_arguments.hpp"
+#include "cuda/device/fingerprint.cuh"
 #include "cuda/device/real.cuh"
 
 // The given taps [first, last] of one summed tap.
@@ -46,8 +47,9 @@ DEV void sum_row(const TapSumArguments& a, i64 row, int first_input) {
 
 KERNEL __launch_bounds__(kTapSumThreads) ENTRY(run)(const __grid_constant__ TapSumArguments a) {
   const int block_rows = kTapSumThreads / a.row_threads;
-  follow_previous_kernel();
-  for (i64 row = i64(blockIdx.x) * block_rows + threadIdx.x / a.row_threads; row < a.rows;
-       row += i64(gridDim.x) * block_rows)
-    sum_row(a, row, threadIdx.x % a.row_threads);
+  unless_unchanged(a.gate, [&] {
+    for (i64 row = i64(blockIdx.x) * block_rows + threadIdx.x / a.row_threads; row < a.rows;
+         row += i64(gridDim.x) * block_rows)
+      sum_row(a, row, threadIdx.x % a.row_threads);
+  });
 }

@@ -10,6 +10,8 @@ Program tap_sums_program(DType dtype, const Target& target);
 
 void compile_tap_sums(DType dtype, int device);
 
-void sum_taps(const TapSums& sums, const void* w, void* summed, int device, const Context& context);
+/// `fingerprint` is that of the `PackArgs` that follow: with one, the taps are summed only if w has changed.
+void sum_taps(const TapSums& sums, const void* w, void* summed, int device, const Context& context,
+              void* fingerprint = nullptr);
 
 }  // namespace tilefold::cuda

@@ -5,7 +5,7 @@
 
 namespace tilefold::cuda {
 
-constexpr int kTapSumThreads = 256;
+constexpr int kTapSumThreads = kGatedThreads;
 
 /// A SummedAxis, and the stride of the given weights along it.
 struct TapSumAxis {
@@ -14,6 +14,7 @@ struct TapSumAxis {
 };
 
 struct TapSumArguments {
+  Gate gate;
   const void* w;
   void* summed;
   i64 rows;  ///< output channels of all groups, times the summed taps

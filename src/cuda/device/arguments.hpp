@@ -44,17 +44,36 @@ struct Geometry {
   i64 pad[3];
 };
 
+/// Where a tensor's samples lie: a grid of units, innermost axis first. A dense tensor has one axis.
+struct Sampled {
+  const char* data;  ///< null if there is no such tensor
+  int unit_bytes, axes;
+  u32 extent[6];
+  i64 stride_bytes[6];
+};
+
+/// A gated kernel runs in at most kGatedBlocks blocks of kGatedThreads threads.
+constexpr int kGatedBlocks = 16, kGatedThreads = 256;
+
+/// What fingerprint.cuh needs to tell whether weights have changed.
+struct Gate {
+  u32* seen;  ///< a fingerprint for each block; null to do the work whatever the tensors hold
+  Sampled weights, others[3];
+};
+
 /// The caller's weights and bias, and where they go.
 struct WeightSource {
+  Gate gate;
   const void* w;
   const void* bias;
   char* packed;
   i64 group_stride, out_stride, in_stride, stride[3], bias_stride;
   int type, bias_type;
-  // Of a quantised layer.
   const float* scale;
+  i64 scale_stride;
+  // Of a quantised layer.
   const void* zero_point;
-  i64 scale_stride, zero_point_stride;
+  i64 zero_point_stride;
   float x_scale, y_scale;
   int x_zero_point;
 };
@@ -93,6 +112,7 @@ struct PackArguments {
   WeightSource source;
   int lead[3];  ///< the padding, less the shift
   int order;
+  u32 threads;  ///< of `pack`, if each did one piece of the work
   SlotTable table;
 };
 

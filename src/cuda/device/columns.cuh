@@ -26,8 +26,10 @@ constexpr int UNIT = 16 / bytes_of(OPERAND);  // elements in 16 bytes
 constexpr int ROW_UNITS = ROW_BYTES / 16, CHUNK = ROW_UNITS * UNIT, CHUNKS = (DEPTH + CHUNK - 1) / CHUNK;
 
 // Packed weights: [group][tile][slot][chunk] of blocks [unit][column][16 bytes], which is wgmma's unswizzled layout.
-// Then arrays [group][tile][column] of 32 bits: what the sums start from and, if quantised, the multipliers and a float
-// bias. The input is padded with its zero point, so a quantised sum starts from the bias less that times all weights.
+// Then arrays [group][tile][column] of 32 bits: what the sums start from and, if MULTIPLIED, the multipliers and a
+// float bias. The input is padded with its zero point, so a quantised sum starts from the bias less that times all
+// weights.
+enum { kStarts, kMultipliers, kBiases };
 constexpr int BLOCK_BYTES = PANEL * ROW_BYTES;
 constexpr i64 WEIGHT_BYTES = i64(GROUPS) * SLOTS * CHUNKS * BLOCK_BYTES;
 
@@ -76,37 +78,33 @@ class Fragment {
     }
   }
 
-  // Sets the sums to the bias plus a float layer's residual, or to zero unless `ok`.
+  // Sets the sums to all that can be added ahead of the products, which hides its loads; to zero unless `ok`.
   DEV void begin(Sum (&sums)[WIDTH / 2], bool ok = true) const {
 #pragma unroll
     for (int j = 0; j < WIDTH / 8; ++j) {
-      const Bits<8> pair = load_if<8>(ok, constants(0) + 8 * j);
+      const Bits<8> pair = load_if<8>(ok, constants(kStarts) + 8 * j);
 #pragma unroll
       for (int e = 0; e < 4; ++e) set_bits(sums[4 * j + e], pair.word[e % 2]);
     }
-    if constexpr (RESIDUAL_RUN > 0 && !QUANTIZED) {
-#pragma unroll
-      for (int i = 0; i < WIDTH / 4; i += RUN) {
-#pragma unroll
-        for (int h = 0; h < 2; ++h) for_residual(i, h, ok, [&](int e, float value) { sums[slot(i + e, h)] += value; });
-      }
-    }
+    if constexpr (!MULTIPLIED) add_residual(sums, ok);
   }
 
-  DEV void store(const Sum (&sums)[WIDTH / 2]) const {
+  // The epilogue. Every sum of every kernel leaves through here, and may be changed in place.
+  DEV void store(Sum (&sums)[WIDTH / 2]) const {
+    if constexpr (W_SCALE) multiply_and_add(sums);
     const i64 channel_stride = Y_UNIT ? 1 : t.y_strides.c;
     // PAIRED: a thread of an even row stores for it and the next; one of an odd row for its second and the one before.
     const bool odd = threadIdx.x & 4;
     const Point pair = odd ? Point{pixel[1].n, pixel[1].z, pixel[1].y, pixel[1].x - 1} : pixel[0];
     float multipliers[RUN];
-    if constexpr (QUANTIZED) load_constants(multipliers, 1, 0);
+    if constexpr (QUANTIZED) load_constants(multipliers, kMultipliers, 0);
 #pragma unroll
     for (int i = 0; i < WIDTH / 4; i += RUN) {
       const Column c = column(4 * i, 0);
       Sum runs[2][RUN];
       take_runs(runs, sums, i, multipliers);
       // A load cannot pass a store, so the next run's go ahead of this one's.
-      if (QUANTIZED && i + RUN < WIDTH / 4) load_constants(multipliers, 1, i + RUN);
+      if (QUANTIZED && i + RUN < WIDTH / 4) load_constants(multipliers, kMultipliers, i + RUN);
       if constexpr (PAIRED) {
         const u32 mine = round({runs[0][0], runs[1][0]}).word[0];
         const Bits<4> bits = {__byte_perm(mine, __shfl_xor_sync(~0u, mine, 4), odd ? 0x3276 : 0x5410)};
@@ -154,12 +152,36 @@ class Fragment {
     }
   }
 
+  DEV void add_residual(Sum (&sums)[WIDTH / 2], bool ok) const {
+    if constexpr (RESIDUAL_RUN > 0) {
+#pragma unroll
+      for (int i = 0; i < WIDTH / 4; i += RUN) {
+#pragma unroll
+        for (int h = 0; h < 2; ++h) for_residual(i, h, ok, [&](int e, float value) { sums[slot(i + e, h)] += value; });
+      }
+    }
+  }
+
+  // All of it goes ahead of the first store, since a load cannot pass one.
+  DEV void multiply_and_add(Sum (&sums)[WIDTH / 2]) const {
+#pragma unroll
+    for (int j = 0; j < WIDTH / 8; ++j) {
+      const Bits<8> multipliers = load_if<8>(true, constants(kMultipliers) + 8 * j),
+                    biases = load_if<8>(true, constants(kBiases) + 8 * j);
+#pragma unroll
+      for (int e = 0; e < 4; ++e)
+        sums[4 * j + e] =
+            __fmaf_rn(sums[4 * j + e], widen<kFloat32>(multipliers, e % 2), widen<kFloat32>(biases, e % 2));
+    }
+    add_residual(sums, true);
+  }
+
   // The run from the thread's i-th column in both rows, ready for `round`.
   DEV void take_runs(Sum (&runs)[2][RUN], const Sum (&sums)[WIDTH / 2], int i, const float (&multipliers)[RUN]) const {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       float addends[RUN] = {};
-      if constexpr (FLOAT_BIAS) load_constants(addends, 2, i);
+      if constexpr (FLOAT_BIAS) load_constants(addends, kBiases, i);
       if constexpr (QUANTIZED && RESIDUAL_RUN > 0)
         for_residual(i, h, true, [&](int e, float value) { addends[e] += value; });
 #pragma unroll

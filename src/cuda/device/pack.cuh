@@ -4,6 +4,7 @@
 // filter), MOST_SLOTS in a class.
 #pragma once
 
+#include "cuda/device/fingerprint.cuh"
 #include "cuda/device/gather.cuh"
 
 // The kernel position that takes input `offset` to `phase`, or -1.
@@ -58,25 +59,27 @@ DEV Bits<16> load_run(const WeightSource& s, bool live, i64 offset) {
   return narrow < SIZE == 2 ? TYPE : kFloat16 > (values);
 }
 
-DEV void pack_column(const WeightSource& s, u32 index) {
+// The channel, over all groups, of the index-th of ALL_COLUMNS.
+DEV i64 channel_of_column(u32 index) {
   const Column c = decode_column(permuted(index % (COLUMN_TILES * TILE_COLUMNS)));
-  const i64 channel = i64(index / (COLUMN_TILES * TILE_COLUMNS)) * COUT + (c.real ? c.channel : 0);
-  float* to = reinterpret_cast<float*>(s.packed + WEIGHT_BYTES) + index;
-  if constexpr (QUANTIZED) {
-    const float bias = __uint_as_float(bias_bits(s, channel));
-    to[0] = FLOAT_BIAS ? 0 : bias, to[ALL_COLUMNS] = multiplier_of(s, channel), to[2 * ALL_COLUMNS] = bias;
-  } else {
-    *to = s.bias ? load_any(s.bias_type, s.bias, channel * s.bias_stride) : 0;
-  }
+  return i64(index / (COLUMN_TILES * TILE_COLUMNS)) * COUT + (c.real ? c.channel : 0);
 }
 
-KERNEL __launch_bounds__(256) ENTRY(pack)(const __grid_constant__ PackArguments a) {
+DEV void pack_column(const WeightSource& s, u32 index) {
+  const i64 channel = channel_of_column(index);
+  float* to = reinterpret_cast<float*>(s.packed + WEIGHT_BYTES) + index;
+  const float bias = QUANTIZED ? __uint_as_float(bias_bits(s, channel))
+                     : s.bias  ? load_any(s.bias_type, s.bias, channel * s.bias_stride)
+                               : 0;
+  if constexpr (!X_ZERO_POINT) to[kStarts * ALL_COLUMNS] = FLOAT_BIAS || W_SCALE ? 0 : bias;
+  if constexpr (MULTIPLIED)
+    to[kMultipliers * ALL_COLUMNS] = multiplier_of(s, channel), to[kBiases * ALL_COLUMNS] = bias;
+}
+
+DEV void pack_unit(const PackArguments& a, u32 thread) {
   constexpr u32 TILES = GROUPS * COLUMN_TILES, UNITS = CHUNKS * ROW_UNITS, GROUP_IN = CIN / MERGED,
                 GROUP_OUT = COUT / MERGED;
   const WeightSource& s = a.source;
-  const u32 thread = blockIdx.x * 256 + threadIdx.x;
-  follow_previous_kernel();
-
   if (thread < ALL_COLUMNS) pack_column(s, thread);
 
   u32 rest = thread;
@@ -141,14 +144,21 @@ KERNEL __launch_bounds__(256) ENTRY(pack)(const __grid_constant__ PackArguments 
   store_if(true, to, operand_bits(values));
 }
 
+KERNEL __launch_bounds__(kGatedThreads) ENTRY(pack)(const __grid_constant__ PackArguments a) {
+  unless_unchanged(a.source.gate, [&] {
+#pragma unroll 1
+    for (u32 i = blockIdx.x * kGatedThreads + threadIdx.x; i < a.threads; i += gridDim.x * kGatedThreads)
+      pack_unit(a, i);
+  });
+}
+
 #if X_ZERO_POINT
-// Takes x's zero point times the packed weights of each column off its start. A warp sums one column.
-KERNEL __launch_bounds__(128) ENTRY(finish)(const __grid_constant__ PackArguments a) {
+// Starts a column from its int32 bias, less x's zero point times its packed weights, which a warp sums.
+DEV void start_column(const PackArguments& a, u32 index) {
   constexpr u32 UNITS = CHUNKS * ROW_UNITS;
-  const u32 index = blockIdx.x * 4 + threadIdx.x / 32, column = index % TILE_COLUMNS;
+  const u32 column = index % TILE_COLUMNS;
   const ColumnTile tile = column_tile(index / TILE_COLUMNS, a.table.classes);
   const u32 first = a.table.first[tile.tile_class], count = a.table.first[tile.tile_class + 1] - first;
-  follow_previous_kernel();
   u32 sum = 0;
   for (u32 i = threadIdx.x % 32; i < count * UNITS; i += 32) {
     const Bits<16> bits = load_if<16>(slot_at(a.table, first + i / UNITS).panel == column / PANEL,
@@ -157,7 +167,15 @@ KERNEL __launch_bounds__(128) ENTRY(finish)(const __grid_constant__ PackArgument
       sum = W_OPERAND == kInt8 ? __dp4a(int(word), 0x01010101, int(sum)) : __dp4a(word, 0x01010101u, sum);
   }
   for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
-  if (threadIdx.x % 32 == 0)
-    reinterpret_cast<u32*>(a.source.packed + WEIGHT_BYTES)[index] -= sum * a.source.x_zero_point;
+  if (threadIdx.x % 32 > 0) return;
+  reinterpret_cast<u32*>(a.source.packed + WEIGHT_BYTES)[kStarts * ALL_COLUMNS + index] =
+      (FLOAT_BIAS ? 0 : bias_bits(a.source, channel_of_column(index))) - sum * a.source.x_zero_point;
+}
+
+KERNEL __launch_bounds__(kGatedThreads) ENTRY(finish)(const __grid_constant__ PackArguments a) {
+  constexpr int WARPS = kGatedThreads / 32;
+  unless_unchanged(a.source.gate, [&] {
+    for (u32 i = blockIdx.x * WARPS + threadIdx.x / 32; i < ALL_COLUMNS; i += gridDim.x * WARPS) start_column(a, i);
+  });
 }
 #endif

@@ -1,8 +1,11 @@
 // The two ends of a quantised layer: 8-bit elements in, and exact sums out to any output type.
 // Constants: W_TYPE, Y_TYPE, HALF_AWAY (else halves round to even), FLOAT_BIAS, W_ZERO_POINT (the layer has one).
+// A floating-point layer with W_SCALE shares the multipliers.
 #pragma once
 
 #include "cuda/device/element.cuh"
+
+constexpr bool MULTIPLIED = QUANTIZED || W_SCALE;
 
 DEV int integer_of(int type, u32 byte) { return type == kInt8 ? int(static_cast<signed char>(byte)) : int(u8(byte)); }
 
