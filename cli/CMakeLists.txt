@@ -6,11 +6,13 @@ find_package(fmt REQUIRED)
 add_compile_options(-O0)
 
 # The reader of suites, which the calibration and the tests use too.
-add_library(tilefold_suite STATIC suite.cpp)
+add_library(tilefold_suite STATIC suite.cpp layers.cpp)
+target_include_directories(tilefold_suite INTERFACE .)
+target_compile_options(tilefold_suite PRIVATE -O1)  # a suite may have many lines
 target_link_libraries(tilefold_suite PUBLIC tilefold_internal PRIVATE nlohmann_json::nlohmann_json)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "/suite\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "/(suite|layers)\\.cpp$")
 add_executable(tilefold_cli ${sources})
 set_target_properties(tilefold_cli PROPERTIES OUTPUT_NAME tilefold RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_compile_definitions(tilefold_cli PRIVATE TILEFOLD_VERSION="${PROJECT_VERSION}")

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <charconv>
 
-#include "carafe.hpp"
 #include "commands.hpp"
 #include "core/process.hpp"
 #include "cuda/runtime/device.hpp"
@@ -50,14 +49,14 @@ void add_targets(std::vector<Target>& targets, const std::string& typed) {
 }
 
 // Returns the algorithms. The activation is compiled in, and a line without one may stand for a bare layer.
-std::vector<std::string> compile_convolution(const SelectedLayer& layer, bool all) {
-  std::vector<Workload> forms{layer.workload};
-  if (!layer.names_activation) forms.emplace_back(layer.workload).options.activation = {};
+std::vector<std::string> compile_layer(const SelectedLayer& selected, bool all) {
+  std::vector<SuiteLayer> variants{selected.layer};
+  if (!selected.layer.names_activation) variants.emplace_back(selected.layer).options.activation = {};
   std::vector<std::string> names;
-  for (const Workload& form : forms) {
-    for (const Plan& plan : all ? usable_plans(form) : std::vector{Plan(form.op, form.tensors, form.options)}) {
-      plan.compile();
-      if (std::count(names.begin(), names.end(), plan.info().name) == 0) names.push_back(plan.info().name);
+  for (const SuiteLayer& layer : variants) {
+    for (const Entrant& entrant : line_up(*job_of(layer, selected.form).job, all)) {
+      entrant.compile();
+      if (std::ranges::count(names, entrant.info.name) == 0) names.push_back(entrant.info.name);
     }
   }
   return names;
@@ -82,13 +81,13 @@ int run_compile(const Arguments& arguments) {
     Arguments own = arguments;
     if (own.device.empty()) own.device = cat("cuda:", i);
     selection = select(own, suite);
-    require(selection.device.kind == DeviceKind::cuda, "--device is cpu, but only CUDA kernels are compiled");
+    require(selection.form.device.kind == DeviceKind::cuda, "--device is cpu, but only CUDA kernels are compiled");
     layers.insert(layers.end(), selection.layers.begin(), selection.layers.end());
-    architectures.resize(layers.size(), cuda::arch_of(cuda::device_info(selection.device.index).target));
+    architectures.resize(layers.size(), cuda::arch_of(cuda::device_info(selection.form.device.index).target));
   }
   selection.layers = std::move(layers);
   if (!targets.empty()) {
-    selection.device.index = 0;
+    selection.form.device.index = 0;
     selection.device_name = fmt::format("{}", fmt::join(arguments.architectures, ", "));
   }
 
@@ -97,14 +96,12 @@ int run_compile(const Arguments& arguments) {
   std::vector<std::vector<std::string>> names(selection.layers.size());
   try_side_by_side(names.size(), [&](size_t i) {
     SelectedLayer& layer = selection.layers[i];
-    layer.attempt([&] {
-      names[i] =
-          layer.carafe ? compile_carafe(*layer.carafe, arguments.all) : compile_convolution(layer, arguments.all);
-    });
+    layer.attempt([&] { names[i] = compile_layer(layer, arguments.all); });
   });
   for (size_t i = 0; i < names.size(); ++i) {
     const SelectedLayer& layer = selection.layers[i];
-    if (layer.usable()) report.row(layer.name, fmt::format("{:<10}  {}", architectures[i], fmt::join(names[i], ", ")));
+    if (layer.usable())
+      report.row(layer.layer.name, fmt::format("{:<10}  {}", architectures[i], fmt::join(names[i], ", ")));
     report.add(layer, {{"arch", architectures[i]}, {"algorithms", names[i]}});
   }
   report.line(cat("\nThe kernels are in ", (cache_directory() / "kernels").string()));

@@ -1,9 +1,26 @@
 // `tilefold explain`: each algorithm's estimate for each layer, or why it declined. Runs nothing.
-#include "carafe.hpp"
 #include "commands.hpp"
 #include "report.hpp"
 
 namespace tilefold::cli {
+namespace {
+
+std::string heading(const SuiteLayer& layer, const DescribedJob& described) {
+  const Job::Facts facts = described.job->facts();
+  std::string text = cat(layer.name, ": ", layer.op_name(), layer.pass == Pass::forward ? "" : cat(' ', layer.pass),
+                         ", ", facts.precision);
+  for (const auto& [name, shape] : described.shapes) text += cat(", ", name, ' ', shape);
+  return text + fmt::format(", {:.3g} GFLOP", facts.flops * 1e-9);
+}
+
+std::string answer_of(const AlgorithmInfo& info) {
+  if (!info.declined.empty()) return "declined: " + info.declined;
+  const std::string estimate =
+      info.estimated_seconds > 0 ? fmt::format("{:>11}, ", format_seconds(info.estimated_seconds)) : "";
+  return cat(estimate, "workspace ", format_bytes(info.workspace_bytes), "; ", info.detail);
+}
+
+}  // namespace
 
 int run_explain(const Arguments& arguments) {
   Selection selection = select(arguments);
@@ -11,29 +28,20 @@ int run_explain(const Arguments& arguments) {
   for (SelectedLayer& layer : selection.layers) {
     Json results = Json::array();
     layer.attempt([&] {
-      if (layer.carafe) {
-        results = explain_carafe(report, layer);
-        return;
-      }
-      const Operator op = layer.workload.op;
-      const ConvTensors& tensors = layer.workload.tensors;
-      const ConvOptions& options = layer.workload.options;
-      report.line(fmt::format("{}: {}, {}, x {}, w {}, y {}, {:.3g} GFLOP", layer.name, cat(op),
-                              cat(layer.problem.precision), cat(tensors.x.shape), cat(tensors.w.shape),
-                              cat(tensors.y.shape), layer.problem.flops() * 1e-9));
+      const DescribedJob described = job_of(layer.layer, layer.form);
+      const Job& job = *described.job;
+      report.line(heading(layer.layer, described));
       // The answers matter most when there is no choice to be had.
       std::string chosen;
-      layer.attempt([&] { chosen = Plan(op, tensors, options).info().name; });
-      for (const AlgorithmInfo& info : explain(op, tensors, options)) {
-        Json result = to_json(info);
-        result["chosen"] = info.name == chosen;
-        results.push_back(result);
-        const std::string answer = info.declined.empty()
-                                       ? fmt::format("{:>11}, workspace {}; {}", format_seconds(info.estimated_seconds),
-                                                     format_bytes(info.workspace_bytes), info.detail)
-                                       : "declined: " + info.declined;
-        report.line(fmt::format("  {} {:<{}}  {}", info.name == chosen ? '*' : ' ', info.name, report.algorithm_width(),
-                                info.name == layer.tuned ? answer + " (tuned)" : answer));
+      layer.attempt([&] { chosen = job.enter("").info.name; });
+      const std::string tuned = selection.follows_tuning ? tuned_for(job) : "";
+      for (const AlgorithmInfo& info : job.explain()) {
+        if (arguments.json) {
+          results.emplace_back(to_json(info))["chosen"] = info.name == chosen;
+        } else {
+          report.line(fmt::format("  {} {:<{}}  {}{}", info.name == chosen ? '*' : ' ', info.name, kAlgorithmWidth,
+                                  answer_of(info), info.name == tuned ? " (tuned)" : ""));
+        }
       }
     });
     report.add(layer, {{"results", results}});

@@ -27,18 +27,18 @@ void add_layer_options(CLI::App& command, Arguments& arguments) {
         ->excludes(suite)
         ->group("One layer");
   };
-  add("--op", "op", "conv, conv_transpose or carafe");
+  add("--op", "op", "conv, conv_transpose, carafe or group_norm");
   add("-x", "x", "The input's shape, such as 1,64,32,32");
   add("-w", "w", "The weights' shape, in PyTorch's order");
   add("--stride", "stride", "One number, or one per axis");
-  add("--padding", "padding", "The same, or [[begin,end],...], valid, same, same_upper or same_lower");
+  add("--padding", "padding", "One number, one per axis, [[begin,end],...], valid, same, same_upper or same_lower");
   add("--dilation", "dilation", "One number, or one per axis");
   add("--groups", "groups", "The number of groups");
   add("--output-padding", "output_padding", "For conv_transpose");
   add("--output-shape", "output_shape", "For conv_transpose: the spatial extents");
   add("--upsample", "upsample", "For conv: nearest upsampling of x by one factor, or one per axis");
   add("--activation", "activation", R"(A name, none, or a list such as ["leaky_relu",0.1]. Default: relu)");
-  add("--input-activation", "input_activation", "The same, of relu or leaky_relu. Default: none");
+  add("--input-activation", "input_activation", R"(none (the default), relu or ["leaky_relu",slope])");
   add("--output-scale", "output_scale", "A factor before the activation");
   add_switch("--residual", "residual", "Add a tensor like the output");
   add("--kernel-size", "kernel_size", "For carafe. Default: 5");
@@ -78,7 +78,8 @@ CLI::App& add_command(CLI::App& app, const char* name, const char* help, Argumen
   add_size("--input-buffer", arguments.input_buffer, "For the staged algorithm. Default: 256KiB");
   add_size("--accumulator-buffer", arguments.accumulator_buffer, "For the staged algorithm. Default: 64KiB");
   add_size("--scratchpad", arguments.scratchpad, "For carafe: the tile planner's budget");
-  command.add_option("--pass", arguments.pass, "For carafe: forward (the default), input_gradient or mask_gradient");
+  command.add_option("--pass", arguments.pass,
+                     "forward (the default), input_gradient, weight_gradient or, for carafe, mask_gradient");
   command.add_option("--tuning-file", arguments.tuning_file, "Default: tuning.json in the cache folder");
   command.add_flag("--json", arguments.json, "Print one JSON document");
   return command;
@@ -96,7 +97,7 @@ CLI::Option* add_choice(CLI::App& command, Arguments& arguments) {
 
 int run(int argc, char** argv) {
   Arguments arguments;
-  CLI::App app("Checks, times, explains, tunes and compiles tilefold's convolution kernels.", "tilefold");
+  CLI::App app("Checks, times, explains, tunes and compiles tilefold's kernels.", "tilefold");
   app.set_version_flag("--version", "tilefold " TILEFOLD_VERSION);
   app.require_subcommand(0, 1);
   CLI::App& bench = add_command(app, "bench", "Check each layer's result, then time it", arguments);

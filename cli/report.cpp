@@ -5,39 +5,48 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "operators/backends.hpp"
-#include "operators/tuning.hpp"
+#include "dispatch/tuning.hpp"
 
 namespace tilefold::cli {
 namespace {
 
 constexpr int kReportVersion = 1;
 
-std::vector<int64_t> to_vector(const Dims& dims) { return {dims.begin(), dims.end()}; }
+// A longer name pushes its own row out, and not every other.
+constexpr size_t kWidestName = 60;
+
+std::string dump(const Json& value) { return value.dump(1, ' ', false, Json::error_handler_t::replace); }
 
 }  // namespace
 
 Report::Report(const char* command, const Selection& selection, bool as_json)
-    : as_json_(as_json), total_(selection.layers.size()) {
-  const char* layout = selection.c0                                      ? "blocked"
-                       : selection.layout == MemoryFormat::channels_last ? "channels_last"
-                                                                         : "channels_first";
-  document_ = {{"version", kReportVersion},
-               {"command", command},
-               {"device", cat(selection.device)},
-               {"device_name", selection.device_name},
-               {"threads", selection.threads > 0 ? Json(selection.threads) : Json()},
-               {"layout", layout},
-               {"c0", selection.c0.value_or(0) > 0 ? Json(*selection.c0) : Json()},
-               {"tuning_file", tuning_path().string()}};
-  for (const SelectedLayer& layer : selection.layers) name_width_ = std::max(name_width_, layer.name.size());
-  for (const Algorithm& algorithm : algorithms_for(selection.device.kind)) {
-    algorithm_width_ = std::max(algorithm_width_, algorithm.name.size());
-  }
+    : as_json_(as_json), follows_tuning_(selection.follows_tuning), total_(selection.layers.size()) {
+  const Form& form = selection.form;
   const int threads = selection.threads;
-  line(cat(selection.device, ": ", selection.device_name,
+  const char* layout = form.c0                                      ? "blocked"
+                       : form.layout == MemoryFormat::channels_last ? "channels_last"
+                                                                    : "channels_first";
+  for (const SelectedLayer& layer : selection.layers)
+    name_width_ = std::max(name_width_, std::min(layer.layer.name.size(), kWidestName));
+  line(cat(form.device, ": ", selection.device_name,
            threads > 0 ? cat(", ", threads, threads == 1 ? " thread" : " threads") : "", "; ", layout,
            ", convolutions with bias and, by default, ReLU\n"));
+  if (!as_json_) return;
+  fmt::print("{{");
+  print_members({{"version", kReportVersion},
+                 {"command", command},
+                 {"device", cat(form.device)},
+                 {"device_name", selection.device_name},
+                 {"threads", threads > 0 ? Json(threads) : Json()},
+                 {"layout", layout},
+                 {"c0", form.c0.value_or(0) > 0 ? Json(*form.c0) : Json()},
+                 {"tuning_file", tuning_path().string()}});
+  fmt::print(",\n \"layers\": [");
+}
+
+void Report::print_members(const Json& members) {
+  const std::string text = dump(members);
+  fmt::print("{}", text.substr(1, text.size() - 3));
 }
 
 void Report::progress(const std::string& doing) const {
@@ -46,7 +55,7 @@ void Report::progress(const std::string& doing) const {
 }
 
 void Report::progress(const SelectedLayer& layer, const std::string& doing) const {
-  progress(fmt::format("[{}/{}] {} {}", layers_.size() + 1, total_, layer.name, doing));
+  progress(fmt::format("[{}/{}] {} {}", done_ + 1, total_, layer.layer.name, doing));
 }
 
 void Report::line(const std::string& text) const {
@@ -60,53 +69,37 @@ void Report::row(const std::string& name, const std::string& rest) const {
   line(fmt::format("{:<{}}  {}", name, name_width_, rest));
 }
 
-Json Report::measured(const SelectedLayer& layer, Precision precision, const std::string& algorithm,
-                      const Measurement& measurement, double flops, size_t workspace_bytes) const {
-  const double gflops = flops / measurement.seconds * 1e-9;
-  row(layer.name, fmt::format("{:<5} {:<{}} {:>11} {:>10.1f} {:>10}", cat(precision), algorithm, algorithm_width_ + 2,
-                              format_seconds(measurement.seconds), gflops, format_bytes(workspace_bytes)));
-  return {{"error", measurement.deviation.norm},
-          {"worst_error", measurement.deviation.worst},
-          {"seconds", measurement.seconds},
-          {"gflops", gflops}};
-}
-
-void Report::add(const SelectedLayer& layer, const Json& fields) {
+void Report::add(const SelectedLayer& selected, const Json& fields) {
+  const SuiteLayer& layer = selected.layer;
   Json entry{{"name", layer.name}, {"status", "ok"}};
-  if (!layer.usable()) {
-    const bool skipped = !layer.skipped.empty();
+  // A layer that failed after it was validated has its facts too.
+  SelectedLayer{layer, selected.form, selected.skipped}.attempt([&] {
+    const auto [job, shapes] = job_of(layer, selected.form);
+    const Job::Facts facts = job->facts();
+    entry.update({{"op", layer.op_name()}, {"pass", cat(layer.pass)}});
+    for (const auto& [name, shape] : shapes) entry[name] = std::vector(shape.begin(), shape.end());
+    entry.update({{"dtype", cat(selected.form.dtype)},
+                  {"precision", cat(facts.precision)},
+                  {"flops", facts.flops},
+                  {"least_bytes", facts.least_bytes}});
+    if (const std::string tuned = follows_tuning_ ? tuned_for(*job) : ""; !tuned.empty()) {
+      entry["tuned"] = tuned;
+      ++tuned_;
+    }
+  });
+  if (!selected.usable()) {
+    const bool skipped = !selected.skipped.empty();
     ++(skipped ? skipped_ : failed_);
     entry["status"] = skipped ? "skipped" : "failed";
-    entry["reason"] = skipped ? layer.skipped : layer.failure;
-    row(layer.name, skipped ? "skipped: " + layer.skipped : "FAILED: " + layer.failure);
+    entry["reason"] = skipped ? selected.skipped : selected.failure;
+    row(layer.name, skipped ? "skipped: " + selected.skipped : "FAILED: " + selected.failure);
   }
-  if (const ConvTensors& tensors = layer.workload.tensors; layer.problem.in_channels > 0) {
-    entry.update({{"op", cat(layer.workload.op)},
-                  {"x", to_vector(tensors.x.shape)},
-                  {"w", to_vector(tensors.w.shape)},
-                  {"y", to_vector(tensors.y.shape)},
-                  {"dtype", cat(tensors.x.dtype)},
-                  {"precision", cat(layer.problem.precision)},
-                  {"flops", layer.problem.flops()},
-                  {"least_bytes", layer.problem.least_bytes()}});
+  if (as_json_) {
+    entry.update(fields);
+    progress("");
+    fmt::print("{}\n{}", done_ > 0 ? "," : "", dump(entry));
   }
-  if (layer.carafe) {
-    const auto& [tensors, options, problem] = *layer.carafe;
-    entry.update({{"op", "carafe"},
-                  {"pass", cat(problem.pass)},
-                  {"x", to_vector(tensors.x.shape)},
-                  {"mask", to_vector(tensors.mask.shape)},
-                  {"y", to_vector(tensors.y.shape)},
-                  {"dtype", cat(problem.dtype)},
-                  {"flops", problem.flops()},
-                  {"least_bytes", problem.least_bytes()}});
-  }
-  if (!layer.tuned.empty()) {
-    entry["tuned"] = layer.tuned;
-    ++tuned_;
-  }
-  entry.update(fields);
-  layers_.push_back(entry);
+  ++done_;
 }
 
 int Report::finish(const Json& summary) {
@@ -114,22 +107,25 @@ int Report::finish(const Json& summary) {
   if (tuned_ > 0) line(cat("Tuned in ", tuning_path().string(), ": ", tuned_, " of ", total_, " layers"));
   line(fmt::format("{} ok, {} skipped, {} failed", total_ - skipped_ - failed_, skipped_, failed_));
   if (as_json_) {
-    document_["layers"] = layers_;
-    document_.update(summary);
-    fmt::print("{}\n", document_.dump(1, ' ', false, Json::error_handler_t::replace));
+    fmt::print("\n ]{}", summary.empty() ? "" : ",");
+    if (!summary.empty()) print_members(summary);
+    fmt::print("\n}}\n");
   }
   require(std::fflush(stdout) == 0 && std::ferror(stdout) == 0, "could not write the report to standard output");
   return failed_ > 0 ? 1 : 0;
 }
 
+std::string tuned_for(const Job& job) { return has_tuning() ? tuned_under(job.key()) : ""; }
+
 Json to_json(const AlgorithmInfo& info) {
   if (!info.declined.empty()) return {{"algorithm", info.name}, {"declined", info.declined}};
-  return {{"algorithm", info.name},
-          {"estimated_seconds", info.estimated_seconds},
-          {"workspace_bytes", info.workspace_bytes},
-          {"packed_bytes", info.packed_bytes},
-          {"reproducible", info.reproducible},
-          {"detail", info.detail}};
+  Json result{{"algorithm", info.name}};
+  if (info.estimated_seconds > 0) result["estimated_seconds"] = info.estimated_seconds;
+  result.update({{"workspace_bytes", info.workspace_bytes},
+                 {"packed_bytes", info.packed_bytes},
+                 {"reproducible", info.reproducible},
+                 {"detail", info.detail}});
+  return result;
 }
 
 std::string format_seconds(double seconds) {

@@ -1,4 +1,4 @@
-// What every command prints: text as the layers finish or one JSON document at the end, and progress on a terminal.
+// What every command prints: text or one JSON document, a layer at a time, and progress on a terminal.
 #pragma once
 
 #include <fmt/format.h>
@@ -12,6 +12,9 @@
 namespace tilefold::cli {
 
 using Json = nlohmann::ordered_json;
+
+/// Holds the longest name of a built-in algorithm.
+constexpr int kAlgorithmWidth = 16;
 
 class Report {
  public:
@@ -27,23 +30,18 @@ class Report {
   /// The same with a first column that is as wide as the longest layer name.
   void row(const std::string& name, const std::string& rest) const;
 
-  /// Prints the row of one measurement, and returns its fields.
-  [[nodiscard]] Json measured(const SelectedLayer& layer, Precision precision, const std::string& algorithm,
-                              const Measurement& measurement, double flops, size_t workspace_bytes) const;
-
   /// Ends a layer: prints why it was skipped or failed, and puts it in the document together with `fields`.
   void add(const SelectedLayer& layer, const Json& fields);
 
   /// Prints the counts or the document, and returns the exit status.
   int finish(const Json& summary);
 
-  /// The length of the longest algorithm name of the device.
-  [[nodiscard]] size_t algorithm_width() const { return algorithm_width_; }
-
  private:
-  Json document_, layers_ = Json::array();
-  bool as_json_;
-  size_t total_, name_width_ = 5, algorithm_width_ = 9;
+  /// Prints members of the document, with no braces around them.
+  static void print_members(const Json& members);
+
+  bool as_json_, follows_tuning_;
+  size_t total_, done_ = 0, name_width_ = 5;
   int skipped_ = 0, failed_ = 0, tuned_ = 0;
 };
 
@@ -60,6 +58,9 @@ class GeometricMean {
   double log_sum_ = 0;
   int count_ = 0;
 };
+
+/// The algorithm that the tuning file names for the job, or an empty string.
+std::string tuned_for(const Job& job);
 
 Json to_json(const AlgorithmInfo& info);
 std::string format_seconds(double seconds);

@@ -6,8 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "measure/carafe_testbed.hpp"
-#include "suite.hpp"
+#include "layers.hpp"
 
 namespace tilefold::cli {
 
@@ -27,37 +26,39 @@ struct Arguments {
   bool json = false;
 };
 
-struct CarafeLayer {
-  CarafeTensors tensors;
-  CarafeOptions options;
-  CarafeProblem problem;
-};
-
+/// Its job is made where it is needed and then dropped, so that a long suite takes little memory.
 struct SelectedLayer {
-  std::string name;
-  std::string skipped;  ///< why the command passes over it
-  std::string failure;  ///< why it is invalid, or what went wrong with it since
-  Workload workload;    ///< with a bias
-  bool names_activation = false;
-  Problem problem;
-  std::optional<CarafeLayer> carafe;  ///< in place of those two
-  std::string tuned;                  ///< the algorithm that the tuning file names for it, unless one is pinned
+  SuiteLayer layer;  ///< with the options of the command line
+  Form form;
+  std::string skipped{};  ///< why the command passes over it
+  std::string failure{};  ///< why it is invalid, or what went wrong with it since
 
   [[nodiscard]] bool usable() const { return skipped.empty() && failure.empty(); }
 
   /// Does `work` if the layer is usable, and keeps what that throws as the layer's failure.
   void attempt(const std::function<void()>& work);
+  /// The same on its job.
+  void attempt(const std::function<void(const Job& job)>& work) {
+    attempt([&] { work(*job_of(layer, form).job); });
+  }
   void add_failure(const std::string& algorithm, const std::string& reason);
 };
 
 struct Selection {
-  Device device;
+  Form form;  ///< but for the type, which a layer may name
   std::string device_name;
-  int threads = 0;  ///< 0 on a GPU
-  MemoryFormat layout = MemoryFormat::channels_last;
-  std::optional<int64_t> c0;  ///< set where activations are blocked; 0 for 32 bytes
+  int threads = 0;              ///< 0 on a GPU
+  bool follows_tuning = false;  ///< whether the tuning file has a say in the choices
   std::vector<SelectedLayer> layers;
 };
+
+/// The algorithm that a call gets or, with `all`, each usable one.
+inline std::vector<Entrant> line_up(const Job& job, bool all) {
+  return all ? job.usable() : std::vector{job.enter("")};
+}
+
+/// Compiles what `line_up` gives for each layer, on all of the host's cores.
+void compile_ahead(Selection& selection, bool all);
 
 /// The layers that the arguments name. Throws for a fault in the suite or a filter.
 Suite filtered_suite(const Arguments& arguments);

@@ -39,38 +39,49 @@ constexpr const char* kBuiltin = R"(
 constexpr std::array kKeys{
     "name",     "op",     "x",     "w",       "stride", "padding", "dilation",   "output_padding",   "output_shape",
     "upsample", "groups", "dtype", "version", "large",  "must",    "activation", "input_activation", "output_scale",
-    "residual"};
+    "residual", "pass"};
 
 constexpr std::array kCarafeKeys{"name",   "op",   "x",     "kernel_size", "groups", "scale_factor",
                                  "logits", "pass", "dtype", "version",     "large",  "must"};
 
-// For a message: short, and free of control characters.
-std::string quote(const json& value) {
-  constexpr size_t kLongest = 60;
-  const std::string text = value.dump(-1, ' ', true, json::error_handler_t::replace);
-  return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
-}
+constexpr std::array kNormKeys{"name", "op", "x", "groups", "pass", "dtype", "version", "large", "must"};
+
+constexpr const char* kSuiteForm = "a suite is UTF-8 text with one whole JSON object on each line";
+
+// Far more than a layer has. The parser's time is quadratic in the count of objects in one list.
+constexpr int kMostLineValues = 1000;
+
+// A value in a message: short, and free of control characters. It is written out only if the message is.
+struct Quote {
+  const json& value;
+
+  friend std::ostream& operator<<(std::ostream& out, const Quote& quote) {
+    constexpr size_t kLongest = 60;
+    const std::string text = quote.value.dump(-1, ' ', true, json::error_handler_t::replace);
+    return out << (text.size() > kLongest ? text.substr(0, kLongest) + "..." : text);
+  }
+};
 
 int64_t to_integer(const json& value, const std::string& key) {
   const double number = value.is_number() ? value.get<double>() : NAN;
-  require(number == std::floor(number) && std::abs(number) < 0x1p53, key, " has ", quote(value),
+  require(number == std::floor(number) && std::abs(number) < 0x1p53, key, " has ", Quote{value},
           ", but takes whole numbers below 2^53");
   return static_cast<int64_t>(number);
 }
 
 Dims to_dims(const json& value, const std::string& key) {
   if (!value.is_array()) return {to_integer(value, key)};
-  require(!value.empty() && value.size() <= 5, key, " is ", quote(value), ", but takes 1 to 5 numbers");
+  require(!value.empty() && value.size() <= 5, key, " is ", Quote{value}, ", but takes 1 to 5 numbers");
   Dims dims;
   for (const json& item : value) dims.push_back(to_integer(item, key));
   return dims;
 }
 
 std::string to_text(const json& value, const std::string& key) {
-  require(value.is_string(), key, " is ", quote(value), ", but must be a string");
+  require(value.is_string(), key, " is ", Quote{value}, ", but must be a string");
   auto text = value.get<std::string>();
   require(std::none_of(text.begin(), text.end(), [](unsigned char c) { return std::iscntrl(c) != 0; }), key, " is ",
-          quote(value), ", but must have no control characters");
+          Quote{value}, ", but must have no control characters");
   return text;
 }
 
@@ -78,11 +89,11 @@ void read_padding(const json& value, ConvOptions& options) {
   if (value.is_string()) {
     const std::string mode = lower_case(value.get<std::string>());
     require(mode == "valid" || mode == "same" || mode == "same_upper" || mode == "same_lower", "padding is ",
-            quote(value), ", but must be numbers, valid, same, same_upper or same_lower");
+            Quote{value}, ", but must be numbers, valid, same, same_upper or same_lower");
     if (mode != "valid") options.auto_pad = mode == "same_lower" ? AutoPad::same_lower : AutoPad::same_upper;
   } else if (value.is_array() && !value.empty() && value[0].is_array()) {
     for (const json& pair : value) {
-      require(pair.is_array() && pair.size() == 2, "padding is ", quote(value), ", but takes [begin, end] pairs");
+      require(pair.is_array() && pair.size() == 2, "padding is ", Quote{value}, ", but takes [begin, end] pairs");
       options.padding.push_back(to_integer(pair[0], "padding"));
       options.padding_end.push_back(to_integer(pair[1], "padding"));
     }
@@ -93,13 +104,13 @@ void read_padding(const json& value, ConvOptions& options) {
 
 bool to_flag(const json& fields, const char* key) {
   const json value = fields.value(key, json(false));
-  require(value.is_boolean(), key, " is ", quote(value), ", but must be true or false");
+  require(value.is_boolean(), key, " is ", Quote{value}, ", but must be true or false");
   return value.get<bool>();
 }
 
 float to_real(const json& value, const std::string& key) {
   require(value.is_number() && std::abs(value.get<double>()) <= std::numeric_limits<float>::max(), key, " has ",
-          quote(value), ", but takes numbers that float32 holds");
+          Quote{value}, ", but takes numbers that float32 holds");
   return value.get<float>();
 }
 
@@ -109,7 +120,7 @@ Activation to_activation(const json& value, const std::string& key) {
   const std::string name = lower_case(to_text(parts[0], key));
   const ActivationKind kind = name == "none" ? ActivationKind::none : parse_activation(name, key);
   const size_t numbers = kind == ActivationKind::clamp ? 2 : kind == ActivationKind::leaky_relu ? 1 : 0;
-  require(parts.size() == 1 + numbers, key, " is ", quote(value),
+  require(parts.size() == 1 + numbers, key, " is ", Quote{value},
           R"(, but must be a name, ["leaky_relu", slope] or ["clamp", lo, hi])");
   return {kind, numbers > 0 ? to_real(parts[1], key) : 0, numbers > 1 ? to_real(parts[2], key) : 0};
 }
@@ -125,7 +136,7 @@ void read_epilogue(const json& fields, SuiteLayer& layer) {
 
 // A null counts as a missing key, as it does in a table saved as JSON.
 json with_plain_keys(const json& line) {
-  require(line.is_object(), "found ", quote(line), ", but each line must be one JSON object");
+  require(line.is_object(), "found ", Quote{line}, ", but each line must be one JSON object");
   json fields = json::object();
   for (const auto& [key, value] : line.items()) {
     if (!value.is_null()) fields[lower_case(key)] = value;
@@ -134,26 +145,52 @@ json with_plain_keys(const json& line) {
 }
 
 void check_keys(const json& fields, std::span<const char* const> keys) {
-  std::string known;
-  for (const char* key : keys) known.append(known.empty() ? "" : ", ").append(key);
   for (const auto& [key, value] : fields.items()) {
-    require(std::find(keys.begin(), keys.end(), key) != keys.end(), "the key ", quote(key),
-            " is unknown; the keys are ", known);
+    if (std::find(keys.begin(), keys.end(), key) != keys.end()) continue;
+    std::string known;
+    for (const char* name : keys) known.append(known.empty() ? "" : ", ").append(name);
+    fail(ErrorCode::invalid_argument, "the key ", Quote{key}, " is unknown; the keys are ", known);
   }
+}
+
+Dims to_shape(const json& fields, const char* key) {
+  require(fields.contains(key), key, " is missing; it is a shape");
+  return to_dims(fields[key], key);
+}
+
+void read_norm(const json& fields, SuiteLayer& layer) {
+  check_keys(fields, kNormKeys);
+  layer.family = Family::group_norm;
+  layer.x = to_shape(fields, "x");
+  layer.norm_groups = to_integer(fields.value("groups", json(1)), "groups");
 }
 
 void read_carafe(const json& fields, SuiteLayer& layer) {
   check_keys(fields, kCarafeKeys);
-  require(fields.contains("x"), "x is missing; it is a shape");
-  layer.x = to_dims(fields["x"], "x");
-  CarafeOptions& options = layer.carafe.emplace();
+  layer.family = Family::carafe;
+  layer.x = to_shape(fields, "x");
+  CarafeOptions& options = layer.carafe;
   for (auto [key, value] : {std::pair{"kernel_size", &options.kernel_size},
                             {"groups", &options.groups},
                             {"scale_factor", &options.scale_factor}}) {
     if (fields.contains(key)) *value = to_integer(fields[key], key);
   }
   options.logits = to_flag(fields, "logits");
-  if (fields.contains("pass")) layer.pass = parse_pass(to_text(fields["pass"], "pass"));
+}
+
+void read_convolution(const json& fields, SuiteLayer& layer) {
+  check_keys(fields, kKeys);
+  layer.x = to_shape(fields, "x");
+  layer.w = to_shape(fields, "w");
+  const auto dims = [&](const char* key) { return fields.contains(key) ? to_dims(fields[key], key) : Dims(); };
+  layer.options.stride = dims("stride");
+  layer.options.dilation = dims("dilation");
+  layer.options.output_padding = dims("output_padding");
+  layer.options.output_shape = dims("output_shape");
+  layer.options.upsample = dims("upsample");
+  if (fields.contains("padding")) read_padding(fields["padding"], layer.options);
+  if (fields.contains("groups")) layer.options.groups = to_integer(fields["groups"], "groups");
+  read_epilogue(fields, layer);
 }
 
 SuiteLayer to_layer(const json& line, const std::string& fallback_name) {
@@ -165,62 +202,95 @@ SuiteLayer to_layer(const json& line, const std::string& fallback_name) {
   };
   SuiteLayer layer;
   layer.name = text("name", fallback_name);
-  require(fields.contains("op"), "op is missing; it is conv, conv_transpose or carafe");
-  const std::string op = lower_case(text("op", "")), dtype = lower_case(text("dtype", ""));
-  require(op == "conv" || op == "conv_transpose" || op == "carafe", "op is ", quote(op),
-          ", but must be conv, conv_transpose or carafe");
-  layer.op = op == "conv" ? Operator::conv : Operator::conv_transpose;
+  constexpr const char* kOps = "conv, conv_transpose, carafe or group_norm";
+  require(fields.contains("op"), "op is missing; it is ", kOps);
+  const std::string op = lower_case(text("op", "")), dtype = text("dtype", "");
   if (!dtype.empty()) layer.dtype = parse_dtype(dtype);
+  layer.pass = parse_pass(text("pass", "forward"));
   if (op == "carafe") {
     read_carafe(fields, layer);
-    return layer;
+  } else if (op == "group_norm") {
+    read_norm(fields, layer);
+  } else {
+    require(op == "conv" || op == "conv_transpose", "op is ", Quote{op}, ", but must be ", kOps);
+    layer.op = op == "conv" ? Operator::conv : Operator::conv_transpose;
+    read_convolution(fields, layer);
   }
-  check_keys(fields, kKeys);
-  for (const char* key : {"x", "w"}) require(fields.contains(key), key, " is missing; it is a shape");
-  const auto dims = [&](const char* key) { return fields.contains(key) ? to_dims(fields[key], key) : Dims(); };
-  layer.x = dims("x");
-  layer.w = dims("w");
-  layer.options.stride = dims("stride");
-  layer.options.dilation = dims("dilation");
-  layer.options.output_padding = dims("output_padding");
-  layer.options.output_shape = dims("output_shape");
-  layer.options.upsample = dims("upsample");
-  if (fields.contains("padding")) read_padding(fields["padding"], layer.options);
-  if (fields.contains("groups")) layer.options.groups = to_integer(fields["groups"], "groups");
-  read_epilogue(fields, layer);
   return layer;
 }
 
-json parse_line(const std::string& line) {
+json parse_line(std::string_view line) {
   std::set<std::string> keys;
+  int values = 0;
   const auto watch = [&](int depth, json::parse_event_t event, const json& parsed) {
     require(depth <= 4, "the values are nested too deeply for a layer");
-    require(event != json::parse_event_t::key || depth > 1 || keys.insert(lower_case(parsed.get<std::string>())).second,
-            "the key ", quote(parsed), " is given twice");
+    using Event = json::parse_event_t;
+    if (event == Event::value || event == Event::object_start || event == Event::array_start) ++values;
+    require(values <= kMostLineValues, "the line has more than ", kMostLineValues, " values; ", kSuiteForm);
+    require(event != Event::key || depth > 1 || keys.insert(lower_case(parsed.get<std::string>())).second, "the key ",
+            Quote{parsed}, " is given twice");
     return true;
   };
   try {
     return json::parse(line, watch);
   } catch (const json::parse_error& error) {
     fail(ErrorCode::invalid_argument, "not valid JSON at column ", error.byte, ", near ",
-         quote(line.substr(error.byte - std::min<size_t>(error.byte, 12), 24)),
-         "; a suite is UTF-8 text with one whole JSON object on each line");
+         Quote{line.substr(error.byte - std::min<size_t>(error.byte, 12), 24)}, "; ", kSuiteForm);
   } catch (const json::out_of_range&) {
-    fail(ErrorCode::invalid_argument, "a number is too large in ", quote(line));
+    fail(ErrorCode::invalid_argument, "a number is too large in ", Quote{line});
   }
+}
+
+// Stops reading as soon as the text is too long, since a pipe may have no end.
+std::string read_all(std::istream& in, const std::string& source) {
+  std::string text;
+  for (std::array<char, 1 << 16> chunk; in;) {
+    in.read(chunk.data(), chunk.size());
+    require(text.size() + in.gcount() <= kLargestSuiteBytes, source, " has more than ", kLargestSuiteBytes,
+            " bytes, which is the most that a suite may have");
+    text.append(chunk.data(), in.gcount());
+  }
+  require(!in.bad(), "cannot read the suite ", source, " to its end");
+  return text;
+}
+
+std::vector<std::string_view> lines_of(std::string_view text, const std::string& source) {
+  std::vector<std::string_view> lines;
+  while (!text.empty()) {
+    require(lines.size() < kMostSuiteLines, source, " has more than ", kMostSuiteLines,
+            " lines, which is the most that a suite may have");
+    const size_t bytes = lines.emplace_back(text.substr(0, text.find('\n'))).size();
+    require(bytes <= kLongestLineBytes, source, ":", lines.size(), ": the line has ", bytes,
+            " bytes, but may have at most ", kLongestLineBytes, "; ", kSuiteForm);
+    text.remove_prefix(std::min(bytes + 1, text.size()));
+  }
+  return lines;
 }
 
 }  // namespace
 
+std::ostream& operator<<(std::ostream& out, Pass pass) {
+  return out << std::array{"forward", "input_gradient", "weight_gradient", "mask_gradient"}[static_cast<size_t>(pass)];
+}
+
+std::string SuiteLayer::op_name() const {
+  return family == Family::carafe ? "carafe" : family == Family::group_norm ? "group_norm" : cat(op);
+}
+
 Suite read_suite(std::istream& in, const std::string& source) {
+  const std::string text = read_all(in, source);
   Suite suite;
   int number = 0;
-  for (std::string line; std::getline(in, line);) {
+  for (const std::string_view line : lines_of(text, source)) {
     ++number;
-    require(line.find("\r{") == std::string::npos, source, ":", number,
-            ": a line ends with CR alone, but must end with LF or CRLF");
     const size_t first = line.find_first_not_of(" \t\r", line.starts_with("\xef\xbb\xbf") ? 3 : 0);
-    if (first == std::string::npos || line[first] == '#' || line.compare(first, 2, "//") == 0) continue;
+    if (first == std::string::npos) continue;
+    // A comment would hide what follows such an end, and the parser would not name the cause.
+    const size_t after = line.find_first_not_of(" \t\r", line.find('\r', first));
+    const bool comment = line[first] == '#' || line.compare(first, 2, "//") == 0;
+    require(after == std::string::npos || (!comment && line[after] != '{' && line[after] != '#'), source, ":", number,
+            ": a line ends with CR alone, but must end with LF or CRLF");
+    if (comment) continue;
     try {
       suite.push_back(to_layer(parse_line(line), cat("line", number)));
     } catch (const Error& error) {
@@ -263,14 +333,15 @@ DType parse_dtype(const std::string& name) {
         std::pair{DType::float64, "fp64"}, std::pair{DType::int8, "int8"}, std::pair{DType::uint8, "uint8"}}) {
     if (lower == brief || lower == cat(dtype)) return dtype;
   }
-  fail(ErrorCode::invalid_argument, "dtype is ", quote(name), ", but must be fp32, fp16, bf16, fp64, int8 or uint8");
+  fail(ErrorCode::invalid_argument, "dtype is ", Quote{name}, ", but must be fp32, fp16, bf16, fp64, int8 or uint8");
 }
 
-CarafePass parse_pass(const std::string& name) {
-  for (const CarafePass pass : {CarafePass::forward, CarafePass::input_gradient, CarafePass::mask_gradient}) {
+Pass parse_pass(const std::string& name) {
+  for (const Pass pass : {Pass::forward, Pass::input_gradient, Pass::weight_gradient, Pass::mask_gradient}) {
     if (lower_case(name) == cat(pass)) return pass;
   }
-  fail(ErrorCode::invalid_argument, "pass is ", quote(name), ", but must be forward, input_gradient or mask_gradient");
+  fail(ErrorCode::invalid_argument, "pass is ", Quote{name},
+       ", but must be forward, input_gradient, weight_gradient or mask_gradient");
 }
 
 std::string lower_case(std::string text) {

@@ -7,21 +7,38 @@
 #include <string>
 #include <vector>
 
-#include "core/carafe_problem.hpp"
+#include "tilefold/carafe.hpp"
 #include "tilefold/options.hpp"
 
 namespace tilefold::cli {
 
+/// A suite past one of these is refused before any of it is parsed.
+constexpr size_t kLargestSuiteBytes = size_t{64} << 20, kMostSuiteLines = 100'000, kLongestLineBytes = size_t{1} << 20;
+
+enum class Family { convolution, carafe, group_norm };
+
+/// A norm's `input_gradient` gives those of its parameters too.
+enum class Pass { forward, input_gradient, weight_gradient, mask_gradient };
+std::ostream& operator<<(std::ostream& out, Pass pass);
+
 struct SuiteLayer {
   std::string name;
+  Family family = Family::convolution;
+  Pass pass = Pass::forward;
+  std::optional<DType> dtype;
+  Dims x;
+
   Operator op = Operator::conv;
-  Dims x, w;
+  Dims w;
   ConvOptions options;  ///< with ReLU, unless the line names an activation
   bool names_activation = false;
   bool residual = false;
-  std::optional<CarafeOptions> carafe;  ///< if set, `op`, `w` and `options` mean nothing
-  CarafePass pass = CarafePass::forward;
-  std::optional<DType> dtype;
+
+  CarafeOptions carafe;
+  int64_t norm_groups = 1;
+
+  /// As its line has it.
+  [[nodiscard]] std::string op_name() const;
 };
 
 using Suite = std::vector<SuiteLayer>;
@@ -40,7 +57,7 @@ SuiteLayer layer_from_flags(const std::map<std::string, std::string>& flags);
 /// Takes both "fp16" and "float16".
 DType parse_dtype(const std::string& name);
 
-CarafePass parse_pass(const std::string& name);
+Pass parse_pass(const std::string& name);
 
 std::string lower_case(std::string text);
 

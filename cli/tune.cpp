@@ -1,8 +1,8 @@
 // `tilefold tune`: times every usable algorithm, keeps the winners, and says how far the untuned choice is from them.
-#include "tilefold/tune.hpp"
+#include "measure/tune.hpp"
 
 #include "commands.hpp"
-#include "operators/tuning.hpp"
+#include "dispatch/tuning.hpp"
 #include "report.hpp"
 
 namespace tilefold::cli {
@@ -25,27 +25,20 @@ int run_tune(const Arguments& arguments) {
   check_tuning_file();
   Report report("tune", selection, arguments.json);
 
-  std::vector<Plan> every_plan;
-  for (SelectedLayer& layer : selection.layers) {
-    layer.attempt([&] {
-      for (const Plan& plan : usable_plans(layer.workload)) every_plan.push_back(plan);
-    });
-  }
-  report.progress(cat("compiling ", every_plan.size(), " plans"));
-  compile_together(every_plan);
+  report.progress("compiling");
+  compile_ahead(selection, true);
 
   const auto columns = [&](const std::string& algorithm, const std::string& time) {
-    return fmt::format("{:<{}} {:>11}  ", algorithm, report.algorithm_width(), time);
+    return fmt::format("{:<{}} {:>11}  ", algorithm, kAlgorithmWidth, time);
   };
   report.row("layer", columns("untuned", "time") + columns("tuned", "time") + "    gap");
   GeometricMean ratios;
   std::pair<double, std::string> worst{0, ""};
   for (SelectedLayer& layer : selection.layers) {
     Json fields{{"results", Json::array()}};
-    layer.attempt([&] {
+    layer.attempt([&](const Job& job) {
       report.progress(layer, "");
-      const auto& [op, tensors, options] = layer.workload;
-      const TuneResult result = tune(op, tensors, options, {}, arguments.seconds.value_or(0));
+      const TuneResult result = tune(job, arguments.seconds.value_or(0));
       fields.update({{"untuned", result.untuned.algorithm}, {"tuned", result.tuned.algorithm}});
       for (const Timing& timing : result.all) {
         fields["results"].push_back(to_json(timing));
@@ -55,10 +48,10 @@ int run_tune(const Arguments& arguments) {
       const double ratio = result.untuned.seconds / result.tuned.seconds;
       fields["untuned_over_tuned"] = ratio;
       ratios.add(ratio);
-      worst = std::max(worst, {ratio, layer.name});
-      report.row(layer.name, columns(result.untuned.algorithm, format_seconds(result.untuned.seconds)) +
-                                 columns(result.tuned.algorithm, format_seconds(result.tuned.seconds)) +
-                                 fmt::format("{:>7}", format_gap(ratio)));
+      worst = std::max(worst, {ratio, layer.layer.name});
+      report.row(layer.layer.name, columns(result.untuned.algorithm, format_seconds(result.untuned.seconds)) +
+                                       columns(result.tuned.algorithm, format_seconds(result.tuned.seconds)) +
+                                       fmt::format("{:>7}", format_gap(ratio)));
     });
     report.add(layer, fields);
   }

@@ -12,7 +12,7 @@ endif()
 include(GoogleTest)
 
 file(GLOB sources CONFIGURE_DEPENDS support/*.cpp core/*.cpp plan/*.cpp reference/*.cpp cpu/*.cpp cuda/*.cpp
-     cpu/int8/*_test.cpp layout/*.cpp operators/*.cpp c/*.cpp)
+     cpu/int8/*_test.cpp layout/*.cpp operators/*.cpp measure/*.cpp c/*.cpp)
 if(TILEFOLD_SANITIZE STREQUAL "thread")
   list(FILTER sources INCLUDE REGEX "/tests/(support/[a-z_]+|[a-z]+/(threads|pool|layer|kernel_cache)_test)\\.cpp$")
 endif()
@@ -44,7 +44,9 @@ gtest_discover_tests(tilefold_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
 
 # These start processes, cap their memory or take long, which suits neither qemu-user nor a sanitizer.
 if(NOT CMAKE_CROSSCOMPILING AND NOT TILEFOLD_SANITIZE)
-  add_subdirectory(large)
+  if(TILEFOLD_BUILD_CLI)
+    add_subdirectory(large)  # which reads a suite
+  endif()
   add_library(fake_driver SHARED faults/fake_driver.cpp faults/fake_driver_defaults.cpp)
   set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY fake_driver
                         UNITY_BUILD OFF)
@@ -57,7 +59,7 @@ if(TILEFOLD_BUILD_CLI)
   find_package(nlohmann_json REQUIRED)
   file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
   target_sources(tilefold_tests PRIVATE ${cli_sources})
-  set_source_files_properties(${cli_sources} PROPERTIES COMPILE_OPTIONS -O0 INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/cli
+  set_source_files_properties(${cli_sources} PROPERTIES COMPILE_OPTIONS -O0
                               COMPILE_DEFINITIONS TILEFOLD_COMMAND="$<TARGET_FILE:tilefold_cli>")
   target_link_libraries(tilefold_tests PRIVATE tilefold_suite nlohmann_json::nlohmann_json)
   add_dependencies(tilefold_tests tilefold_cli)

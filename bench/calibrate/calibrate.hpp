@@ -6,9 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "cuda/gradient/halo/halo_plan.hpp"
 #include "cuda/conv/halo/plan.hpp"
-#include "measure/gradient_testbed.hpp"
+#include "cuda/gradient/halo/halo_plan.hpp"
+#include "measure/job.hpp"
+#include "plan/backward.hpp"
 
 namespace tilefold::calibrate {
 

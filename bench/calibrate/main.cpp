@@ -3,7 +3,7 @@
 
 #include "calibrate.hpp"
 #include "cuda/conv/operands.hpp"
-#include "suite.hpp"
+#include "layers.hpp"
 
 namespace tilefold::calibrate {
 namespace {
@@ -15,31 +15,15 @@ std::vector<std::string> split(const std::string& list) {
   return parts;
 }
 
-NamedWorkload workload_of(const cli::SuiteLayer& layer, const std::string& mode, bool gradient) {
-  const Precision precision =
-      mode == "first" || mode == "blocked" || mode == "leaky" ? Precision::fp16 : parse_precision(mode, "MODES");
-  const DType dtype = precision == Precision::fp16   ? DType::float16
-                      : precision == Precision::bf16 ? DType::bfloat16
-                                                     : DType::float32;
-  const MemoryFormat format = mode == "first" ? MemoryFormat::channels_first : MemoryFormat::channels_last;
-  const auto tensor = [&](const Dims& shape) {
-    return TensorView(nullptr, {dtype, shape, format, {DeviceKind::cuda}});
-  };
-  Workload w{layer.op,
-             {.x = tensor(layer.x),
-              .w = ConstTensorView(
-                  nullptr, {dtype, layer.w, gradient ? format : MemoryFormat::channels_first, {DeviceKind::cuda}})},
-             layer.options};
-  w.options.precision = precision;
-  w.options.activation = {ActivationKind::relu};
-  w.tensors.y = tensor(output_desc(w.op, w.tensors.x, w.tensors.w, w.options).shape);
-  w.tensors.bias = tensor({w.tensors.y.shape[1]});
-  if (mode == "leaky") w.options.input_activation = {ActivationKind::leaky_relu, 0.1F};
-  if (mode == "blocked") {
-    w.options.layout = layer.x.size() == 5 ? BlockedLayout::ndc1hwc0 : BlockedLayout::nc1hwc0;
-    w.tensors.x = {nullptr, blocked_desc(w.tensors.x, w.options.layout)};
-    w.tensors.y = {nullptr, blocked_desc(w.tensors.y, w.options.layout)};
-  }
+NamedWorkload workload_in(cli::SuiteLayer layer, const std::string& mode, bool gradient) {
+  const bool variant = mode == "first" || mode == "blocked" || mode == "leaky";
+  layer.options.precision = variant ? Precision::fp16 : parse_precision(mode, "MODES");
+  if (mode == "leaky") layer.options.input_activation = {ActivationKind::leaky_relu, 0.1F};
+  layer.pass = gradient ? cli::Pass::weight_gradient : cli::Pass::forward;
+  cli::Form form{{DeviceKind::cuda}, cli::dtype_of(layer.options.precision)};
+  if (mode == "first") form.layout = MemoryFormat::channels_first;
+  if (mode == "blocked") form.c0 = 0;
+  Workload w = cli::workload_of(layer, form);
   if (gradient) {
     const ConvTensors& t = w.tensors;
     w.options.activation = {};
@@ -59,7 +43,7 @@ std::vector<NamedWorkload> workloads_of(const std::string& suites, const std::st
       const auto matches = [&](const std::string& part) { return layer.name.find(part) != std::string::npos; };
       if (layer.w.empty() || std::none_of(parts.begin(), parts.end(), matches)) continue;
       for (const std::string& mode : split(modes))
-        workloads.push_back(workload_of(layer, mode, pins_weight_gradient(algorithm)));
+        workloads.push_back(workload_in(layer, mode, pins_weight_gradient(algorithm)));
     }
   }
   return workloads;

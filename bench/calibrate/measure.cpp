@@ -46,9 +46,9 @@ class Compiler {
   std::vector<std::jthread> threads_;
 };
 
-template <class Bed, class List>
-void measure_with(List list_of, const std::vector<NamedWorkload>& workloads, const std::string& algorithm,
-                  size_t count) {
+template <class K, class List, class MakeJob>
+void measure_with(List list_of, MakeJob job_of, const std::vector<NamedWorkload>& workloads,
+                  const std::string& algorithm, size_t count) {
   using Kernels = std::invoke_result_t<List, Problem, Target, std::string, size_t>;
   constexpr double kSecondsEach = 0.003;
   const Target target = cuda::device_info(0).target;
@@ -63,13 +63,13 @@ void measure_with(List list_of, const std::vector<NamedWorkload>& workloads, con
   compiler.start();
   for (size_t i = 0; i < workloads.size(); ++i) {
     if (lists[i].empty()) continue;
-    const Bed testbed(workloads[i].workload);
-    for (const auto& kernel : lists[i]) {
+    const Testbed testbed(job_of(workloads[i].workload, {})->scene());
+    for (auto& kernel : lists[i]) {
       const Kernel::Needs needs = kernel->needs();
       compiler.wait_for(kernel->program());
       fmt::print("{}\t", workloads[i].name);
       try {
-        const Measurement m = testbed.measure(*kernel, kSecondsEach);
+        const Measurement m = testbed.measure(entrant_of(std::shared_ptr<const K>(std::move(kernel))), kSecondsEach);
         fmt::print("{:.2f}\t{:.1f}\t{:.1f}\t{}\n", m.seconds * 1e6, needs.estimated_seconds * 1e6, m.pack_seconds * 1e6,
                    needs.detail);
       } catch (const Error& error) {
@@ -105,8 +105,8 @@ void inspect_with(List list_of, const std::vector<NamedWorkload>& workloads, con
 
 void measure(const std::vector<NamedWorkload>& workloads, const std::string& algorithm, size_t count) {
   if (pins_weight_gradient(algorithm))
-    return measure_with<WeightGradientTestbed>(gradient_candidates, workloads, algorithm, count);
-  measure_with<Testbed>(candidates, workloads, algorithm, count);
+    return measure_with<WeightGradientKernel>(gradient_candidates, weight_gradient_job, workloads, algorithm, count);
+  measure_with<Kernel>(candidates, forward_job, workloads, algorithm, count);
 }
 
 void inspect(const std::vector<NamedWorkload>& workloads, const std::string& algorithm, const std::string& folder) {

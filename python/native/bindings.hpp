@@ -10,7 +10,7 @@
 
 #include <cstdint>
 
-#include "operators/memory.hpp"
+#include "dispatch/memory.hpp"
 #include "tilefold/options.hpp"
 
 namespace tilefold::python {

@@ -1,5 +1,5 @@
 // Memory, copies and DLPack, for what the tensors' framework cannot do for us.
-#include "operators/memory.hpp"
+#include "dispatch/memory.hpp"
 
 #include <nanobind/ndarray.h>
 

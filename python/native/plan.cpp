@@ -7,7 +7,7 @@
 #include "core/quantization.hpp"
 #include "core/text.hpp"
 #include "openmp.hpp"
-#include "operators/tuning.hpp"
+#include "measure/tune.hpp"
 
 namespace tilefold::python {
 namespace {

@@ -3,7 +3,7 @@
 #include <new>
 
 #include "core/views.hpp"
-#include "operators/backends.hpp"
+#include "dispatch/backends.hpp"
 #include "tilefold/tune.hpp"
 
 namespace tilefold::c {

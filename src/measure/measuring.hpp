@@ -1,10 +1,10 @@
-// Random tensors and timing on either device, for the testbeds.
+// Random tensors and timing on either device.
 #pragma once
 
 #include <functional>
 #include <vector>
 
-#include "operators/memory.hpp"
+#include "dispatch/memory.hpp"
 
 namespace tilefold::measuring {
 
@@ -14,7 +14,7 @@ constexpr int64_t kPeriod = 1048573;
 constexpr int64_t kColdBytes = int64_t{256} << 20;
 /// Bounds the size of a graph, and so the time to build it.
 constexpr int64_t kMostLaunches = 512;
-/// The reference's work for one layer, in multiplies, and the samples that it may buy. Each is a transfer from a GPU.
+/// The reference's work for one result, in multiplies, and the samples that it may buy. Each is a transfer from a GPU.
 constexpr int64_t kReferenceMultiplies = 2'000'000, kFewestSamples = 256, kMostSamples = 4096, kMostGpuSamples = 1024;
 
 using Bytes = std::vector<char>;

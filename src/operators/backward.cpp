@@ -1,18 +1,15 @@
 // The public BackwardPlan. Its steps run one after another, so their workspaces share memory:
 //
 //   [ dz ][ the output slope's | packed weights, the input gradient's | activated x, the weight gradient's ]
-#include "operators/backward.hpp"
+#include "tilefold/backward.hpp"
 
 #include <algorithm>
 
 #include "core/integer.hpp"
-#include "cpu/gradient/backend.hpp"
-#include "cuda/gradient/backend.hpp"
-#include "cuda/runtime/device.hpp"
-#include "operators/addresses.hpp"
-#include "operators/backends.hpp"
-#include "operators/memory.hpp"
-#include "operators/tuning.hpp"
+#include "dispatch/addresses.hpp"
+#include "dispatch/backends.hpp"
+#include "dispatch/memory.hpp"
+#include "dispatch/tuning.hpp"
 
 namespace tilefold {
 namespace {
@@ -48,27 +45,12 @@ void run_once(Operator op, const BackwardTensors& tensors, const ConvOptions& op
 
 }  // namespace
 
-WeightGradientList weight_gradient_algorithms_for(DeviceKind kind) {
-  return kind == DeviceKind::cuda ? cuda::weight_gradient_algorithms() : cpu::weight_gradient_algorithms();
-}
-
-std::unique_ptr<const SlopeKernel> plan_slope_on_device(const Slope& slope, const Target& target) {
-  return slope.device.kind == DeviceKind::cuda ? cuda::plan_slope(slope, target) : cpu::plan_slope(slope, target);
-}
-
-Target backward_target(Device device, const ConvOptions& options, const Context& context) {
-  if (device.kind == DeviceKind::cuda) return cuda::device_info(device.index).target;
-  return {.workers = complete(context, device).executor->concurrency(),
-          .buffers = options.buffers,
-          .packs_every_call = true};
-}
-
 struct BackwardPlan::State {
   BackwardSteps steps;
   std::vector<Expected> expected{};  // by Role
   std::unique_ptr<const SlopeKernel> output_slope{}, input_slope{}, activated_input{};
   std::shared_ptr<const Candidate> dx{};
-  std::unique_ptr<const WeightGradientKernel> dw{};
+  std::shared_ptr<const WeightGradientCandidate> dw{};
   std::optional<AlgorithmInfo> dx_info{}, dw_info{};
   size_t workspace_bytes = 0;
 
@@ -97,7 +79,7 @@ BackwardPlan::BackwardPlan(Operator op, const BackwardTensors& tensors, const Co
   const Target target = backward_target(device, options, context);
   const bool pins_dw = pins_weight_gradient(options.algorithm);
   if (pins_dw) {
-    find_algorithm(weight_gradient_algorithms_for(device.kind), options.algorithm, device);
+    find_algorithm(algorithms_for<WeightGradientKernel>(device.kind), options.algorithm, device);
   } else if (!options.algorithm.empty()) {
     find_algorithm(algorithms_for(device.kind), options.algorithm, device);
   }
@@ -113,17 +95,16 @@ BackwardPlan::BackwardPlan(Operator op, const BackwardTensors& tensors, const Co
   size_t shared = std::max(workspace_of(state.output_slope), workspace_of(state.input_slope));
   if (steps.input_gradient) {
     const Request request{*steps.input_gradient, target, pins_dw ? "" : options.algorithm, options.workspace_limit};
-    state.dx = choose_cached(algorithms_for(device.kind), request, tuned_algorithm);
+    state.dx = choice_for(request);
     state.dx_info = state.dx->info;
     shared = std::max(shared, padded(state.dx->info.packed_bytes) + state.dx->info.workspace_bytes);
   }
   if (steps.weight_gradient) {
     const Request request{*steps.weight_gradient, target, pins_dw ? options.algorithm : "", options.workspace_limit};
-    auto [info, kernel] = choose(weight_gradient_algorithms_for(device.kind), request);
-    const size_t scratch = std::max(info.workspace_bytes, workspace_of(state.activated_input));
+    state.dw = choice_for<WeightGradientKernel>(request);
+    state.dw_info = state.dw->info;
+    const size_t scratch = std::max(state.dw->info.workspace_bytes, workspace_of(state.activated_input));
     shared = std::max(shared, padded(steps.activated_bytes) + scratch);
-    state.dw = std::move(kernel);
-    state.dw_info = std::move(info);
   }
   const size_t bytes = padded(steps.dz_bytes) + shared;
   state.workspace_bytes = bytes == 0 ? 0 : bytes + kBufferAlignment - 1;
@@ -139,7 +120,7 @@ void BackwardPlan::compile() const {
     if (slope != nullptr) slope->compile();
   }
   if (state_->dx) state_->dx->kernel->compile();
-  if (state_->dw) state_->dw->compile();
+  if (state_->dw) state_->dw->kernel->compile();
 }
 
 void BackwardPlan::run(const BackwardTensors& t, Buffer workspace, const Context& given) const {
@@ -169,7 +150,7 @@ void BackwardPlan::run(const BackwardTensors& t, Buffer workspace, const Context
   if (state.activated_input && !empty)
     state.activated_input->run({t.x.data, t.x.data, shared, nullptr, scratch, context});
   const void* x = state.activated_input ? shared : t.x.data;
-  state.dw->run({steps.transposed ? dz : x, steps.transposed ? x : dz, t.dw->data, scratch, context});
+  state.dw->kernel->run({steps.transposed ? dz : x, steps.transposed ? x : dz, t.dw->data, scratch, context});
 }
 
 void conv_backward(const BackwardTensors& tensors, const ConvOptions& options, const Context& context) {

@@ -1,14 +1,9 @@
-#include "operators/carafe.hpp"
+// The public CARAFE and its gradients.
+#include "tilefold/carafe.hpp"
 
 #include "core/views.hpp"
-#include "cpu/backend.hpp"
-#include "cpu/carafe/carafe.hpp"
-#include "cpu/runtime/machine.hpp"
-#include "cuda/carafe/carafe.hpp"
-#include "cuda/runtime/device.hpp"
-#include "operators/backends.hpp"
-#include "operators/memory.hpp"
-#include "reference/carafe.hpp"
+#include "dispatch/memory.hpp"
+#include "dispatch/tuning.hpp"
 
 namespace tilefold {
 namespace {
@@ -35,56 +30,26 @@ class ReadyPass {
             const Context& context)
       : data_(addresses_of(tensors)),
         context_(complete(context, problem.device)),
-        kernel_(choose_carafe(problem, options.algorithm, context_).kernel),
+        choice_(choice_for<CarafeKernel>({problem, target_for(problem.device, context_), options.algorithm})),
         empty_(problem.batch == 0) {
     if (empty_) return;
-    kernel_->compile();
-    workspace_ = Memory::scratch(problem.device, kernel_->workspace_bytes(), context_);
+    choice_->kernel->compile();
+    workspace_ = Memory::scratch(problem.device, choice_->info.workspace_bytes, context_);
   }
 
   void run() const {
-    if (!empty_) kernel_->run(data_, workspace_.data(), context_);
+    if (!empty_) choice_->kernel->run({data_, workspace_.data(), context_});
   }
 
  private:
   CarafeData data_;
   Context context_;
-  std::unique_ptr<const CarafeKernel> kernel_;
+  std::shared_ptr<const CandidateOf<CarafeKernel>> choice_;
   bool empty_;
   Memory workspace_;
 };
 
 }  // namespace
-
-std::span<const CarafeAlgorithm> carafe_algorithms(DeviceKind kind) {
-  if (kind == DeviceKind::cuda) return cuda::carafe_algorithms();
-  static const auto& list =
-      *new std::vector{cpu::carafe_algorithm(cpu::capped_isa(cpu::isa_name())), reference::carafe_algorithm()};
-  return list;
-}
-
-Target carafe_target(Device device, const Context& context) {
-  if (device.kind == DeviceKind::cuda) return cuda::device_info(device.index).target;
-  return {.workers = complete(context, device).executor->concurrency()};
-}
-
-CarafeChoice choose_carafe(const CarafeProblem& problem, const std::string& pinned, const Context& context) {
-  const Target target = carafe_target(problem.device, context);
-  std::string names;
-  for (const CarafeAlgorithm& algorithm : carafe_algorithms(problem.device.kind)) {
-    names.append(names.empty() ? "" : ", ").append(algorithm.name);
-    if (!pinned.empty() && algorithm.name != pinned) continue;
-    CarafeOffer offer = algorithm.plan(problem, target);
-    if (offer.index() == 0) return {algorithm.name, std::move(std::get<0>(offer))};
-    if (!pinned.empty()) fail(ErrorCode::unsupported, pinned, " cannot run this call: ", std::get<1>(offer));
-  }
-  fail(ErrorCode::invalid_argument, "algorithm is \"", pinned, "\", but CARAFE on ", problem.device, " has ", names);
-}
-
-CarafeData addresses_of(const CarafeTensors& t) {
-  return {const_cast<void*>(t.x.data), const_cast<void*>(t.mask.data), const_cast<void*>(t.y.data),
-          const_cast<void*>(t.dmask.data)};
-}
 
 void carafe(const ConstTensorView& x, const ConstTensorView& mask, const TensorView& y, const CarafeOptions& options,
             const Context& context) {

@@ -5,7 +5,7 @@
 #include "core/quantization.hpp"
 #include "core/views.hpp"
 #include "cuda/runtime/device.hpp"
-#include "operators/backends.hpp"
+#include "dispatch/backends.hpp"
 #include "operators/layer_state.hpp"
 
 namespace tilefold {

@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "operators/memory.hpp"
+#include "dispatch/memory.hpp"
 #include "tilefold/conv.hpp"
 
 namespace tilefold {

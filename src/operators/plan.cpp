@@ -3,11 +3,11 @@
 
 #include "core/quantization.hpp"
 #include "core/views.hpp"
-#include "operators/addresses.hpp"
-#include "operators/backends.hpp"
-#include "operators/layout.hpp"
-#include "operators/tuning.hpp"
-#include "operators/upsampling.hpp"
+#include "dispatch/addresses.hpp"
+#include "dispatch/backends.hpp"
+#include "dispatch/blocked.hpp"
+#include "dispatch/tuning.hpp"
+#include "dispatch/upsampling.hpp"
 
 namespace tilefold {
 namespace {

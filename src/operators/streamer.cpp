@@ -9,7 +9,7 @@
 #include "core/text.hpp"
 #include "core/upsampling.hpp"
 #include "core/views.hpp"
-#include "operators/backlog.hpp"
+#include "dispatch/backlog.hpp"
 #include "operators/layer_state.hpp"
 
 namespace tilefold {

@@ -1,7 +1,8 @@
-// The interface between the operators and their algorithms.
+// The interface between the operators and their algorithms, for every operator and pass.
 //
-// An Algorithm is a name and a pure function from a Problem to a Kernel or a refusal. A Kernel is that algorithm with
-// its tiles chosen: it says what it costs and needs, and it packs and runs. Neither has mutable state.
+// An algorithm is a name and a pure function from a problem to a kernel or a refusal. A kernel is that algorithm with
+// its tiles chosen: it says what it costs and needs, and it runs. Neither has mutable state. A pass is known by the
+// type of its kernels: a convolution's is here, and the others are in gradient.hpp, carafe.hpp and norm.hpp.
 #pragma once
 
 #include <functional>
@@ -65,48 +66,76 @@ struct RunArgs {
   Context context;  ///< on the CPU the executor is never null, and its concurrency may differ from the Target's
 };
 
-class Kernel {
- public:
-  struct Needs {
-    double estimated_seconds = 0;
-    size_t workspace_bytes = 0;
-    size_t packed_bytes = 0;
-    /// Names everything beyond the layer's weights and options that the packed bytes depend on.
-    std::string packed_format{};
-    std::string detail{};
-  };
+struct KernelNeeds {
+  double estimated_seconds = 0;  ///< 0 in a pass whose algorithms are listed from the fastest to the slowest
+  size_t workspace_bytes = 0;
+  size_t packed_bytes = 0;
+  /// Names everything beyond the layer's weights and options that the packed bytes depend on.
+  std::string packed_format{};
+  std::string detail{};
+};
 
-  virtual ~Kernel() = default;
+template <class Args>
+class BasicKernel {
+ public:
+  using Needs = KernelNeeds;
+
+  virtual ~BasicKernel() = default;
   [[nodiscard]] virtual Needs needs() const = 0;
-  /// Does ahead of time what the first `pack` and `run` would otherwise have to.
+  /// Does ahead of time what the first call would otherwise have to.
   virtual void compile() const {}
+  virtual void run(const Args& args) const = 0;
+};
+
+/// Of a convolution, transposed or not, and so of its input gradient too.
+class Kernel : public BasicKernel<RunArgs> {
+ public:
   virtual void pack(const PackArgs& args) const = 0;
-  /// Never called for an empty batch.
-  virtual void run(const RunArgs& args) const = 0;
+};
+
+/// What the chooser knows of the pass whose kernels are K.
+template <class K>
+struct PassOf;
+
+template <>
+struct PassOf<Kernel> {
+  using Problem = tilefold::Problem;
+  static constexpr const char* kSubject = "layer";  ///< for messages
+  /// If not, an empty batch is planned as a batch of one, and never run. If so, only a last resort is asked about it.
+  static constexpr bool kRunsEmptyBatch = false;
 };
 
 /// A kernel, or the reason in words why there is none.
-using Offer = std::variant<std::unique_ptr<const Kernel>, std::string>;
+template <class K>
+using OfferOf = std::variant<std::unique_ptr<const K>, std::string>;
+
+/// The convolutions that an algorithm is asked about. The others are declined for it.
+enum class Numbers { floats, quantized, both };
+
+template <class K>
+struct AlgorithmOf {
+  using Kernel = K;
+
+  std::string name;  ///< stable: users pin it
+  /// Must answer quickly for any valid problem, however large.
+  std::function<OfferOf<K>(const typename PassOf<K>::Problem&, const Target&)> plan;
+  bool last_resort = false;  ///< chosen only if pinned, or if all others decline
+  bool reproducible = true;
+  Numbers numbers = Numbers::floats;
+  bool takes_blocks = false;  ///< whether it heeds `Operand::block`; if not, blocked problems are declined for it
+};
+
+/// A back end's algorithms for one pass, most specialised first.
+template <class K>
+using AlgorithmsOf = std::span<const AlgorithmOf<K>>;
+
+using Offer = OfferOf<Kernel>;
+using Algorithm = AlgorithmOf<Kernel>;
+using AlgorithmList = AlgorithmsOf<Kernel>;
 
 template <class... Parts>
 Offer decline(const Parts&... reason) {
   return cat(reason...);
 }
-
-/// The problems that an algorithm is asked about. The others are declined for it.
-enum class Numbers { floats, quantized, both };
-
-struct Algorithm {
-  std::string name;  ///< stable: users pin it
-  /// Never sees an empty batch, and must answer quickly for any valid problem, however large.
-  std::function<Offer(const Problem&, const Target&)> plan;
-  bool reproducible = true;
-  bool last_resort = false;  ///< chosen only if pinned, or if all others decline
-  Numbers numbers = Numbers::floats;
-  bool takes_blocks = false;  ///< whether it heeds `Operand::block`; if not, blocked problems are declined for it
-};
-
-/// A back end's algorithms, most specialised first.
-using AlgorithmList = std::span<const Algorithm>;
 
 }  // namespace tilefold

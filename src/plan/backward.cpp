@@ -9,7 +9,6 @@
 #include "core/quantization.hpp"
 #include "core/upsampling.hpp"
 #include "core/views.hpp"
-#include "plan/ranking.hpp"
 
 namespace tilefold {
 namespace {
@@ -178,44 +177,6 @@ BackwardSteps make_backward_steps(Operator op, const BackwardTensors& t, const C
   steps.weight_gradient = layer.transposed ? reversed(layer) : layer;
   steps.weight_gradient->w = gradient_weights(*t.dw, layer.groups);
   return steps;
-}
-
-const WeightGradientAlgorithm& find_algorithm(WeightGradientList algorithms, const std::string& name, Device device) {
-  return ranking::find(algorithms, name, "a weight gradient on ", device, " takes");
-}
-
-WeightGradientCandidate ask(const WeightGradientAlgorithm& algorithm, const Request& request) {
-  WeightGradientCandidate candidate;
-  AlgorithmInfo& info = candidate.info;
-  info.name = algorithm.name;
-  if (request.problem.batch == 0 && !algorithm.last_resort) {
-    info.declined = "the batch is empty";
-    return candidate;
-  }
-  ranking::weigh(candidate, algorithm.plan(request.problem, ranking::target_of(request)), request);
-  return candidate;
-}
-
-WeightGradientCandidate choose(WeightGradientList algorithms, const Request& request) {
-  const Device device = request.problem.device;
-  if (!request.pinned.empty()) {
-    WeightGradientCandidate candidate = ask(find_algorithm(algorithms, request.pinned, device), request);
-    if (candidate.kernel) return candidate;
-    if (request.problem.batch > 0) ranking::refuse_pin(candidate.info);
-  }
-  WeightGradientCandidate best;
-  std::string reasons;
-  for (const WeightGradientAlgorithm& algorithm : algorithms) {
-    if (algorithm.last_resort && best.kernel) continue;
-    WeightGradientCandidate candidate = ask(algorithm, request);
-    if (!candidate.kernel) {
-      reasons.append("\n  ").append(algorithm.name).append(": ").append(candidate.info.declined);
-    } else if (!best.kernel || candidate.info.estimated_seconds < best.info.estimated_seconds) {
-      best = std::move(candidate);
-    }
-  }
-  if (!best.kernel) fail(ErrorCode::unsupported, "no algorithm on ", device, " can run this weight gradient:", reasons);
-  return best;
 }
 
 }  // namespace tilefold

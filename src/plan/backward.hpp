@@ -29,22 +29,8 @@ struct BackwardSteps {
 /// Addresses count only for their alignment.
 BackwardSteps make_backward_steps(Operator op, const BackwardTensors& tensors, const ConvOptions& options);
 
-using WeightGradientList = std::span<const WeightGradientAlgorithm>;
-
-/// The byte count in `info` includes the slack for aligning a caller's buffer.
-struct WeightGradientCandidate {
-  AlgorithmInfo info;
-  std::unique_ptr<const WeightGradientKernel> kernel;  ///< null if it declined
-};
+using WeightGradientCandidate = CandidateOf<WeightGradientKernel>;
 
 inline bool pins_weight_gradient(const std::string& algorithm) { return algorithm.starts_with("wgrad:"); }
-
-/// Throws, with the names that `device` has, if there is none of this name.
-const WeightGradientAlgorithm& find_algorithm(WeightGradientList algorithms, const std::string& name, Device device);
-
-WeightGradientCandidate ask(const WeightGradientAlgorithm& algorithm, const Request& request);
-
-/// The pinned algorithm, else the lowest estimate within the workspace limit. An empty batch gets the last resort.
-WeightGradientCandidate choose(WeightGradientList algorithms, const Request& request);
 
 }  // namespace tilefold

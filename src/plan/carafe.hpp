@@ -1,7 +1,7 @@
 // What CARAFE's back ends share: the interface of their algorithms, and the tile planner.
 #pragma once
 
-#include "core/carafe_problem.hpp"
+#include "core/carafe/problem.hpp"
 #include "plan/algorithm.hpp"
 
 namespace tilefold {
@@ -11,27 +11,29 @@ struct CarafeData {
   void *x, *mask, *y, *dmask;
 };
 
-/// An algorithm with its tiles chosen, for one pass. It has no mutable state.
-class CarafeKernel {
- public:
-  virtual ~CarafeKernel() = default;
-  /// The tiling, for people to read.
-  [[nodiscard]] virtual std::string detail() const = 0;
-  [[nodiscard]] virtual size_t workspace_bytes() const { return 0; }
-  /// Does ahead of time what the first `run` would otherwise have to.
-  virtual void compile() const {}
-  /// Never called for an empty batch. On the CPU the context's executor is never null.
-  virtual void run(const CarafeData& data, void* workspace, const Context& context) const = 0;
+inline CarafeData addresses_of(const CarafeTensors& t) {
+  return {const_cast<void*>(t.x.data), const_cast<void*>(t.mask.data), const_cast<void*>(t.y.data),
+          const_cast<void*>(t.dmask.data)};
+}
+
+struct CarafeArgs {
+  CarafeData data;
+  void* workspace;
+  Context context;  ///< on the CPU the executor is never null
 };
 
-/// A kernel, or the reason in words why there is none.
-using CarafeOffer = std::variant<std::unique_ptr<const CarafeKernel>, std::string>;
+/// Of one of the three passes. It gives no estimate.
+using CarafeKernel = BasicKernel<CarafeArgs>;
 
-/// A back end lists these from the fastest to the most general, and the first that offers a kernel runs.
-struct CarafeAlgorithm {
-  std::string name;
-  std::function<CarafeOffer(const CarafeProblem&, const Target&)> plan;
+template <>
+struct PassOf<CarafeKernel> {
+  using Problem = CarafeProblem;
+  static constexpr const char* kSubject = "CARAFE call";
+  static constexpr bool kRunsEmptyBatch = false;
 };
+
+using CarafeOffer = OfferOf<CarafeKernel>;
+using CarafeAlgorithm = AlgorithmOf<CarafeKernel>;
 
 /// The block that covers one whole image.
 CarafeAxes whole_block(const CarafeProblem& problem);

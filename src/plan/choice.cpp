@@ -1,26 +1,24 @@
 #include "plan/choice.hpp"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <list>
 #include <mutex>
+#include <tuple>
 #include <unordered_map>
 #include <utility>
 
 #include "core/process.hpp"
-#include "plan/ranking.hpp"
+#include "plan/carafe.hpp"
+#include "plan/gradient.hpp"
+#include "plan/norm.hpp"
 
 namespace tilefold {
 namespace {
 
-// Holds every layer of a large model at a few input sizes, and keeps memory flat when sizes never repeat.
+// Of each pass. Holds every layer of a large model at a few input sizes, and keeps memory flat when sizes never repeat.
 constexpr size_t kCachedChoices = 1024;
-
-Candidate choose_pinned(AlgorithmList algorithms, const Request& request) {
-  Candidate candidate = ask(find_algorithm(algorithms, request.pinned, request.problem.device), request);
-  if (!candidate.kernel) ranking::refuse_pin(candidate.info);
-  return candidate;
-}
 
 uint64_t hash_of(std::initializer_list<int64_t> values) {
   uint64_t hash = 0;
@@ -28,20 +26,63 @@ uint64_t hash_of(std::initializer_list<int64_t> values) {
   return hash;
 }
 
+// One hash of what stays from call to call of a layer, and one of what its inputs change.
+struct Hashes {
+  uint64_t layer, input;
+};
+
+Hashes hashes_of(const Problem& p) {
+  return {hash_of({p.groups, p.in_channels, p.out_channels, p.taps(), p.axes[2].stride, p.axes[2].dilation}),
+          hash_of({p.batch, p.in_pixels(), p.out_pixels(), p.x.channel_stride, p.x.batch_stride})};
+}
+
+Hashes hashes_of(const CarafeProblem& p) {
+  return {hash_of({static_cast<int>(p.pass), p.groups, p.channels, p.kernel, p.scale}),
+          hash_of({p.batch, p.height, p.width})};
+}
+
+Hashes hashes_of(const NormProblem& p) {
+  return {hash_of({p.backward, p.channels, p.groups}), hash_of({p.batch, p.pixels})};
+}
+
+// Null if the algorithm is to be asked about the problem.
+template <class K>
+const char* reason_not_to_ask(const AlgorithmOf<K>& algorithm, const typename PassOf<K>::Problem& problem) {
+  if constexpr (std::is_same_v<typename PassOf<K>::Problem, Problem>) {
+    if (algorithm.numbers == (problem.quantized() ? Numbers::floats : Numbers::quantized))
+      return problem.quantized() ? "needs floating-point tensors" : "needs int8 or uint8 tensors";
+    if (problem.blocked() && !algorithm.takes_blocks) return "does not take blocked tensors";
+  }
+  return PassOf<K>::kRunsEmptyBatch && problem.batch == 0 && !algorithm.last_resort ? "the batch is empty" : nullptr;
+}
+
+// Leaves room to align a caller's buffer.
+size_t with_slack(size_t bytes) { return bytes == 0 ? 0 : bytes + kBufferAlignment - 1; }
+
+// A kernel that passes the workspace limit counts as declined.
+void weigh(AlgorithmInfo& info, KernelNeeds needs, size_t workspace_limit) {
+  info.estimated_seconds = needs.estimated_seconds;
+  info.workspace_bytes = with_slack(needs.workspace_bytes);
+  info.packed_bytes = with_slack(needs.packed_bytes);
+  info.packed_format = std::move(needs.packed_format);
+  info.detail = std::move(needs.detail);
+  if (info.workspace_bytes > workspace_limit)
+    info.declined =
+        cat("needs ", info.workspace_bytes, " bytes of workspace, but workspace_limit is ", workspace_limit);
+}
+
 // Leaves the last resorts out. The layer's last winner is asked first, since its estimate lets most of the others
 // decline before they have planned. The order has no bearing on the result: of equal estimates, the first listed wins.
-Candidate lowest_estimate(AlgorithmList algorithms, Request request) {
+template <class K>
+CandidateOf<K> lowest_estimate(AlgorithmsOf<K> algorithms, RequestOf<K> request) {
   static std::array<std::atomic<uint8_t>, 1021> last_winners;
-  const Problem& p = request.problem;
-  std::atomic<uint8_t>& last_winner =
-      last_winners[hash_of({p.groups, p.in_channels, p.out_channels, p.taps(), p.axes[2].stride, p.axes[2].dilation}) %
-                   last_winners.size()];
-  Candidate best;
+  std::atomic<uint8_t>& last_winner = last_winners[hashes_of(request.problem).layer % last_winners.size()];
+  CandidateOf<K> best;
   size_t winner = 0;
   for (size_t i = 0, first = last_winner; i < algorithms.size(); ++i) {
     const size_t index = (first + i) % algorithms.size();
     if (algorithms[index].last_resort) continue;
-    Candidate candidate = ask(algorithms[index], request);
+    CandidateOf<K> candidate = ask(algorithms[index], request);
     if (!candidate.kernel) continue;
     const double seconds = candidate.info.estimated_seconds;
     if (best.kernel && std::pair(best.info.estimated_seconds, winner) < std::pair(seconds, index)) continue;
@@ -53,24 +94,19 @@ Candidate lowest_estimate(AlgorithmList algorithms, Request request) {
   return best;
 }
 
-struct RequestHash {
-  size_t operator()(const Request& request) const {
-    const Problem& p = request.problem;
-    return hash_of({p.batch, p.groups, p.in_channels, p.out_channels, p.taps(), p.in_pixels(), p.out_pixels(),
-                    p.axes[2].dilation, p.x.channel_stride, p.x.batch_stride});
-  }
-};
-
-class ChoiceCache {
+template <class K>
+class RecentChoices {
  public:
-  std::shared_ptr<const Candidate> find(const Request& request) {
+  using Choice = std::shared_ptr<const CandidateOf<K>>;
+
+  Choice find(const RequestOf<K>& request) {
     const auto found = index_.find(request);
     if (found == index_.end()) return nullptr;
     recent_.splice(recent_.begin(), recent_, found->second);
     return found->second->second;
   }
 
-  void insert(const Request& request, const std::shared_ptr<const Candidate>& choice) {
+  void insert(const RequestOf<K>& request, const Choice& choice) {
     if (index_.contains(request)) return;
     recent_.emplace_front(request, choice);
     index_.emplace(request, recent_.begin());
@@ -80,10 +116,20 @@ class ChoiceCache {
   }
 
  private:
-  using Entries = std::list<std::pair<Request, std::shared_ptr<const Candidate>>>;
+  struct Hash {
+    size_t operator()(const RequestOf<K>& request) const {
+      const auto [layer, input] = hashes_of(request.problem);
+      return layer * 31 + input;
+    }
+  };
+  using Entries = std::list<std::pair<RequestOf<K>, Choice>>;
+
   Entries recent_;
-  std::unordered_map<Request, Entries::iterator, RequestHash> index_;
+  std::unordered_map<RequestOf<K>, typename Entries::iterator, Hash> index_;
 };
+
+using ChoiceCache = std::tuple<RecentChoices<Kernel>, RecentChoices<WeightGradientKernel>, RecentChoices<CarafeKernel>,
+                               RecentChoices<NormKernel>>;
 
 // Guarded by brief_lock(). A choice goes into the cache that its search began with, so none outlives `forget_choices`.
 std::shared_ptr<ChoiceCache>& current_cache() {
@@ -94,58 +140,86 @@ std::shared_ptr<ChoiceCache>& current_cache() {
 
 }  // namespace
 
-const Algorithm& find_algorithm(AlgorithmList algorithms, const std::string& name, Device device) {
-  return ranking::find(algorithms, name, "on ", device, " it must be");
+template <class K>
+const AlgorithmOf<K>& Chooser<K>::find(AlgorithmsOf<K> algorithms, const std::string& name, Device device) {
+  const auto found = std::ranges::find(algorithms, name, &AlgorithmOf<K>::name);
+  if (found != algorithms.end()) return *found;
+  std::string names;
+  for (const AlgorithmOf<K>& algorithm : algorithms) names.append(names.empty() ? "" : ", ").append(algorithm.name);
+  fail(ErrorCode::invalid_argument, "algorithm is \"", name, "\", but for a ", PassOf<K>::kSubject, " on ", device,
+       " it must be one of ", names);
 }
 
-Candidate ask(const Algorithm& algorithm, const Request& request) {
-  Candidate candidate;
+template <class K>
+CandidateOf<K> Chooser<K>::ask(const AlgorithmOf<K>& algorithm, const RequestOf<K>& request) {
+  CandidateOf<K> candidate;
   AlgorithmInfo& info = candidate.info;
   info.name = algorithm.name;
   info.reproducible = algorithm.reproducible;
-  if (algorithm.numbers == (request.problem.quantized() ? Numbers::floats : Numbers::quantized)) {
-    info.declined = request.problem.quantized() ? "needs floating-point tensors" : "needs int8 or uint8 tensors";
+  if (const char* reason = reason_not_to_ask(algorithm, request.problem)) {
+    info.declined = reason;
     return candidate;
   }
-  if (request.problem.blocked() && !algorithm.takes_blocks) {
-    info.declined = "does not take blocked tensors";
+  auto problem = request.problem;
+  if (!PassOf<K>::kRunsEmptyBatch) problem.batch = std::max<int64_t>(problem.batch, 1);
+  Target target = request.target;
+  target.workspace_limit = request.workspace_limit - std::min(request.workspace_limit, kBufferAlignment - 1);
+  OfferOf<K> offer = algorithm.plan(problem, target);
+  if (auto* reason = std::get_if<std::string>(&offer)) {
+    info.declined = std::move(*reason);
     return candidate;
   }
-  Problem problem = request.problem;
-  problem.batch = std::max<int64_t>(problem.batch, 1);
-  ranking::weigh(candidate, algorithm.plan(problem, ranking::target_of(request)), request);
+  weigh(info, std::get<0>(offer)->needs(), request.workspace_limit);
+  if (info.declined.empty()) candidate.kernel = std::move(std::get<0>(offer));
   return candidate;
 }
 
-Candidate choose(AlgorithmList algorithms, const Request& request, const std::string& tuned) {
-  if (!request.pinned.empty()) return choose_pinned(algorithms, request);
-  for (const Algorithm& algorithm : algorithms) {
-    if (algorithm.name != tuned) continue;
-    if (Candidate candidate = ask(algorithm, request); candidate.kernel) return candidate;
+template <class K>
+CandidateOf<K> Chooser<K>::choose(AlgorithmsOf<K> algorithms, const RequestOf<K>& request, const std::string& tuned) {
+  const Device device = request.problem.device;
+  if (!request.pinned.empty()) {
+    CandidateOf<K> candidate = ask(find(algorithms, request.pinned, device), request);
+    if (candidate.kernel) return candidate;
+    // The last resort serves an empty batch for all of them.
+    if (!PassOf<K>::kRunsEmptyBatch || request.problem.batch > 0) {
+      fail(ErrorCode::unsupported, "algorithm is \"", request.pinned, "\", which cannot run this ", PassOf<K>::kSubject,
+           ": ", candidate.info.declined);
+    }
   }
-  if (Candidate best = lowest_estimate(algorithms, request); best.kernel) return best;
+  for (const AlgorithmOf<K>& algorithm : algorithms) {
+    if (algorithm.name != tuned) continue;
+    if (CandidateOf<K> candidate = ask(algorithm, request); candidate.kernel) return candidate;
+  }
+  if (CandidateOf<K> best = lowest_estimate<K>(algorithms, request); best.kernel) return best;
   std::string reasons;
-  for (const Algorithm& algorithm : algorithms) {
-    Candidate candidate = ask(algorithm, request);
+  for (const AlgorithmOf<K>& algorithm : algorithms) {
+    CandidateOf<K> candidate = ask(algorithm, request);
     if (candidate.kernel) return candidate;
     reasons.append("\n  ").append(algorithm.name).append(": ").append(candidate.info.declined);
   }
-  fail(ErrorCode::unsupported, "no algorithm on ", request.problem.device, " can run this layer:", reasons);
+  fail(ErrorCode::unsupported, "no algorithm on ", device, " can run this ", PassOf<K>::kSubject, ":", reasons);
 }
 
-std::shared_ptr<const Candidate> choose_cached(AlgorithmList algorithms, const Request& request, TunedLookup tuned) {
+template <class K>
+std::shared_ptr<const CandidateOf<K>> Chooser<K>::choose_cached(AlgorithmsOf<K> algorithms, const RequestOf<K>& request,
+                                                                Tuned tuned) {
   std::shared_ptr<ChoiceCache> cache;
   {
     const std::lock_guard lock(brief_lock());
-    if (auto choice = current_cache()->find(request)) return choice;
+    if (auto choice = std::get<RecentChoices<K>>(*current_cache()).find(request)) return choice;
     cache = current_cache();
   }
   const std::string name = tuned != nullptr && request.pinned.empty() ? tuned(request) : "";
-  auto choice = std::make_shared<const Candidate>(choose(algorithms, request, name));
+  auto choice = std::make_shared<const CandidateOf<K>>(choose(algorithms, request, name));
   const std::lock_guard lock(brief_lock());
-  cache->insert(request, choice);
+  std::get<RecentChoices<K>>(*cache).insert(request, choice);
   return choice;
 }
+
+template struct Chooser<Kernel>;
+template struct Chooser<WeightGradientKernel>;
+template struct Chooser<CarafeKernel>;
+template struct Chooser<NormKernel>;
 
 void forget_choices() {
   auto cache = std::make_shared<ChoiceCache>();

@@ -45,28 +45,22 @@ struct SlopeArgs {
   Context context;
 };
 
+/// Nothing is packed. For an empty batch these write zeros to what they sum.
 template <class Args>
-class GradientKernel {
- public:
-  virtual ~GradientKernel() = default;
-  /// Nothing is packed.
-  [[nodiscard]] virtual Kernel::Needs needs() const = 0;
-  virtual void compile() const {}
-  /// For an empty batch it writes zeros to what it sums.
-  virtual void run(const Args& args) const = 0;
-};
-
+using GradientKernel = BasicKernel<Args>;
 using WeightGradientKernel = GradientKernel<WeightGradientArgs>;
 using SlopeKernel = GradientKernel<SlopeArgs>;
 
-/// A kernel, or the reason in words why there is none.
-using WeightGradientOffer = std::variant<std::unique_ptr<const WeightGradientKernel>, std::string>;
-
-struct WeightGradientAlgorithm {
-  std::string name;  ///< stable, and begins with "wgrad:"
-  /// Must answer quickly for any valid problem. Only a last resort is asked about an empty batch.
-  std::function<WeightGradientOffer(const Problem&, const Target&)> plan;
-  bool last_resort = false;  ///< never declines and needs no workspace; chosen only if pinned, or if all others decline
+template <>
+struct PassOf<WeightGradientKernel> {
+  using Problem = tilefold::Problem;
+  static constexpr const char* kSubject = "weight gradient";
+  static constexpr bool kRunsEmptyBatch = true;
 };
+
+using WeightGradientOffer = OfferOf<WeightGradientKernel>;
+/// Its name begins with "wgrad:". A last resort never declines, and needs no workspace.
+using WeightGradientAlgorithm = AlgorithmOf<WeightGradientKernel>;
+using WeightGradientList = AlgorithmsOf<WeightGradientKernel>;
 
 }  // namespace tilefold

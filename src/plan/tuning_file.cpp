@@ -1,27 +1,22 @@
 #include "plan/tuning_file.hpp"
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <fstream>
+#include <optional>
 
 #include "core/checksum.hpp"
-#include "core/json.hpp"
 #include "core/process.hpp"
+#include "plan/carafe.hpp"
+#include "plan/gradient.hpp"
+#include "plan/json.hpp"
+#include "plan/norm.hpp"
 
 namespace tilefold {
 namespace {
 
-using Kind = json::Value::Kind;
-
 constexpr int kVersion = 1;
-// Room for about 200,000 entries. A larger file is some other file.
-constexpr uintmax_t kLargestFileBytes = uintmax_t{64} << 20;
-
-// The back end, and the checksum of the names in order, each with a line feed after it.
-std::string set_name(DeviceKind kind, AlgorithmList algorithms) {
-  std::string names;
-  for (const Algorithm& algorithm : algorithms) names.append(algorithm.name).push_back('\n');
-  return (kind == DeviceKind::cuda ? "cuda-" : "cpu-") + checksum(names);
-}
 
 std::string layout_name(const Operand& operand) {
   if (operand.block != 0) return cat("blocked:", operand.block);
@@ -30,12 +25,10 @@ std::string layout_name(const Operand& operand) {
   return stride[0] == 1 || stride[1] == 1 || stride[2] == 1 ? "channels_first" : "strided";
 }
 
-std::string layer_name(const Request& request) {
-  const Problem& p = request.problem;
+std::string layer_name(const Problem& p) {
   const auto axes = [&](int64_t Axis::*field) {
     return cat(p.axes[0].*field, 'x', p.axes[1].*field, 'x', p.axes[2].*field);
   };
-  const bool limited = request.workspace_limit != std::numeric_limits<size_t>::max();
   const std::string types = !p.quantized()
                                 ? ""
                                 : cat(" types=", p.x.dtype, ':', p.w.dtype, ':', p.y.dtype,
@@ -44,7 +37,21 @@ std::string layer_name(const Request& request) {
              " groups=", p.groups, " channels=", p.in_channels, ':', p.out_channels, " in=", axes(&Axis::in),
              " out=", axes(&Axis::out), " kernel=", axes(&Axis::kernel), " stride=", axes(&Axis::stride),
              " dilation=", axes(&Axis::dilation), " pad=", axes(&Axis::pad), " x=", layout_name(p.x),
-             " y=", layout_name(p.y), types, limited ? cat(" workspace_limit=", request.workspace_limit) : "");
+             " y=", layout_name(p.y), types);
+}
+
+std::string layer_name(const CarafeProblem& p) {
+  const auto layout = [](const CarafeOperand& t) {
+    return t.channels_are_inner() ? "channels_last" : "channels_first";
+  };
+  return cat("carafe ", p.pass, ' ', p.dtype, " batch=", p.batch, " groups=", p.groups, " channels=", p.channels,
+             " in=", p.height, 'x', p.width, " kernel=", p.kernel, " scale=", p.scale, " logits=", p.logits,
+             " x=", layout(p.x), " mask=", layout(p.mask), " y=", layout(p.y), " scratchpad=", p.scratchpad_bytes);
+}
+
+std::string layer_name(const NormProblem& p) {
+  return cat("group_norm ", p.backward ? "input_gradient " : "forward ", p.x_dtype, ':', p.y_dtype, " batch=", p.batch,
+             " groups=", p.groups, " channels=", p.channels, " pixels=", p.pixels);
 }
 
 std::string read_text(const std::filesystem::path& path) {
@@ -52,33 +59,60 @@ std::string read_text(const std::filesystem::path& path) {
   const uintmax_t bytes = std::filesystem::file_size(path, error);
   if (error == std::errc::no_such_file_or_directory || error == std::errc::not_a_directory) return "";
   require(!error, "it cannot be read as a file: ", error.message());
-  require(bytes <= kLargestFileBytes, "it has ", bytes, " bytes, but may have at most ", kLargestFileBytes);
-  const std::ifstream file(path, std::ios::binary);
-  require(file.is_open(), "it cannot be read: ", std::generic_category().message(errno));
-  std::ostringstream text;
-  text << file.rdbuf();
-  return std::move(text).str();
+  require(bytes <= kLargestTuningFileBytes, "it has ", bytes, " bytes, but may have at most ", kLargestTuningFileBytes);
+  std::ifstream file(path, std::ios::binary);
+  std::string text(bytes, '\0');
+  file.read(text.data(), std::ssize(text));
+  require(file.is_open() && !file.bad(), "it cannot be read: ", std::generic_category().message(errno));
+  text.resize(file.gcount());
+  return text;
 }
 
-const json::Value& member(const json::Value& object, const char* key, Kind kind, const std::string& owner) {
-  const json::Value* value = object.find(key);
-  require(value != nullptr && value->kind == kind, owner, " needs \"", key, "\", ",
-          kind == Kind::string ? "a string" : (kind == Kind::number ? "a number" : "an array"));
-  return *value;
+void read_entry(json::Reader& reader, int number, TuningTable& table) {
+  constexpr std::array kKeys{"device", "algorithm_set", "layer", "algorithm"};
+  std::array<std::optional<std::string>, kKeys.size()> texts;
+  std::optional<double> seconds;
+  reader.members([&](const std::string& key) {
+    const size_t index = std::ranges::find(kKeys, key) - kKeys.begin();
+    if (index < kKeys.size()) {
+      texts[index] = reader.string();
+    } else if (key == "seconds") {
+      seconds = reader.number();
+    } else {
+      reader.skip();
+    }
+  });
+  const auto text = [&](size_t i) {
+    if (!texts[i]) fail(ErrorCode::invalid_argument, "entry ", number, " needs \"", kKeys[i], "\", a string");
+    return std::move(*texts[i]);
+  };
+  TuningKey key{text(0), text(1), text(2)};
+  if (!seconds) fail(ErrorCode::invalid_argument, "entry ", number, " needs \"seconds\", a number");
+  table[std::move(key)] = {text(3), *seconds};
 }
 
-TuningTable parse_table(const std::string& text) {
-  const json::Value document = json::parse(text);
-  const double version = member(document, "version", Kind::number, "it").number;
-  require(version == kVersion, "its version is ", version, ", but this tilefold reads version ", kVersion);
+// The version decides what the rest means, and may come last, so it has a reading of its own.
+void check_version(std::string_view text) {
+  json::Reader reader(text);
+  std::optional<double> version;
+  require(!reader.is_at('['), "it is a JSON array, but must be an object");
+  reader.members([&](const std::string& key) { key == "version" ? void(version = reader.number()) : reader.skip(); });
+  reader.finish();
+  require(version.has_value(), "it needs \"version\", a number");
+  require(version == kVersion, "its version is ", version.value_or(0), ", but this tilefold reads version ", kVersion);
+}
+
+TuningTable parse_table(std::string_view text) {
+  check_version(text);
+  json::Reader reader(text);
   TuningTable table;
+  bool found = false;
   int count = 0;
-  for (const json::Value& entry : member(document, "entries", Kind::array, "it").items) {
-    const std::string owner = cat("entry ", ++count);
-    const auto text_of = [&](const char* key) { return member(entry, key, Kind::string, owner).text; };
-    TuningKey key{text_of("device"), text_of("algorithm_set"), text_of("layer")};
-    table[std::move(key)] = {text_of("algorithm"), member(entry, "seconds", Kind::number, owner).number};
-  }
+  reader.members([&](const std::string& key) {
+    if (key != "entries") return reader.skip();
+    found = reader.items([&] { read_entry(reader, ++count, table); });
+  });
+  require(found, "it needs \"entries\", an array");
   return table;
 }
 
@@ -97,11 +131,22 @@ std::string format_table(const TuningTable& table) {
 
 }  // namespace
 
-TuningKey tuning_key(const std::string& device_name, AlgorithmList algorithms, const Request& request) {
-  const DeviceKind kind = request.problem.device.kind;
-  return {cat(device_name, kind == DeviceKind::cuda ? ", multiprocessors=" : ", threads=", request.target.workers),
-          set_name(kind, algorithms), layer_name(request)};
+template <class K>
+TuningKey TuningKeys<K>::of(const std::string& device_name, AlgorithmsOf<K> algorithms, const RequestOf<K>& request) {
+  const bool on_gpu = request.problem.device.kind == DeviceKind::cuda;
+  const bool limited = request.workspace_limit != std::numeric_limits<size_t>::max();
+  std::string names;
+  for (const AlgorithmOf<K>& algorithm : algorithms) names.append(algorithm.name).push_back('\n');
+  return {cat(device_name, on_gpu ? ", multiprocessors=" : ", threads=", request.target.workers),
+          cat(on_gpu ? "cuda-" : "cpu-", checksum(names)),
+          cat(std::is_same_v<K, WeightGradientKernel> ? "weight_gradient " : "", layer_name(request.problem),
+              limited ? cat(" workspace_limit=", request.workspace_limit) : "")};
 }
+
+template struct TuningKeys<Kernel>;
+template struct TuningKeys<WeightGradientKernel>;
+template struct TuningKeys<CarafeKernel>;
+template struct TuningKeys<NormKernel>;
 
 TuningTable read_tuning_file(const std::filesystem::path& path) {
   try {
@@ -125,8 +170,9 @@ void update_tuning_file(const std::filesystem::path& path, const TuningTable& en
   if (entries.empty()) return;
   for (const auto& [key, entry] : entries) table[key] = entry;
   const std::string text = format_table(table);
-  require(text.size() <= kLargestFileBytes, "the tuning file ", path, " is full, and is left as it is: it would have ",
-          text.size(), " bytes, but may have at most ", kLargestFileBytes, ". Remove entries or name another file");
+  require(text.size() <= kLargestTuningFileBytes, "the tuning file ", path,
+          " is full, and is left as it is: it would have ", text.size(), " bytes, but may have at most ",
+          kLargestTuningFileBytes, ". Remove entries or name another file");
   require(write_atomically(real, text), "the tuning file ", path, " cannot be written");
 }
 

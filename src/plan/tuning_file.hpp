@@ -24,10 +24,21 @@ struct TuningEntry {
 
 using TuningTable = std::map<TuningKey, TuningEntry>;
 
-/// The epilogue and the weights' layout are not in the key: they cost every algorithm about the same.
-TuningKey tuning_key(const std::string& device_name, AlgorithmList algorithms, const Request& request);
+template <class K>
+struct TuningKeys {
+  static TuningKey of(const std::string& device_name, AlgorithmsOf<K> algorithms, const RequestOf<K>& request);
+};
 
-/// A missing or empty file has no entries. Throws if it is unreadable, damaged or of a later version.
+/// A convolution's epilogue and the layout of its weights are not in the key: they cost every algorithm about the same.
+template <class List, class K = typename List::value_type::Kernel>
+TuningKey tuning_key(const std::string& device_name, const List& algorithms, const RequestOf<K>& request) {
+  return TuningKeys<K>::of(device_name, algorithms, request);
+}
+
+/// Room for about 250,000 entries.
+constexpr size_t kLargestTuningFileBytes = size_t{64} << 20;
+
+/// A missing or empty file has no entries. Throws if it is unreadable, too large, damaged or of a later version.
 TuningTable read_tuning_file(const std::filesystem::path& path);
 
 /// Adds or replaces these entries, and keeps all others, whoever else writes at the same time. With none, only checks.

@@ -107,9 +107,10 @@ class ReferenceCarafe final : public CarafeKernel {
  public:
   explicit ReferenceCarafe(const CarafeProblem& problem) : p_(problem) {}
 
-  [[nodiscard]] std::string detail() const override { return "plain loops in double, on one thread"; }
+  [[nodiscard]] Needs needs() const override { return {.detail = "plain loops in double, on one thread"}; }
 
-  void run(const CarafeData& data, void* /*workspace*/, const Context& /*context*/) const override {
+  void run(const CarafeArgs& args) const override {
+    const CarafeData& data = args.data;
     const auto [operand, shape] = written_by(p_);
     void* to = p_.pass == CarafePass::forward ? data.y : p_.pass == CarafePass::input_gradient ? data.x : data.dmask;
     for (int64_t plane = 0; plane < shape[0] * shape[1]; ++plane) {
@@ -146,15 +147,11 @@ std::vector<Sample> draw_samples(const CarafeProblem& problem, const CarafeData&
   return drawn;
 }
 
-Precision precision_of(const CarafeProblem& problem) {
-  return std::array{Precision::fp32, Precision::fp16, Precision::bf16,
-                    Precision::fp64}[static_cast<size_t>(problem.dtype)];
-}
-
 CarafeAlgorithm carafe_algorithm() {
-  return {std::string(kName), [](const CarafeProblem& problem, const Target&) -> CarafeOffer {
-            return std::make_unique<const ReferenceCarafe>(problem);
-          }};
+  const auto plan = [](const CarafeProblem& problem, const Target&) -> CarafeOffer {
+    return std::make_unique<const ReferenceCarafe>(problem);
+  };
+  return {.name = kName, .plan = plan, .last_resort = true};
 }
 
 }  // namespace tilefold::reference

@@ -15,9 +15,6 @@ double carafe_at(const CarafeProblem& problem, const CarafeData& data, const std
 std::vector<Sample> draw_samples(const CarafeProblem& problem, const CarafeData& data, int64_t samples,
                                  int64_t period = 0);
 
-/// The precision whose error bound holds.
-Precision precision_of(const CarafeProblem& problem);
-
 CarafeAlgorithm carafe_algorithm();
 
 }  // namespace tilefold::reference

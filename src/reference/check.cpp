@@ -56,13 +56,16 @@ double error_bound(Precision precision) {
   }
 }
 
+Precision precision_of(DType dtype) {
+  return dtype == DType::float32    ? Precision::fp32
+         : dtype == DType::float16  ? Precision::fp16
+         : dtype == DType::bfloat16 ? Precision::bf16
+         : dtype == DType::float64  ? Precision::fp64
+                                    : Precision::int8;
+}
+
 Precision output_precision(const Problem& problem) {
-  if (!problem.quantized()) return problem.precision;
-  const DType y = problem.y.dtype;
-  return y == DType::float32    ? Precision::fp32
-         : y == DType::float16  ? Precision::fp16
-         : y == DType::bfloat16 ? Precision::bf16
-                                : Precision::int8;
+  return problem.quantized() ? precision_of(problem.y.dtype) : problem.precision;
 }
 
 void Deviation::require_within(Precision precision) const {

@@ -12,7 +12,10 @@ namespace tilefold::reference {
 /// The bound on norm(y - ref) / norm(ref). The worst element may be off by 10 times this, times max|ref|.
 double error_bound(Precision precision);
 
-/// The precision that the output is held to. An integer output's is int8, whose bound is 0.
+/// The precision that a result of this type is held to. An integer's is int8, whose bound is 0.
+Precision precision_of(DType dtype);
+
+/// The precision that a convolution's output is held to.
 Precision output_precision(const Problem& problem);
 
 struct Deviation {

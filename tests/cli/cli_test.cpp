@@ -107,10 +107,38 @@ TEST_F(Command, KeepsEveryReleasedFlag) {
   }
 }
 
-TEST_F(Command, NeverPassesAConvolutionsForwardOffAsAGradient) {
-  const json found = layers("bench suite.jsonl --pass input_gradient" + kQuickly);
-  EXPECT_EQ(found[0]["status"], "skipped");
-  EXPECT_TRUE(contains(found[0]["reason"], "only a convolution's forward pass"));
+TEST_F(Command, ServesEveryPassOfEveryOperator) {
+  folder_.write("all.jsonl", kUp + "\n" + R"({"op": "carafe", "x": [1, 4, 3, 3]})" + "\n" +
+                                 R"({"op": "group_norm", "x": [2, 6, 5, 3], "groups": 2})");
+  for (const auto& [pass, served] :
+       std::map<std::string, std::array<bool, 3>>{{"forward", {true, true, true}},
+                                                  {"input_gradient", {true, true, true}},
+                                                  {"weight_gradient", {true, false, false}},
+                                                  {"mask_gradient", {false, true, false}}}) {
+    const std::string suite = " all.jsonl --pass " + pass;
+    const json tuned = layers(cat("tune", suite, kQuickly)), timed = layers(cat("bench", suite, kQuickly)),
+               explained = layers(cat("explain", suite, kOnCpu));
+    for (size_t i = 0; i < served.size(); ++i) {
+      for (const json& found : {tuned, timed, explained})
+        EXPECT_EQ(found[i]["status"], served[i] ? "ok" : "skipped") << found;
+      if (!served[i]) continue;
+      EXPECT_EQ(timed[i]["pass"], pass);
+      EXPECT_EQ(timed[i]["results"][0]["algorithm"], tuned[i]["tuned"]);
+      EXPECT_EQ(explained[i]["tuned"], tuned[i]["tuned"]);
+      EXPECT_EQ(tuned[i]["tuned"].get<std::string>().starts_with("wgrad:"), pass == "weight_gradient");
+    }
+  }
+  EXPECT_EQ(json::parse(folder_.read("tuning.json"))["entries"].size(), 8U);
+}
+
+TEST_F(Command, CompilesEveryOperatorsGradients) {
+  if (!cuda::nvrtc_unavailable_reason().empty()) GTEST_SKIP() << cuda::nvrtc_unavailable_reason();
+  folder_.write("some.jsonl", R"({"op": "conv", "x": [1, 2, 30], "w": [2, 2, 3], "pass": "weight_gradient"})"
+                              "\n"
+                              R"({"op": "group_norm", "x": [2, 8, 30], "pass": "input_gradient"})");
+  const json compiled = layers("compile some.jsonl --arch sm_80");
+  EXPECT_TRUE(contains(compiled[0]["algorithms"][0], "wgrad:"));
+  EXPECT_EQ(compiled[1]["algorithms"], json({"rows:cuda"}));
 }
 
 TEST_F(Command, OneLayersFailureSetsTheStatusAndStopsNoOther) {
@@ -215,6 +243,7 @@ TEST_F(Command, NamesTheBadLineOfASuite) {
   for (const auto& [line, message] :
        std::map<std::string, std::string>{{kUp + ",", "not valid JSON at column"},
                                           {kUp + "\r" + kUp, "a line ends with CR alone"},
+                                          {"# layers\r " + kUp, "a line ends with CR alone"},
                                           {"[1]", "found [1], but each line must be one JSON object"},
                                           {std::string(100000, '['), "the values are nested too deeply"},
                                           {R"({"op": "conv", "x": [1, 1, 4]})", "w is missing"},
@@ -229,6 +258,30 @@ TEST_F(Command, NamesTheBadLineOfASuite) {
     folder_.write("bad.jsonl", kUp + "\n" + line + "\n");
     expect_refusal("bench bad.jsonl", "bad.jsonl:2: " + message);
   }
+}
+
+TEST_F(Command, RefusesFilesPastTheirLimitsInLittleMemory) {
+  environment_ = "prlimit --as=1073741824";
+  const auto repeated = [](const std::string& part, int times) {
+    std::string text;
+    for (int i = 0; i < times; ++i) text += part;
+    return text;
+  };
+  folder_.write("list.jsonl", "[" + repeated(kUp + ",", 5000) + kUp + "]");
+  expect_refusal("explain list.jsonl", "list.jsonl:1: the line has more than 1000 values");
+  folder_.write("wide.jsonl", kUp + "\n#" + std::string(1 << 20, ' ') + "\n" + kDown);
+  expect_refusal("explain wide.jsonl", "wide.jsonl:2: the line has 1048577 bytes, but may have at most 1048576");
+  folder_.write("long.jsonl", kUp + std::string(100001, '\n'));
+  expect_refusal("explain long.jsonl", "long.jsonl has more than 100000 lines");
+  std::filesystem::resize_file(folder_.write("vast.jsonl", kUp + "\n"), size_t{4} << 30);
+  expect_refusal("explain vast.jsonl", "vast.jsonl has more than 67108864 bytes");
+  expect_refusal("explain - <vast.jsonl", "standard input has more than 67108864 bytes");
+  expect_refusal("explain suite.jsonl --tuning-file vast.jsonl" + kOnCpu, "but may have at most 67108864");
+  folder_.write("ones.json", R"({"version": 1, "entries": [)" + repeated("1,", 10'000'000) + "1]}");
+  expect_refusal("explain suite.jsonl --tuning-file ones.json" + kOnCpu, "entry 1 needs \"device\"");
+
+  folder_.write("full.jsonl", kUp + std::string(99999, '\n') + kDown + "\n");
+  EXPECT_EQ(layers("explain full.jsonl --threads 1" + kOnCpu).size(), 2U);
 }
 
 TEST_F(Command, RefusesBadOptions) {

@@ -13,9 +13,9 @@ const std::filesystem::path kFixtures = TILEFOLD_SOURCE_DIR "/tests/fixtures";
 
 std::string meaning(const cli::SuiteLayer& layer) {
   const std::string head = cat(layer.name, ' ', layer.dtype ? cat(*layer.dtype) : "any", " x", layer.x, ' ');
-  if (const auto& c = layer.carafe) {
-    return cat(head, "carafe ", layer.pass, " K", c->kernel_size, " G", c->groups, " S", c->scale_factor,
-               c->logits ? " logits" : "");
+  if (const CarafeOptions& c = layer.carafe; layer.family == cli::Family::carafe) {
+    return cat(head, "carafe ", layer.pass, " K", c.kernel_size, " G", c.groups, " S", c.scale_factor,
+               c.logits ? " logits" : "");
   }
   const ConvOptions& o = layer.options;
   std::string text = cat(head, layer.op, " w", layer.w, " G", o.groups);

@@ -4,7 +4,7 @@
 #include "cpu/gradient/algorithms.hpp"
 #include "cpu/harness.hpp"
 #include "cpu/runtime/tasks.hpp"
-#include "operators/backward.hpp"
+#include "dispatch/backends.hpp"
 #include "support/backward_trial.hpp"
 
 namespace tilefold::testing {
@@ -145,7 +145,7 @@ TEST(CpuGradients, PlansAreBoundedAndAvoidTheReferenceAtAnySize) {
     const ConvTensors t = describe(c);
     const BackwardTensors tensors{.x = t.x, .w = t.w, .dy = t.y, .dw = TensorView(nullptr, t.w)};
     Request request{make_backward_steps(c.op, tensors, c.options).weight_gradient.value(), {.workers = 1}};
-    const WeightGradientList algorithms = weight_gradient_algorithms_for(DeviceKind::cpu);
+    const WeightGradientList algorithms = algorithms_for<WeightGradientKernel>(DeviceKind::cpu);
     for (const WeightGradientAlgorithm& algorithm : algorithms)
       EXPECT_LE(ask(algorithm, request).info.workspace_bytes, size_t{24} << 20) << algorithm.name << "; " << c;
     const std::string chosen = choose(algorithms, request).info.name;

@@ -3,7 +3,7 @@
 
 #include "cuda/runtime/nvrtc.hpp"
 #include "cuda/support.hpp"
-#include "measure/carafe_testbed.hpp"
+#include "measure/job.hpp"
 #include "support/carafe_cases.hpp"
 
 namespace tilefold::testing {
@@ -123,8 +123,8 @@ TEST(CudaCarafe, TakesManyGroupsAndAMaskPast2To26Elements) {
   const CarafeTensors tensors = describe_carafe(x, options, MemoryFormat::channels_last);
   ASSERT_GT(tensors.mask.elements(), 1 << 26);
   for (const CarafePass pass : kCarafePasses) {
-    const CarafeTestbed testbed(pass, tensors, options);
-    EXPECT_TRUE(testbed.measure(*choose_carafe(testbed.problem(), "").kernel, 1e-4).deviation.within(Precision::fp16));
+    const auto job = carafe_job(pass, tensors, options);
+    EXPECT_TRUE(Testbed(job->scene()).measure(job->enter(""), 1e-4).deviation.within(Precision::fp16));
   }
 }
 

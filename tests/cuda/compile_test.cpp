@@ -39,15 +39,17 @@ TEST_F(CudaCompile, EachKindOfHaloKernel) {
   });
 }
 
-// tests/python/test_torch_norms.py runs these against PyTorch.
+// norm_test.cpp runs these against the reference.
 TEST_F(CudaCompile, BothPassesOfANorm) {
   const std::array targets{kT4, kA100, kH100, kRtx5090};
   side_by_side(targets.size(), [&](uint64_t i) {
-    const cuda::NormProblem problem{.pixels = 35,
-                                    .channels = i == 3 ? 3 : 64,
-                                    .x_dtype = i == 0 ? DType::float16 : DType::bfloat16,
-                                    .y_dtype = i == 2 ? DType::bfloat16 : DType::float32};
-    expect_compiles(cuda::Norm(problem, targets[i]).program(i % 2 == 0));
+    const NormProblem problem{.backward = i % 2 == 0,
+                              .pixels = 35,
+                              .channels = i == 3 ? 3 : 64,
+                              .x_dtype = i == 0 ? DType::float16 : DType::bfloat16,
+                              .y_dtype = i == 2 ? DType::bfloat16 : DType::float32};
+    const auto offer = ask(cuda::norm_algorithms()[0], {problem, targets[i]});
+    expect_compiles(dynamic_cast<const cuda::NormDeviceKernel&>(*offer.kernel).program());
   });
 }
 

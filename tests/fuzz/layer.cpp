@@ -6,9 +6,7 @@
 
 #include "core/quantization.hpp"
 #include "core/views.hpp"
-#include "operators/backends.hpp"
-#include "operators/backward.hpp"
-#include "operators/carafe.hpp"
+#include "dispatch/backends.hpp"
 
 namespace tilefold {
 namespace {
@@ -101,7 +99,7 @@ void try_backward(Source& source, Operator op, const ConvTensors& t, const ConvO
   if (steps.input_gradient && source.below(2) == 0)
     return ask_one(source, algorithms_for(device.kind), {*steps.input_gradient, target, "", options.workspace_limit});
   if (steps.weight_gradient && steps.weight_gradient->batch > 0)
-    ask_one(source, weight_gradient_algorithms_for(device.kind),
+    ask_one(source, algorithms_for<WeightGradientKernel>(device.kind),
             {*steps.weight_gradient, target, "", options.workspace_limit});
 }
 
@@ -152,7 +150,7 @@ void try_carafe(Source& source, Device device, const Target& target) {
   const ConstTensorView y(nullptr, source.tensor(x.dtype, carafe_output_shape(geometry), device));
   const CarafeProblem problem =
       make_carafe_problem(static_cast<CarafePass>(source.below(3)), {{nullptr, x}, mask, y, mask}, options);
-  for (const CarafeAlgorithm& algorithm : carafe_algorithms(device.kind)) algorithm.plan(problem, target);
+  for (const CarafeAlgorithm& algorithm : algorithms_for<CarafeKernel>(device.kind)) algorithm.plan(problem, target);
   plan_carafe_tiles(x, options,
                     {static_cast<size_t>(source.number(0)), static_cast<size_t>(source.number(0)), source.number(0)});
 }

@@ -3,6 +3,8 @@
 
 #include <sstream>
 
+#include "core/carafe/problem.hpp"
+#include "core/norm/problem.hpp"
 #include "tilefold/error.hpp"
 #include "tilefold/plan.hpp"
 
@@ -12,8 +14,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   try {
     for (const cli::SuiteLayer& layer : cli::read_suite(in, "the input")) {
       const DType dtype = layer.dtype.value_or(DType::float32);
-      if (layer.carafe) {
-        carafe_geometry({dtype, layer.x}, *layer.carafe);
+      if (layer.family == cli::Family::carafe) {
+        carafe_geometry({dtype, layer.x}, layer.carafe);
+      } else if (layer.family == cli::Family::group_norm) {
+        make_norm_problem({dtype, layer.x}, dtype, dtype, layer.norm_groups, 0);
       } else {
         output_desc(layer.op, {dtype, layer.x}, {dtype, layer.w}, layer.options);
       }

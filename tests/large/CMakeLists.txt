@@ -5,7 +5,7 @@ set_target_properties(tilefold_large_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY $
 target_include_directories(tilefold_large_tests PRIVATE ..)
 target_compile_definitions(tilefold_large_tests PRIVATE TILEFOLD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_compile_options(tilefold_large_tests PRIVATE -O0)
-target_link_libraries(tilefold_large_tests PRIVATE tilefold_internal GTest::gtest_main)
+target_link_libraries(tilefold_large_tests PRIVATE tilefold_suite GTest::gtest_main)
 add_test(NAME Limits.QuickTier COMMAND tilefold_large_tests --gtest_filter=*Quick.* --gtest_brief=1)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   # Some int8 algorithms serve only instruction sets without a dot product of bytes.

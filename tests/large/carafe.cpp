@@ -1,6 +1,5 @@
 // Each pass of CARAFE, by each algorithm, past every limit.
 #include "large/large.hpp"
-#include "measure/carafe_testbed.hpp"
 
 namespace tilefold::testing {
 namespace {
@@ -26,30 +25,15 @@ const std::vector<CarafeCase> kCases{
 Check carafe_check(const CarafeCase& c, CarafePass pass, Layout layout, Device device) {
   const auto format = layout == Layout::channels_last ? MemoryFormat::channels_last : MemoryFormat::channels_first;
   const CarafeTensors tensors = describe_carafe({DType::float16, c.x, format, device}, c.options, format);
-  const CarafeProblem problem = make_carafe_problem(pass, tensors, c.options);
-  const size_t masks = pass == CarafePass::mask_gradient ? 2 : 1;
-  Check check{c.tier,
-              cat("carafe_", c.name, '_', pass, '_', name_of(layout)),
-              bytes_of(tensors.x) + bytes_of(tensors.y) + masks * bytes_of(tensors.mask),
-              {}};
-  std::vector<std::pair<std::string, std::shared_ptr<const CarafeKernel>>> kernels;
-  for (const CarafeAlgorithm& algorithm : carafe_algorithms(device.kind)) {
+  const std::shared_ptr<const Job> job = carafe_job(pass, tensors, c.options);
+  const std::vector<AlgorithmInfo> answers = job->explain();
+  std::vector<std::string> algorithms;
+  for (const AlgorithmInfo& info : answers) {
     // The slow last resort gets one layout on a GPU, and is the oracle itself on the CPU.
-    const bool last = &algorithm == &carafe_algorithms(device.kind).back();
-    if (last && !kernels.empty() && (device.kind == DeviceKind::cpu || layout == Layout::channels_last)) continue;
-    CarafeOffer offer = algorithm.plan(problem, carafe_target(device, {}));
-    if (offer.index() != 0) continue;
-    kernels.emplace_back(algorithm.name, std::move(std::get<0>(offer)));
-    check.compiles.emplace_back([kernel = kernels.back().second] { kernel->compile(); });
+    const bool spared = &info == &answers.back() && (device.kind == DeviceKind::cpu || layout == Layout::channels_last);
+    if (info.declined.empty() && (!spared || algorithms.empty())) algorithms.push_back(info.name);
   }
-  check.run = [=] {
-    const CarafeTestbed testbed(pass, tensors, c.options);
-    for (const auto& kernel : kernels) {
-      EXPECT_NO_THROW(static_cast<void>(testbed.measure(*kernel.second, 0)))
-          << kernel.first << ": " << kernel.second->detail();
-    }
-  };
-  return check;
+  return job_check(c.tier, cat("carafe_", c.name, '_', pass, '_', name_of(layout)), job, algorithms);
 }
 
 }  // namespace

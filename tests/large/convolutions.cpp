@@ -2,9 +2,8 @@
 #include <set>
 
 #include "core/quantization.hpp"
+#include "dispatch/backends.hpp"
 #include "large/large.hpp"
-#include "operators/backends.hpp"
-#include "measure/testbed.hpp"
 
 namespace tilefold::testing {
 namespace {
@@ -53,25 +52,29 @@ void add_family(Checks& checks, const Family& family, Device device) {
 
 }  // namespace
 
-Check convolution_check(Tier tier, std::string name, const Case& c, Device device,
-                        const std::vector<std::string>& algorithms) {
-  const Workload workload{c.op, describe(c, device), c.options};
+Check job_check(Tier tier, std::string name, const std::shared_ptr<const Job>& job,
+                const std::vector<std::string>& algorithms) {
   Check check{tier, std::move(name), 0, {}};
-  std::vector<Plan> plans;
+  std::vector<Entrant> entrants;
   for (const std::string& algorithm : algorithms) {
-    ConvOptions options = c.options;
-    options.algorithm = algorithm;
-    const Plan& plan = plans.emplace_back(c.op, workload.tensors, options);
-    check.bytes = std::max(check.bytes, plan.info().packed_bytes + plan.info().workspace_bytes);
-    check.compiles.emplace_back([plan] { plan.compile(); });
+    const Entrant& entrant = entrants.emplace_back(job->enter(algorithm));
+    check.bytes = std::max(check.bytes, entrant.info.packed_bytes + entrant.info.workspace_bytes);
+    check.compiles.push_back(entrant.compile);
   }
-  check.bytes += bytes_of(workload.tensors.x) + bytes_of(workload.tensors.w) + bytes_of(workload.tensors.y);
+  const Scene scene = job->scene();
+  for (const std::optional<Slot>& slot : scene.slots) check.bytes += slot ? bytes_of(slot->desc) : 0;
   check.run = [=] {
-    const Testbed testbed(workload);
-    for (const Plan& plan : plans)
-      EXPECT_NO_THROW(static_cast<void>(testbed.measure(plan, 0))) << plan.info().name << ": " << plan.info().detail;
+    const Testbed testbed(scene);
+    for (const Entrant& entrant : entrants)
+      EXPECT_NO_THROW(static_cast<void>(testbed.measure(entrant, 0)))
+          << entrant.info.name << ": " << entrant.info.detail;
   };
   return check;
+}
+
+Check convolution_check(Tier tier, std::string name, const Case& c, Device device,
+                        const std::vector<std::string>& algorithms) {
+  return job_check(tier, std::move(name), forward_job({c.op, describe(c, device), c.options}), algorithms);
 }
 
 void add_convolutions(Checks& checks, Device device) {

@@ -1,45 +1,33 @@
 // The layers of bench/workloads/edge-cases.jsonl, each from a public bug report against another library. What they ask
 // of speed is measured by `tilefold bench`. Here they must be right, keep off the slow fallback, and stay in bounds.
-#include <fstream>
+#include <filesystem>
 #include <set>
 
-#include "core/json.hpp"
 #include "core/quantization.hpp"
+#include "dispatch/backends.hpp"
 #include "large/large.hpp"
-#include "operators/backends.hpp"
+#include "suite.hpp"
 
 namespace tilefold::testing {
 namespace {
 
-Case case_of(const json::Value& line) {
-  const auto dims = [&](const char* key) {
-    Dims values;
-    if (const json::Value* list = line.find(key)) {
-      for (const json::Value& item : list->items) values.push_back(static_cast<int64_t>(item.number));
-    }
-    return values;
-  };
-  const std::string& type = line.find("dtype")->text;
-  return {.op = line.find("op")->text == "conv" ? Operator::conv : Operator::conv_transpose,
-          .x = dims("x"),
-          .w = dims("w"),
-          .options = {.stride = dims("stride"),
-                      .padding = dims("padding"),
-                      .dilation = dims("dilation"),
-                      .groups = static_cast<int64_t>(line.find("groups")->number),
-                      .output_padding = dims("output_padding")},
-          .dtype = type == "fp16"   ? DType::float16
-                   : type == "bf16" ? DType::bfloat16
-                   : type == "int8" ? DType::int8
-                                    : DType::float32};
+// The quick tier runs a layer that is past the first of these in one layout and forward only, and none past the others.
+constexpr double kQuickFlops = 1e10, kLargeFlops = 2e11, kLargeBytes = 0x1p29;
+
+Case case_of(const cli::SuiteLayer& layer) {
+  Case c{.op = layer.op, .x = layer.x, .w = layer.w, .options = layer.options, .dtype = layer.dtype.value()};
+  c.options.activation = {};
+  return c;
 }
 
 // The documented bounds, which no size may pass.
 void expect_bounded(const Case& c, const AlgorithmInfo& info, Device device) {
   const size_t mebibytes = device.kind == DeviceKind::cuda ? 64 : 8 * complete({}, device).executor->concurrency();
   EXPECT_LE(info.workspace_bytes, (mebibytes << 20) + kBufferAlignment) << info.name << " for " << c;
-  // Where nearly every output is the bias alone, the GPU's general kernel is the one for the job.
-  if (device.kind == DeviceKind::cuda && c.options.stride[0] > 16 * c.w[2]) return;
+  // A GPU's last resort multiplies slowly but writes at full speed, so it may serve fewer products than outputs.
+  const ConvTensors tensors = describe(c, device);
+  const double products = make_problem(c.op, tensors, c.options).flops() / 2;
+  if (device.kind == DeviceKind::cuda && products < static_cast<double>(tensors.y.elements())) return;
   EXPECT_NE(info.name, algorithms_for(device.kind).back().name) << c;
 }
 
@@ -56,9 +44,12 @@ void expect_within_limits(Case c, Device device) {
 
 // A layer keeps one packed copy for each format, so few formats mean that its memory does not grow.
 void expect_few_formats(Case c, Device device) {
-  const int64_t longest = c.x[2];
+  // Its last axis grows from a tenth of its length, or from the window's if that is more.
+  const int axis = c.x.size() - 1;
+  const int64_t longest = c.x[axis], window = c.op == Operator::conv ? c.w[axis] : 1;
   std::set<std::string> formats;
-  for (c.x[2] = longest / 10; c.x[2] <= longest; c.x[2] += longest / 40 + 1) {
+  for (c.x[axis] = std::min(std::max(longest / 10, window), longest); c.x[axis] <= longest;
+       c.x[axis] += longest / 40 + 1) {
     const AlgorithmInfo info = Plan(c.op, describe(c, device), c.options).info();
     expect_bounded(c, info, device);
     formats.insert(info.packed_format);
@@ -70,25 +61,22 @@ void expect_few_formats(Case c, Device device) {
 
 void add_edge_cases(Checks& checks, Device device) {
   // The second path serves a build that was carried to another machine.
-  std::ifstream file(TILEFOLD_SOURCE_DIR "/bench/workloads/edge-cases.jsonl");
-  if (!file) file.open("bench/workloads/edge-cases.jsonl");
-  require(file.is_open(), "cannot read bench/workloads/edge-cases.jsonl; run this from the project's root");
-  for (std::string text; std::getline(file, text);) {
-    const json::Value line = json::parse(text);
-    const Case given = case_of(line);
-    const std::string& must = line.find("must")->text;
-    const bool large = line.find("large")->text == "true";
+  const std::filesystem::path suite = "bench/workloads/edge-cases.jsonl", home = TILEFOLD_SOURCE_DIR / suite;
+  for (const cli::SuiteLayer& layer : cli::read_suite(std::filesystem::exists(home) ? home : suite)) {
+    const Case given = case_of(layer);
     for (const Layout layout : {Layout::channels_first, Layout::channels_last}) {
       const Case c = recast(given, given.dtype, layout);
-      const std::string name = cat("edge_", line.find("name")->text, '_', name_of(layout));
-      const double flops = make_problem(c.op, describe(c), c.options).flops();
-      const bool repeated = layout == Layout::channels_last && flops > 1e10;
-      checks.push_back(convolution_check(large || repeated ? Tier::slow : Tier::quick, name, c, device, {""}));
+      const std::string name = cat("edge_", layer.name, '_', name_of(layout));
+      const Problem problem = make_problem(c.op, describe(c), c.options);
+      const bool large = problem.least_bytes() > kLargeBytes || problem.flops() > kLargeFlops,
+                 long_run = problem.flops() > kQuickFlops;
+      const bool slow = large || (long_run && layout == Layout::channels_last);
+      checks.push_back(convolution_check(slow ? Tier::slow : Tier::quick, name, c, device, {""}));
       checks.push_back({Tier::quick, name + "_bounds", 0, [=] { expect_within_limits(c, device); }});
-      if (must.find("no stall") != std::string::npos)
-        checks.push_back({Tier::quick, name + "_lengths", 0, [=] { expect_few_formats(c, device); }});
-      if (must.find("gradients") != std::string::npos)
-        checks.push_back(gradient_check(flops > 1e10 ? Tier::slow : Tier::quick, name + "_gradients", c, device, {""}));
+      checks.push_back({Tier::quick, name + "_lengths", 0, [=] { expect_few_formats(c, device); }});
+      if (!is_8_bit(c.dtype))
+        checks.push_back(
+            gradient_check(large || long_run ? Tier::slow : Tier::quick, name + "_gradients", c, device, {""}));
     }
   }
 }

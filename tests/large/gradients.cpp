@@ -4,8 +4,8 @@
 
 #include "core/element.hpp"
 #include "core/quantization.hpp"
+#include "dispatch/backends.hpp"
 #include "large/large.hpp"
-#include "operators/backward.hpp"
 #include "measure/measuring.hpp"
 #include "reference/check.hpp"
 #include "tilefold/backward.hpp"
@@ -198,7 +198,7 @@ void add_gradients(Checks& checks, Device device) {
     if (is_8_bit(family.forms[0].first)) continue;
     // The CPU's last resort is the reference, and a GPU's would need minutes for a slow layer.
     std::set<std::string> waiting;
-    for (const WeightGradientAlgorithm& algorithm : weight_gradient_algorithms_for(device.kind)) {
+    for (const WeightGradientAlgorithm& algorithm : algorithms_for<WeightGradientKernel>(device.kind)) {
       if (!algorithm.last_resort || (on_gpu && family.tier == Tier::quick)) waiting.insert(algorithm.name);
     }
     for (const auto& [dtype, layout] : family.forms) {
@@ -208,9 +208,11 @@ void add_gradients(Checks& checks, Device device) {
         if (on_gpu && dtype == DType::float32) c.options.precision = Precision::tf32;
         // On the CPU each algorithm gets one layer, of a kind that suits it.
         std::vector<std::string> pins;
-        for (const auto& [name, plan, last_resort] : weight_gradient_algorithms_for(device.kind)) {
+        for (const WeightGradientAlgorithm& algorithm : algorithms_for<WeightGradientKernel>(device.kind)) {
+          const std::string& name = algorithm.name;
           const bool suits = on_gpu || (kind != "pointwise" && (kind == "depthwise") == name.ends_with("depthwise"));
-          if (!suits || !(waiting.contains(name) || (on_gpu && !last_resort)) || !takes(c, device, name)) continue;
+          if (!suits || !(waiting.contains(name) || (on_gpu && !algorithm.last_resort)) || !takes(c, device, name))
+            continue;
           waiting.erase(pins.emplace_back(name));
         }
         const std::string name = cat(family.name, '_', kind, '_', dtype, '_', name_of(layout), "_gradients");

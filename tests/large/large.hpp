@@ -11,6 +11,7 @@
 
 #include "core/text.hpp"
 #include "core/views.hpp"
+#include "measure/job.hpp"
 #include "support/cases.hpp"
 
 namespace tilefold::testing {
@@ -45,10 +46,13 @@ inline int64_t offset_of(const TensorDesc& tensor, const Dims& at) {
   return std::inner_product(at.begin(), at.end(), tensor.strides.begin(), int64_t{0});
 }
 
-/// Checks the case with each of these algorithms.
+/// Checks the job with each of these algorithms; an empty name pins nothing.
+Check job_check(Tier tier, std::string name, const std::shared_ptr<const Job>& job,
+                const std::vector<std::string>& algorithms);
+/// Checks the case's forward pass with each of these algorithms.
 Check convolution_check(Tier tier, std::string name, const Case& c, Device device,
                         const std::vector<std::string>& algorithms);
-/// The same for its gradients, pinning each name in turn; an empty name pins nothing.
+/// Checks the case's backward pass with each of these pins in turn.
 Check gradient_check(Tier tier, std::string name, const Case& c, Device device, const std::vector<std::string>& pins);
 
 /// Layers that pass one limit in different ways, so that every algorithm takes at least one.

@@ -77,7 +77,7 @@ TEST(Backward, RefusesBadCallsAndWritesNothing) {
       {[](auto& t, auto&) { t.w.data = t.dw->data; }, "must not overlap w"},
       {[](auto&, auto& o) { o.activation = {ActivationKind::relu}; }, "y and preactivation are missing"},
       {[](auto& t, auto& o) { t.y = t.dy, o.activation = {ActivationKind::gelu}; }, "preactivation is missing"},
-      {[](auto&, auto& o) { o.algorithm = "wgrad:none"; }, "takes one of wgrad:"},
+      {[](auto&, auto& o) { o.algorithm = "wgrad:none"; }, "for a weight gradient on cpu it must be one of wgrad:"},
       {[](auto& t, auto& o) { t.dx.reset(), o.algorithm = "none"; }, "algorithm is \"none\""},
       {[](auto&, auto& o) { o.layout = BlockedLayout::nc1hwc0; }, "gradients need plain tensors"}};
   for (const auto& [change, message] : bad) EXPECT_TRUE(refuses(changed(change), message));

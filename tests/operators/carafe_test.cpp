@@ -58,7 +58,7 @@ TEST(Carafe, WritesNothingWhenItRefuses) {
   EXPECT_TRUE(
       refuses([&] { carafe_backward(x.view, mask.view, y.view, dx.view, mask.view, {}); }, "must not overlap mask"));
   EXPECT_TRUE(refuses([&] { carafe_backward(x.view, mask.view, y.view, y.view, {}, {}); }, "dx has shape"));
-  EXPECT_TRUE(refuses([&] { carafe(x.view, mask.view, y.view, {.algorithm = "fast"}); }, "has tiled, reference"));
+  EXPECT_TRUE(refuses([&] { carafe(x.view, mask.view, y.view, {.algorithm = "fast"}); }, "one of tiled, reference"));
   EXPECT_TRUE(refuses([&] { carafe(x.view, mask.view, y.view, {.scratchpad_bytes = 100}); }, "has 100 bytes"));
   EXPECT_TRUE(refuses([&] { carafe({nullptr, x.view}, mask.view, y.view, {}); }, "x has a null address"));
   EXPECT_EQ(dx.values, std::vector<float>(36, 5));

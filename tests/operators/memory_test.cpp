@@ -1,5 +1,5 @@
 // The CPU's lasting memory, and the block that a thread lends to its calls.
-#include "operators/memory.hpp"
+#include "dispatch/memory.hpp"
 
 #include <gtest/gtest.h>
 

@@ -3,9 +3,7 @@
 
 #include <algorithm>
 
-#include "operators/backends.hpp"
-#include "operators/backward.hpp"
-#include "operators/carafe.hpp"
+#include "dispatch/backends.hpp"
 
 namespace tilefold::testing {
 namespace {
@@ -22,11 +20,14 @@ TEST(AlgorithmNames, ThatWereReleasedAreStillListed) {
                 "direct im2col:panel:48 im2col:panel:192 staged depthwise:int8 planar:int8 winograd:2:int8 "
                 "winograd:3:int8 direct:int8 im2col:int8 reference");
   expect_listed(algorithms_for(DeviceKind::cuda), "halo:wgmma direct:cuda tiled:mma tiled:fma general:cuda");
-  expect_listed(weight_gradient_algorithms_for(DeviceKind::cpu),
+  expect_listed(algorithms_for<WeightGradientKernel>(DeviceKind::cpu),
                 "wgrad:depthwise wgrad:planar wgrad:winograd wgrad:mirrored wgrad:direct wgrad:reference");
-  expect_listed(weight_gradient_algorithms_for(DeviceKind::cuda), "wgrad:wgmma wgrad:direct wgrad:tiled wgrad:general");
-  expect_listed(carafe_algorithms(DeviceKind::cpu), "tiled reference");
-  expect_listed(carafe_algorithms(DeviceKind::cuda), "mma:cuda fma:cuda general:cuda");
+  expect_listed(algorithms_for<WeightGradientKernel>(DeviceKind::cuda),
+                "wgrad:wgmma wgrad:direct wgrad:tiled wgrad:general");
+  expect_listed(algorithms_for<CarafeKernel>(DeviceKind::cpu), "tiled reference");
+  expect_listed(algorithms_for<CarafeKernel>(DeviceKind::cuda), "mma:cuda fma:cuda general:cuda");
+  expect_listed(algorithms_for<NormKernel>(DeviceKind::cpu), "reference");
+  expect_listed(algorithms_for<NormKernel>(DeviceKind::cuda), "rows:cuda");
 }
 
 }  // namespace

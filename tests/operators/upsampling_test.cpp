@@ -1,7 +1,7 @@
 // Nearest upsampling in a convolution. The reference repeats the input, and knows nothing of summed taps.
-#include "cuda/runtime/nvrtc.hpp"
 #include "cuda/conv/tap_sums.hpp"
-#include "measure/testbed.hpp"
+#include "cuda/runtime/nvrtc.hpp"
+#include "measure/job.hpp"
 #include "support/backward_trial.hpp"
 #include "support/errors.hpp"
 
@@ -51,8 +51,8 @@ TEST(Upsampling, DoublingTakesFourMultipliesForNine) {
 
 TEST(Upsampling, TheTestbedThatTuningUsesKnowsTheRightResult) {
   const Case c{.x = {1, 4, 6, 6}, .w = {4, 4, 3, 3}, .options = {.padding = {1}, .upsample = {2}}};
-  const Workload workload{c.op, describe(c), c.options};
-  EXPECT_LT(Testbed(workload).measure(Plan(c.op, workload.tensors, c.options), 1e-6).deviation.norm, 1e-5);
+  const auto job = forward_job({c.op, describe(c), c.options});
+  EXPECT_LT(Testbed(job->scene()).measure(job->enter(""), 1e-6).deviation.norm, 1e-5);
 }
 
 TEST(Upsampling, RefusesWhatItCannotServe) {

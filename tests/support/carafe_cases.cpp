@@ -86,14 +86,14 @@ CarafeTensors describe(const CarafeCase& c, Device device) {
   if (offer.index() != 0) return ::testing::AssertionFailure() << "declined: " << std::get<1>(offer);
   const CarafeKernel& kernel = *std::get<0>(offer);
   const auto failure = [&] {
-    return ::testing::AssertionFailure() << pass << ", " << c << "; " << kernel.detail() << ": ";
+    return ::testing::AssertionFailure() << pass << ", " << c << "; " << kernel.needs().detail << ": ";
   };
 
   std::vector<double> first;
   for (Executor* executor : executors) {
-    const GuardedBytes workspace(device, kernel.workspace_bytes(), Edge::start);
+    const GuardedBytes workspace(device, kernel.needs().workspace_bytes, Edge::start);
     written.fill([] { return kUnwritten; });
-    kernel.run(addresses_of(tensors), workspace.buffer().data, {executor});
+    kernel.run({addresses_of(tensors), workspace.buffer().data, {executor}});
     if (!written.fetch()) return failure() << "wrote outside the tensor";
     const std::vector<double> values = written.values();
     if (first.empty()) first = values;
@@ -106,7 +106,7 @@ CarafeTensors describe(const CarafeCase& c, Device device) {
       reference::draw_samples(problem, {x.host(), mask.host(), y.host(), nullptr}, costly ? kSamples / 10 : kSamples);
   const reference::Deviation deviation =
       reference::compare(samples, [&](int64_t offset) { return load_element(c.dtype, written.host(), offset); });
-  if (deviation.within(reference::precision_of(problem))) return ::testing::AssertionSuccess();
+  if (deviation.within(reference::precision_of(c.dtype))) return ::testing::AssertionSuccess();
   return failure() << "the error is " << deviation.norm << ", worst " << deviation.worst;
 }
 

@@ -3,7 +3,7 @@
 
 #include <gtest/gtest.h>
 
-#include "operators/carafe.hpp"
+#include "plan/carafe.hpp"
 
 namespace tilefold::testing {
 

@@ -5,7 +5,7 @@
 #include <functional>
 #include <vector>
 
-#include "operators/memory.hpp"
+#include "dispatch/memory.hpp"
 
 namespace tilefold::testing {
 

@@ -6,8 +6,7 @@
 
 #include "core/integer.hpp"
 #include "core/upsampling.hpp"
-#include "operators/backends.hpp"
-#include "operators/backward.hpp"
+#include "dispatch/backends.hpp"
 #include "reference/check.hpp"
 #include "support/noise.hpp"
 
@@ -308,7 +307,7 @@ const GuardedTensor& LocalityTrial::result() const {
 std::vector<std::string> LocalityTrial::algorithms() const {
   std::vector<std::string> names;
   if (pass_ == LocalPass::weight_gradient) {
-    for (const auto& algorithm : weight_gradient_algorithms_for(tensors_.x.device.kind))
+    for (const auto& algorithm : algorithms_for<WeightGradientKernel>(tensors_.x.device.kind))
       names.push_back(algorithm.name);
   } else {
     for (const auto& algorithm : algorithms_for(tensors_.x.device.kind)) names.push_back(algorithm.name);

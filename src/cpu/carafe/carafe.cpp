@@ -64,14 +64,15 @@ class TiledKernel final : public CarafeKernel {
     schedule_ = Schedule(p_.batch * grid_.ho * grid_.wo * grid_.g * grid_.cg, workers, layout.bytes());
   }
 
-  [[nodiscard]] std::string detail() const override { return cat(isa_.name, "; ", tiling_); }
-  [[nodiscard]] size_t workspace_bytes() const override { return schedule_.workspace_bytes(); }
+  [[nodiscard]] Needs needs() const override {
+    return {.workspace_bytes = schedule_.workspace_bytes(), .detail = cat(isa_.name, "; ", tiling_)};
+  }
 
-  void run(const CarafeData& data, void* workspace, const Context& context) const override {
-    schedule_.run({nullptr, nullptr, nullptr, nullptr, workspace, context}, [&](int64_t task, char* scratch) {
+  void run(const CarafeArgs& args) const override {
+    schedule_.run({nullptr, nullptr, nullptr, nullptr, args.workspace, args.context}, [&](int64_t task, char* scratch) {
       const auto next = [&](int64_t count) { return std::exchange(task, task / count) % count; };
       const int64_t column = next(grid_.wo), row = next(grid_.ho), channels = next(grid_.cg), group = next(grid_.g);
-      Job job{data, scratch, task, group, {}};
+      Job job{args.data, scratch, task, group, {}};
       std::tie(job.box.i, job.box.u) = pixels_of(row, tiling_.block.ho, p_.height);
       std::tie(job.box.j, job.box.v) = pixels_of(column, tiling_.block.wo, p_.width);
       if (p_.pass == CarafePass::forward) return forward(job, channels_of(group, channels));

@@ -45,12 +45,12 @@ class TiledCarafe final : public Launcher {
   TiledCarafe(const CarafeProblem& problem, const Target& target, const CarafeVariant& variant)
       : Launcher(problem, target), v_(variant), shared_(shared_of(problem, variant)) {}
 
-  [[nodiscard]] std::string detail() const override {
+  [[nodiscard]] Needs needs() const override {
     const CarafeProblem& p = problem();
     const Dims block{v_.tile_h * p.scale, v_.tile_w * p.scale, p.kernel, p.kernel, 1, v_.units * per_unit()};
-    return cat("block (Ho, Wo, Kh, Kw, G, Cg) ", block, ", ", blocks_of(p, v_), " jobs, ", parts_of(p, v_),
-               " to a tile; shared memory ", shared_.bytes, " B, with mask ", shared_.mask_bytes, " B and ", v_.stages,
-               " stages of ", shared_.stage_bytes, " B");
+    return {.detail = cat("block (Ho, Wo, Kh, Kw, G, Cg) ", block, ", ", blocks_of(p, v_), " jobs, ", parts_of(p, v_),
+                          " to a tile; shared memory ", shared_.bytes, " B, with mask ", shared_.mask_bytes, " B and ",
+                          v_.stages, " stages of ", shared_.stage_bytes, " B")};
   }
 
   [[nodiscard]] Program program() const override {
@@ -76,15 +76,15 @@ class TiledCarafe final : public Launcher {
     return program;
   }
 
-  void run(const CarafeData& data, void* /*workspace*/, const Context& context) const override {
+  void run(const CarafeArgs& args) const override {
     const CarafeProblem& p = problem();
-    CarafeArguments a = arguments(data);
+    CarafeArguments a = arguments(args.data);
     a.parts = divisor(parts_of(p, v_));
     a.tile_groups = divisor(p.groups);
     a.tile_columns = divisor(ceil_div(p.width, v_.tile_w));
     a.tile_rows = divisor(ceil_div(p.height, v_.tile_h));
     a.part_chunks = static_cast<int>(v_.part_chunks);
-    launch(Entry::run, {blocks_of(p, v_), static_cast<int>(v_.tile_h * v_.tile_w * 4), shared_.bytes}, context, a);
+    launch(Entry::run, {blocks_of(p, v_), static_cast<int>(v_.tile_h * v_.tile_w * 4), shared_.bytes}, args.context, a);
   }
 
  private:
@@ -105,7 +105,7 @@ class GeneralCarafe final : public Launcher {
  public:
   using Launcher::Launcher;
 
-  [[nodiscard]] std::string detail() const override { return "one element to a thread"; }
+  [[nodiscard]] Needs needs() const override { return {.detail = "one element to a thread"}; }
 
   [[nodiscard]] Program program() const override {
     Program program = start_program("cuda/carafe/carafe_general.cu");
@@ -113,9 +113,9 @@ class GeneralCarafe final : public Launcher {
     return program;
   }
 
-  void run(const CarafeData& data, void* /*workspace*/, const Context& context) const override {
+  void run(const CarafeArgs& args) const override {
     constexpr int kThreads = 128, kBlocksPerWorker = 16;
-    launch(Entry::run, {int64_t{target().workers} * kBlocksPerWorker, kThreads}, context, arguments(data));
+    launch(Entry::run, {int64_t{target().workers} * kBlocksPerWorker, kThreads}, args.context, arguments(args.data));
   }
 };
 
@@ -139,8 +139,10 @@ std::unique_ptr<const CarafeDeviceKernel> make_carafe_kernel(const CarafeProblem
 }
 
 std::span<const CarafeAlgorithm> carafe_algorithms() {
-  static const auto& list = *new std::vector<CarafeAlgorithm>{
-      tiled_algorithm("mma:cuda", true), tiled_algorithm("fma:cuda", false), {"general:cuda", plan_general}};
+  static const auto& list =
+      *new std::vector<CarafeAlgorithm>{tiled_algorithm("mma:cuda", true),
+                                        tiled_algorithm("fma:cuda", false),
+                                        {.name = "general:cuda", .plan = plan_general, .last_resort = true}};
   return list;
 }
 

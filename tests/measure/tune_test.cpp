@@ -1,7 +1,7 @@
 // The testbed, and tuning from the search to the next call's choice. No test depends on which algorithm is faster.
-#include "operators/backends.hpp"
-#include "measure/testbed.hpp"
-#include "operators/tuning.hpp"
+#include "measure/tune.hpp"
+
+#include "dispatch/tuning.hpp"
 #include "support/errors.hpp"
 #include "support/folder.hpp"
 #include "support/trial.hpp"
@@ -15,8 +15,8 @@ const Case kTunedCase{.x = {2, 8, 9, 9}, .w = {8, 8, 3, 3}, .residual = Residual
 
 void measure_past_the_block(Device device) {
   const Case c{.x = {1, 8, 400, 400}, .w = {8, 8, 1, 1}, .options = {.stride = {8}}, .residual = Residual::separate};
-  const Workload workload{c.op, describe(c, device), c.options};
-  const Measurement measured = Testbed(workload).measure(Plan(c.op, workload.tensors, c.options), kBrief);
+  const auto job = forward_job({c.op, describe(c, device), c.options});
+  const Measurement measured = Testbed(job->scene()).measure(job->enter(""), kBrief);
   EXPECT_GT(measured.deviation.norm, 0);
   EXPECT_LT(measured.deviation.norm, 1e-5);
   EXPECT_GT(measured.seconds, 0);
@@ -30,15 +30,48 @@ TEST(Testbed, ChecksAndTimesOnTheGpu) {
   measure_past_the_block(kGpu);
 }
 
-TEST(Testbed, MeasuresAKernelWithoutAPlan) {
-  const Testbed testbed({kTunedCase.op, describe(kTunedCase), {}});
-  const Candidate candidate = choose(algorithms_for(DeviceKind::cpu), {testbed.problem(), {}});
-  EXPECT_LT(testbed.measure(*candidate.kernel, kBrief).deviation.norm, 1e-5);
+std::unique_ptr<Job> tuned_job(const ConvOptions& options = {}) {
+  return forward_job({kTunedCase.op, describe(kTunedCase), options});
+}
+
+// Every pass of every operator.
+std::vector<std::unique_ptr<Job>> every_job(Device device) {
+  std::vector<std::unique_ptr<Job>> jobs;
+  for (const Operator op : {Operator::conv, Operator::conv_transpose}) {
+    const Case c{.op = op, .x = {2, 8, 9, 7}, .w = {8, 8, 3, 2}, .options = {.stride = {2}}};
+    for (const auto job_of : {forward_job, input_gradient_job, weight_gradient_job})
+      jobs.push_back(job_of({c.op, describe(c, device), c.options}, {}));
+  }
+  const TensorDesc x(DType::float32, {2, 8, 5, 6}, MemoryFormat::channels_last, device);
+  for (const CarafePass pass : {CarafePass::forward, CarafePass::input_gradient, CarafePass::mask_gradient})
+    jobs.push_back(carafe_job(pass, describe_carafe(x, {}, MemoryFormat::channels_last), {}));
+  NormProblem norm = make_norm_problem(x, x.dtype, x.dtype, 4, 1e-5F);
+  jobs.push_back(norm_job(norm));
+  norm.backward = true;
+  jobs.push_back(norm_job(norm));
+  return jobs;
+}
+
+void measure_every_pass(Device device) {
+  for (const auto& job : every_job(device)) {
+    const Testbed testbed(job->scene());
+    Entrant entrant = job->enter("");
+    EXPECT_GT(testbed.measure(entrant, kBrief).seconds, 0) << job->key().layer;
+    entrant.run = [](const auto&...) {};
+    EXPECT_TRUE(refuses([&] { (void)testbed.measure(entrant, 0); }, "wrong result", ErrorCode::unsupported));
+  }
+}
+
+TEST(Testbed, ChecksAndTimesEveryPass) { measure_every_pass(kCpu); }
+
+TEST(Testbed, ChecksAndTimesEveryPassOnTheGpu) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  measure_every_pass(kGpu);
 }
 
 TEST(Testbed, RefusesToTimeAWrongResult) {
-  const Testbed testbed({kTunedCase.op, describe(kTunedCase), {}});
-  const Plan scaled(kTunedCase.op, describe(kTunedCase), {.output_scale = 1.001F});
+  const Testbed testbed(tuned_job()->scene());
+  const Entrant scaled = tuned_job({.output_scale = 1.001F})->enter("");
   EXPECT_TRUE(refuses([&] { (void)testbed.measure(scaled, kBrief); }, "wrong result", ErrorCode::unsupported));
 }
 
@@ -50,8 +83,8 @@ TEST(Testbed, SeesAnOutputThatOnlyAnEarlierPlanWrote) {
     }
     bool working = true;
   } executor;
-  const Testbed testbed({kTunedCase.op, describe(kTunedCase), {}}, {&executor});
-  const Plan plan(kTunedCase.op, describe(kTunedCase), {.algorithm = "reference"});
+  const Testbed testbed(tuned_job()->scene(), {&executor});
+  const Entrant plan = tuned_job()->enter("reference");
   EXPECT_GT(testbed.measure(plan, kBrief).seconds, 0);
   executor.working = false;
   EXPECT_TRUE(refuses([&] { (void)testbed.measure(plan, kBrief); }, "the error is inf", ErrorCode::unsupported));
@@ -59,7 +92,11 @@ TEST(Testbed, SeesAnOutputThatOnlyAnEarlierPlanWrote) {
 
 TEST(Testbed, RefusesALayerLargerThanMemory) {
   const Case c{.x = {1, 1, 1 << 21, 1 << 21}, .w = {1, 1, 1, 1}};
-  EXPECT_TRUE(refuses([&] { Testbed({c.op, describe(c), {}}); }, "this machine has", ErrorCode::out_of_memory));
+  EXPECT_TRUE(refuses(
+      [&] {
+        Testbed(forward_job({c.op, describe(c), {}})->scene());
+      },
+      "this machine has", ErrorCode::out_of_memory));
 }
 
 class Tune : public ::testing::Test {
@@ -78,7 +115,7 @@ TEST_F(Tune, KeepsAWinnerThatIsNoSlowerThanTheUntunedChoice) {
   const TuneResult result = tune(kTunedCase.op, tensors_, {}, {}, kBrief);
   EXPECT_EQ(result.untuned.algorithm, untuned);
   EXPECT_LE(result.tuned.seconds, result.untuned.seconds);
-  EXPECT_EQ(result.all.size(), usable_plans({kTunedCase.op, tensors_, {}}).size());
+  EXPECT_EQ(result.all.size(), tuned_job()->usable().size());
   for (const Timing& timing : result.all) {
     EXPECT_EQ(timing.failure, "") << timing.algorithm;
     EXPECT_GE(timing.seconds * 1.021, result.tuned.seconds) << timing.algorithm;
@@ -90,7 +127,7 @@ TEST_F(Tune, KeepsAWinnerThatIsNoSlowerThanTheUntunedChoice) {
 
 TEST_F(Tune, CallsFollowTheFileInUse) {
   const std::string untuned = chosen();
-  record_tuning(make_request(kTunedCase.op, tensors_, {}, {}), {"reference", 1});
+  record_tuning(tuned_job()->key(), {"reference", 1});
   EXPECT_EQ(chosen(), "reference");
   EXPECT_EQ(Plan(kTunedCase.op, tensors_, {.algorithm = untuned}).info().name, untuned);
   set_tuning_file("");
@@ -100,6 +137,27 @@ TEST_F(Tune, CallsFollowTheFileInUse) {
   EXPECT_TRUE(refuses([&] { set_tuning_file(folder_.write("bad.json", "{")); }, "bad.json"));
   EXPECT_EQ(chosen(), "reference");
   EXPECT_EQ(tune(kTunedCase.op, tensors_, {}, {}, kBrief).untuned.algorithm, untuned);
+}
+
+TEST_F(Tune, EveryPassHasAnEntryOfItsOwnAndFollowsIt) {
+  const auto jobs = every_job(kCpu);
+  for (const auto& job : jobs) {
+    const std::string winner = tune(*job, kBrief).tuned.algorithm, last = job->explain().back().name;
+    EXPECT_EQ(job->enter("").info.name, winner);
+    record_tuning(job->key(), {last, 1});
+    EXPECT_EQ(job->enter("").info.name, last);
+  }
+  EXPECT_EQ(read_tuning_file(path_).size(), jobs.size());
+}
+
+TEST_F(Tune, ABackwardPlanFollowsTheTuningOfBothGradients) {
+  const Workload workload{kTunedCase.op, tensors_, {}};
+  record_tuning(input_gradient_job(workload)->key(), {"reference", 1});
+  record_tuning(weight_gradient_job(workload)->key(), {"wgrad:reference", 1});
+  const ConvTensors& t = tensors_;
+  const BackwardPlan plan(workload.op, {t.x, t.w, t.y, TensorView(nullptr, t.x), TensorView(nullptr, t.w)}, {});
+  EXPECT_EQ(plan.input_gradient().value().name, "reference");
+  EXPECT_EQ(plan.weight_gradient().value().name, "wgrad:reference");
 }
 
 TEST_F(Tune, TakesAnyViewsAndLeavesThemAlone) {

@@ -1,4 +1,4 @@
-#include "operators/upsampling.hpp"
+#include "dispatch/upsampling.hpp"
 
 #include "core/integer.hpp"
 #include "cpu/conv/tap_sums.hpp"

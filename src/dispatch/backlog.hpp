@@ -4,8 +4,8 @@
 // give equal plans, and a call that fails has changed nothing.
 #pragma once
 
-#include "core/timeline.hpp"
-#include "operators/memory.hpp"
+#include "dispatch/memory.hpp"
+#include "plan/timeline.hpp"
 
 namespace tilefold {
 

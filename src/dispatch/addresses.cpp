@@ -1,4 +1,4 @@
-#include "operators/addresses.hpp"
+#include "dispatch/addresses.hpp"
 
 #include "plan/algorithm.hpp"
 

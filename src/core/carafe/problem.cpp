@@ -1,4 +1,4 @@
-#include "core/carafe_problem.hpp"
+#include "core/carafe/problem.hpp"
 
 #include <cstdlib>
 

@@ -1,4 +1,4 @@
-#include "core/timeline.hpp"
+#include "plan/timeline.hpp"
 
 #include <algorithm>
 

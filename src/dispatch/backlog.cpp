@@ -1,4 +1,4 @@
-#include "operators/backlog.hpp"
+#include "dispatch/backlog.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -6,8 +6,7 @@
 #include "core/blocked.hpp"
 #include "core/integer.hpp"
 #include "core/views.hpp"
-#include "operators/backends.hpp"
-#include "operators/backward.hpp"
+#include "dispatch/backends.hpp"
 
 namespace tilefold {
 namespace {
@@ -35,7 +34,7 @@ void copy(const ConstTensorView& from, const TensorView& to, int64_t repeats, co
               .activation = {},
               .has_result = true};
   if (repeats > 1) slope.result.stride[1] = to.strides[2];
-  plan_slope_on_device(slope, backward_target(to.device, {}, context))
+  plan_slope_on_device(slope, target_for(to.device, context))
       ->run({from.data, nullptr, to.data, nullptr, nullptr, complete(context, to.device)});
 }
 

@@ -1,9 +1,8 @@
-#include "operators/tuning.hpp"
+#include "dispatch/tuning.hpp"
 
 #include <cstdio>
 
 #include "core/process.hpp"
-#include "operators/backends.hpp"
 #include "tilefold/tune.hpp"
 
 namespace tilefold {
@@ -41,11 +40,6 @@ void load_default_once() {
   if (!complaint.empty()) std::fprintf(stderr, "tilefold: warning: %s\n", complaint.c_str());
 }
 
-TuningKey key_of(const Request& request) {
-  const Device device = request.problem.device;
-  return tuning_key(device_name(device), algorithms_for(device.kind), request);
-}
-
 }  // namespace
 
 std::filesystem::path tuning_path() {
@@ -54,13 +48,14 @@ std::filesystem::path tuning_path() {
   return state().path;
 }
 
-std::string tuned_algorithm(const Request& request) {
+bool has_tuning() {
   load_default_once();
-  {
-    const std::lock_guard lock(brief_lock());
-    if (state().table.empty()) return "";
-  }
-  const TuningKey key = key_of(request);
+  const std::lock_guard lock(brief_lock());
+  return !state().table.empty();
+}
+
+std::string tuned_under(const TuningKey& key) {
+  load_default_once();
   const std::lock_guard lock(brief_lock());
   const auto found = state().table.find(key);
   return found != state().table.end() ? found->second.algorithm : "";
@@ -70,9 +65,8 @@ void check_tuning_file() {
   if (const std::filesystem::path path = tuning_path(); !path.empty()) update_tuning_file(path, {});
 }
 
-void record_tuning(const Request& request, const TuningEntry& entry) {
+void record_tuning(const TuningKey& key, const TuningEntry& entry) {
   const std::filesystem::path path = tuning_path();
-  const TuningKey key = key_of(request);
   if (!path.empty()) update_tuning_file(path, {{key, entry}});
   {
     const std::lock_guard lock(brief_lock());

@@ -30,6 +30,7 @@ struct CarafeOperand {
     return image * n + channel * c + row * y + column * x;
   }
   [[nodiscard]] bool channels_are_inner() const;
+  bool operator==(const CarafeOperand&) const = default;
 };
 
 struct CarafeProblem {
@@ -55,6 +56,7 @@ struct CarafeProblem {
     if (!logits) return of.offset(n, channel, p, q);
     return of.offset(n, (channel * scale + p % scale) * scale + q % scale, p / scale, q / scale);
   }
+  bool operator==(const CarafeProblem&) const = default;
 };
 
 /// Checks x and the options, and fills in all but the pass and the operands.

@@ -1,4 +1,4 @@
-#include "operators/memory.hpp"
+#include "dispatch/memory.hpp"
 
 #include <cstring>
 #include <new>

@@ -1,12 +1,10 @@
 // The search: every usable algorithm is checked and timed, and the close ones again.
-#include "tilefold/tune.hpp"
+#include "measure/tune.hpp"
 
 #include <algorithm>
 #include <cstdlib>
 
-#include "measure/testbed.hpp"
-#include "operators/backends.hpp"
-#include "operators/tuning.hpp"
+#include "dispatch/tuning.hpp"
 
 namespace tilefold {
 namespace {
@@ -33,6 +31,16 @@ ConvTensors without_data(ConvTensors tensors) {
   return tensors;
 }
 
+Workload workload_to_tune(Operator op, const ConvTensors& tensors, const ConvOptions& options) {
+  // The layout of the weights has no bearing on a run.
+  Workload workload{op, without_data(tensors), options};
+  workload.tensors.w = {nullptr, plain_weights(op, workload.tensors.w, options)};
+  workload.options.weight_layout = BlockedLayout::none;
+  workload.options.weight_shape = {};
+  workload.options.output_scale = scale_to_tune(options.output_scale);
+  return workload;
+}
+
 // A failed algorithm counts as endlessly slow.
 double cost(const Timing& timing) {
   return timing.failure.empty() && timing.seconds > 0 ? timing.seconds : std::numeric_limits<double>::infinity();
@@ -43,20 +51,20 @@ const Timing& fastest(const std::vector<Timing>& timings) {
                            [](const Timing& a, const Timing& b) { return cost(a) < cost(b); });
 }
 
-std::vector<Timing> race(const Testbed& testbed, const std::vector<Plan>& plans, double seconds,
+std::vector<Timing> race(const Testbed& testbed, const std::vector<Entrant>& entrants, double seconds,
                          const std::function<void()>& pause) {
-  std::vector<Timing> timings(plans.size());
+  std::vector<Timing> timings(entrants.size());
   for (int round = 0; round < kRounds; ++round) {
     const double limit = kCloseFactor * cost(fastest(timings));
     const auto close = [&](const Timing& timing) { return timing.failure.empty() && cost(timing) <= limit; };
     if (round > 0 && std::count_if(timings.begin(), timings.end(), close) < 2) break;
-    for (size_t i = 0; i < plans.size(); ++i) {
+    for (size_t i = 0; i < entrants.size(); ++i) {
       Timing& timing = timings[i];
       if (!close(timing)) continue;
       pause();
-      timing.algorithm = plans[i].info().name;
+      timing.algorithm = entrants[i].info.name;
       try {
-        timing.seconds = std::min(cost(timing), testbed.measure(plans[i], seconds).seconds);
+        timing.seconds = std::min(cost(timing), testbed.measure(entrants[i], seconds).seconds);
       } catch (const Error& error) {
         timing.failure = error.what();
       }
@@ -65,7 +73,32 @@ std::vector<Timing> race(const Testbed& testbed, const std::vector<Plan>& plans,
   return timings;
 }
 
+TuneResult search(const Job& job, const TuningKey& key, const Context& context, double seconds,
+                  const std::function<void()>& pause) {
+  check_tuning_file();
+  const std::string untuned = job.untuned();
+  const std::vector<Entrant> entrants = job.usable();
+  compile_together(entrants);
+  TuneResult result;
+  result.all = race(Testbed(job.scene(), context), entrants,
+                    seconds > 0 ? seconds : Testbed::default_seconds(job.facts().device), pause);
+  for (const Timing& timing : result.all) {
+    if (timing.algorithm == untuned) result.untuned = timing;
+  }
+  const Timing& best = fastest(result.all);
+  if (!best.failure.empty()) {
+    fail(ErrorCode::unsupported, "no algorithm ran this layer right; ", best.algorithm, ": ", best.failure);
+  }
+  result.tuned = cost(best) * kWorthwhileFactor < cost(result.untuned) ? best : result.untuned;
+  record_tuning(key, {result.tuned.algorithm, result.tuned.seconds});
+  return result;
+}
+
 }  // namespace
+
+TuneResult tune(const Job& job, double seconds) {
+  return search(job, job.key(), {}, seconds, [] {});
+}
 
 TuneResult tune(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context,
                 double seconds) {
@@ -77,33 +110,8 @@ TuneResult tune_with_pauses(Operator op, const ConvTensors& tensors, const ConvO
   require(options.algorithm.empty(), "algorithm is \"", options.algorithm, "\", but a pinned layer cannot be tuned");
   require(seconds >= 0 && seconds <= Testbed::kMostSeconds, "seconds is ", seconds, ", but must be from 0 to ",
           Testbed::kMostSeconds);
-  const Request request = make_request(op, tensors, options, context);
-  const Device device = request.problem.device;
-  check_tuning_file();
-
-  // The layout of the weights has no bearing on a run.
-  Workload workload{op, without_data(tensors), options};
-  workload.tensors.w = {nullptr, plain_weights(op, workload.tensors.w, options)};
-  workload.options.weight_layout = BlockedLayout::none;
-  workload.options.weight_shape = {};
-  // Every scale but 1 costs the same, and the caller's may take random sums out of the output type's range.
-  if (options.output_scale != 1) workload.options.output_scale = 0.5F;
-  const std::string untuned =
-      choose(algorithms_for(device.kind), make_request(op, workload.tensors, workload.options, context)).info.name;
-  const std::vector<Plan> plans = usable_plans(workload, context);
-  compile_together(plans);
-  TuneResult result;
-  result.all = race(Testbed(workload, context), plans, seconds > 0 ? seconds : Testbed::default_seconds(device), pause);
-  for (const Timing& timing : result.all) {
-    if (timing.algorithm == untuned) result.untuned = timing;
-  }
-  const Timing& best = fastest(result.all);
-  if (!best.failure.empty()) {
-    fail(ErrorCode::unsupported, "no algorithm ran this layer right; ", best.algorithm, ": ", best.failure);
-  }
-  result.tuned = cost(best) * kWorthwhileFactor < cost(result.untuned) ? best : result.untuned;
-  record_tuning(request, {result.tuned.algorithm, result.tuned.seconds});
-  return result;
+  const TuningKey key = tuning_key_of(make_request(op, tensors, options, context));
+  return search(*forward_job(workload_to_tune(op, tensors, options), context), key, context, seconds, pause);
 }
 
 }  // namespace tilefold

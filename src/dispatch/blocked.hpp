@@ -1,10 +1,12 @@
-// Blocked tensors in a convolution.
+// Moves between layouts on either device, and blocked tensors in a convolution.
 #pragma once
 
 #include "core/problem.hpp"
 #include "layout/move.hpp"
 
 namespace tilefold {
+
+void run_moves(const layout::Moves& moves, const void* from, void* to, Device device, const Context& context);
 
 /// What a Plan does around its kernel where tensors are blocked, the same for every algorithm and device. Blocked
 /// weights are unblocked into the end of the packed buffer, and packed from there. y's padding is zeroed after a run.
