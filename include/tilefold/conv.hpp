@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <utility>
 
 #include "tilefold/plan.hpp"
 #include "tilefold/tune.hpp"
@@ -15,6 +16,7 @@ void conv_transpose(const ConvTensors& tensors, const ConvOptions& options = {},
 
 /// A layer that packs its weights once per format, for inputs of any batch size, extent and layout. It copies the
 /// weights and the bias, so the caller's may change or go. It may be run from many threads and on many streams at once.
+/// Its packed copies take at most 12 times the weights' size, beside those that CUDA graphs have captured.
 class Layer {
  public:
   /// On CUDA, waits for `context.stream`, on which the weights must be ready.
@@ -36,9 +38,12 @@ class Layer {
   /// `tilefold::tune` for inputs and outputs like these.
   TuneResult tune(const TensorDesc& x, const TensorDesc& y, const Context& context = {}, double seconds = 0) const;
 
+  struct State;  ///< opaque
+
  private:
   friend class Streamer;
-  struct State;
+  explicit Layer(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
   std::shared_ptr<State> state_;
 };
 

@@ -61,6 +61,9 @@ class Plan {
   void run(const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context = {}) const;
 
  private:
+  friend class PackedWeights;
+  void pack_if_changed(const ConvTensors& tensors, Buffer packed, void* fingerprint, const Context& context) const;
+
   struct State;
   std::shared_ptr<const State> state_;
 };

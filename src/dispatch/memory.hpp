@@ -14,7 +14,10 @@ class Memory {
   Memory() = default;
   /// Memory that any thread or stream may use.
   Memory(Device device, size_t bytes);
-  /// The same, for what many calls will read. On the CPU, a large block asks for huge pages.
+  /// Another allocator's memory, which `release` gives back.
+  Memory(Buffer buffer, std::function<void(void*)> release)
+      : data_(buffer.data, std::move(release)), bytes_(buffer.bytes) {}
+  /// Memory for what many calls will read. On the CPU, a large block asks for huge pages.
   static Memory lasting(Device device, size_t bytes);
   /// Memory for one call. On CUDA it is allocated and freed in the order of the context's stream, without waiting. On
   /// the CPU, each thread keeps one lasting block of up to 64 MiB to lend, until it ends.
@@ -27,6 +30,9 @@ class Memory {
   std::unique_ptr<void, std::function<void(void*)>> data_;
   size_t bytes_ = 0;
 };
+
+/// A caller's source of memory. On CUDA, what it gives is valid in the order of the stream of the call that asks.
+using Allocator = std::function<Memory(Device device, size_t bytes)>;
 
 /// Copies within `device` or between it and the host, after the work on the context's stream, and waits for the copy.
 void copy_memory(Device device, void* to, const void* from, size_t bytes, const Context& context = {});

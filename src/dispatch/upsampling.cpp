@@ -19,10 +19,10 @@ void UpsamplingSteps::compile() const {
   if (device_.kind == DeviceKind::cuda) cuda::compile_tap_sums(sums_.given.dtype, device_.index);
 }
 
-const void* UpsamplingSteps::sum_taps(const void* w, void* packed, const Context& context) const {
+const void* UpsamplingSteps::sum_taps(const void* w, void* packed, void* fingerprint, const Context& context) const {
   void* summed = static_cast<char*>(packed) + summed_offset_;
   if (device_.kind == DeviceKind::cuda) {
-    cuda::sum_taps(sums_, w, summed, device_.index, context);
+    cuda::sum_taps(sums_, w, summed, device_.index, context, fingerprint);
   } else {
     cpu::sum_taps(sums_, w, summed, *context.executor);
   }

@@ -15,7 +15,7 @@ class UpsamplingSteps {
   [[nodiscard]] const AlgorithmInfo& info() const { return info_; }
   void compile() const;
   /// Gives the weights to pack. `packed` is aligned, and the context complete, as kernels need them.
-  const void* sum_taps(const void* w, void* packed, const Context& context) const;
+  const void* sum_taps(const void* w, void* packed, void* fingerprint, const Context& context) const;
 
  private:
   AlgorithmInfo info_;

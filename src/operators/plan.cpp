@@ -69,6 +69,10 @@ void Plan::compile() const {
 }
 
 void Plan::pack(const ConvTensors& tensors, Buffer packed, const Context& context) const {
+  pack_if_changed(tensors, packed, nullptr, context);
+}
+
+void Plan::pack_if_changed(const ConvTensors& tensors, Buffer packed, void* fingerprint, const Context& context) const {
   const auto check = [&](const Expected& expected, const ConstTensorView* tensor) {
     expected.check(tensor);
     check_apart(packed, info().packed_bytes, "packed", tensor, expected.name);
@@ -81,8 +85,9 @@ void Plan::pack(const ConvTensors& tensors, Buffer packed, const Context& contex
   if (tensors.w_scale && is_8_bit(tensors.w.dtype) && state_->device.kind == DeviceKind::cpu)
     check_weight_scales(*tensors.w_scale, state_->quant.x_scale, state_->quant.y_scale);
   PackArgs args = pack_args(tensors, start, complete(context, state_->device));
+  args.fingerprint = fingerprint;
   if (state_->blocked) args.w = state_->blocked->unblock(args.w, start, context);
-  if (state_->upsampling) args.w = state_->upsampling->sum_taps(args.w, start, args.context);
+  if (state_->upsampling) args.w = state_->upsampling->sum_taps(args.w, start, fingerprint, args.context);
   state_->choice->kernel->pack(args);
 }
 

@@ -86,8 +86,7 @@ struct Streamer::State {
       const Plan plan(layer->op, tensors, options, context);
       // Packed formats tell apart the plans of one set of options.
       const std::string variant = "streamed/" + std::to_string(options.padding.empty() ? 0 : options.padding[0]);
-      const Buffer packed = layer->packed_for(plan, tensors, context, variant);
-      plan.run(tensors, packed, workspace.at_least(w.device, plan.info().workspace_bytes), context);
+      layer->packed.run(plan, tensors, context, {variant}, workspace.at_least(w.device, plan.info().workspace_bytes));
     }
 
     inputs.commit();

@@ -164,11 +164,33 @@ void release_on_stream(int index, void* data, Handle stream) noexcept {
   free_quietly(index, [&] { driver().free_async(data, stream); });
 }
 
-void copy_and_wait(int index, void* to, const void* from, size_t bytes, Handle stream) {
+bool is_capturing(int index, Handle stream) {
   const DeviceScope scope(index);
   int capturing = 0;
   check(driver().is_capturing(stream, &capturing), "query the stream");
-  require(capturing == 0, "stream is being captured, but a layer's weights must be copied before a capture begins");
+  return capturing != 0;
+}
+
+void wait(int index, Handle stream) {
+  const DeviceScope scope(index);
+  const OutsideCapture outside;
+  check(driver().synchronize_stream(stream), "wait for the stream");
+}
+
+void wait_quietly(int index) noexcept {
+  free_quietly(index, [] { driver().synchronize_context(); });
+}
+
+void zero(int index, void* data, size_t bytes, Handle stream) {
+  const DeviceScope scope(index);
+  const OutsideCapture outside;
+  check(driver().fill_async(data, 0, bytes, stream), "clear memory");
+}
+
+void copy_and_wait(int index, void* to, const void* from, size_t bytes, Handle stream) {
+  const DeviceScope scope(index);
+  require(!is_capturing(index, stream),
+          "stream is being captured, but a layer's weights must be copied before a capture begins");
   check(driver().copy_async(to, from, bytes, stream), "copy memory");
   check(driver().synchronize_stream(stream), "finish a copy");
 }

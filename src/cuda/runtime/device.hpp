@@ -72,6 +72,14 @@ void release(int index, void* data) noexcept;
 void* allocate_on_stream(int index, size_t bytes, Handle stream);
 void release_on_stream(int index, void* data, Handle stream) noexcept;
 
+bool is_capturing(int index, Handle stream);
+void wait(int index, Handle stream);
+/// Waits for all of the device's work, and reports no failure.
+void wait_quietly(int index) noexcept;
+
+/// Clears memory in stream order.
+void zero(int index, void* data, size_t bytes, Handle stream);
+
 /// Copies in stream order between host or device addresses, and waits for it.
 void copy_and_wait(int index, void* to, const void* from, size_t bytes, Handle stream = nullptr);
 

@@ -74,6 +74,7 @@ struct alignas(64) TensorMap {
   X(allocate_async, cuMemAllocFromPoolAsync, (void**, size_t, Handle, Handle))                                        \
   X(free_async, cuMemFreeAsync, (void*, Handle))                                                                      \
   X(copy_async, cuMemcpyAsync, (void*, const void*, size_t, Handle))                                                  \
+  X(fill_async, cuMemsetD8Async, (void*, unsigned char, size_t, Handle))                                              \
   X(create_stream, cuStreamCreate, (Handle*, unsigned))                                                               \
   X(destroy_stream, cuStreamDestroy_v2, (Handle))                                                                     \
   X(synchronize_stream, cuStreamSynchronize, (Handle))                                                                \
