@@ -55,7 +55,7 @@ inline Request request_for(const Case& c, int workers) {
 }
 
 /// Packs and runs in guarded buffers of just the sizes asked for, on `threads` pretended threads.
-inline ::testing::AssertionResult execute(const Kernel& kernel, const Trial& trial, int threads) {
+inline ::testing::AssertionResult execute(const Kernel& kernel, const ConvTensors& tensors, int threads) {
   const Kernel::Needs needs = kernel.needs();
   const Edge edge = threads % 2 == 0 ? Edge::end : Edge::start;
   const auto aligned = [](size_t bytes) {
@@ -64,8 +64,6 @@ inline ::testing::AssertionResult execute(const Kernel& kernel, const Trial& tri
   const GuardedBytes packed(kCpu, aligned(needs.packed_bytes), edge);
   const GuardedBytes workspace(kCpu, aligned(needs.workspace_bytes), edge);
   PretendThreads executor(threads);
-  const ConvTensors& tensors = trial.tensors();
-  trial.reset();
   kernel.pack(pack_args(tensors, packed.host(), {&executor}));
   kernel.run({tensors.x.data,
               packed.host(),
@@ -75,6 +73,11 @@ inline ::testing::AssertionResult execute(const Kernel& kernel, const Trial& tri
               {&executor}});
   if (packed.download() && workspace.download()) return ::testing::AssertionSuccess();
   return ::testing::AssertionFailure() << "wrote outside its buffers";
+}
+
+inline ::testing::AssertionResult execute(const Kernel& kernel, const Trial& trial, int threads) {
+  trial.reset();
+  return execute(kernel, trial.tensors(), threads);
 }
 
 }  // namespace tilefold::testing

@@ -87,7 +87,7 @@ void for_each_result(const Case& c, const Trial& trial, Check check) {
   }
 }
 
-TEST(CpuNumerics, NanReachesItsOutputsThroughEveryActivationAndOnlyWinogradSpreadsIt) {
+TEST(CpuNumerics, NanReachesItsOutputsAndNoOthersThroughEveryActivation) {
   uint64_t turn = 0;
   for (const Activation& activation : activations()) {
     for (const Operator op : {Operator::conv, Operator::conv_transpose}) {
@@ -101,13 +101,10 @@ TEST(CpuNumerics, NanReachesItsOutputsThroughEveryActivationAndOnlyWinogradSprea
       ASSERT_TRUE(execute(*ask(reference::algorithm(), request_for(c, 1)).kernel, trial, 1));
       const std::vector<double> expected = trial.y().values();
       ASSERT_TRUE(std::ranges::any_of(expected, [](double value) { return std::isnan(value); }));
-      for_each_result(c, trial, [&](const Subject& subject) {
-        const bool spreads = subject.algorithm.name.starts_with("winograd");
+      for_each_result(c, trial, [&](const Subject&) {
         const std::vector<double> values = trial.y().values();
-        for (size_t i = 0; i < values.size(); ++i) {
-          const bool may_differ = spreads && !std::isnan(expected[i]) && i < values.size() / 2;
-          ASSERT_TRUE(may_differ || std::isnan(values[i]) == std::isnan(expected[i])) << "output " << i;
-        }
+        for (size_t i = 0; i < values.size(); ++i)
+          ASSERT_EQ(std::isnan(values[i]), std::isnan(expected[i])) << "output " << i;
       });
     }
   }

@@ -209,7 +209,7 @@ void LocalityTrial::expect_outputs() {
 void LocalityTrial::expect_weight_gradient(const std::vector<bool>& region) {
   const Problem& p = problem_;
   const bool finite = damage_ != Damage::nan && damage_ != Damage::infinity;
-  const int64_t masked_step = case_.seed % 5 < 2 ? 2 : 1;
+  const int64_t masked_step = damage_ != Damage::loud && case_.seed % 5 < 2 ? 2 : 1;
   std::vector<bool> meets(p.out_pixels());
   for (int64_t output = 0; output < p.out_pixels(); ++output) {
     for_each_tap(p, {1, 1, 1}, output, [&](int64_t, int64_t pixel) {

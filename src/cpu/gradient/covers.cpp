@@ -102,7 +102,17 @@ Cover::Cover(const Axis& axis, int pixels)
 int64_t Covering::strip_cells() const {
   constexpr int64_t kStripFloats = 8192;
   const int64_t cell_floats = std::max(inputs, outputs) * axes[0].points * axes[1].points * axes[2].pixels;
-  return std::clamp<int64_t>(kStripFloats / cell_floats, 2, 32);
+  return std::clamp<int64_t>(kStripFloats / cell_floats, 2,
+                             std::min<int64_t>(32, (kMostStripPixels - kMostPoints) / axes[2].pixels));
+}
+
+Index3 Covering::taps_of(const Problem& problem, const Index3& piece) const {
+  Index3 taps{};
+  for (int i = 0; i < kAxes; ++i) {
+    const int64_t left = problem.axes[i].kernel - axes[i].first_tap(piece[i]);
+    taps[i] = std::clamp<int64_t>(ceil_div(left, axes[i].tap_step), 0, axes[i].taps);
+  }
+  return taps;
 }
 
 std::optional<Covering> best_covering(const Problem& problem, const cpu::Microkernels& isa, size_t workspace_limit) {
@@ -122,7 +132,8 @@ std::optional<Covering> best_covering(const Problem& problem, const cpu::Microke
       c.outputs = outputs[size[1]];
       c.depth = even_part(problem.batch * c.cells(), kDepths[size[2]], 1);
       if (!weigh(problem, isa, c)) return;
-      if (winograd::expected_error(gain, real(c.depth), real(std::min(c.work.tiles, kTilesInRun))) > allowed) return;
+      c.expected_error = winograd::expected_error(gain, real(c.depth), real(std::min(c.work.tiles, kTilesInRun)));
+      if (c.expected_error > allowed) return;
       const double cycles = split_work(c.work, workspace_limit / 2).cycles;
       if (cycles < least) least = cycles, best = c;
     });

@@ -30,13 +30,19 @@ struct Cover {
 };
 
 struct Covering {
+  static constexpr int64_t kMostStripPixels = 128;
+
   std::array<Cover, kAxes> axes;
   int64_t inputs = 0, outputs = 0;  ///< of a block
   int64_t depth = 0;                ///< cells in a tile
   Work work;
+  double expected_error = 0;
 
   [[nodiscard]] int64_t points() const { return int64_t{axes[0].points} * axes[1].points * axes[2].points; }
   [[nodiscard]] int64_t pieces() const { return axes[0].pieces * axes[1].pieces * axes[2].pieces; }
+  [[nodiscard]] Index3 piece_counts() const { return {axes[0].pieces, axes[1].pieces, axes[2].pieces}; }
+  /// Those of the piece that lie within the kernel.
+  [[nodiscard]] Index3 taps_of(const Problem& problem, const Index3& piece) const;
   [[nodiscard]] int64_t cells() const { return axes[0].cells * axes[1].cells * axes[2].cells; }
   /// Neighbouring cells along x that are loaded and transformed together, so that they stay in the first-level cache.
   [[nodiscard]] int64_t strip_cells() const;

@@ -6,14 +6,14 @@
 
 namespace tilefold::cpu::gradient {
 
+struct Block {
+  int64_t group;
+  Range in, out;
+  int64_t x_channel, y_channel;  ///< the first, counted over all groups
+};
+
 class DenseKernel : public ReductionKernel {
  protected:
-  struct Block {
-    int64_t group;
-    Range in, out;
-    int64_t x_channel, y_channel;  ///< the first, counted over all groups
-  };
-
   DenseKernel(const Problem& problem, const Microkernels& isa, int64_t inputs, int64_t outputs)
       : ReductionKernel(problem, isa),
         inputs_(inputs),

@@ -141,8 +141,8 @@ class DirectKernel : public DenseKernel {
     }
   }
 
-  void add_tiles(const Sources& sources, int64_t index, int64_t first, int64_t end, float* sums,
-                 char* scratch) const final {
+  const float* sum_tiles(const Sources& sources, int64_t index, int64_t first, int64_t end, float* sums,
+                         char* scratch) const final {
     const Block block = block_at(index);
     // What is multiplied but never loaded must not hold denormals, which some processors are slow on.
     if (block.out.count % isa_.lanes != 0)
@@ -163,6 +163,7 @@ class DirectKernel : public DenseKernel {
       }
       multiply(block, box, sums, queue, scratch);
     }
+    return sums;
   }
 
   int64_t x_pitch_;

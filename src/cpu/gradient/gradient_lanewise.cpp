@@ -89,8 +89,8 @@ class DepthwiseKernel final : public LanewiseKernel {
            real(pairs_ * pitch_ / isa_.lanes) * correlate_cycles(isa_, p.taps(), shape.depth);
   }
 
-  void add_tiles(const Sources& sources, int64_t block, int64_t first, int64_t end, float* sums,
-                 char* scratch) const override {
+  const float* sum_tiles(const Sources& sources, int64_t block, int64_t first, int64_t end, float* sums,
+                         char* scratch) const override {
     const Problem& p = problem_;
     const Range groups(block, groups_, p.groups);
     float *x = x_tile_.in(scratch), *y = y_tile_.in(scratch);
@@ -115,6 +115,7 @@ class DepthwiseKernel final : public LanewiseKernel {
         }
       }
     }
+    return sums;
   }
 
   int64_t tile_pitch_, x_floats_ = 0, y_floats_ = 0;  // the last two for one member
@@ -151,8 +152,8 @@ class PlanarKernel final : public LanewiseKernel {
            kUnaligned * real(groups_ * p.out_channels) * correlate_cycles(isa_, p.in_channels * p.taps(), shape.depth);
   }
 
-  void add_tiles(const Sources& sources, int64_t block, int64_t first, int64_t end, float* sums,
-                 char* scratch) const override {
+  const float* sum_tiles(const Sources& sources, int64_t block, int64_t first, int64_t end, float* sums,
+                         char* scratch) const override {
     const Problem& p = problem_;
     const Range groups(block, groups_, p.groups);
     float *x = x_tile_.in(scratch), *y = y_tile_.in(scratch);
@@ -174,9 +175,6 @@ class PlanarKernel final : public LanewiseKernel {
                                  pitch_ * isa_.lanes});
       }
     }
-  }
-
-  const float* condense(float* sums, char* /*scratch*/) const override {
     for (int64_t i = 0; i < pairs_ * problem_.taps() * pitch_; ++i)
       sums[i] = std::accumulate(sums + i * isa_.lanes, sums + (i + 1) * isa_.lanes, 0.0F);
     return sums;

@@ -1,47 +1,58 @@
 // The weight gradient with fewer multiplications, as covers.hpp describes, on the forward pass's transforms.
 //
-// A tile is a range of cells. Strip by strip, its x and y are loaded and transformed into
-//   x: [point][cell][piece][input]        y: [point][panel][cell][output]
-// and each point then adds one matrix product to the sums, which are [point][piece][input][output].
+// Each point of a tile of Cells adds one matrix product to the sums, which are [point][piece][input][output]. Their
+// rounding errors follow their own size, so where the transform back leaves far smaller results, or overflows, the run
+// of tiles is summed again by the definition.
+#include <algorithm>
+#include <bit>
+#include <cmath>
 #include <cstring>
 
-#include "cpu/gradient/covers.hpp"
-#include "cpu/gradient/dense.hpp"
-#include "cpu/tile/lowering.hpp"
+#include "cpu/conv/winograd/error.hpp"
+#include "cpu/conv/winograd/matrices.hpp"
+#include "cpu/gradient/cells.hpp"
+#include "cpu/tile/packing.hpp"
 
 namespace tilefold::cpu::gradient {
 namespace {
 
-void apply(Transform transform, const float* from, int64_t from_step, float* to, int64_t to_step, int points,
-           TransformArgs::Loop outer, TransformArgs::Loop inner, int64_t floats) {
-  TransformArgs args{{}, {}, outer, inner, floats};
-  for (int p = 0; p < points; ++p) args.from[p] = from + p * from_step, args.to[p] = to + p * to_step;
-  transform(args);
-}
+// One channel's few results may be small by chance, so they get this much more room than those of a whole block.
+constexpr float kChannelRoom = 4;
 
-constexpr TransformArgs::Loop kOnce{1, 0, 0};
+// For each point, what brings its sums to the size of the results, where the inputs are noise.
+std::array<double, kMostPoints> point_scales(const Cover& cover) {
+  std::array<double, kMostPoints> scales{};
+  scales.fill(1);
+  if (cover.pixels == 1) return scales;
+  const winograd::Matrix of_x = winograd::input_matrix(cover.points),
+                         of_y = winograd::weight_matrix(cover.points, cover.pixels);
+  for (int p = 0; p < cover.points; ++p) {
+    double x = 0, y = 0;
+    for (int j = 0; j < cover.points; ++j) x += of_x.at[p][j] * of_x.at[p][j], y += of_y.at[p][j] * of_y.at[p][j];
+    scales[p] = std::sqrt(cover.pixels / x / y);
+  }
+  return scales;
+}
 
 class WinogradKernel final : public DenseKernel {
  public:
   WinogradKernel(const Problem& problem, const Microkernels& isa, const Target& target, const Covering& covering)
       : DenseKernel(problem, isa, covering.inputs, covering.outputs),
         c_(covering),
-        piece_pitch_(round_up(inputs_, isa_.lanes)),
-        cell_pitch_(spread_pitch(c_.pieces() * piece_pitch_)),
-        x_point_(odd_lines(c_.depth * cell_pitch_)),
-        y_point_(odd_lines(c_.depth * pitch_)),
-        sum_point_(odd_lines(c_.pieces() * inputs_ * pitch_)) {
+        cells_(problem_, isa_, c_, pitch_, panel_, scratch_),
+        sum_point_(odd_lines(c_.pieces() * inputs_ * pitch_)),
+        channels_(pitch_ + cells_.piece_pitch + kLineFloats),
+        most_excess_(static_cast<float>(reference::error_bound(Precision::fp32) / c_.expected_error)) {
     const auto& [z, y, x] = c_.axes;
-    for (int i = 0; i < kAxes; ++i) transforms_[i] = isa_.winograd(c_.axes[i].taps, c_.axes[i].pixels);
     for (int64_t row = 0; row < c_.pieces() * inputs_; ++row)
-      rows_.push_back(row / inputs_ * piece_pitch_ + row % inputs_);
-    for (int64_t cell = 0; cell < c_.depth; ++cell) steps_.push_back(cell * cell_pitch_);
-    strip_floats_ =
-        odd_lines((c_.strip_cells() * x.pixels + x.taps - 1) * std::max(piece_pitch_, pitch_)) * z.points * y.points;
-    strip_ = scratch_.add<float>(strip_floats_);
-    x_tile_ = scratch_.add<float>(c_.points() * x_point_);
-    y_tile_ = scratch_.add<float>(c_.points() * y_point_);
+      rows_.push_back(row / inputs_ * cells_.piece_pitch + row % inputs_);
+    for (int64_t cell = 0; cell < c_.depth; ++cell) steps_.push_back(cell * cells_.cell_pitch);
+    const std::array scales{point_scales(z), point_scales(y), point_scales(x)};
+    for_each_index({z.points, y.points, x.points}, [&](const Index3& at) {
+      scales_.push_back(static_cast<float>(scales[0][at[0]] * scales[1][at[1]] * scales[2][at[2]]));
+    });
     result_ = scratch_.add<float>(c_.work.result_floats);
+    peaks_ = scratch_.add<Peak>(2 * channels_);
     lines_ = scratch_.add<const char*>(LineQueue::kCapacity);
     Work work = c_.work;
     work.sum_floats = c_.points() * sum_point_;
@@ -51,183 +62,155 @@ class WinogradKernel final : public DenseKernel {
   }
 
  private:
-  // Cells that are neighbours along x.
-  struct Strip {
-    int64_t image;
-    Index3 first_pixel;
-    int64_t cells;
-    int64_t place;  // in the tile
-  };
-
-  // The rows that a strip reads of x for one piece, or of y.
-  struct Patch {
-    Row first;
-    std::array<int, 2> rows;  // along z and y
-    std::array<int64_t, 2> steps;
-
-    template <class Visit>
-    void for_each_row(Visit visit) const {
-      Row row = first;
-      for (int z = 0; z < rows[0]; ++z) {
-        for (int y = 0; y < rows[1]; ++y) {
-          row.at = {first.at[0] + z * steps[0], first.at[1] + y * steps[1], first.at[2]};
-          visit(row, z, y);
-        }
-      }
-    }
-  };
-
-  // Returns the tile's cells.
+  // Calls `visit(piece, tap within the piece, tap of the kernel)`.
   template <class Visit>
-  int64_t for_each_strip(int64_t tile, Visit visit) const {
-    const auto& [z, y, x] = c_.axes;
-    const Range cells(tile, c_.depth, problem_.batch * c_.cells());
-    for (int64_t place = 0; place < cells.count;) {
-      const int64_t cell = cells.first + place, along = cell % x.cells, row = cell / x.cells;
-      const int64_t count = std::min({c_.strip_cells(), x.comb_cells - along % x.comb_cells, cells.count - place});
-      visit(Strip{row / y.cells / z.cells,
-                  {z.first_pixel(row / y.cells % z.cells), y.first_pixel(row % y.cells), x.first_pixel(along)},
-                  count,
-                  place});
-      place += count;
-    }
-    return cells.count;
-  }
-
-  [[nodiscard]] Patch y_patch(const Block& block, const Strip& strip) const {
-    const auto& [z, y, x] = c_.axes;
-    return {{strip.image, strip.first_pixel, strip.cells * x.pixels, x.gap, block.y_channel, block.out.count},
-            {z.pixels, y.pixels},
-            {z.gap, y.gap}};
-  }
-
-  [[nodiscard]] Patch x_patch(const Block& block, const Strip& strip, const Index3& piece) const {
-    const auto& [z, y, x] = c_.axes;
-    Index3 at{}, step{};
-    for (int i = 0; i < kAxes; ++i) {
-      const Axis& axis = problem_.axes[i];
-      at[i] = strip.first_pixel[i] * axis.stride + c_.axes[i].first_tap(piece[i]) * axis.dilation - axis.pad;
-      step[i] = axis.stride * c_.axes[i].gap;
-    }
-    return {{strip.image, at, strip.cells * x.pixels + x.taps - 1, step[2], block.x_channel, block.in.count},
-            {z.points, y.points},
-            {step[0], step[1]}};
-  }
-
-  [[nodiscard]] Index3 piece_counts() const { return {c_.axes[0].pieces, c_.axes[1].pieces, c_.axes[2].pieces}; }
-
-  // Loads the patch as [z point][y point][pixel][channel], transformed along z and y. Returns the floats of a row.
-  int64_t load_patch(const Source& source, const Patch& patch, Transform Transforms::*kind, int64_t pitch,
-                     float* strip) const {
-    const auto& [z, y, x] = c_.axes;
-    const int64_t floats = patch.first.pixels * pitch, row = odd_lines(floats), plane = row * y.points;
-    patch.for_each_row([&](const Row& each, int i, int j) {
-      source.load(each, strip + i * plane + j * row, {pitch, 1});
-    });
-    if (z.pixels > 1)
-      apply(transforms_[0].*kind, strip, plane, strip, plane, z.points, {patch.rows[1], row, row}, kOnce, floats);
-    if (y.pixels > 1)
-      apply(transforms_[1].*kind, strip, row, strip, row, y.points, {z.points, plane, plane}, kOnce, floats);
-    return row;
-  }
-
-  void transform_strip(const Sources& sources, const Block& block, const Strip& strip, char* scratch) const {
-    const Cover& x = c_.axes[2];
-    const int64_t rows = c_.points() / x.points;
-    float *patch = strip_.in(scratch), *to = x_tile_.in(scratch) + strip.place * cell_pitch_;
-    for_each_index(piece_counts(), [&](const Index3& piece) {
-      const int64_t row = load_patch(sources.x, x_patch(block, strip, piece), &Transforms::input, piece_pitch_, patch);
-      apply(transforms_[2].input, patch, piece_pitch_, to, x_point_, x.points, {rows, row, x.points * x_point_},
-            {strip.cells, x.pixels * piece_pitch_, cell_pitch_}, piece_pitch_);
-      to += piece_pitch_;
-    });
-    const int64_t row = load_patch(sources.y, y_patch(block, strip), &Transforms::weights, pitch_, patch);
-    for (int64_t first = 0; first < block.out.count; first += panel_) {
-      const int64_t width = round_up(std::min(panel_, block.out.count - first), isa_.lanes);
-      apply(transforms_[2].weights, patch + first, pitch_, y_tile_.in(scratch) + first * c_.depth + strip.place * width,
-            y_point_, x.points, {rows, row, x.points * y_point_}, {strip.cells, x.pixels * pitch_, width}, width);
-    }
-  }
-
-  void expect_tile(const Sources& sources, const Block& block, int64_t tile, LineQueue& queue) const {
-    for_each_strip(tile, [&](const Strip& strip) {
-      y_patch(block, strip).for_each_row([&](const Row& row, int, int) { sources.y.expect_load(row, queue); });
-      for_each_index(piece_counts(), [&](const Index3& piece) {
-        if (piece[2] >= c_.axes[2].remainders && c_.axes[2].pixels > 1) return;  // the same lines as an earlier piece
-        x_patch(block, strip, piece).for_each_row([&](const Row& row, int, int) { sources.x.expect_load(row, queue); });
+  void for_each_tap(Visit visit) const {
+    int64_t index = 0;
+    for_each_index(c_.piece_counts(), [&](const Index3& piece) {
+      for_each_index(c_.taps_of(problem_, piece), [&](const Index3& at) {
+        int64_t tap = 0;
+        for (int i = 0; i < kAxes; ++i)
+          tap = tap * problem_.axes[i].kernel + c_.axes[i].first_tap(piece[i]) + at[i] * c_.axes[i].tap_step;
+        visit(index, at, tap);
       });
+      ++index;
     });
   }
 
-  void add_tiles(const Sources& sources, int64_t index, int64_t first, int64_t end, float* sums,
-                 char* scratch) const override {
-    const Block block = block_at(index);
-    // Lanes that no load fills are transformed over and over, but must not start as denormals.
-    if (block.in.count < piece_pitch_ || block.out.count < pitch_)
-      std::memset(strip_.in(scratch), 0, strip_floats_ * sizeof(float));
+  [[nodiscard]] int64_t point_at(const Index3& at) const {
+    return (at[0] * c_.axes[1].points + at[1]) * c_.axes[2].points + at[2];
+  }
+
+  void add_points(const Sources& sources, const Block& block, int64_t first, int64_t end, float* sums,
+                  char* scratch) const {
     LineQueue queue(lines_.in(scratch));
     for (int64_t tile = first; tile < end; ++tile) {
-      const int64_t depth =
-          for_each_strip(tile, [&](const Strip& strip) { transform_strip(sources, block, strip, scratch); });
+      const int64_t depth = cells_.load(sources, block, tile, true, scratch);
       queue.restart(c_.points() * ceil_div(block.out.count, panel_));
-      if (tile + 1 < end && is_worth_prefetching(problem_)) expect_tile(sources, block, tile + 1, queue);
+      if (tile + 1 < end && is_worth_prefetching(problem_)) cells_.expect(sources, block, tile + 1, queue);
       for (int64_t point = 0; point < c_.points(); ++point) {
         for (int64_t column = 0; column < block.out.count; column += panel_) {
           const int64_t width = round_up(std::min(panel_, block.out.count - column), isa_.lanes);
           float* to = sums + point * sum_point_ + column;
           // Meanwhile, as much of the next point's sums comes to the cache.
           const float* next = sums + (point + 1) % c_.points() * sum_point_ + column * std::ssize(rows_);
-          isa_.multiply_panel({x_tile_.in(scratch) + point * x_point_, rows_.data(), std::ssize(rows_), steps_.data(),
-                               depth, y_tile_.in(scratch) + point * y_point_ + column * c_.depth, width, to, pitch_, to,
-                               pitch_, queue.take(1, next, width * std::ssize(rows_))});
+          isa_.multiply_panel({cells_.x_tile.in(scratch) + point * cells_.x_point, rows_.data(), std::ssize(rows_),
+                               steps_.data(), depth,
+                               cells_.y_tile.in(scratch) + point * cells_.y_point + column * c_.depth, width, to,
+                               pitch_, to, pitch_, queue.take(1, next, width * std::ssize(rows_))});
         }
       }
     }
   }
 
-  const float* condense(float* sums, char* scratch) const override {
+  void transform_back(float* sums, float* result) const {
     const auto& [z, y, x] = c_.axes;
     const int64_t floats = std::ssize(rows_) * pitch_, row = x.points * sum_point_, plane = y.points * row;
     if (x.pixels > 1) {
-      apply(transforms_[2].output, sums, sum_point_, sums, sum_point_, x.points, {z.points, plane, plane},
+      apply(cells_.transforms[2].output, sums, sum_point_, sums, sum_point_, x.points, {z.points, plane, plane},
             {y.points, row, row}, floats);
     }
     const TransformArgs::Loop x_taps{x.taps, sum_point_, sum_point_};
     if (y.pixels > 1)
-      apply(transforms_[1].output, sums, row, sums, row, y.points, {z.points, plane, plane}, x_taps, floats);
+      apply(cells_.transforms[1].output, sums, row, sums, row, y.points, {z.points, plane, plane}, x_taps, floats);
     if (z.pixels > 1)
-      apply(transforms_[0].output, sums, plane, sums, plane, z.points, {y.taps, row, row}, x_taps, floats);
-
-    float* result = result_.in(scratch);
-    const float* piece_sums = sums;
-    const Index3 taps{z.taps, y.taps, x.taps};
-    for_each_index(piece_counts(), [&](const Index3& piece) {
-      for_each_index(taps, [&](const Index3& at) {
-        int64_t tap = 0;
-        for (int i = 0; i < kAxes; ++i) {
-          const int64_t j = c_.axes[i].first_tap(piece[i]) + at[i] * c_.axes[i].tap_step;
-          if (j >= problem_.axes[i].kernel) return;
-          tap = tap * problem_.axes[i].kernel + j;
-        }
-        isa_.load({DType::float32,
-                   piece_sums + at[0] * plane + at[1] * row + at[2] * sum_point_,
-                   {pitch_, 1},
-                   result + tap * tap_step_,
-                   {input_step_, 1},
-                   inputs_,
-                   pitch_,
-                   {}});
-      });
-      piece_sums += inputs_ * pitch_;
+      apply(cells_.transforms[0].output, sums, plane, sums, plane, z.points, {y.taps, row, row}, x_taps, floats);
+    for_each_tap([&](int64_t piece, const Index3& at, int64_t tap) {
+      copy_padded(isa_, sums + point_at(at) * sum_point_ + piece * inputs_ * pitch_, pitch_, result + tap * tap_step_,
+                  input_step_, inputs_, pitch_, pitch_);
     });
+  }
+
+  // Raises the peaks of each output channel, and after `pitch_` of those, of each input channel.
+  void measure(const Block& block, const float* from, int64_t step, float scale, Peak* peaks) const {
+    isa_.column_peaks({from, step, block.in.count, block.out.count, peaks, scale});
+    isa_.row_peaks({from, step, block.in.count, block.out.count, peaks + pitch_, scale});
+  }
+
+  enum class Verdict { sound, inexact, not_finite };
+
+  [[nodiscard]] Verdict compare(const Peak* of_sums, const Peak* of_results) const {
+    Verdict verdict = Verdict::sound;
+    float most_sum = 0, most_result = 0;
+    for (int64_t i = 0; i < channels_; ++i) {
+      const auto sum = std::bit_cast<float>(of_sums[i]), result = std::bit_cast<float>(of_results[i]);
+      if (!std::isfinite(sum) || !std::isfinite(result)) {
+        verdict = Verdict::not_finite;
+        continue;
+      }
+      if (sum > kChannelRoom * most_excess_ * result) return Verdict::inexact;
+      most_sum = std::max(most_sum, sum);
+      most_result = std::max(most_result, result);
+    }
+    return most_sum > most_excess_ * most_result ? Verdict::inexact : verdict;
+  }
+
+  // A tap's products over one tile are summed in `sums`, and then added to the result.
+  void sum_plainly(const Sources& sources, const Block& block, int64_t first, int64_t end, float* sums,
+                   char* scratch) const {
+    const auto& [z, y, x] = c_.axes;
+    float* result = result_.in(scratch);
+    std::fill_n(result, c_.work.result_floats, 0.F);
+    for (int64_t tile = first; tile < end; ++tile) {
+      const int64_t depth = cells_.load(sources, block, tile, false, scratch);
+      for_each_tap([&](int64_t piece, const Index3& at, int64_t tap) {
+        for (int64_t column = 0; column < pitch_; column += panel_) {
+          const int64_t width = round_up(std::min(panel_, block.out.count - column), isa_.lanes);
+          if (width <= 0) break;
+          for_each_index({z.pixels, y.pixels, x.pixels}, [&](const Index3& pixel) {
+            const int64_t point = point_at(pixel);
+            isa_.multiply_panel(
+                {cells_.x_tile.in(scratch) + (point + point_at(at)) * cells_.x_point + piece * cells_.piece_pitch,
+                 rows_.data(),
+                 block.in.count,
+                 steps_.data(),
+                 depth,
+                 cells_.y_tile.in(scratch) + point * cells_.y_point + column * c_.depth,
+                 width,
+                 point == 0 ? nullptr : sums,
+                 width,
+                 sums,
+                 width,
+                 {}});
+          });
+          isa_.accumulate({sums, width, result + tap * tap_step_ + column, input_step_, block.in.count, width});
+        }
+      });
+    }
+  }
+
+  const float* sum_tiles(const Sources& sources, int64_t index, int64_t first, int64_t end, float* sums,
+                         char* scratch) const override {
+    const Block block = block_at(index);
+    float* result = result_.in(scratch);
+    Peak* peaks = peaks_.in(scratch);
+    cells_.prepare(block, scratch);
+    add_points(sources, block, first, end, sums, scratch);
+    std::fill_n(peaks, 2 * channels_, 0);
+    for (int64_t point = 0; point < c_.points(); ++point) {
+      for (int64_t piece = 0; piece < c_.pieces(); ++piece)
+        measure(block, sums + point * sum_point_ + piece * inputs_ * pitch_, pitch_, scales_[point], peaks);
+    }
+    transform_back(sums, result);
+    for (int64_t tap = 0; tap < problem_.taps(); ++tap)
+      measure(block, result + tap * tap_step_, input_step_, 1, peaks + channels_);
+    const Verdict verdict = compare(peaks, peaks + channels_);
+    // An input that is not finite leaves its channel so by the definition too.
+    for (int64_t tile = first; tile < end && verdict == Verdict::not_finite; ++tile) {
+      if (!cells_.are_finite(sources, block, tile, scratch)) return result;
+    }
+    if (verdict != Verdict::sound) sum_plainly(sources, block, first, end, sums, scratch);
     return result;
   }
 
   Covering c_;
-  int64_t piece_pitch_, cell_pitch_, x_point_, y_point_, sum_point_, strip_floats_ = 0;
-  std::array<Transforms, kAxes> transforms_{};
+  Cells cells_;
+  int64_t sum_point_, channels_;
+  float most_excess_;  // of the sums over the results, at which the expected error reaches the bound
   std::vector<int64_t> rows_, steps_;
-  ScratchLayout::Part<float> strip_, x_tile_, y_tile_, result_;
+  std::vector<float> scales_;
+  ScratchLayout::Part<float> result_;
+  ScratchLayout::Part<Peak> peaks_;
   ScratchLayout::Part<const char*> lines_;
 };
 

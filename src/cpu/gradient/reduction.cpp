@@ -24,6 +24,13 @@ constexpr int64_t kSliceFloats = 2048;
 // With a vector's slack, since stores read whole ones.
 int64_t slab_floats(const Work& work) { return round_up(work.result_floats, 16) + 16; }
 
+// Tiles that overhang y multiply zeros by what follows in x. That must be padding, and not pixels that no tap reads.
+Problem without_unread(Problem problem) {
+  for (Axis& a : problem.axes)
+    a.in = std::clamp<int64_t>((a.out - 1) * a.stride + (a.kernel - 1) * a.dilation - a.pad + 1, 0, a.in);
+  return problem;
+}
+
 }  // namespace
 
 Splitting split_work(const Work& work, size_t most_bytes) {
@@ -82,7 +89,7 @@ void Source::load_members(const Row& row, int64_t members, float* tile, int64_t 
 }
 
 ReductionKernel::ReductionKernel(const Problem& problem, const Microkernels& isa)
-    : problem_(problem), gradient_isa_(isa), isa_(*isa.forward), y_as_input_(problem) {
+    : problem_(without_unread(problem)), gradient_isa_(isa), isa_(*isa.forward), y_as_input_(problem) {
   y_as_input_.x = problem.y;
   for (Axis& axis : y_as_input_.axes) axis.in = axis.out;
 }
@@ -119,8 +126,7 @@ void ReductionKernel::run_task(const Sources& sources, const WeightGradientArgs&
   float* total = splits_ > 1 ? static_cast<float*>(args.workspace) + task * slab_floats(work_) : total_.in(scratch);
   for (int64_t tile = first; tile < end; tile += kTilesInRun) {
     std::memset(sums, 0, work_.sum_floats * sizeof(float));
-    add_tiles(sources, block, tile, std::min(tile + kTilesInRun, end), sums, scratch);
-    const float* result = condense(sums, scratch);
+    const float* result = sum_tiles(sources, block, tile, std::min(tile + kTilesInRun, end), sums, scratch);
     if (splits_ == 1 && work_.tiles <= kTilesInRun) return write(block, result, args.w);
     if (tile == first) {
       std::memcpy(total, result, work_.result_floats * sizeof(float));

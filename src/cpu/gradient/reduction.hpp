@@ -71,11 +71,10 @@ class ReductionKernel : public WeightGradientKernel {
   /// To be called once, by the constructor, after it has added its own parts to `scratch_`.
   void settle(const Work& work, const Target& target, std::string detail);
 
-  /// Adds the tiles [first, end) to the block's sums.
-  virtual void add_tiles(const Sources& sources, int64_t block, int64_t first, int64_t end, float* sums,
-                         char* scratch) const = 0;
-  /// Gives the block's result, in `sums` or in the scratch memory.
-  virtual const float* condense(float* sums, char* /*scratch*/) const { return sums; }
+  /// Adds the tiles [first, end) to the block's sums, which start as zeros. Gives the block's result, in `sums` or in
+  /// the scratch memory.
+  virtual const float* sum_tiles(const Sources& sources, int64_t block, int64_t first, int64_t end, float* sums,
+                                 char* scratch) const = 0;
   virtual void write(int64_t block, const float* result, void* w) const = 0;
 
   /// An axis of a block's result.

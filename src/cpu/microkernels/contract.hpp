@@ -89,6 +89,9 @@ struct Lookahead {
 /// many to 0.96 of float32's error bound.
 constexpr int64_t kLongestSum = 640;
 
+/// The columns of the widest panel of any instruction set.
+constexpr int64_t kWidestPanel = 64;
+
 /// One panel of an implicit matrix product, with vectors along the columns:
 ///   c[i * c_step + j] = addend[i * addend_step + j] + sum over k of a[rows[i] + steps[k]] * b[k * width + j]
 /// `width` is `columns` rounded up to whole vectors, of which there are at most `panel_vectors`.
@@ -203,6 +206,43 @@ struct Transforms {
   Transform output;   ///< points to outputs
 };
 
+/// The bits of a float's magnitude. They order as magnitudes do, with NaN above infinity.
+using Peak = int32_t;
+
+/// Raises each of `peaks` to `scale` times the largest magnitude in one row of a matrix, or in one column. `peaks` has
+/// a vector's slack after it. For the peaks of columns, whole vectors are read and there is one block.
+struct PeakArgs {
+  const float* from;
+  int64_t step, rows, columns;
+  Peak* peaks = nullptr;
+  float scale = 1;
+  int64_t blocks = 1, block_step = 0;  ///< a row may go on in further blocks of `columns`
+};
+
+/// With p the largest of `from[offsets[k] + i]`, raises `highest[i]` to p and lowers `lowest[i]` to p, in whole
+/// vectors.
+struct WindowPeakArgs {
+  const Peak* from;
+  const int64_t* offsets;
+  int64_t taps, length;
+  Peak* highest;
+  Peak* lowest;  ///< may be null
+};
+
+struct FilterSurvey {
+  float magnitudes, squares;  ///< summed over the weights
+  float tap_squares;          ///< of each tap's sum over the inputs
+  float largest;              ///< magnitude
+  float least;                ///< weight, or 0
+};
+
+/// Sums up each column of a panel that lies as [in][tap][column], with whole vectors of columns.
+struct SurveyArgs {
+  const float* from;
+  int64_t ins, taps, columns;
+  FilterSurvey* filters;
+};
+
 /// CARAFE along a run of source pixels, each with a window of `rows` x `columns` taps and a block of phases.
 /// `blend` sums weight * window over the taps into the outputs. `correlate` adds, to each weight, the sum of
 /// output * window over the channels. Channels are contiguous.
@@ -235,6 +275,10 @@ struct Microkernels {
   void (*spread)(const SpreadArgs&);
   void (*accumulate)(const AccumulateArgs&);
   Transforms (*winograd)(int outputs, int taps);
+  void (*row_peaks)(const PeakArgs&);
+  void (*column_peaks)(const PeakArgs&);
+  void (*window_peaks)(const WindowPeakArgs&);
+  void (*survey)(const SurveyArgs&);
   void (*blend)(const WindowArgs&);
   void (*correlate)(const WindowArgs&);
   void (*softmax)(float* rows, int64_t count, int64_t length);  ///< in place, on contiguous rows

@@ -5,6 +5,7 @@
 #include "cpu/microkernels/carafe.hpp"
 #include "cpu/microkernels/lanewise.hpp"
 #include "cpu/microkernels/moves.hpp"
+#include "cpu/microkernels/peaks.hpp"
 #include "cpu/microkernels/products.hpp"
 #include "cpu/microkernels/transforms.hpp"
 
@@ -29,6 +30,10 @@ constexpr Microkernels make_table(const char* name) {
           .spread = spread<Isa>,
           .accumulate = accumulate<Isa>,
           .winograd = find_transforms<Isa>,
+          .row_peaks = row_peaks<Isa>,
+          .column_peaks = column_peaks<Isa>,
+          .window_peaks = window_peaks<Isa>,
+          .survey = survey<Isa>,
           .blend = blend<Isa>,
           .correlate = correlate<Isa>,
           .softmax = softmax<Isa>};

@@ -31,6 +31,7 @@ class Words final : public winograd::Arithmetic {
     isa.panel_rows = dot_.panel_rows;
     isa.fma_cycles = dot_.dot_cycles;
     isa.winograd = dot_.winograd;
+    exact = true;
     most_points = kMostIntegerPoints;
     offset_unit = kWordBytes;
   }

@@ -38,14 +38,15 @@ class Arithmetic {
   virtual void read_bias(const PackArgs& args, int64_t first_out, int64_t outs, float* to) const {
     WeightReader(given, isa, args).read_bias(first_out, outs, to);
   }
-  /// What `store` needs, which comes before the weights in the packed buffer. Whole cache lines.
-  [[nodiscard]] virtual int64_t header_floats() const { return 0; }
+  /// Whole cache lines before the weights in the packed buffer: what `store` needs or, for floats, the Limits.
+  [[nodiscard]] virtual int64_t header_floats() const { return kLineFloats; }
   virtual void pack_header(const PackArgs& /*args*/) const {}
 
   const Problem given;
   const Microkernels& floats;
-  Problem problem;   ///< with an input channel for each element
-  Microkernels isa;  ///< with the transforms and the rates of this arithmetic
+  Problem problem;     ///< with an input channel for each element
+  Microkernels isa;    ///< with the transforms and the rates of this arithmetic
+  bool exact = false;  ///< if so, no tile needs a Guard
   int most_points = kMostPoints;
   int64_t offset_unit = 1;  ///< what one element counts in the rows and the steps of `multiply`
 };

@@ -1,6 +1,8 @@
 // Winograd's first stage: windows of x, staged and transformed along z, y and x in turn.
+#include <optional>
 #include <utility>
 
+#include "cpu/conv/winograd/guard.hpp"
 #include "cpu/conv/winograd/task.hpp"
 
 namespace tilefold::cpu::winograd {
@@ -15,26 +17,18 @@ class Inputs {
         lowering_(arrangement.lowering),
         work_(work) {}
 
-  void transform(const Column& column) const {
-    const Unit& unit = lowering_.units[column.unit];
-    const int64_t channels = problem_.in_channels, chunk = tiling_.chunks.size;
-    tiling_.for_each_strip(work_.first_bundle, work_.bundles, [&](const Strip& strip) {
-      float* inputs = arrangement_.inputs.in(work_.scratch);
-      for (int64_t index = unit.first_product; index < unit.first_product + unit.products; ++index) {
-        const Product& product = lowering_.products[index];
-        const PointProducts& points = arrangement_.layout.products[index];
-        float* to = inputs + strip.first_tile * arrangement_.tables[index].tile_pitch;
-        for_each_index({points.covers[0].pieces, points.covers[1].pieces, 1}, [&](const Index3& piece) {
-          Window part = window(unit, product, strip, piece, column.group);
-          for (int64_t in = 0; in < channels; in += chunk, part.row.first_channel += chunk) {
-            part.row.channels = std::min(chunk, channels - in);
-            transform_input(unit, product, part, strip.bundles, to + in);
-          }
-          to += points.covers[2].pieces * tiling_.piece_pitch;
-        });
-        inputs += points.point_count() * arrangement_.tables[index].plane;
-      }
-    });
+  void transform(const Column& column) {
+    const bool guarded = !arrangement_.arithmetic.exact, hopeless = guarded && work_.limits.ratio < 1;
+    std::fill_n(work_.plain, work_.bundles, hopeless);
+    if (!hopeless) {
+      work_.plain_turn = false;
+      tiling_.for_each_strip(work_.first_bundle, work_.bundles,
+                             [&](const Strip& strip) { transform_strip(column, strip, guarded); });
+    }
+    work_.plain_bundles = std::count(work_.plain, work_.plain + work_.bundles, true);
+    if (work_.plain_bundles == 0) return;
+    work_.plain_turn = true;
+    for_each_run(tiling_, work_, [&](const Strip& run, int64_t) { transform_strip(column, run, false); });
   }
 
   void expect(const Column& column, const Box& task) const {
@@ -53,6 +47,33 @@ class Inputs {
     Index3 first, count, step;  // along x, `count` places of `interleaved` pixels each
     Row row;                    // has the image and the channels
   };
+
+  void transform_strip(const Column& column, const Strip& strip, bool guarded) {
+    const Unit& unit = lowering_.units[column.unit];
+    const int64_t channels = problem_.in_channels, chunk = tiling_.chunks.size;
+    float* inputs = arrangement_.inputs.in(work_.scratch);
+    for (int64_t index = unit.first_product; index < unit.first_product + unit.products; ++index) {
+      const Product& product = lowering_.products[index];
+      const PointProducts& points = arrangement_.layout.products[index];
+      const auto& covers = points.covers;
+      if (guarded) guard_.emplace(arrangement_, work_, index, strip);
+      float* to = inputs + strip.first_tile * arrangement_.tables[index].tile_pitch;
+      for_each_index({covers[0].pieces, covers[1].pieces, 1}, [&](const Index3& piece) {
+        Window part = window(unit, product, strip, piece, column.group);
+        for (int64_t in = 0; in < channels; in += chunk, part.row.first_channel += chunk) {
+          part.row.channels = std::min(chunk, channels - in);
+          transform_input(unit, product, part, strip.bundles, to + in);
+        }
+        if (guard_)
+          guard_->close_piece(static_cast<int>(part.count[0]) - covers[0].outputs + 1,
+                              static_cast<int>(part.count[1]) - covers[1].outputs + 1);
+        to += covers[2].pieces * tiling_.piece_pitch;
+      });
+      if (guard_) guard_->judge();
+      guard_.reset();
+      inputs += points.point_count() * arrangement_.tables[index].plane;
+    }
+  }
 
   [[nodiscard]] Window window(const Unit& unit, const Product& product, const Strip& strip, const Index3& piece,
                               int64_t group) const {
@@ -120,6 +141,23 @@ class Inputs {
     }
   }
 
+  void measure_in_x(const Window& window) const {
+    const Operand& x = problem_.x;
+    const int64_t run = x.block != 0 ? x.block : window.row.channels;
+    for_each_input(window, [&](Row row, int64_t z, int64_t y, int64_t) {
+      const TensorIo::Inside inside = work_.io.clip(row, &Axis::in);
+      if (inside.count == 0) return;
+      row.at[2] += inside.first;
+      guard_->measure(z, y, inside.first,
+                      {.from = static_cast<const float*>(work_.args.x) + x.offset(row.image, row.first_channel, row.at),
+                       .step = x.stride[2],
+                       .rows = inside.count,
+                       .columns = run,
+                       .blocks = row.channels / run,
+                       .block_step = x.block_stride});
+    });
+  }
+
   // Where the rows of a window lie, ready for the transform along x.
   struct Rows {
     const float* first;
@@ -138,7 +176,9 @@ class Inputs {
   // Stages a window and transforms it along z and y, reading x directly at the first step that can.
   [[nodiscard]] Rows stage(const Window& window, const std::array<Cover, kAxes>& covers) const {
     const Cover &z = covers[0], &y = covers[1];
-    if (tiling_.reads_plainly && problem_.x.block == 0 && z.taps == 1 && y.taps == 1 && lies_within_x(window)) {
+    const bool along_z = z.taps > 1 && !work_.plain_turn, along_y = y.taps > 1 && !work_.plain_turn;
+    if (tiling_.reads_plainly && problem_.x.block == 0 && !along_z && !along_y && lies_within_x(window)) {
+      if (guard_) measure_in_x(window);
       const Operand& tensor = problem_.x;
       return {static_cast<const float*>(work_.args.x) +
                   tensor.offset(window.row.image, window.row.first_channel, window.first),
@@ -148,19 +188,25 @@ class Inputs {
     const int64_t pitch = round_up(window.row.channels, arrangement_.isa.lanes),
                   slice = y.points * arrangement_.row_floats;
     const int64_t floats = window.count[2] * tiling_.interleaved * pitch;
-    const int from_x = !tiling_.reads_plainly ? -1 : z.taps > 1 ? 0 : y.taps > 1 ? 1 : -1;
+    const int from_x = !tiling_.reads_plainly ? -1 : along_z ? 0 : along_y ? 1 : -1;
     if (from_x >= 0) {
       transform_from_x(window, covers, from_x);
+      if (guard_) measure_in_x(window);
     } else {
       for_each_input(window, [&](const Row& row, int64_t i, int64_t j, int64_t pixel) {
         arrangement_.arithmetic.load(work_.io, work_.args, row,
                                      staged + i * slice + j * arrangement_.row_floats + pixel * pitch, pitch);
       });
+      for_each_index({guard_ ? window.count[0] : 0, window.count[1], 1}, [&](const Index3& at) {
+        guard_->measure(
+            at[0], at[1], 0,
+            {staged + at[0] * slice + at[1] * arrangement_.row_floats, pitch, floats / pitch, window.row.channels});
+      });
     }
-    if (z.taps > 1 && from_x != 0)
+    if (along_z && from_x != 0)
       in_place(arrangement_.isa.winograd(z.outputs, z.taps).input, z.points, staged, slice,
                {window.count[1], arrangement_.row_floats, arrangement_.row_floats}, floats);
-    if (y.taps > 1 && from_x != 1)
+    if (along_y && from_x != 1)
       in_place(arrangement_.isa.winograd(y.outputs, y.taps).input, y.points, staged, arrangement_.row_floats,
                {window.count[0], slice, slice}, floats);
     return {staged, {slice, arrangement_.row_floats, pitch}};
@@ -175,7 +221,8 @@ class Inputs {
     const Tables& tables = arrangement_.tables[index];
     const Rows rows = stage(window, covers);
     const std::vector<Tap>& taps = lowering_.taps_of(unit, product, 2);
-    const Transform along_x = arrangement_.isa.winograd(x.outputs, x.taps).input;
+    const Transform along_x =
+        arrangement_.isa.winograd(work_.plain_turn ? 1 : x.outputs, work_.plain_turn ? 1 : x.taps).input;
     const int64_t pitch = rows.step[2], point_step = lowering_.axes[2].in_step * width * pitch;
     TransformArgs args{{},
                        {},
@@ -192,6 +239,11 @@ class Inputs {
         args.to[k] = to + k * tables.plane;
       }
       along_x(args);
+      for (int k = 1; k < x.points && work_.plain_turn; ++k) {  // a copy takes one point at a time
+        args.from[0] = args.from[k];
+        args.to[0] = args.to[k];
+        along_x(args);
+      }
     });
   }
 
@@ -200,6 +252,7 @@ class Inputs {
   const Tiling& tiling_;
   const Lowering& lowering_;
   Work& work_;
+  std::optional<Guard> guard_;  // of the product in hand
 };
 
 }  // namespace

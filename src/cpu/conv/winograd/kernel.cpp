@@ -1,38 +1,12 @@
 // Winograd's algorithm, with its three stages fused per task so that they meet in the cache. This file has the tasks
 // and the middle stage, the products.
+#include <cstring>
 #include <utility>
 
 #include "cpu/conv/winograd/task.hpp"
 
 namespace tilefold::cpu::winograd {
 namespace {
-
-Tables make_tables(const Arithmetic& arithmetic, const Tiling& tiling, const PointProducts& product, int64_t tiles) {
-  Tables tables{};
-  tables.tile_pitch = spread_pitch(product.piece_count() * tiling.piece_pitch);
-  tables.plane = odd_lines(tiles * tables.tile_pitch);
-  tables.rows.resize(tiles);
-  for (int64_t tile = 0; tile < tiles; ++tile) tables.rows[tile] = tile * tables.tile_pitch * arithmetic.offset_unit;
-  tables.steps.reserve(product.piece_count() * arithmetic.problem.in_channels);
-  tables.first_step.reserve(product.point_count());
-  const auto pieces_of = [&](int64_t point) {
-    return std::span(product.pieces.data() + product.first_term[point],
-                     product.pieces.data() + product.first_term[point + 1]);
-  };
-  std::vector<int64_t> distinct;
-  for (int64_t point = 0; point < product.point_count(); ++point) {
-    const auto same =
-        std::ranges::find_if(distinct, [&](int64_t p) { return std::ranges::equal(pieces_of(p), pieces_of(point)); });
-    tables.first_step.push_back(same != distinct.end() ? tables.first_step[*same] : std::ssize(tables.steps));
-    if (same != distinct.end()) continue;
-    distinct.push_back(point);
-    for (const int64_t piece : pieces_of(point)) {
-      for (int64_t in = 0; in < arithmetic.problem.in_channels; ++in)
-        tables.steps.push_back((piece * tiling.piece_pitch + in) * arithmetic.offset_unit);
-    }
-  }
-  return tables;
-}
 
 class WinogradKernel final : public Kernel {
  public:
@@ -56,8 +30,8 @@ class WinogradKernel final : public Kernel {
     const char *isa = arrangement_.isa.name, *form = lowering_.form == PhaseForm::shifted ? ", shifted phases" : "";
     return {.estimated_seconds = seconds_,
             .workspace_bytes = schedule_.workspace_bytes(),
-            .packed_bytes = static_cast<size_t>(arithmetic_->header_floats() + layout_.floats()) * sizeof(float),
-            .packed_format = cat(isa, name, tiling_.scheme.most_taps, lowering_.format()),
+            .packed_bytes = static_cast<size_t>(layout_.floats()) * sizeof(float),
+            .packed_format = cat(isa, name, tiling_.scheme.most_taps, lowering_.format(), ':', tiling_.depth),
             .detail = cat(isa, ", ", name, form, ", ", grid_.tasks(), " tasks of ", tiles_, " tiles by ",
                           grid_.largest()[kColumns], " blocks of ", lowering_.units[0].phases * tiling_.blocks.size,
                           " columns")};
@@ -66,6 +40,11 @@ class WinogradKernel final : public Kernel {
   void pack(const PackArgs& args) const override {
     arithmetic_->pack_header(args);
     layout_.pack(*arithmetic_, lowering_, args);
+    if (arithmetic_->exact) return;
+    const Limits limits = find_limits(problem_, lowering_, arrangement_.isa, layout_.taps,
+                                      static_cast<float*>(args.packed) + layout_.taps_offset(),
+                                      tiling_.scheme.expected_error(tiling_.depth), *args.context.executor);
+    std::memcpy(args.packed, &limits, sizeof limits);
   }
 
   void run(const RunArgs& args) const override {
@@ -84,9 +63,13 @@ class WinogradKernel final : public Kernel {
     const PointProducts& points = layout_.products[index];
     const Tables& tables = arrangement_.tables[index];
     const auto& [z, y, x] = points.covers;
+    int64_t* rows = arrangement_.rows.in(work.scratch);
     PanelArgs call{};
-    call.rows = tables.rows.data();
-    call.row_count = work.bundles * tiling_.interleaved;
+    call.rows = rows;
+    for (int64_t bundle = 0; bundle < work.bundles; ++bundle) {
+      for (int64_t i = 0; i < tiling_.interleaved && !work.plain[bundle]; ++i)
+        rows[call.row_count++] = (bundle * tiling_.interleaved + i) * tables.tile_pitch * arithmetic_->offset_unit;
+    }
     call.c_step = call.addend_step = layout_.panels.padded(columns);
     const int64_t plane = odd_lines(call.row_count * call.c_step);
     for (int64_t point = 0; point < points.point_count(); ++point) {
@@ -115,28 +98,42 @@ class WinogradKernel final : public Kernel {
                line);
   }
 
-  void compute(Work& work, const Column& column, const float* packed) const {
+  void compute(Work& work, const Column& column, bool plain) const {
+    work.take_turn(plain, tiling_.interleaved);
+    if (work.tiles == 0) return;
+    const auto* packed = static_cast<const float*>(work.args.packed);
+    const float* bias = packed + layout_.offset(column.group, column.unit, column.block);
     const Unit& unit = lowering_.units[column.unit];
     const int64_t channels = tiling_.blocks.size_of(column.block);
-    const float *inputs = arrangement_.inputs.in(work.scratch), *weights = packed;
+    const float *inputs = arrangement_.inputs.in(work.scratch), *weights = bias;
     float* sums = arrangement_.sums.in(work.scratch);
     for (int64_t index = unit.first_product; index < unit.first_product + unit.products; ++index) {
       const int64_t columns = lowering_.products[index].phases * channels, padded = layout_.panels.padded(columns);
       const int64_t points = layout_.products[index].point_count();
-      multiply(work, index, inputs, weights + padded, columns, sums);
+      if (plain) {
+        const float* taps = packed + layout_.taps_offset() + layout_.taps.offset(column.group, column.block, index);
+        multiply_plainly(arrangement_, work, index, inputs, taps + padded, columns, sums);
+      } else {
+        multiply(work, index, inputs, weights + padded, columns, sums);
+      }
       inputs += points * arrangement_.tables[index].plane;
       weights += layout_.product_floats(index, columns);
-      sums += points * odd_lines(work.bundles * tiling_.interleaved * padded);
+      sums += points * odd_lines(work.tiles * padded);
     }
-    transform_outputs(arrangement_, work, column, packed);
+    transform_outputs(arrangement_, work, column, bias);
   }
 
   void run_task(const RunArgs& args, int64_t task, char* scratch) const {
     const Box box = grid_.box(task);
-    Work work{args,          {arithmetic_->given, arithmetic_->floats, args},
-              scratch,       LineQueue(arrangement_.lines.in(scratch)),
-              box.first[kX], box.size[kX]};
-    const float* packed = static_cast<const float*>(args.packed) + arithmetic_->header_floats();
+    Work work{args,
+              {arithmetic_->given, arithmetic_->floats, args},
+              scratch,
+              LineQueue(arrangement_.lines.in(scratch)),
+              box.first[kX],
+              box.size[kX],
+              {},
+              arrangement_.plain.in(scratch)};
+    if (!arithmetic_->exact) std::memcpy(&work.limits, args.packed, sizeof work.limits);
     const int64_t end = box.first[kColumns] + box.size[kColumns];
     for (int64_t index = box.first[kColumns]; index < end; ++index) {
       const Column current = column(index);
@@ -152,7 +149,8 @@ class WinogradKernel final : public Kernel {
           expect_inputs(arrangement_, work, column(next.first[kColumns]), next);
         }
       }
-      compute(work, current, packed + layout_.offset(current.group, current.unit, current.block));
+      compute(work, current, false);
+      compute(work, current, true);
     }
   }
 
@@ -169,25 +167,6 @@ class WinogradKernel final : public Kernel {
 };
 
 }  // namespace
-
-Arrangement::Arrangement(const Arithmetic& arithmetic, Tiling given, int64_t tiles)
-    : arithmetic(arithmetic),
-      problem(arithmetic.problem),
-      isa(arithmetic.isa),
-      tiling(std::move(given)),
-      lowering(*tiling.lowering),
-      layout(problem, tiling.scheme, isa, tiling.blocks),
-      row_floats(odd_lines(tiling.row_pixels(tiling.strip_bundles) * tiling.chunks.size)) {
-  for (const PointProducts& product : layout.products)
-    tables.push_back(make_tables(arithmetic, tiling, product, tiles));
-  const int64_t slack = tiling.most_points * 2 * odd_lines(1);
-  const int64_t positions = tiling.strip_bundles * tiling.interleaved * tiling.scheme.axes[2].outputs;
-  lines = scratch.add<const char*>(LineQueue::kCapacity);
-  staged = scratch.add<float>(
-      std::max(tiling.staged_rows * row_floats, positions * lowering.units[0].phases * tiling.blocks.size));
-  inputs = scratch.add<float>(tiles * tiling.input_floats + slack);
-  sums = scratch.add<float>(tiles * tiling.sum_floats + slack);
-}
 
 Offer make_kernel(std::unique_ptr<const Arithmetic> arithmetic, Tiling tiling, const Target& target) {
   return std::make_unique<const WinogradKernel>(std::move(arithmetic), std::move(tiling), target);

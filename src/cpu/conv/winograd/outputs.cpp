@@ -16,7 +16,8 @@ class Outputs {
         work_(work) {}
 
   void transform(const Column& column, const float* bias) const {
-    tiling_.for_each_strip(work_.first_bundle, work_.bundles, [&](const Strip& strip) {
+    for_each_run(tiling_, work_, [&](Strip strip, int64_t first_sum) {
+      strip.first_tile = first_sum;
       for_each_line(column, strip,
                     [&](int64_t z, int64_t y, const Row& row) { store_line(column, strip, z, y, row, bias); });
     });
@@ -25,7 +26,8 @@ class Outputs {
   void expect(const Column& column) const {
     tiling_.for_each_strip(work_.first_bundle, work_.bundles, [&](const Strip& strip) {
       for_each_line(column, strip, [&](int64_t, int64_t, const Row& first) {
-        for_each_run(column, strip, first, [&](const Row& row, int64_t) { work_.io.expect_store(row, work_.queue); });
+        for_each_stretch(column, strip, first,
+                         [&](const Row& row, int64_t) { work_.io.expect_store(row, work_.queue); });
       });
     });
   }
@@ -48,9 +50,9 @@ class Outputs {
     });
   }
 
-  // Calls `visit(row, position)` for each contiguous run of a line's outputs, with its place in the line.
+  // Calls `visit(row, position)` for each contiguous stretch of a line's outputs, with its place in the line.
   template <class Visit>
-  void for_each_run(const Column& column, const Strip& strip, Row row, Visit visit) const {
+  void for_each_stretch(const Column& column, const Strip& strip, Row row, Visit visit) const {
     const int64_t phases = lowering_.units[column.unit].phases, out_step = lowering_.axes[2].out_step;
     const int64_t width = tiling_.interleaved, gap = tiling_.scheme.axes[2].gap, first = row.at[2];
     const int64_t places = strip.bundles * tiling_.scheme.axes[2].outputs;
@@ -71,7 +73,7 @@ class Outputs {
   // The output transform along x of one line, from each of the unit's products, to pixels `step` apart.
   void transform_line(const Unit& unit, const Strip& strip, int64_t z, int64_t y, const float* bias, int64_t channels,
                       float* line, int64_t step, Bounds bounds) const {
-    const int64_t width = tiling_.interleaved, tiles = work_.bundles * width, pitch = unit.phases * step;
+    const int64_t width = tiling_.interleaved, tiles = work_.tiles, pitch = unit.phases * step;
     const float* sums = arrangement_.sums.in(work_.scratch);
     for (int64_t index = unit.first_product; index < unit.first_product + unit.products; ++index) {
       const Product& product = lowering_.products[index];
@@ -90,7 +92,7 @@ class Outputs {
         float* to = line + (product.first_phase + phase - unit.phase[2]) * step;
         for (int k = 0; k < x.points; ++k) args.from[k] = from + k * plane + phase * channels;
         for (int k = 0; k < x.outputs; ++k) args.to[k] = to + k * width * pitch;
-        arrangement_.isa.winograd(x.outputs, x.taps).output(args);
+        arrangement_.isa.winograd(x.outputs, work_.plain_turn ? 1 : x.taps).output(args);
       }
       sums += points.point_count() * plane;
       bias += arrangement_.layout.product_floats(index, columns);
@@ -115,7 +117,7 @@ class Outputs {
       }
       float* line = arrangement_.staged.in(work_.scratch);
       transform_line(unit, own, z, y, bias, row.channels, line, row.channels, kUnbounded);
-      for_each_run(column, own, start, [&](const Row& run, int64_t position) {
+      for_each_stretch(column, own, start, [&](const Row& run, int64_t position) {
         arrangement_.arithmetic.store(work_.io, work_.args, run, line + position * unit.phases * row.channels);
       });
     };

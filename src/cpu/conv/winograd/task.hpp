@@ -3,19 +3,34 @@
 // A task transforms the input of its tiles once, into [point][tile][piece][channel]. Then, for each block of output
 // channels, it runs a matrix product per point into [point][tile][column] and transforms that back, row by row, on its
 // way to y. Transforms along z and y work in place on whole rows; only those along x see single tiles.
+//
+// A Guard watches the first stage. The bundles that it marks as plain are left out of the other two, and then take a
+// turn of their own through all three with no transform.
 #pragma once
 
 #include "cpu/conv/winograd/arithmetic.hpp"
+#include "cpu/conv/winograd/limits.hpp"
 #include "cpu/conv/winograd/tiling.hpp"
 #include "cpu/conv/winograd/weights.hpp"
 
 namespace tilefold::cpu::winograd {
 
+/// The rows and the terms of one plain product: enough to repay reading the weights, few enough to stay in the cache.
+constexpr int64_t kPlainRows = 192, kPlainDepth = 512;
+
+struct Positions {
+  int64_t first, end;
+  [[nodiscard]] bool has(int64_t position) const { return position >= first && position < end; }
+};
+
 /// What the products of one PointProducts look up.
 struct Tables {
   int64_t tile_pitch, plane;  ///< floats of transformed input, per tile and per point
-  std::vector<int64_t> rows, steps;
-  std::vector<int64_t> first_step;  ///< of each point
+  std::vector<int64_t> steps;
+  std::vector<int64_t> first_step;      ///< of each point
+  std::vector<int64_t> taps;            ///< where each tap of a plain tile's first output finds its input
+  std::vector<int64_t> x_taps;          ///< the staged pixel of each tap along x
+  std::array<Positions, kAxes> wanted;  ///< those that may have an output in y
 };
 
 /// The same for every task of a kernel.
@@ -33,7 +48,10 @@ struct Arrangement {
   int64_t row_floats;          ///< of a staged row
   ScratchLayout scratch;
   ScratchLayout::Part<const char*> lines;
-  ScratchLayout::Part<float> staged, inputs, sums;
+  ScratchLayout::Part<float> staged, inputs, sums, plain_sums;
+  ScratchLayout::Part<int64_t> rows, plain_rows;
+  ScratchLayout::Part<Peak> peaks;
+  ScratchLayout::Part<bool> plain;
 };
 
 struct Column {
@@ -46,7 +64,37 @@ struct Work {
   char* scratch;
   LineQueue queue;
   int64_t first_bundle, bundles;
+  Limits limits;
+  bool* plain;  ///< for each bundle
+  int64_t plain_bundles = 0;
+  bool plain_turn = false;  ///< which bundles the stages work on
+  int64_t tiles = 0;        ///< of those
+
+  void take_turn(bool of_plain, int64_t interleaved) {
+    plain_turn = of_plain;
+    tiles = (of_plain ? plain_bundles : bundles - plain_bundles) * interleaved;
+  }
 };
+
+/// Calls `visit(run, first sum)` for each run of the bundles whose turn it is. Their tiles' sums follow each other.
+template <class Visit>
+void for_each_run(const Tiling& tiling, const Work& work, Visit visit) {
+  const Scheme::Axis& along_x = tiling.scheme.axes[2];
+  int64_t done = 0;
+  tiling.for_each_strip(work.first_bundle, work.bundles, [&](const Strip& strip) {
+    if (work.plain_bundles == 0) return visit(strip, strip.first_tile);
+    const bool *start = work.plain + strip.first_tile / tiling.interleaved, *end = start + strip.bundles;
+    for (const bool* first = start; (first = std::find(first, end, work.plain_turn)) != end;) {
+      Strip run = strip;
+      run.bundles = std::find(first, end, !work.plain_turn) - first;
+      run.position[2] += (first - start) * along_x.outputs * along_x.gap;
+      run.first_tile += (first - start) * tiling.interleaved;
+      visit(run, done);
+      done += run.bundles * tiling.interleaved;
+      first += run.bundles;
+    }
+  });
+}
 
 /// Applies a transform in place to `sets` of runs, the runs of a set `point_step` apart.
 inline void in_place(Transform transform, int points, float* data, int64_t point_step, TransformArgs::Loop sets,
@@ -56,10 +104,14 @@ inline void in_place(Transform transform, int points, float* data, int64_t point
   transform(args);
 }
 
-/// From x to the transformed inputs of the column's unit.
+/// From x to the transformed inputs of the column's unit. Decides which bundles are plain.
 void transform_inputs(const Arrangement& arrangement, Work& work, const Column& column);
 /// Lists the lines of x that another task will start with.
 void expect_inputs(const Arrangement& arrangement, Work& work, const Column& column, const Box& task);
+
+/// One product's sums for the plain bundles, from its untransformed weights.
+void multiply_plainly(const Arrangement& arrangement, Work& work, int64_t product, const float* inputs,
+                      const float* weights, int64_t columns, float* sums);
 
 /// From sums that are transformed along z and y already to y. `bias` is the start of the column's packed weights.
 void transform_outputs(const Arrangement& arrangement, Work& work, const Column& column, const float* bias);

@@ -168,7 +168,7 @@ Strip Tiling::strip_at(int64_t bundle, int64_t left, int64_t done) const {
 }
 
 double Tiling::task_cycles(const Index5& size) const {
-  constexpr double kFloat = sizeof(float), kFixedBytes = 2.5e6;  // staged rows, the output row and the tables
+  constexpr double kFloat = sizeof(float), kFixedBytes = 3e6;  // staged rows, their peaks, the output row and tables
   const Problem& p = *problem_;
   const double bundles = real(size[kX]), tiles = bundles * real(interleaved), columns = real(size[kColumns]);
   const double input_bytes = tiles * real(input_floats) * kFloat, sum_bytes = tiles * real(sum_floats) * kFloat;

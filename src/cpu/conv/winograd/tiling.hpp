@@ -35,6 +35,9 @@ class Tiling {
   /// The staged pixels of a strip's row.
   [[nodiscard]] int64_t row_pixels(int64_t bundles) const { return (bundles - 1) * bundle_step + reach * interleaved; }
 
+  /// The lines of outputs that a strip has.
+  [[nodiscard]] int64_t output_rows() const { return int64_t{scheme.axes[0].outputs} * scheme.axes[1].outputs; }
+
   template <class Visit>
   void for_each_strip(int64_t first, int64_t count, Visit visit) const {
     for (int64_t done = 0; done < count;) {

@@ -15,8 +15,14 @@ int64_t buffer_rows(const std::array<Cover, kAxes>& covers) {
 
 }  // namespace
 
-WeightLayout::WeightLayout(const Problem& problem, const Scheme& scheme, const Microkernels& isa, Pieces blocks)
-    : blocks(blocks), panels{isa.lanes, isa.panel_vectors}, groups_(problem.groups), in_channels_(problem.in_channels) {
+WeightLayout::WeightLayout(const Arithmetic& arithmetic, const Scheme& scheme, Pieces blocks)
+    : blocks(blocks),
+      panels{arithmetic.isa.lanes, arithmetic.isa.panel_vectors},
+      taps(arithmetic.problem, *scheme.lowering, blocks, {scheme.in_channels, scheme.in_channels}, panels),
+      groups_(arithmetic.problem.groups),
+      in_channels_(scheme.in_channels),
+      header_floats_(arithmetic.header_floats()),
+      tap_floats_(arithmetic.exact ? 0 : taps.floats()) {
   unit_offsets_.push_back(0);
   for (const Unit& unit : scheme.lowering->units) {
     int64_t whole = 0, last = 0;
@@ -43,7 +49,7 @@ class WeightLayout::Packer {
         lowering_(lowering),
         arithmetic_(arithmetic),
         args_(args),
-        packed_(static_cast<float*>(args.packed) + arithmetic.header_floats()),
+        packed_(static_cast<float*>(args.packed)),
         group_(group),
         block_(block),
         first_out_(group * arithmetic.problem.out_channels + block * layout.blocks.size),
@@ -61,8 +67,10 @@ class WeightLayout::Packer {
     for (int64_t in = first_in; in < first_in + ins; in += step) {
       const int64_t count = std::min(step, first_in + ins - in);
       arithmetic_.read_weights(args_, first_out_, outs_, in, count, source_);
-      for_each_product(
-          [&](const Unit& unit, const Product& product, float* to) { place(unit, product, to, in, count); });
+      for_each_product([&](const Unit& unit, const Product& product, float* to) {
+        place(unit, product, to, in, count);
+        if (!arithmetic_.exact) keep_taps(unit, product, in, count);
+      });
     }
   }
 
@@ -98,6 +106,24 @@ class WeightLayout::Packer {
           transform(part, index++);
         });
       }
+    });
+  }
+
+  void keep_taps(const Unit& unit, const Product& product, int64_t first_in, int64_t ins) const {
+    const Index3 kernel = kernel_of(arithmetic_.problem);
+    float* start = packed_ + layout_.taps_offset() +
+                   layout_.taps.offset(group_, block_, &product - lowering_.products.data()) +
+                   layout_.panels.padded(product.phases * outs_);
+    layout_.panels.for_each(product.phases * outs_, [&](int64_t first, int64_t columns, int64_t width) {
+      float* to = start + (first * layout_.in_channels_ + first_in * width) * product.taps;
+      if (!arithmetic_.problem.transposed)
+        return copy_padded(arithmetic_.isa, source_ + first, outs_, to, width, ins * product.taps, columns, width);
+      lowering_.for_each_tap(unit, product, [&](const Tap& z, const Tap& y, const Tap& x) {
+        const int64_t tap = (z.index * kernel[1] + y.index) * kernel[2] + x.index;
+        copy_padded(arithmetic_.isa, source_ + tap * outs_ + first, per_in_, to, product.taps * width, ins, columns,
+                    width);
+        to += width;
+      });
     });
   }
 

@@ -1,5 +1,6 @@
 // Transformed weights, in the order in which they are read:
 //   [group][unit][block of output channels][product]: the bias of each column, then [point][panel][piece][in].
+// The arithmetic's header comes before them. Unless it is exact, the untransformed weights follow, for plain bundles.
 #pragma once
 
 #include "cpu/conv/winograd/arithmetic.hpp"
@@ -9,31 +10,33 @@ namespace tilefold::cpu::winograd {
 
 class WeightLayout {
  public:
-  WeightLayout(const Problem& problem, const Scheme& scheme, const Microkernels& isa, Pieces blocks);
+  WeightLayout(const Arithmetic& arithmetic, const Scheme& scheme, Pieces blocks);
 
   /// Whether a packing thread has room to transform the weights of one input channel.
   static bool fits(const std::array<Cover, kAxes>& covers, const Microkernels& isa);
 
   /// Floats before the bias of the unit's first product.
   [[nodiscard]] int64_t offset(int64_t group, int64_t unit, int64_t block) const {
-    return group * unit_offsets_.back() + unit_offsets_[unit] + block * block_floats_[unit];
+    return header_floats_ + group * unit_offsets_.back() + unit_offsets_[unit] + block * block_floats_[unit];
   }
   /// The floats of one product, its bias included.
   [[nodiscard]] int64_t product_floats(int64_t product, int64_t columns) const {
     return panels.padded(columns) * (1 + std::ssize(products[product].pieces) * in_channels_);
   }
   [[nodiscard]] int64_t block_floats(int64_t unit) const { return block_floats_[unit]; }
-  [[nodiscard]] int64_t floats() const { return groups_ * unit_offsets_.back(); }
-  /// After the arithmetic's header.
+  [[nodiscard]] int64_t taps_offset() const { return offset(groups_, 0, 0); }
+  [[nodiscard]] int64_t floats() const { return taps_offset() + tap_floats_; }
+  /// All but the header.
   void pack(const Arithmetic& arithmetic, const Lowering& lowering, const PackArgs& args) const;
 
   Pieces blocks;
   PanelShape panels;
   std::vector<PointProducts> products;  ///< as in the lowering
+  PackedLayout taps;                    ///< of the untransformed weights, in one slab and with no bias
 
  private:
   class Packer;
-  int64_t groups_, in_channels_;
+  int64_t groups_, in_channels_, header_floats_, tap_floats_;
   std::vector<int64_t> unit_offsets_, block_floats_;
 };
 

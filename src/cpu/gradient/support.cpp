@@ -1,0 +1,63 @@
+#include "cpu/gradient/support.hpp"
+
+#include <bit>
+#include <cstring>
+
+#include "cpu/tile/lowering.hpp"
+
+namespace tilefold::cpu::gradient {
+namespace {
+
+bool is_zero(const float* pixel, int64_t channels) {
+  // Nearly every pixel is settled by its first few channels, even after a relu.
+  constexpr int64_t kFirst = 8;
+  constexpr uint64_t kTwoMagnitudes = 0x7fffffff7fffffff;
+  if (channels >= kFirst) {
+    std::array<uint64_t, kFirst / 2> bits;  // NOLINT(*-member-init): filled at once
+    std::memcpy(bits.data(), pixel, sizeof bits);
+    if (((bits[0] | bits[1] | bits[2] | bits[3]) & kTwoMagnitudes) != 0) return false;
+  }
+  uint32_t all = 0;
+  for (int64_t i = 0; i < channels; ++i) all |= std::bit_cast<uint32_t>(pixel[i]);
+  return all << 1 == 0;
+}
+
+}  // namespace
+
+Support::Support(const Staged& patch) : whole_(true) {
+  const Bits all = ~Bits() >> (Bits().size() - patch.pixels);
+  patch.for_each_row([&](int z, int y, const float* row) {
+    Bits& bits = rows_[z][y] = all;
+    for (int64_t i = 0; i < patch.pixels; ++i) {
+      if (is_zero(row + i * patch.pixel_step, patch.channels)) bits.reset(i), whole_ = false;
+    }
+  });
+}
+
+void Support::add_inputs_of(const Support& y, const Staged& y_patch, const Index3& taps) {
+  y_patch.for_each_row([&](int z, int row, const float*) {
+    Bits spread;
+    for (int64_t tap = 0; tap < taps[2]; ++tap) spread |= y.rows_[z][row] << tap;
+    for_each_index({taps[0], taps[1], 1}, [&](const Index3& at) { rows_[z + at[0]][row + at[1]] |= spread; });
+  });
+}
+
+void Support::add_outputs_of(const Support& x, const Staged& y_patch, const Index3& taps) {
+  y_patch.for_each_row([&](int z, int row, const float*) {
+    Bits any;
+    for_each_index({taps[0], taps[1], 1}, [&](const Index3& at) { any |= x.rows_[z + at[0]][row + at[1]]; });
+    for (int64_t tap = 0; tap < taps[2]; ++tap) rows_[z][row] |= any >> tap;
+  });
+}
+
+void Support::clear_outside(const Support& own, const Staged& patch) const {
+  patch.for_each_row([&](int z, int y, float* row) {
+    const Bits outside = own.rows_[z][y] & ~rows_[z][y];
+    for (int64_t i = 0, end = outside.any() ? patch.pixels : 0; i < end; ++i) {
+      for (int64_t channel = 0; channel < (outside[i] ? patch.channels : 0); ++channel)
+        row[i * patch.pixel_step + channel] *= 0;
+    }
+  });
+}
+
+}  // namespace tilefold::cpu::gradient

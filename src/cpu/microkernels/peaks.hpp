@@ -1,0 +1,121 @@
+// The sizes of values, from which Winograd's algorithm tells where its rounding errors would be too large.
+#pragma once
+
+#include "cpu/microkernels/vector.hpp"
+
+namespace tilefold::cpu::kernels {
+
+template <class Ints>
+TILEFOLD_INLINE Ints larger(Ints a, Ints b) {
+  return a > b ? a : b;
+}
+
+template <class Isa>
+TILEFOLD_INLINE typename Isa::Ints peak_of(typename Isa::Vec value) {
+  return Isa::template as<typename Isa::Ints>(value) & 0x7fffffff;
+}
+
+/// Raises `count` peaks to these, times a scale.
+template <class Isa>
+TILEFOLD_INLINE void raise_peaks(Peak* to, typename Isa::Ints peaks, float scale, int64_t count) {
+  using Ints = typename Isa::Ints;
+  if (scale != 1) peaks = peak_of<Isa>(Isa::template as<typename Isa::Vec>(peaks) * scale);
+  Ints lane{};
+  TILEFOLD_UNROLL
+  for (int i = 0; i < Isa::kLanes; ++i) lane[i] = i;
+  const auto wanted = lane < static_cast<int32_t>(Isa::least(count, Isa::kLanes));
+  Isa::put(to, larger(Isa::template fetch<Ints>(to), wanted ? peaks : Ints{}));
+}
+
+/// Leaves the largest lane of `rows[i]` in lane i of `rows[0]`: a transposition that keeps the larger of each pair.
+template <class Isa, int kBlock, int... kLane>
+TILEFOLD_INLINE void fold_rows(typename Isa::Ints* rows, std::integer_sequence<int, kLane...> lanes) {
+  constexpr int kLanes = Isa::kLanes;
+  TILEFOLD_UNROLL
+  for (int i = 0; i < kBlock; ++i) {
+    const auto a = rows[i], b = rows[i + kBlock];
+    rows[i] = larger(__builtin_shufflevector(a, b, ((kLane & kBlock) != 0 ? kLanes + kLane - kBlock : kLane)...),
+                     __builtin_shufflevector(a, b, ((kLane & kBlock) != 0 ? kLanes + kLane : kLane + kBlock)...));
+  }
+  if constexpr (kBlock > 1) fold_rows<Isa, kBlock / 2>(rows, lanes);
+}
+
+template <class Isa>
+void row_peaks(const PeakArgs& given) {
+  constexpr int kLanes = Isa::kLanes;
+  const PeakArgs args = given;
+  const int64_t rest = args.columns % kLanes, whole = args.columns - rest;
+  for (int64_t row = 0; row < args.rows; row += kLanes) {
+    const int64_t height = args.rows - row;
+    typename Isa::Ints peaks[kLanes];
+    TILEFOLD_UNROLL
+    for (int i = 0; i < kLanes; ++i) peaks[i] = typename Isa::Ints{};
+    const auto take = [&](const float* from, auto read) __attribute__((always_inline)) {
+      TILEFOLD_UNROLL
+      for (int i = 0; i < kLanes; ++i, from += args.step) {
+        if (i >= height) break;
+        __asm__("" : "+r"(from));  // one moving pointer, rather than a register for each multiple of the step
+        peaks[i] = larger(peaks[i], peak_of<Isa>(read(from)));
+      }
+    };
+    for (int64_t block = 0; block < args.blocks; ++block) {
+      const float* from = args.from + row * args.step + block * args.block_step;
+      for (int64_t j = 0; j < whole; j += kLanes) take(from + j, [](const float* at) { return Isa::load(at); });
+      if (rest > 0) take(from + whole, [rest](const float* at) { return Isa::load_first(at, rest); });
+    }
+    fold_rows<Isa, kLanes / 2>(peaks, std::make_integer_sequence<int, kLanes>());
+    raise_peaks<Isa>(args.peaks + row, peaks[0], args.scale, height);
+  }
+}
+
+template <class Isa>
+void column_peaks(const PeakArgs& given) {
+  const PeakArgs args = given;
+  for (int64_t j = 0; j < args.columns; j += Isa::kLanes) {
+    typename Isa::Ints peaks{};
+    for (int64_t row = 0; row < args.rows; ++row)
+      peaks = larger(peaks, peak_of<Isa>(Isa::load(args.from + row * args.step + j)));
+    raise_peaks<Isa>(args.peaks + j, peaks, args.scale, args.columns - j);
+  }
+}
+
+template <class Isa>
+void window_peaks(const WindowPeakArgs& given) {
+  using Ints = typename Isa::Ints;
+  const WindowPeakArgs args = given;
+  for (int64_t i = 0; i < args.length; i += Isa::kLanes) {
+    Ints peaks{};
+    for (int64_t k = 0; k < args.taps; ++k)
+      peaks = larger(peaks, Isa::template fetch<Ints>(args.from + args.offsets[k] + i));
+    Isa::put(args.highest + i, larger(Isa::template fetch<Ints>(args.highest + i), peaks));
+    if (args.lowest == nullptr) continue;
+    const auto lowest = Isa::template fetch<Ints>(args.lowest + i);
+    Isa::put(args.lowest + i, lowest < peaks ? lowest : peaks);
+  }
+}
+
+template <class Isa>
+void survey(const SurveyArgs& given) {
+  using Vec = typename Isa::Vec;
+  const SurveyArgs args = given;
+  for (int64_t j = 0; j < args.columns; j += Isa::kLanes) {
+    Vec magnitudes{}, squares{}, tap_squares{}, largest{}, least{};
+    for (int64_t tap = 0; tap < args.taps; ++tap) {
+      Vec sum{};
+      for (int64_t in = 0; in < args.ins; ++in) {
+        const Vec weight = Isa::load(args.from + (in * args.taps + tap) * args.columns + j);
+        const auto magnitude = Isa::template as<Vec>(peak_of<Isa>(weight));
+        sum += weight;
+        magnitudes += magnitude;
+        squares = Isa::fma(weight, weight, squares);
+        largest = Isa::at_least(largest, magnitude);
+        least = Isa::at_most(least, weight);
+      }
+      tap_squares = Isa::fma(sum, sum, tap_squares);
+    }
+    for (int i = 0; i < Isa::kLanes; ++i)
+      args.filters[j + i] = {magnitudes[i], squares[i], tap_squares[i], largest[i], least[i]};
+  }
+}
+
+}  // namespace tilefold::cpu::kernels
