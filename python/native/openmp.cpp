@@ -11,7 +11,24 @@ namespace {
 // What GCC compiles `#pragma omp parallel` to. LLVM's and Intel's runtimes export it too.
 using Parallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 
+// omp_pause_resource_all, which returns 0 if it has ended the calling thread's team.
+using Pause = int (*)(int kind);
+constexpr int kSoftPause = 1;
+
 std::atomic<Parallel> parallel = nullptr;
+std::atomic<Pause> pause_team = nullptr;
+thread_local bool team_ended = false;
+
+// In a forked child libgomp would wait for threads that are gone. With the team ended first, both processes start a
+// new one when they need it. A child of a team that would not end is left with tilefold's own pool.
+void before_fork() {
+  const Pause pause = pause_team;
+  team_ended = pause != nullptr && pause(kSoftPause) == 0;
+}
+
+void in_forked_child() {
+  if (!team_ended) parallel = nullptr, pause_team = nullptr;
+}
 
 struct Region {
   int count;
@@ -32,8 +49,9 @@ bool OpenMP::adopt(const std::string& library) {
   void* handle = open_library(library);
   if (handle == nullptr) return false;
   parallel = reinterpret_cast<Parallel>(find_symbol(handle, "GOMP_parallel"));
-  // In a forked child libgomp would wait for threads that are gone.
-  call_in_forked_child([] { parallel = nullptr; });
+  pause_team = reinterpret_cast<Pause>(find_symbol(handle, "omp_pause_resource_all"));
+  [[maybe_unused]] static const bool registered =
+      call_in_forked_child(in_forked_child) && call_before_fork(before_fork);
   return parallel != nullptr;
 }
 

@@ -23,6 +23,8 @@ std::mutex& brief_lock() {
   return mutex;
 }
 
+bool call_before_fork(void (*handler)()) { return pthread_atfork(handler, nullptr, nullptr) == 0; }
+
 bool call_in_forked_child(void (*handler)()) { return pthread_atfork(nullptr, nullptr, handler) == 0; }
 
 std::string environment(const char* name) {
@@ -33,7 +35,8 @@ std::string environment(const char* name) {
 std::filesystem::path cache_directory() {
   using std::filesystem::path;
   if (const path own = environment("TILEFOLD_CACHE_DIR"); !own.empty()) return own;
-  if (const path shared = environment("XDG_CACHE_HOME"); !shared.empty()) return shared / "tilefold";
+  // The XDG Base Directory Specification calls a relative path invalid.
+  if (const path shared = environment("XDG_CACHE_HOME"); shared.is_absolute()) return shared / "tilefold";
   if (const path home = environment("HOME"); !home.empty()) return home / ".cache" / "tilefold";
   return {};
 }

@@ -14,7 +14,9 @@ namespace tilefold {
 /// Guards short updates of shared tables. It is held across fork(), so a child never finds it taken or a table torn.
 std::mutex& brief_lock();
 
-/// Has `handler` run in the child after each fork(). Returns whether it will.
+/// These have `handler` run on the forking thread before each fork(), or in the child after it. They return whether it
+/// will.
+bool call_before_fork(void (*handler)());
 bool call_in_forked_child(void (*handler)());
 
 /// The variable's value, or an empty string.

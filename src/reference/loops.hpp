@@ -1,6 +1,7 @@
 // What the reference kernels share.
 #pragma once
 
+#include "core/jobs.hpp"
 #include "core/problem.hpp"
 
 namespace tilefold::reference {
@@ -16,11 +17,9 @@ inline Index3 unflatten(int64_t index, int64_t height, int64_t width) {
 template <class Work>
 void share_out(const Context& context, int64_t count, Work work) {
   const int shares = context.executor->concurrency();
-  auto job = [&](int share) {
+  run_jobs(*context.executor, shares, [&](int share) {
     for (int64_t i = count * share / shares; i < count * (share + 1) / shares; ++i) work(i);
-  };
-  context.executor->run(
-      shares, [](void* state, int share) { (*static_cast<decltype(job)*>(state))(share); }, &job);
+  });
 }
 
 }  // namespace tilefold::reference

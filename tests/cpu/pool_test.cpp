@@ -7,9 +7,13 @@
 #include <atomic>
 #include <cfenv>
 #include <chrono>
+#include <filesystem>
 #include <thread>
 
+#include "core/jobs.hpp"
 #include "cpu/harness.hpp"
+#include "cpu/runtime/cores.hpp"
+#include "support/folder.hpp"
 
 namespace tilefold::testing {
 namespace {
@@ -20,8 +24,7 @@ class CpuPool : public ::testing::Test {
 
   template <class Work>
   static void run(int count, Work work) {
-    cpu::default_executor().run(
-        count, [](void* state, int index) { (*static_cast<Work*>(state))(index); }, &work);
+    run_jobs(cpu::default_executor(), count, work);
   }
 
   static bool runs_each_job_once(int count) {
@@ -119,6 +122,36 @@ TEST_F(CpuPool, RealThreadsGiveTheBitsOfOne) {
     EXPECT_EQ(trial.y().values(), first);
   }
   EXPECT_TRUE(trial.verify(500));
+}
+
+TEST(CpuCores, TheTightestQuotaOfEitherVersionCounts) {
+  const Folder folder;
+  const auto quota = [&](const char* membership) {
+    return cpu::cpu_quota(folder.write("cgroup", membership), folder.path());
+  };
+  for (const char* group : {"pod/box", "cpu,cpuacct/free", "cpuset"})
+    std::filesystem::create_directories(folder.path(group));
+  folder.write("pod/box/cpu.max", "max 100000\n");
+  EXPECT_EQ(quota("0::/pod/box\n"), std::nullopt);
+  folder.write("pod/cpu.max", "250000 100000\n");
+  EXPECT_EQ(quota("0::/pod/box\n"), 3);
+  folder.write("pod/box/cpu.max", "5000 100000\n");
+  EXPECT_EQ(quota("0::/pod/box\n"), 1);
+  EXPECT_EQ(quota("0::/\n"), std::nullopt);
+
+  for (const std::string group : {"cpu,cpuacct/", "cpu,cpuacct/free/", "cpuset/"}) {
+    folder.write(group + "cpu.cfs_period_us", "50000\n");
+    folder.write(group + "cpu.cfs_quota_us", group == "cpuset/" ? "50000\n" : "-1\n");
+  }
+  EXPECT_EQ(quota("5:cpuset:/\n4:cpu,cpuacct:/free\n0::/\n"), std::nullopt);
+  folder.write("cpu,cpuacct/cpu.cfs_quota_us", "200000\n");
+  EXPECT_EQ(quota("5:cpuset:/\n4:cpu,cpuacct:/docker/not:mounted\n0::/\n"), 4);
+}
+
+TEST(CpuCores, AThreadCountIsTheFirstOfAList) {
+  for (const char* text : {"3", " 3 ", "3,2", "3\r\n"}) EXPECT_EQ(cpu::first_count(text), 3) << text;
+  for (const char* text : {"", " ", "0", "-3", "three", "3.5", ",3", "99999999999"})
+    EXPECT_EQ(cpu::first_count(text), std::nullopt) << text;
 }
 
 TEST(CpuIsa, ACapPicksTheNamedSetInAnyLetterCaseAndRefusesOtherNames) {

@@ -1,6 +1,5 @@
 #include "cpu/runtime/machine.hpp"
 
-#include <sched.h>
 #include <strings.h>
 #include <unistd.h>
 
@@ -10,7 +9,6 @@
 
 #include <algorithm>
 #include <string>
-#include <thread>
 
 #include "core/text.hpp"
 
@@ -66,12 +64,6 @@ const Microkernels& capped_isa(std::string_view cap) {
        names);
 }
 
-int usable_cpus() {
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
-  return static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
-}
-
 int64_t l2_cache_bytes() {
   static const int64_t bytes = [] {
     constexpr int64_t kLeast = 256 << 10, kUsual = 1 << 20, kMost = 2 << 20;
@@ -81,14 +73,6 @@ int64_t l2_cache_bytes() {
     return kUsual;
   }();
   return bytes;
-}
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  __asm__ volatile("yield");
-#endif
 }
 
 }  // namespace tilefold::cpu

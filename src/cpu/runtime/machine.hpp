@@ -15,13 +15,7 @@ std::vector<const Microkernels*> supported_isas();
 /// The best of them that is no better than `cap`, which is TILEFOLD_ISA's value. An empty one caps nothing.
 const Microkernels& capped_isa(std::string_view cap);
 
-/// How many CPUs the process may run on.
-int usable_cpus();
-
 /// The second-level cache of one core.
 int64_t l2_cache_bytes();
-
-/// Tells the core that this thread is spinning.
-void relax();
 
 }  // namespace tilefold::cpu

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
@@ -11,7 +10,7 @@
 
 #include "core/process.hpp"
 #include "core/text.hpp"
-#include "cpu/runtime/machine.hpp"
+#include "cpu/runtime/cores.hpp"
 
 namespace tilefold {
 namespace cpu {
@@ -19,6 +18,15 @@ namespace {
 
 // Long enough to bridge the gap between two layers of a model, short enough to leave the cores to the host after it.
 constexpr std::chrono::microseconds kSpinTime{100};
+
+// Tells the core that this thread is spinning.
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+}
 
 // A value that threads wait on: they spin for a while, then sleep.
 class Signal {
@@ -58,23 +66,20 @@ class Crew {
     job_ = job;
     state_ = state;
     count_ = count;
-    std::fegetenv(&environment_);
     unfinished_ = count - 1;
     unclaimed_ = count - 1;
     posted_.notify();
     job(state, 0);
-    work(false);
+    work();
     finished_.wait([this] { return unfinished_ == 0; });
     busy_ = false;
     return true;
   }
 
  private:
-  void work(bool adopt_environment) {
+  void work() {
     for (int left = unclaimed_; left > 0; left = unclaimed_) {
       if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-      // A caller that flushes denormals must get the same bits from every thread.
-      if (adopt_environment) std::fesetenv(&environment_);
       job_(state_, count_ - left);
       if (--unfinished_ == 0) finished_.notify();
     }
@@ -83,7 +88,7 @@ class Crew {
   void serve() {
     while (!stopping_) {
       posted_.wait([this] { return unclaimed_ > 0 || stopping_; });
-      work(true);
+      work();
     }
   }
 
@@ -95,7 +100,14 @@ class Crew {
     stopping_ = false;
     size_ = threads;
     try {
-      while (std::ssize(threads_) < threads - 1) threads_.emplace_back([this] { serve(); });
+      // A new thread inherits its maker's CPUs, and OpenMP may have bound that one to a single core.
+      const std::vector<int> cpus = usable_cpus();
+      while (std::ssize(threads_) < threads - 1) {
+        threads_.emplace_back([this, cpus] {
+          allow_cpus(cpus);
+          serve();
+        });
+      }
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the threads that did start take all the jobs
     }
   }
@@ -107,7 +119,6 @@ class Crew {
   Executor::Job job_ = nullptr;
   void* state_ = nullptr;
   int count_ = 0;
-  std::fenv_t environment_{};
   int size_ = 1;
   std::vector<std::thread> threads_;
 };
@@ -128,7 +139,7 @@ class Pool final : public Executor {
  public:
   [[nodiscard]] int concurrency() const override {
     if (int unset = 0; chosen_threads == 0)
-      chosen_threads.compare_exchange_strong(unset, std::min(usable_cpus(), kMaxThreads));
+      chosen_threads.compare_exchange_strong(unset, std::min(default_thread_count(), kMaxThreads));
     return chosen_threads;
   }
 

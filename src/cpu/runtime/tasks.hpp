@@ -10,6 +10,7 @@
 #include <new>
 
 #include "core/integer.hpp"
+#include "core/jobs.hpp"
 #include "plan/algorithm.hpp"
 
 namespace tilefold::cpu {
@@ -43,14 +44,6 @@ class ScratchLayout {
 /// The start of share `index` when `count` things are dealt as evenly as can be into `shares`.
 constexpr int64_t share_start(int64_t count, int64_t shares, int64_t index) {
   return count / shares * index + std::min(index, count % shares);
-}
-
-/// Calls `work(job)` for each job in [0, jobs).
-template <class Work>
-void run_jobs(Executor& executor, int jobs, Work work) {
-  if (jobs == 1) return work(0);
-  executor.run(
-      jobs, [](void* state, int job) { (*static_cast<Work*>(state))(job); }, &work);
 }
 
 /// Calls `work(task)` for each task, on no more threads than `cycles` of work in all are worth waking.
