@@ -134,10 +134,10 @@ void Cells::load_strip(const Sources& sources, const Block& block, const Strip& 
   bool all_met = false;
   for_each_index(c_.piece_counts(), [&](const Index3& piece) {
     const Staged x = stage(sources.x, x_patch(block, strip, piece), piece_pitch, patches);
+    const Index3 taps = c_.taps_of(problem_, piece);
+    all_met = all_met || fills_every_window(x, taps);
     if (transformed && !(all_met && y_support.is_whole())) {
-      const Index3 taps = c_.taps_of(problem_, piece);
       const Support x_support(x);
-      all_met = all_met || x_support.is_whole();
       if (!all_met) y_met.add_outputs_of(x_support, y, taps);
       if (!y_support.is_whole()) {
         Support x_met;

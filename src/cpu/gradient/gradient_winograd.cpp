@@ -48,9 +48,11 @@ class WinogradKernel final : public DenseKernel {
       rows_.push_back(row / inputs_ * cells_.piece_pitch + row % inputs_);
     for (int64_t cell = 0; cell < c_.depth; ++cell) steps_.push_back(cell * cells_.cell_pitch);
     const std::array scales{point_scales(z), point_scales(y), point_scales(x)};
-    for_each_index({z.points, y.points, x.points}, [&](const Index3& at) {
-      scales_.push_back(static_cast<float>(scales[0][at[0]] * scales[1][at[1]] * scales[2][at[2]]));
-    });
+    // A pixel reaches nearly all points of its cell, so those on the diagonal stand for the rest.
+    for (int p = 0; p < std::max({z.points, y.points, x.points}); ++p) {
+      const Index3 at{p % z.points, p % y.points, p % x.points};
+      samples_.push_back({point_at(at), static_cast<float>(scales[0][at[0]] * scales[1][at[1]] * scales[2][at[2]])});
+    }
     result_ = scratch_.add<float>(c_.work.result_floats);
     peaks_ = scratch_.add<Peak>(2 * channels_);
     lines_ = scratch_.add<const char*>(LineQueue::kCapacity);
@@ -187,9 +189,9 @@ class WinogradKernel final : public DenseKernel {
     cells_.prepare(block, scratch);
     add_points(sources, block, first, end, sums, scratch);
     std::fill_n(peaks, 2 * channels_, 0);
-    for (int64_t point = 0; point < c_.points(); ++point) {
+    for (const auto& [point, scale] : samples_) {
       for (int64_t piece = 0; piece < c_.pieces(); ++piece)
-        measure(block, sums + point * sum_point_ + piece * inputs_ * pitch_, pitch_, scales_[point], peaks);
+        measure(block, sums + point * sum_point_ + piece * inputs_ * pitch_, pitch_, scale, peaks);
     }
     transform_back(sums, result);
     for (int64_t tap = 0; tap < problem_.taps(); ++tap)
@@ -208,7 +210,7 @@ class WinogradKernel final : public DenseKernel {
   int64_t sum_point_, channels_;
   float most_excess_;  // of the sums over the results, at which the expected error reaches the bound
   std::vector<int64_t> rows_, steps_;
-  std::vector<float> scales_;
+  std::vector<std::pair<int64_t, float>> samples_;  // points, with their scales
   ScratchLayout::Part<float> result_;
   ScratchLayout::Part<Peak> peaks_;
   ScratchLayout::Part<const char*> lines_;

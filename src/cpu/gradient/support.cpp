@@ -24,6 +24,20 @@ bool is_zero(const float* pixel, int64_t channels) {
 
 }  // namespace
 
+bool fills_every_window(const Staged& patch, const Index3& taps) {
+  if (taps[0] * taps[1] * taps[2] == 0) return false;
+  // The middle of a window is the likeliest to lie inside x.
+  for (int64_t z = (taps[0] - 1) / 2; z < patch.rows[0]; z += taps[0]) {
+    for (int64_t y = (taps[1] - 1) / 2; y < patch.rows[1]; y += taps[1]) {
+      const float* row = patch.data + z * patch.plane_step + y * patch.row_step;
+      for (int64_t x = (taps[2] - 1) / 2; x < patch.pixels; x += taps[2]) {
+        if (is_zero(row + x * patch.pixel_step, patch.channels)) return false;
+      }
+    }
+  }
+  return true;
+}
+
 Support::Support(const Staged& patch) : whole_(true) {
   const Bits all = ~Bits() >> (Bits().size() - patch.pixels);
   patch.for_each_row([&](int z, int y, const float* row) {

@@ -28,6 +28,9 @@ struct Staged {
   }
 };
 
+/// Whether a sample of the patch shows that every window of these taps has a pixel that is not zero.
+bool fills_every_window(const Staged& patch, const Index3& taps);
+
 class Support {
  public:
   /// Nothing.
