@@ -46,7 +46,7 @@ add_library(tilefold::tilefold ALIAS ${public_library})
 
 target_include_directories(tilefold PRIVATE src)
 target_link_libraries(tilefold PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/core/*.cpp src/plan/*.cpp src/layout/*.cpp src/reference/*.cpp
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/core/*.cpp src/plan/*.cpp src/graph/*.cpp src/runner/*.cpp src/layout/*.cpp src/reference/*.cpp
      src/dispatch/*.cpp src/operators/*.cpp src/measure/*.cpp src/c/*.cpp)
 target_sources(tilefold PRIVATE ${sources})
 set_source_files_properties(src/c/bridge.cpp PROPERTIES COMPILE_DEFINITIONS TILEFOLD_VERSION="${PROJECT_VERSION}")

@@ -11,7 +11,7 @@ else()
 endif()
 include(GoogleTest)
 
-file(GLOB sources CONFIGURE_DEPENDS support/*.cpp core/*.cpp plan/*.cpp reference/*.cpp cpu/*.cpp cuda/*.cpp
+file(GLOB sources CONFIGURE_DEPENDS support/*.cpp core/*.cpp plan/*.cpp graph/*.cpp reference/*.cpp cpu/*.cpp cuda/*.cpp
      cpu/int8/*_test.cpp layout/*.cpp operators/*.cpp measure/*.cpp c/*.cpp)
 if(TILEFOLD_SANITIZE STREQUAL "thread")
   list(FILTER sources INCLUDE REGEX "/tests/(support/[a-z_]+|[a-z]+/(threads|pool|layer|kernel_cache)_test)\\.cpp$")

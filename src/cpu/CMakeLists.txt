@@ -6,7 +6,7 @@ target_sources(tilefold PRIVATE ${sources})
 # source says so: a value must not depend on which copy of a loop computed it.
 function(tilefold_add_microkernels name)
   target_sources(tilefold PRIVATE microkernels/${name}.cpp)
-  set(options -O2 -ffp-contract=off ${ARGN})
+  set(options -O2 -ffp-contract=off -fno-math-errno ${ARGN})
   if(TILEFOLD_SANITIZE)
     # Only a layer's planning is fuzzed, and that runs no microkernel.
     list(APPEND options -O0 $<$<BOOL:${TILEFOLD_BUILD_FUZZERS}>:-fno-sanitize=all>)

@@ -28,9 +28,6 @@ class Activator {
   /// e^-x for x >= 0.
   TILEFOLD_INLINE static Vec exp_of_minus(Vec x) { return decay(x).value(); }
 
- private:
-  static constexpr float kLargestExponent = 87;  // e to the power of this, or of minus this, is a normal float
-
   template <int kCount>
   TILEFOLD_INLINE static Vec polynomial(Vec x, const float (&coefficients)[kCount]) {
     Vec sum = Isa::broadcast(coefficients[0]);
@@ -38,6 +35,9 @@ class Activator {
     for (int i = 1; i < kCount; ++i) sum = Isa::fma(sum, x, Isa::broadcast(coefficients[i]));
     return sum;
   }
+
+ private:
+  static constexpr float kLargestExponent = 87;  // e to the power of this, or of minus this, is a normal float
 
   TILEFOLD_INLINE static Vec magnitude(Vec x) { return x < 0 ? -x : x; }
 

@@ -10,6 +10,7 @@
 
 #include <cstdint>
 
+#include "cpu/microkernels/pointwise_contract.hpp"
 #include "tilefold/options.hpp"
 
 namespace tilefold::cpu {
@@ -282,6 +283,7 @@ struct Microkernels {
   void (*blend)(const WindowArgs&);
   void (*correlate)(const WindowArgs&);
   void (*softmax)(float* rows, int64_t count, int64_t length);  ///< in place, on contiguous rows
+  PointwiseKernels pointwise;
 };
 
 /// Only those of the architecture are defined. `supported_isas` says which may be called.

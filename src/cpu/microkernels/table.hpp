@@ -6,6 +6,7 @@
 #include "cpu/microkernels/lanewise.hpp"
 #include "cpu/microkernels/moves.hpp"
 #include "cpu/microkernels/peaks.hpp"
+#include "cpu/microkernels/pointwise.hpp"
 #include "cpu/microkernels/products.hpp"
 #include "cpu/microkernels/transforms.hpp"
 
@@ -36,7 +37,8 @@ constexpr Microkernels make_table(const char* name) {
           .survey = survey<Isa>,
           .blend = blend<Isa>,
           .correlate = correlate<Isa>,
-          .softmax = softmax<Isa>};
+          .softmax = softmax<Isa>,
+          .pointwise = make_pointwise<Isa>()};
 }
 
 }  // namespace tilefold::cpu::kernels

@@ -1,0 +1,64 @@
+// Runs a graph's schedule on a device: plans and compiles its steps once, and then launches them in order.
+#pragma once
+
+#include "graph/memory_plan.hpp"
+#include "graph/pass_kernel.hpp"
+#include "operators/packed_weights.hpp"
+
+namespace tilefold {
+
+/// What one run needs of its caller. Blocks are those of the memory plan.
+class RunHost {
+ public:
+  struct Kept {
+    PackedWeights* packed;
+    uint64_t version;
+    Allocator allocator;
+  };
+
+  virtual ~RunHost() = default;
+  /// Memory of the block's size, aligned to 16 bytes at least, and valid in the order of the run's stream. The caller
+  /// keeps the blocks of outputs.
+  virtual void* take(int block) = 0;
+  /// The run has no more use for this block, or input.
+  virtual void give_back(int block) = 0;
+  /// Asked about the inputs that were said to be frozen. `bias` is an input too, or negative.
+  virtual Kept kept(int weights, int bias) = 0;
+};
+
+/// Has no mutable state: many threads may run it at once.
+class Runner {
+ public:
+  /// `frozen` lists the inputs whose packed weights the host keeps. All other weights are packed by each run.
+  Runner(graph::Schedule schedule, Device device, const Context& context, std::span<const int> frozen = {});
+
+  [[nodiscard]] const graph::Schedule& schedule() const { return schedule_; }
+  [[nodiscard]] const graph::MemoryPlan& memory() const { return memory_; }
+  /// The algorithm of a step that is a convolution, or null.
+  [[nodiscard]] const AlgorithmInfo* algorithm(size_t step) const;
+
+  /// Compiles what the steps need, side by side.
+  void compile() const;
+  void run(std::span<const void* const> inputs, RunHost& host, const Context& context) const;
+
+ private:
+  struct Layer {
+    ConvTensors tensors;  // at the addresses that they would have if each buffer began at its alignment
+    Plan plan;
+    std::optional<std::string> kept_as;  // the variant of its kept weights
+  };
+  using Prepared = std::variant<Layer, std::unique_ptr<const graph::PassKernel>>;
+
+  [[nodiscard]] Layer prepare(const graph::ConvStep& step, const Context& context, std::span<const int> frozen) const;
+  static void convolve(const graph::ConvStep& step, const Layer& layer, std::span<void* const> buffers, Buffer scratch,
+                       RunHost& host, const Context& context);
+
+  graph::Schedule schedule_;
+  Device device_;
+  std::vector<Prepared> steps_;
+  std::vector<int64_t> scratch_bytes_;
+  std::vector<std::vector<int>> buffers_of_step_;
+  graph::MemoryPlan memory_;
+};
+
+}  // namespace tilefold

@@ -1,0 +1,105 @@
+// Graphs on either device, against the reference.
+#include "cpu/harness.hpp"
+#include "cuda/pointwise/pass_kernel.hpp"
+#include "cuda/support.hpp"
+#include "graph/compose.hpp"
+#include "graph/schedule.hpp"
+#include "support/graph_cases.hpp"
+
+namespace tilefold::testing {
+namespace {
+
+using graph::Function;
+using graph::Id;
+
+constexpr std::array kGraphTypes{DType::float32, DType::float16, DType::float32, DType::bfloat16};
+
+Id channels_last_input(graph::Graph& g, DType dtype, const Dims& shape) {
+  return g.input(dtype, shape, graph::dense_strides(shape, 1));
+}
+
+// Rows, lanes and groups that take several tiles, tasks and blocks.
+std::vector<GraphCase> large_norms() {
+  std::vector<GraphCase> cases;
+  const std::vector<std::tuple<Dims, unsigned, int64_t>> norms{
+      {{2, 12, 150, 131}, 12, 3}, {{3, 2100, 9}, 4, 1}, {{2, 2048, 5}, 2, 1}, {{2, 2049, 5}, 2, 1},
+      {{1, 5, 300, 301}, 14, 1},  {{70, 96, 33}, 2, 1}, {{2, 1, 70001}, 4, 1}};
+  for (const auto& [shape, axes, group] : norms) {
+    GraphCase& c = cases.emplace_back();
+    const Id x = channels_last_input(c.graph, DType::float32, shape);
+    const Id y = graph::standardize(c.graph, x, axes, group, 1e-5F, {}, DType::float32);
+    c.outputs = {{y, DType::float32, graph::dense_strides(shape)}};
+  }
+  return cases;
+}
+
+// Arguments from far below 1 to past every range reduction.
+GraphCase scaled_function(Function function, float scale) {
+  GraphCase c;
+  const Id x = c.graph.apply(Function::multiply,
+                             {channels_last_input(c.graph, DType::float32, {4, 250}), c.graph.constant(scale)});
+  const Id y = c.graph.apply(function, {function == Function::log1p ? c.graph.apply(Function::absolute, {x}) : x});
+  c.outputs = {
+      {c.graph.apply(
+           Function::divide,
+           {y, c.graph.constant(function == Function::cos || function == Function::exp ? 1 : std::min(scale, 1.F))}),
+       DType::float32}};
+  return c;
+}
+
+void expect_right_functions(Device device) {
+  for (const Function function : {Function::sin, Function::cos, Function::log1p, Function::exp, Function::expm1}) {
+    for (const float scale : {0x1p-30F, 0x1p-4F, 4.F, 64.F, 4096.F, 0x1p16F, 0x1p30F}) {
+      if (scale > 64 && (function == Function::exp || function == Function::expm1)) continue;
+      EXPECT_TRUE(runs_right(scaled_function(function, scale), device, 4e-7))
+          << graph::kFunctionNames[static_cast<size_t>(function)] << " at " << scale;
+    }
+  }
+}
+
+TEST(CpuGraphs, RandomOnesMatchTheReference) {
+  for (uint64_t seed = 0; seed < seed_count(600); ++seed) {
+    const DType dtype = kGraphTypes[seed % 4];
+    EXPECT_TRUE(runs_right(random_graph(seed, dtype), kCpu, bound_of(dtype))) << "seed " << seed;
+  }
+}
+
+// The mean itself is rounded to float32, which at 1000 is 5e-5 of the deviation. A sum of squares would be 20% off.
+TEST(CpuGraphs, LongSumsKeepTheVarianceAtALargeMean) {
+  for (const GraphCase& c : large_norms()) EXPECT_TRUE(runs_right(c, kCpu, 4e-4, 1000)) << c.graph[0].shape;
+}
+
+TEST(CpuGraphs, FunctionsAreRightAtAnyScale) { expect_right_functions(kCpu); }
+
+TEST(CudaGraphs, RandomOnesMatchTheReference) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  side_by_side(seed_count(200), [](uint64_t seed) {
+    const DType dtype = kGraphTypes[seed % 4];
+    EXPECT_TRUE(runs_right(random_graph(seed, dtype, seed % 5 == 0), kGpu, bound_of(dtype))) << "seed " << seed;
+  });
+}
+
+TEST(CudaGraphs, LongSumsKeepTheVarianceAtALargeMean) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  const std::vector<GraphCase> cases = large_norms();
+  side_by_side(cases.size(),
+               [&](uint64_t i) { EXPECT_TRUE(runs_right(cases[i], kGpu, 4e-4, 1000)) << cases[i].graph[0].shape; });
+}
+
+TEST(CudaGraphs, FunctionsAreRightAtAnyScale) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  expect_right_functions(kGpu);
+}
+
+TEST(CudaCompilePasses, OfRandomGraphsOnEachGeneration) {
+  if (const std::string reason = cuda::nvrtc_unavailable_reason(); !reason.empty()) GTEST_SKIP() << reason;
+  const std::array targets{kT4, kA100, kH100, kRtx5090};
+  side_by_side(seed_count(8), [&](uint64_t seed) {
+    const GraphCase c = random_graph(seed, kGraphTypes[seed % 4], false);
+    for (const graph::Step& step : graph::make_schedule(c.graph, c.outputs).steps)
+      expect_compiles(cuda::make_pass_kernel(std::get<graph::Pass>(step), 0, targets[seed / 2 % 4])->program());
+  });
+}
+
+}  // namespace
+}  // namespace tilefold::testing
