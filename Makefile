@@ -17,7 +17,7 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 ARGS ?=
 FUZZ_SECONDS ?= 600
-TORCHES ?= none 2.9 2.11
+TORCHES ?= none 2.9 2.16
 
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
 CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error --timeout 600

@@ -6,9 +6,8 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 
 # The stable ABI counts only in a wheel for Python 3.12 or later.
-nanobind_add_module(tilefold_python STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS
-  native/backward.cpp native/carafe.cpp native/layout.cpp native/memory.cpp native/module.cpp native/norm.cpp
-  native/openmp.cpp native/plan.cpp native/streamer.cpp)
+file(GLOB native CONFIGURE_DEPENDS native/*.cpp)
+nanobind_add_module(tilefold_python STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS ${native})
 target_link_libraries(tilefold_python PRIVATE tilefold_internal ${CMAKE_DL_LIBS})
 # The module's copy of the library must not meet another one in the same process.
 target_link_options(tilefold_python PRIVATE LINKER:--exclude-libs,ALL)

@@ -76,7 +76,7 @@ class Gpu:
                     with suppress(Exception):
                         make: Any = gradients.OurGradients if config.backward else ours_for
                         plan = make(operands_for(layer, config, "cuda"), config, self.algorithm).plan()
-                        pool.submit(plan.native.compile)
+                        pool.submit(plan.compile)
 
     def is_lost(self) -> bool:
         """Whether a fault has ended this process's use of the GPU."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import tilefold
-from tilefold._call import Plan, prepare
+from tilefold._core import Plan
 
 from .results import Row
 from .suite import Config, Layer
@@ -109,7 +109,7 @@ class Ours:
     def plan(self) -> Plan:
         operands, last = self.operands, self.config.channels_last
         x = empty(operands.layer.x, operands.dtype, operands.device, last)
-        return prepare(self._layer._options, self._layer._weights, x, out=operands.output(last))
+        return self._layer._plan(x, out=operands.output(last))
 
     def describe(self, row: Row) -> None:
         plan = self.plan()

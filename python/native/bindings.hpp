@@ -1,5 +1,4 @@
-// What the parts of the extension share. Python passes a tensor as an address and a layout, both plain values, so that
-// it can look a plan up by layouts and run it with a handful of integers.
+// What the parts of the extension share. Python describes a tensor by an address and a layout, both plain values.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -11,7 +10,7 @@
 #include <cstdint>
 
 #include "dispatch/memory.hpp"
-#include "tilefold/options.hpp"
+#include "tilefold/conv.hpp"
 
 namespace tilefold::python {
 
@@ -26,12 +25,21 @@ using OptionalLayout = std::optional<Layout>;
 struct Options {
   Operator op;
   ConvOptions options;
+  /// A new output's format: None for the library's choice, a bool, or a function of x, w and the bias that gives one.
+  nb::object channels_last = nb::none();
+  /// The call stands in for PyTorch's own, and gives None where that must run it.
+  bool stands_in = false;
+  /// Plans are found by it. Counted under the GIL.
+  int64_t serial = ++last_serial;
+  static inline int64_t last_serial = 0;
 };
 
 inline void* pointer(Address address) { return reinterpret_cast<void*>(address); }  // NOLINT(performance-no-int-to-ptr)
 
 /// Python names a device by its CUDA ordinal, and the CPU by -1.
 inline Device device_of(int index) { return index < 0 ? Device{} : Device{DeviceKind::cuda, index}; }
+
+inline int index_of(Device device) { return device.kind == DeviceKind::cpu ? -1 : device.index; }
 
 /// A call's scratch memory. On the CPU, address 0 asks for the block that the library keeps, whose pages are mapped.
 struct Scratch {
@@ -50,12 +58,17 @@ std::optional<ConstTensorView> optional_view(const OptionalLayout& layout, const
 
 nb::tuple tuple_of(const Dims& dims);
 
+/// What a `_core.Layer` holds.
+Layer layer_of(nb::handle prepared);
+
 void bind_backward(nb::module_& module);
+void bind_call(nb::module_& module);
 void bind_carafe(nb::module_& module);
 void bind_layout(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_norm(nb::module_& module);
-void bind_plan(nb::module_& module);
+void bind_options(nb::module_& module);
 void bind_streamer(nb::module_& module);
+void bind_tensors(nb::module_& module);
 
 }  // namespace tilefold::python

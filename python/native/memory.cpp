@@ -73,15 +73,8 @@ nb::ndarray<nb::array_api> export_memory(nb::handle owner, const Layout& layout)
           view.device.index};
 }
 
-// Returns whether it waited.
-bool wait_unless_capturing(int device, Address stream) {
-  const cuda::DeviceScope scope(device);
-  const cuda::OutsideCapture outside;
-  int capturing = 0;
-  cuda::check(cuda::driver().is_capturing(pointer(stream), &capturing), "query the stream");
-  if (capturing != 0) return false;
-  cuda::check(cuda::driver().synchronize_stream(pointer(stream)), "wait for the stream");
-  return true;
+void wait_unless_capturing(int device, Address stream) {
+  if (!cuda::is_capturing(device, pointer(stream))) cuda::wait(device, pointer(stream));
 }
 
 }  // namespace
@@ -91,7 +84,6 @@ void bind_memory(nb::module_& module) {
 
   nb::class_<Memory>(module, "Memory")
       .def("__init__", [](Memory* self, int device, size_t bytes) { new (self) Memory(device_of(device), bytes); })
-      .def_static("lasting", [](size_t bytes) { return Memory::lasting({}, bytes); })
       .def_prop_ro("address", [](const Memory& self) { return reinterpret_cast<Address>(self.data()); })
       .def("export", &export_memory);
 
@@ -99,9 +91,6 @@ void bind_memory(nb::module_& module) {
   module.def("byte_range", [](const Layout& layout) {
     const ByteRange range = byte_range(view_of(layout, "a tensor"));
     return nb::make_tuple(range.begin, range.end);
-  });
-  module.def("may_overlap", [](Address a, const Layout& a_layout, Address b, const Layout& b_layout) {
-    return may_overlap({pointer(a), view_of(a_layout, "a tensor")}, {pointer(b), view_of(b_layout, "a tensor")});
   });
   module.def(
       "copy",

@@ -31,10 +31,11 @@ void translate(const std::exception_ptr& thrown, void*) {
   }
 }
 
-void to_levels(Address from, int64_t count, float factor, float offset, Address to, int openmp_threads) {
+bool to_levels(Address from, int64_t count, float factor, float offset, Address to, int openmp_threads) {
   OpenMP openmp(openmp_threads);
-  cpu::int8::to_levels(static_cast<const float*>(pointer(from)), count, factor, offset,
-                       static_cast<uint8_t*>(pointer(to)), openmp_threads > 0 ? openmp : cpu::default_executor());
+  return cpu::int8::to_levels(static_cast<const float*>(pointer(from)), count, factor, offset,
+                              static_cast<uint8_t*>(pointer(to)),
+                              openmp_threads > 0 ? openmp : cpu::default_executor());
 }
 
 void bind(nb::module_& module) {
@@ -46,12 +47,14 @@ void bind(nb::module_& module) {
   module.def("adopt_openmp", &OpenMP::adopt);
   module.def("to_levels", &to_levels, nb::call_guard<nb::gil_scoped_release>());
   bind_backward(module);
+  bind_call(module);
   bind_carafe(module);
   bind_layout(module);
   bind_memory(module);
   bind_norm(module);
-  bind_plan(module);
+  bind_options(module);
   bind_streamer(module);
+  bind_tensors(module);
 }
 
 }  // namespace

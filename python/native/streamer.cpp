@@ -17,12 +17,6 @@ std::optional<ConstTensorView> optional_view_at(Address address, const OptionalL
   return view_at(address, *layout, name);
 }
 
-void make_layer(Layer* self, const Options& layer, Address w, const Layout& w_layout, Address bias,
-                const OptionalLayout& bias_layout, Address stream) {
-  new (self) Layer(layer.op, view_at(w, w_layout, "w"), optional_view_at(bias, bias_layout, "bias"), layer.options,
-                   {.stream = pointer(stream)});
-}
-
 nb::tuple output(const Streamer& self, const Layout& x, const OptionalLayout& residual, bool last) {
   const TensorDesc y = self.output_desc(view_of(x, "x"), optional_view(residual, "residual"), last);
   return nb::make_tuple(tuple_of(y.shape), tuple_of(y.strides), cat(y.dtype));
@@ -42,9 +36,8 @@ void run_chunk(Streamer& self, Address x, const Layout& x_layout, Address residu
 void bind_streamer(nb::module_& module) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
-  nb::class_<Layer>(module, "Layer").def("__init__", &make_layer);
   nb::class_<Streamer>(module, "Streamer")
-      .def(nb::init<const Layer&>())
+      .def("__init__", [](Streamer* self, nb::handle layer) { new (self) Streamer(layer_of(layer)); })
       .def("output", &output)
       .def("run", &run_chunk, Unlocked())
       .def("reset", &Streamer::reset);

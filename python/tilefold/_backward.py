@@ -2,10 +2,10 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 from . import _core, _nvrtc
-from ._call import scratch_for, view_beside
-from ._frameworks import CPU, Framework, Layout, Tensor, framework_of
+from ._frameworks import CPU, Framework, Layout, Tensor, framework_of, optional_view
 
 Wanted = tuple[bool, bool, bool, bool]  # dx, dw, dbias, dresidual
 
@@ -19,6 +19,10 @@ class BackwardPlan:
     input_gradient: tuple[str, str] | None  # the algorithm and its detail
     weight_gradient: tuple[str, str] | None
     workspace_bytes: int
+    on_reference: bool
+
+    def compile(self) -> None:
+        self.native.compile()
 
 
 @functools.lru_cache(maxsize=2048)
@@ -40,7 +44,8 @@ def backward_plan_for(
         _nvrtc.preload()
     openmp_threads = threads if framework.openmp else 0
     native = _core.Backward(options, x, w, dy, y, preactivation, wanted, float32, channels_last, openmp_threads)
-    return BackwardPlan(native, tuple(each and (*each, dy[3], 0) for each in native.outputs()), *native.info())
+    outputs, info = tuple(each and (*each, dy[3], 0) for each in native.outputs()), native.info()
+    return BackwardPlan(native, outputs, *info, any(each and each[0] == "reference" for each in info[:2]))
 
 
 def prepare_backward(
@@ -52,11 +57,12 @@ def prepare_backward(
     channels_last: bool | None = None,
     y: Tensor = None,
     float32: tuple[bool, bool] = (False, False),
+    framework: Framework | None = None,
 ) -> BackwardPlan:
-    """The plan that `backward` follows when it is given no preactivation."""
-    framework = framework_of(dy, "dy")
+    """The plan that `backward` follows when it is given no preactivation. Give the `framework` of `Bare` tensors."""
+    framework = framework or framework_of(dy, "dy")
     tensors = {"x": x, "w": w, "dy": dy, "y": y}
-    layouts = [view_beside(framework, tensor, name)[1] for name, tensor in tensors.items()]
+    layouts = [optional_view(framework, tensor, name)[1] for name, tensor in tensors.items()]
     threads = framework.threads() if layouts[2][3] == CPU else 0
     return backward_plan_for(framework, threads, options, *layouts, None, wanted, float32, channels_last)
 
@@ -71,7 +77,8 @@ def backward(
     preactivation: Tensor = None,
     float32: tuple[bool, bool] = (False, False),
     channels_last: bool | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    fast_only: bool = False,
+) -> Any:
     """dx, dw, dbias and dresidual of the layer that `options` describes, with None for each that is not wanted.
 
     All tensors are NumPy's or all PyTorch's. The results are new and dense, and autograd knows nothing of them. dw has
@@ -82,6 +89,7 @@ def backward(
         float32: whether dw and dbias are float32 rather than of dy's type.
         channels_last: the format of dx and dresidual. By default they are channels-last if x's channel stride is 1 or,
             where x has one channel, if the layer's output is.
+        fast_only: gives None in place of running on the reference loops.
     """
     framework = framework_of(dy, "dy")
     view = framework.view
@@ -103,8 +111,11 @@ def backward(
         float32,
         channels_last,
     )
+    if fast_only and plan.on_reference:
+        return None
     dx, dw, dbias, dresidual = [_NOTHING if each is None else framework.empty(each, dy) for each in plan.outputs]
-    workspace = scratch_for(framework, plan.workspace_bytes, device)
+    # On the CPU, the library lends its own.
+    workspace = framework.scratch(plan.workspace_bytes, device) if plan.workspace_bytes and device != CPU else _NOTHING
     plan.native.run(
         x_view[0],
         w_view[0],

@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from . import _core, _nvrtc
-from ._call import on_stream, view_beside
-from ._frameworks import CPU, Framework, Layout, Tensor, framework_of
+from ._call import on_stream
+from ._frameworks import CPU, Framework, Layout, Tensor, framework_of, view_beside
 from ._options import integer
 
 
@@ -41,7 +40,7 @@ def carafe(
         stream: a CUDA stream or its handle. The default is the current stream of x's framework.
     """
     options = make_options(kernel_size, groups, scale_factor, logits, algorithm)
-    with nullcontext() if stream is None else on_stream(stream, x, "x"):
+    with on_stream(stream, x, "x"):
         return forward(x, mask, options)
 
 
@@ -59,7 +58,7 @@ def carafe_backward(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x and of the mask, given `dy`, that of `carafe`'s result."""
     options = make_options(kernel_size, groups, scale_factor, logits, algorithm)
-    with nullcontext() if stream is None else on_stream(stream, x, "x"):
+    with on_stream(stream, x, "x"):
         return backward(x, mask, dy, options, (True, True))
 
 
@@ -98,28 +97,25 @@ def _threads_and_stream(framework: Framework, device: int) -> tuple[int, int]:
 
 def forward(x: Tensor, mask: Tensor, options: Options) -> Tensor:
     framework = framework_of(x, "x")
-    x_view, mask_view = framework.view(x, "x"), _view(framework, mask, "mask")
+    x_view, mask_view = framework.view(x, "x"), view_beside(framework, mask, "mask")
     threads, stream = _threads_and_stream(framework, x_view[1][3])
     native, layouts = _bind(options, x_view[1], mask_view[1], None, threads)
     address, y = framework.empty(layouts[0], x)
     native.forward(x_view[0], mask_view[0], address, stream)
-    return framework.finish(y, layouts[0], (x, mask))
+    return framework.finish(y, (x, mask))
 
 
 def backward(x: Tensor, mask: Tensor, dy: Tensor, options: Options, wanted: Sequence[bool]) -> tuple[Tensor, Tensor]:
     """A gradient that is not wanted is None."""
     framework = framework_of(x, "x")
-    x_view, mask_view, dy_view = framework.view(x, "x"), _view(framework, mask, "mask"), _view(framework, dy, "dy")
+    x_view, mask_view, dy_view = (
+        framework.view(x, "x"),
+        view_beside(framework, mask, "mask"),
+        view_beside(framework, dy, "dy"),
+    )
     threads, stream = _threads_and_stream(framework, x_view[1][3])
     native, layouts = _bind(options, x_view[1], mask_view[1], dy_view[1], threads)
     outputs = [framework.empty(layouts[1 + i], x) if wanted[i] else (None, None) for i in range(2)]
     native.backward(x_view[0], mask_view[0], dy_view[0], outputs[0][0], outputs[1][0], stream)
-    dx, dmask = (
-        framework.finish(outputs[i][1], layouts[1 + i], (x, mask, dy)) if wanted[i] else None for i in range(2)
-    )
+    dx, dmask = (framework.finish(outputs[i][1], (x, mask, dy)) if wanted[i] else None for i in range(2))
     return dx, dmask
-
-
-def _view(framework: Framework, tensor: Tensor, name: str) -> tuple[int, Layout, Any]:
-    framework_of(tensor, name)  # refuses None, which view_beside takes for an absent tensor
-    return view_beside(framework, tensor, name)

@@ -1,13 +1,11 @@
 """The public operators. docs/operators.md describes their options."""
 
-import functools
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any, NoReturn
 
 from . import _core
-from ._call import Weights, call, on_stream, plan_for, prepare
-from ._frameworks import CPU, Tensor
+from ._call import call, call_once, on_stream
+from ._frameworks import Tensor, framework_of
 from ._options import Activation, Padding, PerAxis, WeightLayout, integer, make_options
 
 
@@ -70,7 +68,8 @@ def conv(
         buffers=buffers,
         upsample=upsample,
     )
-    return _call_once(options, x, w, bias, residual, out, stream)
+    with on_stream(stream, x, "x"):
+        return call_once(options, x, w, bias, residual, out)
 
 
 def conv_transpose(
@@ -121,50 +120,32 @@ def conv_transpose(
         weight_layout=weight_layout,
         buffers=buffers,
     )
-    return _call_once(options, x, w, bias, residual, out, stream)
-
-
-def _call_once(
-    options: _core.Options, x: Tensor, w: Tensor, bias: Tensor, residual: Tensor, out: Tensor, stream: Any
-) -> Tensor:
-    if stream is None:
-        return call(options, Weights(w, bias), x, residual, out)
     with on_stream(stream, x, "x"):
-        return call(options, Weights(w, bias), x, residual, out)
+        return call_once(options, x, w, bias, residual, out)
 
 
 class _Layer:
     def __init__(self, options: _core.Options, w: Tensor, bias: Tensor, stream: Any) -> None:
-        self._options = options
-        with nullcontext() if stream is None else on_stream(stream, w, "w"):
-            self._weights = Weights(w, bias, lasting=True)
-            options.check(self._weights.w[1], self._weights.bias[1], None, None)
-            self._weights.detach()
+        with on_stream(stream, w, "w"):
+            self._native = _core.Layer(options, framework_of(w, "w"), w, bias, None, None)
 
     def __call__(
         self, x: Tensor, *, residual: Tensor | None = None, out: Tensor | None = None, stream: Any = None
     ) -> Tensor:
         if stream is None:
-            return call(self._options, self._weights, x, residual, out)
+            return call(self._native.run, x, residual, out)
         with on_stream(stream, x, "x"):
-            return call(self._options, self._weights, x, residual, out)
+            return call(self._native.run, x, residual, out)
+
+    def _plan(self, x: Tensor, residual: Tensor = None, out: Tensor = None) -> _core.Plan:
+        return self._native.plan(framework_of(x, "x"), x, residual, out)
 
     def tune(self, x: Tensor, *, residual: Tensor | None = None, out: Tensor | None = None) -> dict[str, float]:
         """Times each usable algorithm on tensors like these, and returns their seconds, fastest first.
 
         The winner is kept in the tuning file, so later calls of this shape use it, in other processes too.
         """
-        times = prepare(self._options, self._weights, x, residual, out).native.tune(self._options)
-        plan_for.cache_clear()
-        return dict(sorted(times, key=lambda each: each[1]))
-
-    @functools.cached_property
-    def _native(self) -> _core.Layer:
-        """The library's own layer, which this one's streamers share."""
-        weights = self._weights
-        device = weights.w[1][3]
-        stream = 0 if device == CPU else weights.framework.stream(device)
-        return _core.Layer(self._options, *weights.w[:2], *weights.bias[:2], stream)
+        return dict(sorted(self._plan(x, residual, out).tune(), key=lambda each: each[1]))
 
     def __copy__(self) -> "_Layer":
         return self  # nothing that a user can see of it ever changes
@@ -179,7 +160,7 @@ class _Layer:
 class Conv(_Layer):
     """`conv` with its weights packed once, for inputs of any batch size, extent and layout.
 
-    It copies w and bias, so the caller's may change or go. It may be called from many threads and on many streams.
+    It copies w and bias, and never sees a later change to them. It may be called from many threads and on many streams.
     """
 
     def __init__(

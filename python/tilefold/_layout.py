@@ -3,12 +3,11 @@
 import functools
 import re
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from . import _core, _nvrtc
-from ._call import on_stream, view_beside
-from ._frameworks import CPU, Layout, Tensor, framework_of
+from ._call import on_stream
+from ._frameworks import CPU, Layout, Tensor, framework_of, optional_view
 from ._options import integer, integers
 
 _NUMBER_TYPE = re.compile(r"(?:u?int|b?float)(8|16|32|64)(?:_\w+)?|bool")
@@ -84,9 +83,9 @@ def _bind(request: _Request, a: Layout, out: Layout | None, openmp_threads: int)
 
 
 def _convert(a: Tensor, request: _Request, out: Tensor | None, stream: Any) -> Tensor:
-    with nullcontext() if stream is None else on_stream(stream, a, "a"):
+    with on_stream(stream, a, "a"):
         framework = framework_of(a, "a")
-        view, out_view = framework.view(a, "a"), view_beside(framework, out, "out", writable=True)
+        view, out_view = framework.view(a, "a"), optional_view(framework, out, "out", writable=True)
         device = view[1][3]
         threads = framework.threads() if device == CPU and framework.openmp else 0
         native, output = _bind(request, view[1], out_view[1], threads)
@@ -94,8 +93,8 @@ def _convert(a: Tensor, request: _Request, out: Tensor | None, stream: Any) -> T
         if out is None:
             address, result = framework.empty(output, a)
             native.run(view[0], address, handle)
-            return framework.finish(result, output, (a,))
+            return framework.finish(result, (a,))
         writer = framework_of(out, "out")
         writer.check_in_place((out, a))
         native.run(view[0], out_view[0], handle)
-        return writer.finish_in_place(out, output)
+        return writer.finish_in_place(out)

@@ -2,15 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from . import _core
-from ._call import Weights, call, on_stream
+from ._call import call_once, on_stream
 from ._conv import _Layer
-from ._frameworks import CPU, Tensor, View, framework_of
+from ._frameworks import CPU, Bare, Tensor, framework_of, optional_view
 from ._options import integer, make_options
 
 PerChannel = float | Sequence[float] | Tensor
@@ -84,48 +83,32 @@ def _options(
     )
 
 
-class QuantizedWeights(Weights):
-    """Scales and zero points are checked on the host, and then copied to the weights' device."""
+def _per_channel(options: _core.Options, w: Tensor, bias: Tensor, scale: Any, zero_point: Any) -> tuple[Any, Any]:
+    """The scales and the zero points are checked on the host, and then copied to the weights' device."""
+    framework = framework_of(w, "w")
+    w_layout = framework.view(w, "w")[1]
+    dtype, device = w_layout[2:4]
 
-    __slots__ = ("_views", "per_channel", "per_channel_addresses")
+    def layout(array: np.ndarray | None) -> Any:
+        return None if array is None else (array.shape, (1,) * array.ndim, array.dtype.name, device, 0)
 
-    def __init__(
-        self, options: _core.Options, w: Tensor, bias: Tensor, scale: Any, zero_point: Any, lasting: bool = False
-    ) -> None:
-        super().__init__(w, bias, lasting)
-        dtype = self.w[1][2]
-        if dtype not in ("int8", "uint8"):
-            raise TypeError(f"w is {dtype}, but must be int8 or uint8")
-        zero_points, limits = _on_host(zero_point, "w_zero_point", "iu"), np.iinfo(dtype)
-        if (outside := zero_points[(zero_points < limits.min) | (zero_points > limits.max)]).size:
-            raise ValueError(
-                f"w_zero_point has {outside[0]}, but for {dtype} must be from {limits.min} to {limits.max}"
-            )
-        with np.errstate(over="ignore"):
-            scales = None if scale is None else np.array(_on_host(scale, "w_scale", "iuf"), np.float32, order="C")
-        zero_points = np.array(zero_points, dtype, order="C")
-        options.check(self.w[1], self.bias[1], self._layout(scales), self._layout(zero_points))
-        if scales is not None:
-            options.check_scales(scales.ctypes.data, scales.size)
-        self._views = first, second = self._upload(scales), self._upload(zero_points if zero_points.any() else None)
-        self.per_channel, self.per_channel_addresses = (first[1], second[1]), (first[0], second[0])
+    def upload(array: np.ndarray) -> Bare:
+        address, owner = framework.scratch(array.nbytes, device)
+        _core.copy(device, address, array.ctypes.data, array.nbytes, 0 if device == CPU else framework.stream(device))
+        return Bare(address, layout(array), owner)
 
-    def _layout(self, array: np.ndarray | None) -> Any:
-        return None if array is None else (array.shape, (1,) * array.ndim, array.dtype.name, self.w[1][3], 0)
-
-    def _upload(self, array: np.ndarray | None) -> View:
-        if array is None:
-            return 0, self._layout(None), None
-        device = self.w[1][3]
-        address, owner = self.framework.scratch(array.nbytes, device)
-        _core.copy(
-            device, address, array.ctypes.data, array.nbytes, 0 if device == CPU else self.framework.stream(device)
-        )
-        return address, self._layout(array), owner
-
-
-def _using(stream: Any, tensor: Tensor, name: str) -> AbstractContextManager[Any]:
-    return nullcontext() if stream is None else on_stream(stream, tensor, name)
+    if dtype not in ("int8", "uint8"):
+        raise TypeError(f"w is {dtype}, but must be int8 or uint8")
+    zero_points, limits = _on_host(zero_point, "w_zero_point", "iu"), np.iinfo(dtype)
+    if (outside := zero_points[(zero_points < limits.min) | (zero_points > limits.max)]).size:
+        raise ValueError(f"w_zero_point has {outside[0]}, but for {dtype} must be from {limits.min} to {limits.max}")
+    with np.errstate(over="ignore"):
+        scales = None if scale is None else np.array(_on_host(scale, "w_scale", "iuf"), np.float32, order="C")
+    zero_points = np.array(zero_points, dtype, order="C")
+    options.check(w_layout, optional_view(framework, bias, "bias")[1], layout(scales), layout(zero_points))
+    if scales is not None:
+        options.check_scales(scales.ctypes.data, scales.size)
+    return None if scales is None else upload(scales), upload(zero_points) if zero_points.any() else None
 
 
 def qconv(
@@ -158,8 +141,8 @@ def qconv(
         options: those of `conv`, except `input_activation`, `upsample` and `buffers`.
     """
     native = _options(False, options, x_zero_point, x_scale, y_scale, y_zero_point, rounding)
-    with _using(stream, x, "x"):
-        return call(native, QuantizedWeights(native, w, bias, w_scale, w_zero_point), x, residual, out)
+    with on_stream(stream, x, "x"):
+        return call_once(native, x, w, bias, residual, out, *_per_channel(native, w, bias, w_scale, w_zero_point))
 
 
 def qconv_transpose(
@@ -181,8 +164,8 @@ def qconv_transpose(
 ) -> Tensor:
     """`conv_transpose` of int8 or uint8 tensors, with its options and those of `qconv`."""
     native = _options(True, options, x_zero_point, x_scale, y_scale, y_zero_point, rounding)
-    with _using(stream, x, "x"):
-        return call(native, QuantizedWeights(native, w, bias, w_scale, w_zero_point), x, residual, out)
+    with on_stream(stream, x, "x"):
+        return call_once(native, x, w, bias, residual, out, *_per_channel(native, w, bias, w_scale, w_zero_point))
 
 
 class _QuantizedLayer(_Layer):
@@ -203,10 +186,10 @@ class _QuantizedLayer(_Layer):
         stream: Any = None,
         **options: Any,
     ) -> None:
-        self._options = _options(self._transposed, options, x_zero_point, x_scale, y_scale, y_zero_point, rounding)
-        with _using(stream, w, "w"):
-            self._weights = QuantizedWeights(self._options, w, bias, w_scale, w_zero_point, lasting=True)
-            self._weights.detach()
+        native = _options(self._transposed, options, x_zero_point, x_scale, y_scale, y_zero_point, rounding)
+        with on_stream(stream, w, "w"):
+            per_channel = _per_channel(native, w, bias, w_scale, w_zero_point)
+            self._native = _core.Layer(native, framework_of(w, "w"), w, bias, *per_channel)
 
 
 class QConv(_QuantizedLayer):

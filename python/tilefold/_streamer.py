@@ -4,9 +4,8 @@ import threading
 from typing import Any, NoReturn
 
 from . import _core, _nvrtc
-from ._call import _check_mixing, view_beside
 from ._conv import Conv, ConvTranspose
-from ._frameworks import CPU, Tensor, framework_of
+from ._frameworks import CPU, Tensor, framework_of, optional_view
 
 
 class Streamer:
@@ -19,10 +18,6 @@ class Streamer:
     def __init__(self, layer: Conv | ConvTranspose) -> None:
         if not isinstance(layer, (Conv, ConvTranspose)):
             raise TypeError(f"layer is of type {type(layer).__name__}, but must be a Conv or a ConvTranspose")
-        self._framework = layer._weights.framework
-        self._device = layer._weights.w[1][3]
-        if self._device != CPU:
-            _nvrtc.preload()
         self._native = _core.Streamer(layer._native)
         self._lock = threading.Lock()  # the native calls release the GIL
         self._latest: Tensor = None
@@ -59,13 +54,12 @@ class Streamer:
             address, layout, _owner = framework.view(x, "x")
             if empty:
                 layout = ((*layout[0][:2], 0), *layout[1:])
-            added = view_beside(framework, residual, "residual")
-            if framework is not self._framework:
-                _check_mixing(framework, self._framework, self._device, "w")
-            device = layout[3]
+            added, device = optional_view(framework, residual, "residual"), layout[3]
+            if device != CPU:
+                _nvrtc.preload()
             threads, stream = (framework.threads(), 0) if device == CPU else (0, framework.stream(device))
             output: Any = (*self._native.output(layout, added[1], last), device, 0)
             y_address, y = framework.empty(output, x)
             self._native.run(address, layout, *added[:2], y_address, last, threads * framework.openmp, stream)
             self._latest = None if last else x
-            return framework.finish(y, output, (x, residual))
+            return framework.finish(y, (x, residual))

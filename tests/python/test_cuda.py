@@ -15,7 +15,7 @@ import tilefold
 from helpers import BOUNDS, assert_close, cases, channels_last, needs_cuda
 from test_api import Foreign
 from test_torch_convert import image, network
-from tilefold.torch import _rehearsal, convert, functional
+from tilefold.torch import convert, functional, revert
 
 pytestmark = needs_cuda
 DELAY_CYCLES = 100_000_000  # long enough that work on the wrong stream would come first
@@ -72,6 +72,48 @@ def test_a_first_call_can_be_captured(layer, kind):
     assert_close(y, expected, 1e-3)
 
 
+def module_of(w, bias):
+    module = torch.nn.Conv2d(32, 32, 3, device="cuda", dtype=torch.float16).requires_grad_(False)
+    module.load_state_dict({"weight": w, "bias": bias})
+    return convert(module, frozen=True)
+
+
+def test_a_graph_of_a_frozen_layer_follows_its_weights_and_outlives_revert(layer):
+    x, w, bias, expected = layer
+    module, graph = module_of(w, bias), torch.cuda.CUDAGraph()
+    module(x)
+    with torch.cuda.graph(graph):
+        y = module(x)
+    for sign in (1, -1, 1):
+        module.weight.data.copy_(sign * w), module.bias.data.copy_(sign * bias)
+        graph.replay()
+        assert_close(y, sign * expected, 1e-3)
+    module.weight[3, 5, 1, 1] = 8
+    expected = module(x)
+    revert(module)
+    gc.collect()
+    torch.cuda.empty_cache()
+    graph.replay()
+    assert torch.equal(y, expected)
+
+
+def test_a_frozen_layer_never_waits_and_each_stream_sees_a_change(layer):
+    x, w, bias, expected = layer
+    module, results = module_of(w, bias), []
+    module(x), module.weight.data.neg_().neg_()
+    for sign, stream in zip((-1, 1, -1), [torch.cuda.Stream(), torch.cuda.current_stream()] * 2, strict=False):
+        with torch.cuda.stream(stream):
+            module(x)  # so that PyTorch's allocator has this stream's memory
+            torch.cuda.synchronize()
+            torch.cuda._sleep(DELAY_CYCLES)
+            module.weight.data.neg_(), module.bias.data.neg_()
+            results.append((module(x), sign * expected))
+            assert not stream.query()
+        stream.synchronize()
+    for pair in results:
+        assert_close(*pair, 1e-3)
+
+
 def test_memory_comes_from_pytorch_and_goes_back(layer):
     x, w, bias, _ = layer
     gc.collect()
@@ -124,13 +166,17 @@ def test_tf32_follows_cudnns_flag(layer, without_tf32, flag, precision):
     assert torch.equal(functional.conv2d(x, w), tilefold.conv(x, w, precision=precision))
 
 
+def test_tf32_is_off_without_cudnn(layer, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    x, w = torch.randn_like(layer[0].float()), torch.randn_like(layer[1].float())
+    assert_close(functional.conv2d(x, w), F.conv2d(x.double(), w.double()))
+
+
 @pytest.mark.parametrize("frozen", [False, True])
-def test_converted_model_under_autocast_with_a_rehearsal(monkeypatch, frozen):
-    monkeypatch.setattr(_rehearsal, "_COMPILED_SECONDS", -1)
+def test_converted_model_under_autocast(frozen):
     model, x = network().requires_grad_(False), image()
     ours = convert(copy.deepcopy(model), frozen=frozen, memory_format=torch.channels_last).cuda()
     with torch.autocast("cuda"):
         y = ours(x.cuda())
-    assert ours in _rehearsal._rehearsed
     assert y.dtype == torch.float16
     assert_close(y, model(x), 3e-3)  # three layers

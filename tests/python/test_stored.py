@@ -47,7 +47,7 @@ def test_a_model_opens_as_it_was(stored, name):
     assert_close(y, expected)
     assert is_channels_last(y) == (name == "frozen")
     assert "convolution" not in operators
-    assert ("batch_norm" in operators) == (name == "converted")
+    assert ("batch_norm" in operators) == (name != "quantised")
     assert type(revert(model)[0]) is nn.Conv2d
     assert_close(model(x), stored["converted"][2])
 

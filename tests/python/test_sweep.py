@@ -28,7 +28,7 @@ def test_no_layer_is_left_to_the_reference():
         x, w = (operands.empty(shape, torch.float32, "cpu", last) for shape in (layer.x, layer.w))
         kind = tilefold.ConvTranspose if layer.transposed else tilefold.Conv
         ours = kind(w, **layer.geometry)
-        plan = operands.prepare(ours._options, ours._weights, x)
+        plan = ours._plan(x)
         assert plan.algorithm != "reference", layer
         assert plan.output[0] == layer.y
 

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from helpers import assert_close, channels_last, is_channels_last, operators_in
+from helpers import assert_close, channels_last, is_channels_last, needs_cuda, operators_in
 from test_torch_convert import Causal, image, network, norm
 from test_torch_training import assert_all_close, assert_same_gradients, devices, gradients_of
-from tilefold.torch import _compiler, _kernels, convert, functional
+from tilefold.torch import _compiler, convert, functional
 from tilefold.torch._compiler.nodes import plain_name
+from tilefold.torch._ops import kernels, registered
 
 
 @pytest.fixture(autouse=True)
@@ -87,6 +88,23 @@ FUSED = {
 def test_neighbours_are_fused(name):
     tensors = (4, 8, 6, 7), W
     assert [call for call in check(FUSED[name], *tensors) if call != "div"] == ["_convolve"]
+
+
+@pytest.mark.parametrize("name", [name for name in FUSED if "batch norm" in name])
+def test_factors_are_fused_in_inference_whatever_the_weights_size(name):
+    assert [call for call in check(FUSED[name], (1, 8, 2, 2), W, grad=False) if call != "div"] == ["_convolve"]
+
+
+@devices
+@pytest.mark.parametrize("training", [False, True])
+def test_a_batch_norm_of_large_values_loses_nothing_in_float16(training, device):
+    model = nn.Sequential(nn.Conv2d(64, 8, 3, bias=False).half(), nn.BatchNorm2d(8)).eval().to(device)
+    model[1].running_var.fill_(1e8)
+    x, backend = (1e4 * torch.randn(2, 64, 20, 20, device=device)).half(), Rewriting("aot_eager")
+    with torch.set_grad_enabled(training):
+        y = torch.compile(model, backend=backend, fullgraph=True)(x)
+    assert_close(y, copy.deepcopy(model).double()(x.double()), 1e-3)
+    assert ("batch_norm" in backend.calls) == training
 
 
 def test_an_input_activation_is_fused_where_it_would_be_a_pass_of_its_own():
@@ -203,8 +221,8 @@ def test_tensors_are_channels_last_between_layers_both_ways(rank, monkeypatch):
         nn.SiLU(),
         kind["Conv"](8, 3, 1),
     )
-    seen, run = [], _kernels._run_backward
-    monkeypatch.setattr(_kernels, "_run_backward", lambda dy, x, *rest: seen.append((dy, x)) or run(dy, x, *rest))
+    seen, run = [], kernels.backward
+    monkeypatch.setattr(kernels, "backward", lambda dy, x, *rest: seen.append((dy, x)) or run(dy, x, *rest))
     backend = Rewriting("aot_eager")
     assert_same_gradients(torch.compile(model, backend=backend, fullgraph=True), model, torch.randn(2, 2, *[6] * rank))
     assert backend.calls == ["_convolve", "_normalize", "leaky_relu", "_convolve", "_normalize", "silu", "_convolve"]
@@ -262,17 +280,17 @@ def test_training_with_inductor(device):
         assert "tilefold::" not in operators_in(lambda: compiled(x.requires_grad_()).sum().backward())[1]
 
 
-@devices
-def test_inductors_freezing_packs_once(device, monkeypatch):
+@pytest.mark.parametrize(("device", "graphs"), [("cpu", False), pytest.param("cuda", True, marks=needs_cuda)])
+def test_inductors_freezing_packs_once(device, graphs):
+    registered._kept.clear()
     model = nn.Sequential(nn.Conv2d(3, 12, 3), norm(nn.BatchNorm2d, 12), nn.ReLU(), nn.Conv2d(12, 2, 1, bias=False))
     model, x = model.eval().to(device), image().to(device)
-    compiled = torch.compile(model, backend="tilefold", options=QUICKLY)
+    compiled = torch.compile(model, backend="tilefold", options=QUICKLY | {"triton.cudagraphs": graphs})
     with torch.no_grad(), torch._inductor.config.patch(freezing=True):
         expected = model(x)
-        assert_close(compiled(x), expected)
-        monkeypatch.setattr(_kernels.Weights, "pack", None)
-        monkeypatch.setattr(_kernels, "run_once", None)
-        assert_close(compiled(x), expected)
+        for _ in range(4):
+            assert_close(compiled(x), expected)
+    assert [bool(kept.packed.bytes) for each in registered._kept.values() for kept in each.values()] == [True] * 2
 
 
 def test_options_are_checked_by_inductor():

@@ -1,6 +1,7 @@
-"""`convert(frozen=True)` packs once and folds, and still computes what the model would."""
+"""`convert(frozen=True)` keeps the weights packed, and still computes what the model would."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -8,109 +9,125 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call
 
-from helpers import assert_close, needs_jit_trace, operators_in
+from helpers import DEVICES, assert_close, needs_jit_trace
 from test_torch_convert import image, network
-from tilefold.torch import convert
+from tilefold.torch import convert, quantize, revert
 
-pytestmark = pytest.mark.usefixtures("no_grad")
-
-
-def test_frozen_packs_once_and_folds():
-    model, x = network(), image()
-    expected = model(x)
-    convert(model, frozen=True)(x)
-    model[0].weight.data.zero_()
-    y, operators = operators_in(lambda: model.eval().to("cpu")(x))
-    assert_close(y, expected)
-    assert not any(name in operators for name in ("convolution", "batch_norm", "relu", "tanh"))
+pytestmark = pytest.mark.usefixtures("no_grad", "without_tf32")
+devices = pytest.mark.parametrize("device", DEVICES)
 
 
-@pytest.mark.parametrize(
-    "activation",
-    [nn.ReLU6(), nn.Hardtanh(-0.3, 0.2), nn.Sigmoid(), nn.GELU(), nn.GELU("tanh"), nn.Hardswish(), nn.ELU()],
-    ids=repr,
-)
-def test_activations_after_a_frozen_layer(activation):
-    model, x = nn.Sequential(nn.Conv2d(3, 4, 3), activation), 10 * image()
-    expected = model(x)
-    assert_close(convert(model, frozen=True)(x), expected)
+def wide_layer(device="cpu"):
+    """Far more weights than a sample holds, and an input that shows each of them."""
+    return nn.Conv1d(256, 256, 3, device=device), torch.ones(1, 256, 3, device=device)
 
 
-@pytest.mark.parametrize("index", range(3))
-def test_hooks_see_what_they_saw(index):
-    model, x, seen = network(), image(), []
-    ours = convert(copy.deepcopy(model), frozen=True)
-    ours(x)
-    for each in (model, ours):
-        each[index].register_forward_hook(lambda module, args, y: seen.append(y.clone()))
-    assert_close(ours(x), model(x))
-    assert len(seen) == 2
-    assert_close(*seen)
+def packed_bytes(layer):
+    return layer._tilefold.kept.packed.bytes
 
 
-def test_parts_of_a_folded_model_still_work_alone():
-    model, x = network(), image()
-    ours = convert(copy.deepcopy(model), frozen=True)
-    ours(x)
-    assert_close(ours[0](x), model[0](x))
-    assert_close(ours[:2](x), model[:2](x))
-    assert_close(ours[2](x.clone()), x.relu())
+@devices
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_it_packs_once(device, mode):
+    with mode():
+        layer, x = wide_layer(device)
+        y = convert(layer, frozen=True)(x)
+        layer.weight.data[7, 9, 1] = 100  # which leaves no trace, and is in no sample
+        assert torch.equal(layer.eval().to(device)(x), y)
+        layer.load_state_dict(layer.state_dict())
+        assert layer(x)[0, 7] > 90
 
 
-def test_frozen_model_follows_training_statistics_loading_and_casts():
-    model, x = network(), image()
-    ours = convert(copy.deepcopy(model), frozen=True)
-    state = network().state_dict()
-    for change in (nn.Module.eval, nn.Module.train, nn.Module.eval, lambda each: each.load_state_dict(state)):
-        change(model), change(ours)
-        assert_close(ours(x), model(x))
-    assert_close(ours.double()(x.double()), model.double()(x.double()), 1e-12)
+def set_in_place(layer, value):
+    layer.weight[7, 9, 1] = value
 
 
-def train_without_a_backward_pass(model, x):
+def assign_data(layer, value):
+    for _ in range(2):  # so that the second may take the address that the weights had
+        layer.weight.data = layer.weight.data.clone()
+    layer.weight.data[7, 9, 1] = value
+
+
+def swap(layer, value):
+    other = nn.Parameter(layer.weight.clone())
+    other.data[7, 9, 1] = value
+    torch.utils.swap_tensors(layer.weight, other)
+
+
+@devices
+@pytest.mark.parametrize("change", [set_in_place, assign_data, swap])
+def test_one_changed_value_is_seen_if_pytorch_knows_of_it(change, device):
+    layer, x = wide_layer(device)
+    convert(layer, frozen=True)(x)
+    for value in (100, 200, 300):
+        change(layer, value)
+        assert_close(layer(x), F.conv1d(x, layer.weight, layer.bias))
+
+
+@pytest.mark.parametrize("norm", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_computed_weights_are_followed_whole(norm, quantized):
+    layer, x = wide_layer()
+    layer = quantize(norm(layer), [x]) if quantized else convert(norm(layer), frozen=True)
+    layer(x)
+    max(layer.parameters(), key=torch.numel).data[7] = 1
+    assert_close(layer(x)[0, 7], F.conv1d(x, layer.weight, layer.bias)[0, 7])
+
+
+def step(model, x, parameters, evaluate_first=False):
     with torch.enable_grad():
-        model.train()(5 * x + 3)
+        model(x).square().mean().backward()
+    if evaluate_first:
+        model(x)
+    torch.optim.SGD(parameters, 0.1, fused=True).step()
 
 
-def train_the_norm_alone(model, x):
-    model.requires_grad_(False)[1].requires_grad_()
-    with torch.enable_grad():
-        model(x).sum().backward()
-    torch.optim.SGD(model[1].parameters(), 0.01).step()
-
-
-def evaluate_before_the_step(model, x):
-    with torch.enable_grad():
-        model(x).sum().backward()
-    model(x)
-    torch.optim.SGD(model.parameters(), 0.01).step()
-
-
-def call_with_other_weights(model, x):
-    return [functional_call(model, {"0.weight": k * model[0].weight}, x) for k in range(4)]
+def from_a_vector(model, x):
+    nn.utils.vector_to_parameters(2 * nn.utils.parameters_to_vector(model.parameters()), model.parameters())
 
 
 CHANGES = {
-    **{each.__name__: each for each in (train_without_a_backward_pass, train_the_norm_alone, evaluate_before_the_step)},
-    "call with other weights": call_with_other_weights,
-    "train the norm elsewhere": lambda model, x: model[1].train()(x.repeat(1, 3, 1, 1)[:, :8]),
-    "load the norm alone": lambda model, x: model[1].load_state_dict({"bias": torch.zeros(8)}, strict=False),
+    "fused step": lambda model, x: step(model, x, model.parameters(), True),
+    "fused step of the norm": lambda model, x: step(model, x, model[1].parameters()),
+    "other weights": lambda model, x: [functional_call(model, {"0.weight": k * model[0].weight}, x) for k in range(3)],
+}
+UNTRAINED_CHANGES = {
+    "vector": from_a_vector,
+    "add to the data": lambda model, x: model[0].weight.data.add_(0.1),
+    "copy to the data": lambda model, x: model[3].weight.data.copy_(model[3].weight.flip(0)),
+    "change the bias's data": lambda model, x: model[6].bias.data.neg_(),
+    "change the norm's data": lambda model, x: model[1].running_var.data.mul_(3),
+    "train the norm": lambda model, x: model[1].train()(x.repeat(1, 3, 1, 1)[:, :8]),
     "change eps": lambda model, x: setattr(model[1], "eps", 1.0),
-    "replace a parameter": lambda model, x: setattr(model[6], "bias", nn.Parameter(torch.ones(2))),
-    "initialise again": lambda model, x: nn.init.constant_(model[3].weight, 0.01),
+    "replace a parameter": lambda model, x: setattr(model[6], "bias", nn.Parameter(x.new_ones(2))),
     "patch _conv_forward": lambda model, x: setattr(model[6], "_conv_forward", lambda x, w, bias: F.conv2d(x, -w)),
 }
+CHANGES |= UNTRAINED_CHANGES
 
 
+@devices
 @pytest.mark.parametrize("name", CHANGES)
-def test_frozen_model_follows_each_change_that_leaves_a_trace(name):
-    model, x = network(), image()
+def test_a_frozen_model_follows_each_change(name, device):
+    model, x = network().to(device), image().to(device)
     ours = convert(copy.deepcopy(model), frozen=True)
     ours(x)
     during = [CHANGES[name](each, x) for each in (ours, model)]
     for pair in zip(*[each if isinstance(each, list) else [] for each in during], strict=True):
         assert_close(*pair)
     assert_close(ours.eval()(x), model.eval()(x), 1e-4)  # a step amplifies the gradients' rounding
+
+
+@devices
+@pytest.mark.parametrize("name", UNTRAINED_CHANGES)
+def test_a_quantised_model_follows_each_change(name, device):
+    x = image().to(device)
+    used = quantize(network().to(device), [x])
+    fresh, before = copy.deepcopy(used), used(x)
+    for each in (used, fresh):
+        CHANGES[name](each, x)
+    assert torch.equal(used.eval()(x), fresh.eval()(x))
+    assert not torch.equal(used(x), before)
 
 
 @pytest.mark.parametrize("spectral_norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
@@ -132,23 +149,19 @@ def test_a_gradient_reaches_frozen_weights_that_are_no_parameter():
     assert w.grad == 6
 
 
-def test_a_frozen_model_made_in_inference_mode_packs_once():
-    with torch.inference_mode():
-        model, x = network(), image()
-        expected = model(x)
-        convert(model, frozen=True)(x)
-        model[0].weight.data.zero_()
-        assert_close(model(x), expected)
-
-
-def test_a_layer_with_its_own_call_is_not_folded():
-    class Doubled(nn.Conv2d):
-        def __call__(self, x):
-            return 2 * super().__call__(x)
-
-    model, x = nn.Sequential(Doubled(3, 4, 3), nn.Tanh()), image()
-    expected = model(x)
-    assert_close(convert(model, frozen=True)(x), expected)
+def test_the_packed_copies_are_bounded_and_go_with_the_weights():
+    layer = convert(nn.Conv2d(128, 128, 3, padding=1), frozen=True)
+    for height in range(1, 40, 3):
+        for width in (1, 7, 18, 32):
+            layer(torch.zeros(1, 128, height, width))
+            assert 0 < packed_bytes(layer) <= 12 * layer.weight.nbytes
+    layer.half()
+    assert packed_bytes(layer) == 0
+    layer(torch.zeros(1, 128, 4, 4, dtype=torch.float16))
+    packed = layer._tilefold.kept.packed
+    revert(layer)
+    gc.collect()
+    assert packed.bytes == 0
 
 
 @needs_jit_trace

@@ -121,7 +121,7 @@ def test_a_graph_and_offloaded_tensors_give_the_same_bits():
 def test_all_other_calls_are_pytorchs(device, monkeypatch):
     def check(norm, x):
         ours = converted(copy.deepcopy(norm.to(x)))
-        assert torch.equal(ours(x), norm(x))
+        assert torch.equal(ours(x), norm(x if x.is_cuda else x.contiguous()))
         assert all(map(torch.equal, ours.buffers(), norm.buffers()))
 
     x = channels_last(torch.randn(4, 4, 5, 6, device=device))
@@ -133,6 +133,21 @@ def test_all_other_calls_are_pytorchs(device, monkeypatch):
         converted(nn.GroupNorm(2, 6)).to(device)(x)
     monkeypatch.setattr(nn.GroupNorm, "forward", lambda self, input: input + 1)
     check(nn.GroupNorm(2, 4), x)
+
+
+class OwnCall(nn.GroupNorm):
+    def forward(self, x):
+        return nn.functional.group_norm(x, self.num_groups)
+
+
+@pytest.mark.parametrize("norm", [nn.GroupNorm(2, 8), OwnCall(2, 8), nn.InstanceNorm2d(8), nn.BatchNorm2d(8)], ids=repr)
+def test_a_large_mean_costs_no_accuracy_on_the_cpu(norm):
+    x = 50 + 0.02 * torch.randn(2, 8, 64, 64)
+    assert torch.equal(converted(copy.deepcopy(norm))(channels_last(x)), norm(x))
+
+
+def test_batch_norm_of_ordinary_values_stays_channels_last():
+    assert is_channels_last(converted(nn.BatchNorm2d(8))(channels_last(torch.randn(2, 8, 20, 20) + 1)))
 
 
 class InFloat32(nn.GroupNorm):

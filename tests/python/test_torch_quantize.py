@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import DEVICES, assert_close, is_channels_last
-from tilefold.torch import quantize, revert
-from tilefold.torch._int8 import Levels
+from helpers import DEVICES, assert_close, is_channels_last, operators_in
+from tilefold.torch import convert, quantize, revert
+from tilefold.torch._ops.int8 import Levels
 
 
 def network():
@@ -85,6 +85,44 @@ def test_follows_a_change_of_the_weights():
         assert torch.equal(layer(x), -y)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_nan_reaches_the_outputs_whose_window_holds_it(device):
+    model, x = network().to(device), torch.randn(2, 3, 21, 23, device=device)
+    ours = quantize(copy.deepcopy(model), [x])
+    clean = ours(x)
+    x[1, 2, 9, 4] = torch.nan
+    y, lost = ours(x), copy.deepcopy(model).cpu().double()(x.cpu().double()).isnan().to(device)
+    assert torch.equal(y.isnan(), lost)
+    assert torch.equal(y[~lost], clean[~lost])
+
+
+def test_converting_again_keeps_the_levels_and_the_folding():
+    x = torch.randn(2, 3, 9, 9)
+    model = quantize(network(), [x])
+    expected = model(x)
+    y, operators = operators_in(lambda: convert(model, memory_format=torch.channels_last)(x))
+    assert_close(y, expected)
+    assert "batch_norm" not in operators
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_a_module_with_a_hook_is_not_folded(index):
+    model, x, seen = network(), torch.randn(2, 3, 9, 9), []
+    for each in (quantize(copy.deepcopy(model), [x]), model):
+        each[index].register_forward_hook(lambda module, args, y: seen.append(y))
+        each(x)
+    assert_close(*seen, 0.02)
+
+
+@pytest.mark.parametrize(
+    "activation", [nn.ReLU6(), nn.Hardtanh(-0.3, 0.2), nn.GELU(), nn.GELU("tanh"), nn.Hardswish(), nn.ELU()], ids=repr
+)
+def test_activations_after_a_layer(activation):
+    x = 10 * torch.randn(2, 3, 9, 9)
+    model = quantize(nn.Sequential(nn.Conv2d(3, 4, 3), activation), [x])
+    assert_close(model(x), activation(model[0](x)))
+
+
 def test_a_layer_whose_sums_could_wrap_stays_float():
     layer, x = nn.Conv1d(1024, 1, 65, bias=False), torch.ones(1, 1024, 65)
     nn.init.ones_(layer.weight)
@@ -126,5 +164,5 @@ def test_levels_are_rounded_and_clipped_in_any_memory_order():
     x = torch.randn(2, 5, 71, 90) * 20
     x[0, 0, 0, :4] = torch.tensor([torch.inf, -torch.inf, 0.124, 0.126])
     for view in (x, x.contiguous(memory_format=torch.channels_last), x[..., ::2], x[:1].expand(3, -1, -1, -1), x[:0]):
-        assert torch.equal(levels.of(view), (view * 4 + 100.5).clamp(0, 255).to(torch.uint8))
-    assert levels.of(x)[0, 0, 0, :4].tolist() == [255, 0, 100, 101]
+        assert torch.equal(levels.of(view)[0], (view * 4 + 100.5).clamp(0, 255).to(torch.uint8))
+    assert levels.of(x)[0][0, 0, 0, :4].tolist() == [255, 0, 100, 101]

@@ -10,7 +10,8 @@ from torch import nn
 
 from test_torch_convert import Causal, OwnCode
 from test_torch_training import devices
-from tilefold.torch import _report, convert, report
+from tilefold.torch import convert, report
+from tilefold.torch._model import report as _report
 
 
 @pytest.fixture(autouse=True)

@@ -11,12 +11,14 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from torch import nn
-from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from helpers import ACTIVATIONS, BOUNDS, assert_close, cases, channels_last, is_channels_last, needs_cuda, operators_in
 from test_torch_convert import LAYERS, image, network
-from tilefold.torch import _autograd, _geometry, _operator, convert, functional
+from tilefold.torch import convert, functional
+from tilefold.torch._ops import autograd, composite
+from tilefold.torch._ops.recipe import Geometry, Recipe, to_text
 
 ALLOCATIONS = {"aten::empty", "aten::empty_strided", "aten::new_empty_strided"}
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -47,7 +49,7 @@ def recipe_of(case):
     extra = options.get("output_padding", 0)
     geometry = (case.transposed, options["stride"], options["padding"], extra, options["dilation"], options["groups"])
     after = (options["activation"], None, options["input_activation"], options["output_scale"])
-    return _geometry.Recipe(_geometry.Geometry(*geometry), *after)
+    return Recipe(Geometry(*geometry), *after)
 
 
 @settings(max_examples=60)
@@ -55,7 +57,7 @@ def recipe_of(case):
 def test_random_layers_with_all_that_can_be_fused(case):
     tensors = case.x, case.w, case.bias, case.residual
     leaves = [each.requires_grad_() for each in tensors if each is not None]
-    ours = gradients_of(lambda: _autograd.convolve(*tensors, recipe_of(case)), leaves)
+    ours = gradients_of(lambda: autograd.convolve(*tensors, recipe_of(case), False), leaves)
     # A sum of few terms, or of saturated ones, is no measure of the rounding of each.
     for mine, theirs in zip(ours, gradients_of(case.expected, leaves), strict=True):
         torch.testing.assert_close(
@@ -65,16 +67,20 @@ def test_random_layers_with_all_that_can_be_fused(case):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 @pytest.mark.parametrize("name", ["conv1d", "conv_transpose2d"])
-def test_first_and_second_derivatives_in_float64(name, activation):
-    rank = int(name[-2])
-    shapes = (2, 4, *[4] * rank), (4, 2, *[2] * rank), (4,)
-    tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+def test_first_and_second_derivatives(name, activation):
+    rank, geometry = int(name[-2]), {"stride": 2, "padding": 1, "groups": 2}
+    tensors = [torch.randn(shape, requires_grad=True) for shape in [(2, 4, *[4] * rank), (4, 2, *[2] * rank), (4,)]]
 
-    def call(*tensors):
-        return getattr(functional, name)(*tensors, stride=2, padding=1, groups=2, activation=activation)
+    def derivatives(y):
+        first = torch.autograd.grad(y.sin().sum(), tensors, create_graph=True)
+        return *first, *torch.autograd.grad(sum(each.square().sum() for each in first), tensors)
 
-    assert gradcheck(call, tensors, fast_mode=True)
-    assert gradgradcheck(call, tensors, fast_mode=True)
+    ours, operators = operators_in(
+        lambda: derivatives(getattr(functional, name)(*tensors, **geometry, activation=activation))
+    )
+    assert "aten::conv" not in operators
+    exact = ACTIVATIONS[activation](getattr(F, name)(*[each.double() for each in tensors], **geometry))
+    assert_all_close(ours, derivatives(exact))
 
 
 @devices
@@ -128,6 +134,7 @@ def test_gradients_are_laid_out_as_their_tensors_and_need_no_copy():
     x, w = (channels_last(torch.randn(shape)).requires_grad_() for shape in [(2, 4, 9), (6, 4, 3)])
     y = functional.conv1d(x, w, activation="relu")
     dy = torch.randn_like(y)
+    torch.autograd.grad(y, (x, w), dy, retain_graph=True)  # which asks PyTorch for its layout
     (dx, dw), operators = operators_in(lambda: torch.autograd.grad(y, (x, w), dy))
     assert is_channels_last(dx)
     assert dw.stride() == w.stride()
@@ -165,6 +172,21 @@ def test_autocast_writes_float32_gradients(device, dtype):
 
 
 @devices
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_under_autocast_the_backward_pass_reads_the_weights_that_the_forward_pass_saw(device, create_graph):
+    def gradients(layer):
+        with torch.autocast(device, torch.float16):
+            y = layer(x)
+        with torch.no_grad():
+            layer.weight.add_(1)
+        (dx,) = torch.autograd.grad(y.sum(), x, create_graph=create_graph)
+        return [dx, *torch.autograd.grad(dx.square().sum(), layer.weight)] if create_graph else [dx]
+
+    layer, x = nn.Conv1d(8, 8, 3, device=device), torch.randn(2, 8, 9, device=device, requires_grad=True)
+    assert_all_close(gradients(convert(copy.deepcopy(layer))), gradients(layer), 2e-3)  # both sides round
+
+
+@devices
 @pytest.mark.parametrize("activation", [None, "relu", "silu"])
 def test_loss_scaling_skips_a_step_that_overflows(device, activation):
     w = nn.Parameter(torch.ones(8, 8, 3, device=device))
@@ -193,10 +215,11 @@ def test_forward_mode_and_torch_func():
 @pytest.mark.parametrize("transposed", [False, True])
 def test_opcheck(device, transposed):
     x, w, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in [(2, 4, 7), (4, 2, 3), (4,)])
-    recipe = _geometry.Recipe(_geometry.Geometry(transposed, 2, 1, 0, 1, 2), "tanh", transposed)
-    torch.library.opcheck(_operator.CONVOLVE, (x, w, bias, None), _operator.arguments_for(recipe, [3], None))
-    x, w, text = x.detach(), channels_last(w.detach()), _geometry.to_text(recipe._replace(activation=None), [3])
-    torch.library.opcheck(torch.ops.tilefold._forward, (x, w, None, None, text, ""))
+    recipe = Recipe(Geometry(transposed, 2, 1, 0, 1, 2), "tanh", transposed)
+    torch.library.opcheck(composite.CONVOLVE, (x, w, bias, None), composite.arguments_for(recipe, [3], None))
+    x, w, text = x.detach(), channels_last(w.detach()), to_text(recipe._replace(activation=None), [3])
+    torch.library.opcheck(torch.ops.tilefold._forward.default, (x, w, None, None, text, ""))
+    torch.library.opcheck(torch.ops.tilefold._forward.scaled, (x, w, None, None, text, "", bias.detach()))
     dy = torch.ops.tilefold._forward(x, w, None, None, text, "")
     torch.library.opcheck(torch.ops.tilefold._backward, (dy, x, w, text, True, w.dtype, w.dtype))
 

@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .base import CPU, Framework, Layout, Tensor, View
+from .. import _core
+from .base import CPU, Bare, Framework, Layout, Tensor, View
 
-__all__ = ["CPU", "Framework", "Layout", "Tensor", "View", "framework_of"]
+__all__ = ["CPU", "Bare", "Framework", "Layout", "Tensor", "View", "framework_of", "optional_view", "view_beside"]
+
+_ABSENT: Any = (0, None, None)
 
 
 @functools.lru_cache(maxsize=64)
@@ -38,3 +41,21 @@ def framework_of(tensor: Tensor, name: str) -> Framework:
     if framework is None:
         raise TypeError(f"{name} is of type {kind.__name__}, but must be a NumPy array or a DLPack tensor")
     return framework
+
+
+def view_beside(leader: Framework, tensor: Tensor, name: str, writable: bool = False) -> View:
+    """The view of a tensor in a call whose input is of the framework `leader`."""
+    if type(tensor) is Bare:
+        return tensor
+    own = framework_of(tensor, name)
+    view = own.view(tensor, name, writable)
+    if own is not leader and view[1][3] != CPU:  # nothing would order one framework's stream after the other's
+        raise TypeError(f"{name} is a {own.name} tensor on CUDA, but must be of the call's framework, {leader.name}")
+    return view
+
+
+def optional_view(leader: Framework, tensor: Tensor, name: str, writable: bool = False) -> View:
+    return _ABSENT if tensor is None else view_beside(leader, tensor, name, writable)
+
+
+_core.adopt_reader(view_beside)

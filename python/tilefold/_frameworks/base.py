@@ -2,18 +2,26 @@
 
 import abc
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _core
 
 Tensor = Any
 # Shape, strides in elements, the name of the element type, the device, and the address modulo 16: all that a plan
-# depends on. These are plain tuples because several are built and hashed on every call.
+# depends on.
 Layout = tuple[tuple[int, ...], tuple[int, ...], str, int, int]
 # The address, the layout, and an object that keeps the memory alive.
 View = tuple[int, Layout, Any]
 
 CPU = -1  # other devices are CUDA ordinals
+
+
+class Bare(NamedTuple):
+    """A view that stands for a tensor: memory of our own, or only a layout to plan for."""
+
+    address: int
+    layout: Layout
+    owner: Any = None
 
 
 class Framework(abc.ABC):
@@ -34,12 +42,12 @@ class Framework(abc.ABC):
         memory = _core.Memory(device, size)
         return memory.address, memory
 
-    def finish(self, y: Any, layout: Layout, inputs: tuple[Tensor, ...]) -> Tensor:
+    def finish(self, y: Any, inputs: tuple[Tensor, ...]) -> Tensor:
         """The result of a call that has enqueued its work on a new output. `inputs` begin with x and may be None."""
         return y
 
-    def finish_in_place(self, out: Tensor, layout: Layout) -> Tensor:
-        """The same for an output that the caller gave."""
+    def finish_in_place(self, out: Tensor) -> Tensor:
+        """The result of a call that has enqueued its work on an output that the caller gave."""
         return out
 
     def check_in_place(self, tensors: tuple[Tensor, ...]) -> None:

@@ -47,16 +47,17 @@ class DLPack(Framework):
         return address, (shape, strides, dtype, device, address % 16), owner
 
     def empty(self, layout: Layout, like: Tensor) -> tuple[int, Any]:
-        return self.scratch(max(_core.byte_range(layout)[1], 1), layout[3])
+        address, memory = self.scratch(max(_core.byte_range(layout)[1], 1), layout[3])
+        return address, memory.export(layout)
 
-    def finish(self, y: Any, layout: Layout, inputs: tuple[Tensor, ...]) -> Tensor:
-        exported = self.finish_in_place(y.export(layout), layout)
+    def finish(self, y: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+        self.finish_in_place(inputs[0])
         adopt = getattr(_home_of(inputs[0]), "from_dlpack", None)
-        return exported if adopt is None else adopt(exported)
+        return y if adopt is None else adopt(y)
 
-    def finish_in_place(self, out: Tensor, layout: Layout) -> Tensor:
-        if layout[3] != CPU:
-            _core.wait_unless_capturing(layout[3], _stream.get())
+    def finish_in_place(self, out: Tensor) -> Tensor:
+        if (device := _device_of(out, "out")) != CPU:
+            _core.wait_unless_capturing(device, _stream.get())
         return out
 
     def stream(self, device: int) -> int:

@@ -1,13 +1,11 @@
 """PyTorch tensors, with PyTorch's allocator, current stream and threads.
 
 They are read by `data_ptr`, `shape` and `stride`: `__dlpack__` costs more than a whole prepared call may, and refuses a
-tensor that requires a gradient.
+tensor that requires a gradient. python/native/tensors.cpp does the same for the plain tensors of a convolution.
 """
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,23 +18,16 @@ from .base import CPU, Framework, Layout, Tensor, View
 DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype}
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
-# The device that meta tensors stand for, while plans are made ahead of their calls.
-STAND_IN_DEVICE: ContextVar[torch.device | None] = ContextVar("stand_in_device", default=None)
-
-
-@functools.cache
-def _allocator(dtype: str, index: int) -> Any:
-    """A tensor's own method is quicker than `torch.empty_strided`, which must parse a type and a device."""
-    device = torch.device("cpu") if index == CPU else torch.device("cuda", index)
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        return torch.empty(0, dtype=_DTYPES[dtype], device=device).new_empty_strided
-
 
 def _allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, index: int) -> tuple[int, Tensor]:
-    if index != CPU and index == torch._C._cuda_getDevice():  # as Inductor's code does it, in half the time
-        tensor = torch._C._dynamo.guards._empty_strided_cuda(shape, strides, _DTYPES[dtype])
+    make = torch._C._dynamo.guards  # as Inductor's code does, in half the usual time
+    if index == CPU:
+        tensor = make._empty_strided_cpu(shape, strides, _DTYPES[dtype])
+    elif index == torch._C._cuda_getDevice():
+        tensor = make._empty_strided_cuda(shape, strides, _DTYPES[dtype])
     else:
-        tensor = _allocator(dtype, index)(shape, strides)
+        with torch.cuda.device(index):
+            return _allocate(shape, strides, dtype, index)
     return tensor.data_ptr(), tensor
 
 
@@ -66,11 +57,6 @@ def is_tracked(tensors: tuple[Tensor, ...]) -> bool:
     return forward_ad._current_level >= 0
 
 
-def is_recording() -> bool:
-    """Whether a tracer or a dispatch mode expects to see every operator."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
-
-
 class Torch(Framework):
     name = "PyTorch"
 
@@ -81,20 +67,21 @@ class Torch(Framework):
         if torch.version.cuda:
             # torch.cuda.current_stream builds a Stream object, which takes as long as the launch.
             self.stream = torch._C._cuda_getCurrentRawStream  # type: ignore[method-assign]
+        _core.adopt_pytorch(self, torch, bool(torch.version.cuda), self.openmp)
 
     def view(self, tensor: Tensor, name: str, writable: bool = False) -> View:
         if tensor.is_cuda:
             device = tensor.get_device()
         elif tensor.is_cpu:
             device = CPU
-        elif tensor.is_meta and (real := STAND_IN_DEVICE.get()):
-            device = CPU if real.type == "cpu" else real.index
         else:
             raise ValueError(f"{name} is on {tensor.device}, but must be on the CPU or a CUDA device")
-        if tensor.is_neg():  # a lazy negation: the memory holds the opposite values
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a strided tensor with memory of its own")
+        if tensor.is_neg() or tensor._is_zerotensor():  # the memory holds the opposite values, or there is none
             if writable:
-                raise ValueError(f"{name} is a negated view, but must be writable")
-            tensor = tensor.resolve_neg()
+                raise ValueError(f"{name} is a negated view or autograd's zero tensor, but must be writable")
+            tensor = tensor.resolve_neg() if tensor.is_neg() else torch.zeros_like(tensor)
         try:
             address = tensor.data_ptr()
             return address, (tensor.shape, tensor.stride(), DTYPE_NAMES[tensor.dtype], device, address % 16), tensor
@@ -107,11 +94,11 @@ class Torch(Framework):
     def scratch(self, size: int, device: int) -> tuple[int, Any]:
         return _allocate((size,), (1,), "uint8", device)
 
-    def finish(self, y: Any, layout: Layout, inputs: tuple[Tensor, ...]) -> Tensor:
+    def finish(self, y: Any, inputs: tuple[Tensor, ...]) -> Tensor:
         _refuse_tracing()
         return _WithoutGradient.apply([y], *inputs) if is_tracked(inputs) else y
 
-    def finish_in_place(self, out: Tensor, layout: Layout) -> Tensor:
+    def finish_in_place(self, out: Tensor) -> Tensor:
         if isinstance(out, torch.Tensor):
             torch.autograd.graph.increment_version(out)
         return out

@@ -3,9 +3,9 @@
 from .._public import publish as _publish
 from . import _compiler, _stored, functional  # noqa: F401 (_stored registers its forms with pickle)
 from ._carafe import CARAFE, CARAFEPack, carafe
-from ._convert import convert, revert
-from ._quantize import quantize
-from ._report import report
+from ._model.convert import convert, revert
+from ._model.quantize import quantize
+from ._model.report import report
 
 __all__ = ["CARAFE", "CARAFEPack", "carafe", "convert", "functional", "quantize", "report", "revert"]
 

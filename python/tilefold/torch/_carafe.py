@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._options import integer
 from . import _stored
-from ._carafe_operator import reassemble
+from ._ops.carafe import reassemble
 
 
 def carafe(features: Tensor, masks: Tensor, kernel_size: int, group_size: int, scale_factor: int) -> Tensor:

@@ -10,10 +10,11 @@ from typing import Any
 from torch import nn
 
 from .._core import version as release
-from . import _classes, _convert
-from ._findings import LayerReport, ModelReport, Report
-from ._int8 import Levels
-from ._layers import Settings
+from ._model.convert import class_for
+from ._model.findings import LayerReport, ModelReport, Report
+from ._modules.classes import Converted, original_class
+from ._modules.layers import Settings
+from ._ops.int8 import Levels
 
 VERSION = 1
 
@@ -36,15 +37,15 @@ def load(version: int, *stored: Any) -> Any:
     check_version(version)
     kind, data = stored
     if kind == "converted module":  # pickle fills its attributes in afterwards, since they may refer to it
-        return object.__new__(_convert.class_for(data["class"]))
+        return object.__new__(class_for(data["class"]))
     if kind == "layer settings":
         levels = data["levels"] and Levels(data["levels"]["scale"], data["levels"]["zero_point"])
         return Settings(data["frozen"], data["channels_last"], levels)
     return _REPORTS[kind][0](**data)
 
 
-def reduce_module(module: nn.Module) -> Any:
-    return load, (VERSION, "converted module", {"class": _classes.original_class(module)}), module.__getstate__()
+def _reduce_module(module: nn.Module, protocol: Any) -> Any:
+    return load, (VERSION, "converted module", {"class": original_class(module)}), module.__getstate__()
 
 
 def _reduce_settings(settings: Settings) -> Any:
@@ -59,6 +60,7 @@ def _reduce_report(report: Any) -> Any:
     return load, (VERSION, kind, {key: getattr(report, key) for key in keys})
 
 
+Converted.__reduce_ex__ = _reduce_module  # type: ignore[method-assign]
 copyreg.pickle(Settings, _reduce_settings)
 for _class, _ in _REPORTS.values():
     copyreg.pickle(_class, _reduce_report)

@@ -14,24 +14,26 @@ from torch import fx
 _NAME = "tilefold"
 
 
-def rewrite(module: fx.GraphModule, frozen: bool = False) -> None:
-    """In place, and in the graphs that it calls, such as a checkpoint's. `frozen` weights are constants."""
+def rewrite(module: fx.GraphModule) -> None:
+    """In place, and in the graphs that it calls, such as a checkpoint's."""
     from . import fusion, layout, nodes
 
     for each in module.modules():
         if isinstance(each, fx.GraphModule):
             nodes.drop_answered_questions(each.graph)
             nodes.follow_in_place_calls(each.graph)
-            fusion.fuse(each.graph, frozen)
+            fusion.fuse(each.graph)
             layout.keep_channels_last(each.graph)
             each.recompile()
 
 
 def _keep_packed(graph: fx.Graph) -> None:
     """Lets a layer pack once if Inductor has made constants of its weights."""
-    for node in graph.find_nodes(op="call_function", target=torch.ops.tilefold._forward.default):
-        if all(each is None or each.op == "get_attr" for each in node.args[1:3]):
-            node.args = (*node.args[:5], uuid.uuid4().hex)
+    operator = torch.ops.tilefold._forward
+    for target in (operator.default, operator.scaled):
+        for node in graph.find_nodes(op="call_function", target=target):
+            if all(each is None or each.op == "get_attr" for each in (*node.args[1:3], *node.args[6:])):
+                node.update_arg(5, uuid.uuid4().hex)
 
 
 def backend(module: fx.GraphModule, inputs: Any, mode: str | None = None, options: Any = None) -> Any:
@@ -46,7 +48,7 @@ def backend(module: fx.GraphModule, inputs: Any, mode: str | None = None, option
         theirs = inductor.config.get("post_grad_custom_post_pass", config.post_grad_custom_post_pass)
         passes = [_keep_packed] if theirs is None else [theirs, _keep_packed]
         inductor.config["post_grad_custom_post_pass"] = lambda graph: [each(graph) for each in passes]
-    rewrite(module, frozen)
+    rewrite(module)
     return inductor(module, inputs)
 
 

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._geometry import Geometry, Recipe
-from .._operator import CONVOLVE, arguments_for
+from .._ops.composite import CONVOLVE_SCALED, arguments_for
+from .._ops.recipe import Geometry, Recipe
+from .._ops.routing import DTYPES
 from . import operators
 from .nodes import (
     aliases,
@@ -29,9 +30,8 @@ from .nodes import (
     value_of,
 )
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # float64 would run on the reference loops
 _CONVOLUTIONS = {f"conv{kind}{rank}d": bool(kind) for kind in ("", "_transpose") for rank in (1, 2, 3)}
-_PARAMETERS = [argument.name for argument in CONVOLVE._schema.arguments]
+_PARAMETERS = [argument.name for argument in CONVOLVE_SCALED._schema.arguments]
 _LARGEST_UPSAMPLING = 8  # up to here, PyTorch's float32 reciprocal of the factor picks the right pixel
 
 Changes = dict[str, Any] | None
@@ -40,10 +40,10 @@ Changes = dict[str, Any] | None
 def _convolution(node: fx.Node) -> Changes:
     """The operator's arguments, if it can take this node's place."""
     name, y = name_of(node), value_of(node)
-    if y is None or y.dtype not in _DTYPES or y.device.type not in ("cpu", "cuda"):
+    if y is None or y.dtype not in DTYPES or y.device.type not in ("cpu", "cuda"):
         return None
     if name == "_convolve":
-        return arguments(node, *_PARAMETERS) | {"dtype": y.dtype}
+        return {"scale": None} | arguments(node, *_PARAMETERS) | {"dtype": y.dtype}
     if name not in _CONVOLUTIONS:
         return None
     transposed = _CONVOLUTIONS[name]
@@ -53,7 +53,7 @@ def _convolution(node: fx.Node) -> Changes:
     geometry = Geometry(transposed, *[given[field] for field in Geometry._fields[1:]])
     if x is None or w is None or not is_constant(geometry) or same_shape([w.numel()], [0]):
         return None
-    tensors = {"x": given["input"], "w": given["weight"], "bias": given["bias"], "residual": None}
+    tensors = {"x": given["input"], "w": given["weight"], "bias": given["bias"], "residual": None, "scale": None}
     return tensors | arguments_for(Recipe(geometry), w.shape[2:], y.dtype)
 
 
@@ -64,13 +64,13 @@ def _replace(node: fx.Node, given: dict[str, Any]) -> fx.Node | None:
     with graph.inserting_before(node):
         if not batched:
             given["x"] = graph.call_function(torch.unsqueeze, (given["x"], 0))
-        layer = graph.call_function(CONVOLVE, (), given | ({} if batched else {"channels_last": False}))
+        layer = graph.call_function(CONVOLVE_SCALED, (), given | ({} if batched else {"channels_last": False}))
         result = layer if batched else graph.call_function(torch.squeeze, (layer, 0))
     result.meta.update(node.meta)
     node.replace_all_uses_with(result)
     graph.erase_node(node)
     if (w := value_of(given["w"])) is not None and batched:
-        layer.meta["tilefold_weights"] = w.shape
+        layer.meta["tilefold_weights"] = w.shape, w.dtype
         return layer
     return None
 
@@ -110,15 +110,23 @@ def _hint(size: Any) -> int:
     return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
+def _is_trained(layer: fx.Node) -> bool:
+    """Whether autograd follows the layer, or the one call that uses it."""
+    return next(iter(layer.users)).meta["example_value"].requires_grad
+
+
 def _affine(layer: fx.Node, scale: fx.Node | None, shift: fx.Node | None) -> Changes:
     call, given = layer.graph.call_function, layer.kwargs
     bias = shift if given["bias"] is None else call(operators.multiply_add, (given["bias"], scale, shift))
     if scale is None:
         return {"bias": bias}
+    if not _is_trained(layer):
+        product = scale if given["scale"] is None else call(operators.multiply_add, (given["scale"], scale, None))
+        return {"bias": bias, "scale": product}
     return {"bias": bias, "w": call(operators.scale_outputs, (given["w"], scale, given["transposed"], given["groups"]))}
 
 
-def _epilogue(layer: fx.Node, node: fx.Node, frozen: bool) -> Callable[[], Changes] | None:
+def _epilogue(layer: fx.Node, node: fx.Node) -> Callable[[], Changes] | None:
     """What makes the layer's new arguments, if it can do the work of this node, its only user."""
     given, name, y, call = layer.kwargs, plain_name(node), node.meta["example_value"], layer.graph.call_function
     if given["activation"]:
@@ -140,9 +148,12 @@ def _epilogue(layer: fx.Node, node: fx.Node, frozen: bool) -> Callable[[], Chang
     if name == "add" and (value := value_of(other)) is not None:
         fits = value.dtype == y.dtype and same_shape(value.shape, y.shape)
         return (lambda: {"residual": other}) if fits else None
-    # Unless they are constants, the weights are scaled on every call, which pays only if they are the smaller tensor.
-    if not frozen and _hint(layer.meta["tilefold_weights"].numel()) > _hint(y.numel()):
-        return None
+    # In inference a factor multiplies the sums. In training it goes into the weights, on every call: that pays only if
+    # they are the smaller tensor, and is safe only if they are not rounded a second time or to float16's narrow range.
+    if y.requires_grad:
+        shape, dtype = layer.meta["tilefold_weights"]
+        if _hint(shape.numel()) > _hint(y.numel()) or dtype is not torch.float32 or y.dtype is torch.float16:
+            return None
     if name == "mul" and _is_per_channel(other, y):
         return lambda: _affine(layer, call(operators.per_channel, (other,)), None)
     if name == "batch_norm" and node.target is torch.nn.functional.batch_norm and first_argument(node) is layer:
@@ -158,14 +169,14 @@ def _epilogue(layer: fx.Node, node: fx.Node, frozen: bool) -> Callable[[], Chang
     return None
 
 
-def _take_follower(layer: fx.Node, frozen: bool) -> bool:
+def _take_follower(layer: fx.Node) -> bool:
     node = next(iter(layer.users)) if len(layer.users) == 1 else None
     before, after = value_of(layer), value_of(node)
     if node is None or before is None or after is None or not is_known(node):
         return False
     if before.dtype != after.dtype or not same_shape(before.shape, after.shape) or mode_may_change(layer, node):
         return False
-    changes = _epilogue(layer, node, frozen)
+    changes = _epilogue(layer, node)
     if changes is None or any(may_change_after(each, layer, node) for each in layer.all_input_nodes):
         return False
     with layer.graph.inserting_before(node):
@@ -193,7 +204,7 @@ def _padding(layer: fx.Node, node: fx.Node) -> Changes:
 
 def _upsampling(layer: fx.Node, node: fx.Node) -> Changes:
     given, resize = layer.kwargs, arguments(node, "input", size=None, scale_factor=None, mode="nearest")
-    kernel = list(layer.meta["tilefold_weights"][2:])
+    kernel = list(layer.meta["tilefold_weights"][0][2:])
     if resize["mode"] not in ("nearest", "nearest-exact") or given["transposed"]:
         return None
     if {*given["stride"], *given["dilation"]} != {1} or not all(type(each) is int for each in kernel):
@@ -219,8 +230,8 @@ def _input_activation(layer: fx.Node, node: fx.Node) -> Changes:
     activation, source = _activation(node), first_argument(node)
     if not activation or layer.kwargs["input_activation"] or layer.meta["example_value"].requires_grad:
         return None
-    stored = source.op == "placeholder" or source.target is CONVOLVE
-    if not stored or not all(user.target is CONVOLVE and user.kwargs["x"] is node for user in node.users):
+    stored = source.op == "placeholder" or source.target is CONVOLVE_SCALED
+    if not stored or not all(user.target is CONVOLVE_SCALED and user.kwargs["x"] is node for user in node.users):
         return None
     return {"input_activation": activation[0], "input_parameters": [float(each) for each in activation[1:]]}
 
@@ -259,12 +270,12 @@ def _drop_idle_dropout(graph: fx.Graph) -> None:
                 graph.erase_node(node)
 
 
-def fuse(graph: fx.Graph, frozen: bool) -> None:
+def fuse(graph: fx.Graph) -> None:
     _drop_idle_dropout(graph)
     replaced = [_replace(node, given) for node in list(graph.nodes) if (given := _convolution(node))]
     layers = [layer for layer in replaced if layer is not None]
     for layer in layers:
-        while _take_follower(layer, frozen):
+        while _take_follower(layer):
             pass
     for layer in layers:
         while _take_leader(layer):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._operator import CONVOLVE
+from .._ops.composite import CONVOLVE_SCALED
 from . import operators
 from .nodes import arguments, first_argument, is_constant, is_known, name_of, same_shape, storage_of, value_of
 
@@ -38,7 +38,7 @@ def _normalize(node: fx.Node, y: torch.Tensor) -> None:
 
 def _restore(node: fx.Node, y: torch.Tensor) -> None:
     order = list(y.dim_order())
-    if node.target is CONVOLVE and (y.is_contiguous() or y.movedim(1, -1).is_contiguous()):
+    if node.target is CONVOLVE_SCALED and (y.is_contiguous() or y.movedim(1, -1).is_contiguous()):
         node.update_kwarg("channels_last", not y.is_contiguous())
         return
     with node.graph.inserting_after(node):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch._inductor.inductor_prims import force_stride_order
 
-from .. import _folding
-from .._operator import composite
+from .._ops import folding
+from .._ops.composite import composite
 
 
 @composite
@@ -23,9 +23,9 @@ def multiply_add(bias: Tensor, scale: Tensor | None, shift: Tensor | None) -> Te
     return scaled if shift is None else scaled + shift
 
 
-norm_as_affine = composite(_folding.norm_as_affine)
-scale_outputs = composite(_folding.scale_outputs)
-upsampling_taps = composite(_folding.upsampling_taps)
+norm_as_affine = composite(folding.norm_as_affine)
+scale_outputs = composite(folding.scale_outputs)
+upsampling_taps = composite(folding.upsampling_taps)
 
 
 @composite

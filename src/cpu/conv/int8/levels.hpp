@@ -7,7 +7,7 @@
 
 namespace tilefold::cpu::int8 {
 
-/// to = clamp(from * factor + offset, 0, 255), truncated. A NaN gives 0.
-void to_levels(const float* from, int64_t count, float factor, float offset, uint8_t* to, Executor& executor);
+/// to = clamp(from * factor + offset, 0, 255), truncated. A NaN gives 0. Returns whether there was one.
+bool to_levels(const float* from, int64_t count, float factor, float offset, uint8_t* to, Executor& executor);
 
 }  // namespace tilefold::cpu::int8

@@ -3,10 +3,13 @@
 from typing import Any
 
 from torch import Tensor
+from torch.overrides import is_tensor_like
 
-from .._options import Activation, PerAxis, per_axis
-from ._eager import convolve
-from ._geometry import Geometry, Recipe
+from ..._options import Activation, PerAxis, per_axis
+from . import standard
+from .convolve import convolve
+from .recipe import Geometry, Recipe
+from .routing import PYTORCH, route
 
 
 def _check_padding(geometry: Geometry) -> None:
@@ -22,12 +25,15 @@ def _check_padding(geometry: Geometry) -> None:
 
 def _apply(rank: int, input: Any, weight: Any, bias: Any, geometry: Geometry, activation: Activation) -> Tensor:
     for name, tensor in (("input", input), ("weight", weight), ("bias", input if bias is None else bias)):
-        if not isinstance(tensor, Tensor):
+        if not (isinstance(tensor, Tensor) or is_tensor_like(tensor)):
             raise TypeError(f"{name} is of type {type(tensor).__name__}, but must be a torch.Tensor")
-    if weight.dim() != rank + 2:
+    if isinstance(weight, Tensor) and weight.dim() != rank + 2:
         raise ValueError(f"weight has shape {tuple(weight.shape)}, but needs {rank + 2} axes in {rank}D")
     _check_padding(geometry)
-    return convolve(input, weight, bias, Recipe(geometry, activation))
+    if (way := route(input, weight, bias)) is PYTORCH:
+        function, arguments = standard.function_for(geometry, rank)
+        return standard.activate(function(input, weight, bias, *arguments), activation)
+    return convolve(input, weight, bias, Recipe(geometry, activation), way)
 
 
 def conv1d(

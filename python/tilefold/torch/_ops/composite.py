@@ -1,7 +1,7 @@
-"""tilefold as one registered operator, for tracers, torch.compile, meta tensors and tensor subclasses.
+"""tilefold as one registered operator, for tracers and torch.compile.
 
 It is a composite: Dynamo and `torch.export` see one node, and AOTAutograd traces through it, down to the casts, the
-copies and the kernels of _kernels.py. So Inductor can fuse the casts and the copies with their neighbours.
+copies and the kernels of registered.py. So Inductor can fuse the casts and the copies with their neighbours.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,18 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core import version
-from .._options import parse_activation
-from . import _autograd, _standard
-from ._geometry import Geometry, Recipe, explicit
-from ._kernels import arranged, autocast, autocast_bias, autocast_weights, is_channels_last, library
+from ..._core import version
+from ..._frameworks.torch import is_tracked
+from ..._options import parse_activation
+from . import autograd, folding, kernels, registered, standard
+from .casts import autocast, autocast_parameter, check_same_type
+from .recipe import Geometry, Recipe, explicit
+from .registered import library
+from .routing import DTYPES, is_direct, is_traced
 
 _THIN_CHANNELS = 8  # kernels gather an input with fewer, so its layout is not worth a copy
 
 
-def composite(function: Callable[..., Any], name: str | None = None) -> Any:
+def composite(function: Callable[..., Any]) -> Any:
     """Registers an annotated function of tensors, and returns the operator."""
-    name = name or f"_{function.__name__}"
+    name = f"_{function.__name__}"
     library.define(name + torch.library.infer_schema(function, mutates_args=()))
     library.impl(name, function, "CompositeImplicitAutograd")
     return getattr(torch.ops.tilefold, name).default
@@ -47,6 +50,7 @@ def _convolve(
     channels_last: bool | None,
     dtype: torch.dtype | None,
     version: str,  # keeps PyTorch's cache from answering with what another version traced
+    scale: Tensor | None = None,
 ) -> Tensor:
     strides, begin, end, extra, dilations = (
         tuple(map(int, each)) for each in (stride, padding, padding_end, output_padding, dilation)
@@ -54,20 +58,37 @@ def _convolve(
     recipe = Recipe(
         Geometry(transposed, strides, tuple(zip(begin, end, strict=True)), extra, dilations, int(groups)),
         activation and (activation, *parameters),
-        is_channels_last(x, w) if channels_last is None else channels_last,
+        channels_last,
         input_activation and (input_activation, *input_parameters),
         output_scale,
     )
-    x, bias = autocast(x, dtype), autocast_bias(bias, dtype)
-    if torch.onnx.is_in_onnx_export():
-        return _standard.convolve(x, autocast(w, dtype), bias, residual, recipe)
+    x, w, bias = autocast(x, dtype), autocast_parameter(w, dtype), autocast_parameter(bias, dtype)
+    if dtype is None:
+        check_same_type(x, w)
+    tensors = x, w, bias, residual, scale
+    traced = is_traced(*tensors)
+    if x.dtype not in DTYPES or not (traced or is_direct(*tensors)):
+        return standard.convolve(x, w, bias, residual, recipe, scale)
     if channels_last:
-        x = arranged(x) if x.shape[1] >= _THIN_CHANNELS else x
-        residual = residual if residual is None else arranged(residual)
-    return _autograd.convolve(x, autocast_weights(w, x, dtype), bias, residual, recipe)
+        x = standard.arranged(x) if x.shape[1] >= _THIN_CHANNELS else x
+        residual = residual if residual is None else standard.arranged(residual)
+    elif channels_last is None:
+        recipe = recipe._replace(channels_last=standard.picks_channels_last(recipe.geometry, x, w))
+    if scale is None:
+        y = autograd.convolve(x, w, bias, residual, recipe, traced)
+    elif is_tracked(tensors):
+        y = autograd.convolve(x, folding.scale_outputs(w, scale, transposed, groups), bias, residual, recipe, traced)
+    else:
+        y = (registered.forward if traced else kernels.forward)(x, w, bias, residual, recipe, scale)
+    return standard.convolve(x, w, bias, residual, recipe, scale) if y is None else y
 
 
-CONVOLVE = composite(_convolve, "_convolve")
+# The operator that stored programs name has no scale. The compile back end uses its overload.
+_SCALED = torch.library.infer_schema(_convolve, mutates_args=())
+for _name, _schema in (("_convolve", _SCALED.replace(", Tensor? scale=None", "")), ("_convolve.scaled", _SCALED)):
+    library.define(_name + _schema)
+    library.impl(_name, _convolve, "CompositeImplicitAutograd")
+CONVOLVE, CONVOLVE_SCALED = torch.ops.tilefold._convolve.default, torch.ops.tilefold._convolve.scaled
 
 
 def arguments_for(recipe: Recipe, kernel: Any, dtype: torch.dtype | None) -> dict[str, Any]:
@@ -94,7 +115,4 @@ def arguments_for(recipe: Recipe, kernel: Any, dtype: torch.dtype | None) -> dic
 
 
 def convolve(x: Tensor, w: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype | None) -> Tensor:
-    rank = w.dim() - 2
-    if x.dim() != w.dim():
-        raise ValueError(f"input has shape {tuple(x.shape)}, but needs {rank + 1} or {rank + 2} axes")
     return CONVOLVE(x, w, bias, None, *arguments_for(recipe, w.shape[2:], dtype).values())

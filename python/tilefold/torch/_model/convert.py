@@ -8,19 +8,24 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from . import _classes, _layers, _norms, _sequential
-from ._findings import Report, is_slower
+from .._modules import classes, hooks, layers, norms, sequential
+from .findings import Report, is_slower
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _PLAIN = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 BASES = _PLAIN + _TRANSPOSED
+_NORMS: dict[type, type] = {
+    nn.GroupNorm: norms.GroupNorm,
+    **dict.fromkeys(norms.INSTANCE_NORMS, norms.Norm),
+    **dict.fromkeys(norms.BATCH_NORMS, norms.BatchNorm),
+}
 _MIXINS: dict[type, type] = {
-    **dict.fromkeys(_PLAIN, _layers.Conv),
-    **dict.fromkeys(_TRANSPOSED, _layers.ConvTranspose),
-    **dict.fromkeys(_norms.BASES, _norms.Norm),
-    nn.Sequential: _sequential.Sequential,
+    **dict.fromkeys(_PLAIN, layers.Conv),
+    **dict.fromkeys(_TRANSPOSED, layers.ConvTranspose),
+    **_NORMS,
+    nn.Sequential: sequential.Sequential,
 }
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _CHANNELS_LAST = {
@@ -35,18 +40,21 @@ _CHANNELS_LAST = {
 def class_for(original: type) -> type:
     """The class that a module of this one has once it is converted."""
     base = next(base for base in _MIXINS if issubclass(original, base))
-    return _classes.converted_class(original, _MIXINS[base], base)
+    return classes.converted_class(original, _MIXINS[base], base)
 
 
 def _mix_in(module: nn.Module) -> None:
-    _classes.set_class(module, class_for(_classes.original_class(module)))
+    classes.set_class(module, class_for(classes.original_class(module)))
 
 
 def _is_replaced(module: nn.Module, base: type, method: str) -> bool:
-    """On the instance, or on PyTorch's class, as patches for LoRA and for seamless tiling do."""
-    if method in vars(module):
+    """On PyTorch's class, or on the instance by something other than a wrapper around the layer's own."""
+    if method == "forward" and method in vars(module):
+        if not hooks.holders_of_forward(module):
+            return True
+    elif method in vars(module):
         return True
-    return hasattr(base, method) and getattr(getattr(base, method), "__globals__", None) is not vars(nn.modules.conv)
+    return hasattr(base, method) and not layers.is_pytorchs(getattr(base, method))
 
 
 def _passes_on(kind: type, base: type) -> bool:
@@ -60,7 +68,7 @@ def _passes_on(kind: type, base: type) -> bool:
 
 
 def _reason_to_leave(module: nn.Module, base: type) -> str | None:
-    kind = _classes.original_class(module)
+    kind = classes.original_class(module)
     parameters = list(module.parameters())
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "it is a lazy layer that has not run yet"
@@ -113,10 +121,10 @@ def convert(
     """Makes the model's convolution layers run tilefold's kernels, in place, and returns the model.
 
     It keeps its parameters, hooks and `state_dict` keys. A warning lists the layers left to PyTorch, with the reasons.
+    Quantised layers stay so.
 
     Args:
-        frozen: your promise that the weights will not change. They are then packed once, and in an `nn.Sequential`
-            the batch norm and the activation that follow a layer are folded into it.
+        frozen: keeps the weights packed between calls, and packs them again when they are seen to have changed.
         memory_format: `torch.channels_last` makes every converted layer give channels-last, in any rank; on CUDA,
             group norm and instance norm then keep that layout too. `torch.contiguous_format` gives channels-first. By
             default a layer's output is laid out as PyTorch's is.
@@ -134,23 +142,30 @@ def convert(
     if left:  # before any change, since a warning can be made an error
         warnings.warn("tilefold leaves these layers to PyTorch:" + "".join(left), stacklevel=2)
 
+    levels = {module: module._tilefold.levels for _, module, _ in found if isinstance(module, layers.Layer)}
+    chosen += [module for module in levels if levels[module] and module not in chosen]
     revert(model)
     for module in chosen:
         _mix_in(module)
-        module._tilefold = _layers.Settings(frozen, _CHANNELS_LAST[memory_format])
-    for module in model.modules() if frozen else ():
-        if isinstance(module, nn.Sequential) and any(isinstance(child, _layers.Layer) for child in module.children()):
-            _mix_in(module)
+        quantized = levels.get(module)
+        module._tilefold = layers.Settings(frozen or bool(quantized), _CHANNELS_LAST[memory_format], quantized)
     for module in model.modules() if chosen and _CHANNELS_LAST[memory_format] else ():
-        if isinstance(module, _norms.BASES):
+        if isinstance(module, tuple(_NORMS)):
             _mix_in(module)
+    fold_into_quantized_layers(model)
     return model
 
 
+def fold_into_quantized_layers(model: nn.Module) -> None:
+    for module in model.modules():
+        children = module.children() if isinstance(module, nn.Sequential) else ()
+        if any(isinstance(child, layers.Layer) and child._tilefold.levels for child in children):
+            _mix_in(module)
+
+
 def revert(model: Model) -> Model:
-    """Undoes `convert`, in place, and returns the model."""
+    """Undoes `convert` and `quantize`, in place, and returns the model."""
     check_model(model)
     for module in model.modules():
-        if _classes.restore(module):
-            vars(module).pop("_tilefold", None)
+        classes.restore(module)
     return model

@@ -1,4 +1,4 @@
-"""Folds the batch norm and the activation that follow a frozen layer into it.
+"""Folds the batch norm and the activation that follow a quantised layer into it.
 
 The container decides on each call, and the modules themselves stay as they are. So a shared activation, a slice of the
 container, a hook added later and a batch norm put back into training all do what they did before.
@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._classes import Converted
-from ._layers import Layer
-from ._rehearsal import has_global_hooks
+from .._ops import int8
+from .._ops.recipe import Recipe
+from .classes import Converted, original_class
+from .layers import Layer
 
 _NORMS = {nn.BatchNorm1d: 1, nn.BatchNorm2d: 2, nn.BatchNorm3d: 3}
 _ACTIVATIONS: dict[type, Callable[[Any], Any]] = {
@@ -33,21 +34,17 @@ def _unobserved(module: nn.Module) -> bool:
 
 
 def _takes_followers(module: Any, x: Any) -> bool:
-    if not (isinstance(module, Layer) and isinstance(x, Tensor)) or x.dtype is torch.float64:  # slopes are float32
-        return False
     layer: Any = module
+    if not (isinstance(module, Layer) and layer._tilefold.levels and isinstance(x, Tensor)):
+        return False
     usual = layer._tilefold_is_usual() and type(layer).__call__ is nn.Module.__call__
-    batched = x.dim() == len(layer.kernel_size) + 2
-    return usual and batched and layer._tilefold.frozen and _unobserved(layer) and not layer._tilefold_records(x)
+    return usual and x.dim() == len(layer.kernel_size) + 2 and _unobserved(layer)
 
 
-def _folds_into(layer: Any, norm: Any, x: Tensor) -> bool:
-    if _NORMS.get(type(norm)) != len(layer.kernel_size) or norm.num_features != layer.out_channels:
+def _folds_into(layer: Any, norm: Any) -> bool:
+    if _NORMS.get(original_class(norm)) != len(layer.kernel_size) or norm.num_features != layer.out_channels:
         return False
-    if norm.training:  # its statistics are about to change
-        layer._tilefold.kept.forget(norm)
-        return False
-    return norm._buffers["running_var"] is not None and _unobserved(norm) and not layer._tilefold_records(x, norm)
+    return not norm.training and norm._buffers["running_var"] is not None and _unobserved(norm)
 
 
 def _as_activation(module: Any) -> Any:
@@ -58,18 +55,20 @@ def _as_activation(module: Any) -> Any:
 class Sequential(Converted):
     def forward(self: Any, input: Any) -> Any:
         modules = list(self)
-        # torch.jit.trace runs the model twice, with and without autograd, and wants the same graph of both.
-        fusing = not (torch.compiler.is_compiling() or has_global_hooks() or torch._C._is_tracing())
+        hooked = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+        fusing = not (torch.compiler.is_compiling() or hooked)
         while modules:
             module = modules.pop(0)
             norm = activation = None
             if fusing and modules and _takes_followers(module, input):
-                if _folds_into(module, modules[0], input):
+                if input.is_cpu and _folds_into(module, modules[0]):  # on CUDA it would be folded on every call
                     norm = modules.pop(0)
                 if modules and (activation := _as_activation(modules[0])):
                     modules.pop(0)
             if norm is None and activation is None:
                 input = module(input)
             else:
-                input = module._tilefold_frozen(input, None, norm, activation)
+                settings, (x, geometry) = module._tilefold, module._tilefold_prepare(input)
+                recipe = Recipe(geometry, activation, settings.channels_last)
+                input = int8.convolve(x, module.weight, module.bias, norm, recipe, settings.levels, settings.integers)
         return input

@@ -5,27 +5,42 @@ import dataclasses
 import functools
 import itertools
 import math
+import random
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .._call import Plan, Weights
-from ._convert import check_model, convert, convolutions_of, revert
-from ._eager import autocast_dtype
-from ._findings import LayerReport, ModelReport, Report
-from ._geometry import Recipe
-from ._kernels import autocast, prepare_forward
-from ._rehearsal import keeping_random_state
+from ... import _core
+from ..._core import Plan
+from ..._frameworks.torch import TORCH
+from .._ops.casts import autocast, autocast_dtype
+from .._ops.kernels import options_for
+from .._ops.recipe import Recipe
+from .convert import check_model, convert, convolutions_of, revert
+from .findings import LayerReport, ModelReport, Report
 
 _ROUNDS = 3
 _LAYER_ROUND_SECONDS, _MODEL_ROUND_SECONDS = 0.004, 0.05
 
 Call = Callable[[], Any]
+
+
+@contextmanager
+def _keeping_random_state(device: torch.device) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def _leaf(tensor: Tensor) -> Tensor:
@@ -127,9 +142,10 @@ def _plan(layer: Any, call: Call) -> Plan | None:
     if not heard:
         return None
     (x, geometry), settings = heard[0], layer._tilefold
-    x, dtype = x if x.dim() == layer.weight.dim() else x.unsqueeze(0), autocast_dtype(x)
-    weights = Weights(autocast(layer.weight, dtype), None, lasting=bool(settings.kept))
-    return prepare_forward(autocast(x, dtype), weights, None, Recipe(geometry, None, layer._tilefold_format(x)))
+    x, w = x.as_subclass(Tensor), layer.weight
+    x = autocast(x if x.dim() == w.dim() else x.unsqueeze(0), autocast_dtype(x))
+    options = options_for(Recipe(geometry, None, settings.channels_last), x, w)
+    return _core.plan(options, TORCH, x, w, None, None, None, not settings.kept.packed.bytes)
 
 
 def _layers(
@@ -157,7 +173,8 @@ def _layers(
             seconds[False].get(name),
             seconds[True].get(name),
             max(errors[name], key=lambda error: (math.isnan(error), error), default=None),
-            ", ".join(sorted({plan.algorithm for plan in plans[name].values()})),
+            ", ".join(sorted({plan.algorithm for plan in plans[name].values()}))
+            or ("PyTorch's" if name in seconds[True] else ""),
             reason or ("" if name in seconds[True] else "the model did not call it"),
         )
         for name, reason in reasons.items()
@@ -192,9 +209,9 @@ def report(
         warnings.filterwarnings("ignore", "tilefold leaves")  # the table says so
         convert(ours, frozen=frozen, memory_format=memory_format)
     with torch.set_grad_enabled(backward):
-        with keeping_random_state(device):  # each time, so that both copies draw the same numbers
+        with _keeping_random_state(device):  # each time, so that both copies draw the same numbers
             before, expected = bench.whole(theirs, inputs)
-        with keeping_random_state(device):
+        with _keeping_random_state(device):
             after, values = bench.whole(ours, inputs)
             layers, packed_bytes = _layers(bench, theirs, ours, reasons, inputs)
     if frozen and not backward:

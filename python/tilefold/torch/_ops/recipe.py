@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _core
-from .._options import make_options, parse_activation
+from ..._options import parse_activation
+
+# Whether dx is wanted, and the types of dw and dbias if they are.
+Wanted = tuple[bool, torch.dtype | None, torch.dtype | None]
 
 
 class Geometry(NamedTuple):
@@ -20,40 +22,13 @@ class Geometry(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """All of a call but its tensors. `channels_last` overrules the output's format."""
+    """All of a call but its tensors. `channels_last` is the output's format, or None for PyTorch's."""
 
     geometry: Geometry
     activation: Any = None
     channels_last: bool | None = None
     input_activation: Any = None
     output_scale: float = 1.0
-
-
-def precision_for(dtype: torch.dtype, on_cuda: bool) -> str | None:
-    # This is cudnn.conv.fp32_precision, without the microseconds of its Python wrappers.
-    relaxed = on_cuda and dtype is torch.float32 and torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
-    return "tf32" if relaxed else None
-
-
-def _make(recipe: Recipe, precision: str | None) -> _core.Options:
-    return make_options(
-        **recipe.geometry._asdict(),
-        activation=recipe.activation,
-        input_activation=recipe.input_activation,
-        output_scale=recipe.output_scale,
-        precision=precision,
-    )
-
-
-_remembered = functools.lru_cache(maxsize=1024)(_make)
-
-
-def options_for(recipe: Recipe, precision: str | None) -> _core.Options:
-    try:
-        return _remembered(recipe, precision)
-    except TypeError:  # a list cannot be a key; a wrong type raises again below
-        pass
-    return _make(recipe, precision)
 
 
 def spread(value: Any, name: str, rank: int) -> list[int]:
@@ -83,11 +58,12 @@ def to_text(recipe: Recipe, kernel: Any) -> str:
     return json.dumps(recipe._replace(geometry=explicit(recipe.geometry, kernel), activation=activation), default=int)
 
 
-def _as_tuples(value: Any) -> Any:
-    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+def as_tuples(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(map(as_tuples, value)) if isinstance(value, (list, tuple)) else value
 
 
 @functools.lru_cache(maxsize=1024)
 def from_text(text: str) -> Recipe:
-    geometry, *rest = _as_tuples(json.loads(text))
+    geometry, *rest = as_tuples(json.loads(text))
     return Recipe(Geometry(*geometry), *rest)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._convert import BASES, Model, check_model, convert
-from ._int8 import MOST_TERMS, Levels
+from .._modules.layers import Layer
+from .._ops.int8 import MOST_TERMS, Levels
+from .convert import BASES, Model, check_model, convert, fold_into_quantized_layers
 
 
 def _chosen(model: nn.Module, skip: Iterable[str]) -> dict[nn.Module, str]:
@@ -98,6 +99,9 @@ def quantize(
     layers = _chosen(model, skip)
     levels = _calibrate(model, layers, calibration_batches)
     convert(model, frozen=True, memory_format=memory_format)
+    for module in model.modules():
+        if isinstance(module, Layer):
+            module._tilefold.levels = None  # of an earlier call
     left = []
     for module, name in layers.items():
         settings = vars(module).get("_tilefold")
@@ -107,6 +111,7 @@ def quantize(
             left.append(f"\n  {name}: {reason}")
         else:
             settings.levels = levels[module]
+    fold_into_quantized_layers(model)
     if left:
         warnings.warn("tilefold leaves these layers in float:" + "".join(sorted(left)), stacklevel=2)
     return model

@@ -5,13 +5,14 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import forward_ad
 
-from .._carafe import Options, backward, forward, is_channels_last
-from .._frameworks.torch import is_tracked
-from .._options import integer
-from ._eager import autocast_dtype
-from ._kernels import autocast, is_plain
+from ..._carafe import Options, backward, forward, is_channels_last
+from ..._frameworks.torch import is_tracked
+from ..._options import integer
+from .casts import autocast, autocast_dtype
+from .routing import is_direct
 
 _OPTIONS = "int kernel_size, int groups, int scale_factor, bool logits"
 _library = torch.library.Library("tilefold", "FRAGMENT")
@@ -95,8 +96,9 @@ def reassemble(x: Tensor, mask: Tensor, kernel_size: int, groups: int, scale_fac
     x, mask = autocast(x, dtype), autocast(mask, dtype)
     if torch.onnx.is_in_onnx_export():
         return _in_standard_operators(x, mask, *sizes, logits)
-    if is_plain(x) and is_plain(mask) and not is_tracked((x, mask)) and not torch._C._are_functorch_transforms_active():
-        return forward(x, mask, Options(*sizes, logits))
+    if is_direct(x, mask) and not is_tracked((x, mask)):
+        with _RecordFunctionFast("tilefold.carafe"):
+            return forward(x, mask, Options(*sizes, logits))
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in (x, mask)):
         _refuse_derivative()  # the dispatcher would drop the tangent silently
     return torch.ops.tilefold._carafe(x, mask, *sizes, logits)

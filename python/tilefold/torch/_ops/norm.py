@@ -1,27 +1,18 @@
-"""Group norm and instance norm that leave a CUDA tensor channels-last.
-
-PyTorch's own make it channels-first, so a model that was converted to channels-last would copy each activation twice
-between two layers. Every other call of these modules is PyTorch's.
-"""
+"""Group norm that leaves a dense channels-last CUDA tensor so, in both passes."""
 
 import functools
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import Function
 
-from .. import _core, _nvrtc
-from .._call import _ABSENT
-from .._frameworks import Layout
-from .._frameworks.torch import DTYPE_NAMES, TORCH, is_tracked
-from . import _ahead, _standard
-from ._classes import Converted
-from ._eager import autocast_dtype
-from ._kernels import PLAIN, device_type, is_plain, is_stand_in
+from ... import _core, _nvrtc
+from ..._frameworks import Layout
+from ..._frameworks.torch import DTYPE_NAMES, TORCH, is_tracked
+from .routing import is_direct
 
-BASES = (nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
-_HOMES = {base.__module__ for base in BASES}
 _DTYPES = ("float32", "float16", "bfloat16")
 
 
@@ -72,20 +63,21 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _laid_out(tensor: Tensor, layout: Layout) -> Tensor:
-    if tensor.stride() == layout[1] and tensor.data_ptr() % 16 == 0 and not tensor.is_neg():
+    if tensor.stride() == layout[1] and tensor.data_ptr() % 16 == 0:
         return tensor
     return TORCH.empty(layout, tensor)[1].copy_(tensor)
 
 
-def _run(plan: _Plan, *addresses: int) -> None:
+def _run(name: str, plan: _Plan, *addresses: int) -> None:
     device = plan.x[3]
     workspace = TORCH.scratch(plan.workspace_bytes, device)
-    plan.native.run(*addresses, workspace[0], TORCH.stream(device))  # type: ignore[call-arg]
+    with _RecordFunctionFast(name):
+        plan.native.run(*addresses, workspace[0], TORCH.stream(device))  # type: ignore[call-arg]
 
 
 def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, plan: _Plan) -> tuple[Tensor, Tensor]:
     y, statistics = TORCH.empty(plan.y, x), TORCH.empty(plan.statistics, x)
-    _run(plan, x.data_ptr(), 0, y[0], statistics[0], _address(weight), _address(bias), 0, 0)
+    _run("tilefold.group_norm", plan, x.data_ptr(), 0, y[0], statistics[0], _address(weight), _address(bias), 0, 0)
     return y[1], statistics[1]
 
 
@@ -114,59 +106,23 @@ class _Normalization(Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, statistics = ctx.saved_tensors
         plan, needs = ctx.plan, ctx.needs_input_grad
-        if torch.is_grad_enabled() or not is_plain(dy) or not torch._C._has_storage(dy):
+        if torch.is_grad_enabled() or not is_direct(dy, x, weight, statistics):
             return tuple(_recorded_backward(dy, [x, weight, bias], needs, plan))
         x, dy = _laid_out(x, plan.x), _laid_out(dy, plan.y)  # a hook on saved tensors may have moved x
         dx = TORCH.empty(plan.x, x)
-        dweight, dbias = (TORCH.empty(plan.parameter, x) if needed else _ABSENT for needed in needs[1:3])
-        _run(plan, x.data_ptr(), dy.data_ptr(), dx[0], statistics.data_ptr(), _address(weight), 0, dweight[0], dbias[0])
+        dweight, dbias = (TORCH.empty(plan.parameter, x) if needed else (0, None) for needed in needs[1:3])
+        addresses = x.data_ptr(), dy.data_ptr(), dx[0], statistics.data_ptr(), _address(weight), 0, dweight[0], dbias[0]
+        _run("tilefold.group_norm_backward", plan, *addresses)
         return dx[1], dweight[1], dbias[1], None
 
 
-_record = super(Function, _Normalization).apply  # as in _autograd.py
+_record = super(Function, _Normalization).apply  # as in autograd.py
 
 
-def _is_pytorchs(method: Any) -> bool:
-    """Not so once a library has patched it, as some do for LoRA."""
-    return getattr(method, "__globals__", {}).get("__name__") in _HOMES
-
-
-def _groups_of(module: Any, x: Tensor) -> int:
-    """0 for an instance norm that has running statistics, or whose input is not a batch of its own kind."""
-    if isinstance(module, nn.GroupNorm):
-        return module.num_groups
-    if module.track_running_stats or module.running_mean is not None or not _is_pytorchs(module._apply_instance_norm):
-        return 0
-    return x.shape[1] if x.dim() == module._get_no_batch_dim() + 1 and x.shape[1] == module.num_features else 0
-
-
-def _normalize(module: Any, x: Tensor) -> Tensor | None:
-    weight, bias = module.weight, module.bias
-    tensors = [each for each in (x, weight, bias) if each is not None]
-    if any(type(each) not in PLAIN or each.layout is not torch.strided or each.is_neg() for each in tensors):
-        return None
-    if x.is_nested or _standard.is_transforming():
-        return None
-    # Autocast runs group norm in float32, and leaves instance norm alone.
-    dtype = torch.float32 if isinstance(module, nn.GroupNorm) and autocast_dtype(x) else x.dtype
+def normalize(x: Tensor, weight: Any, bias: Any, groups: int, eps: float, dtype: torch.dtype) -> Tensor | None:
+    """Of plain tensors, with a result of `dtype`. None for a call that is PyTorch's."""
     layouts = [each if each is None else TORCH.view(each, "a norm's tensor")[1] for each in (x, weight, bias)]
-    plan = _plan_for(*layouts, _groups_of(module, x), module.eps, DTYPE_NAMES[dtype])
+    plan = _plan_for(*layouts, groups, eps, DTYPE_NAMES[dtype])
     if plan is None:
         return None
-    tracked = is_tracked((x, weight, bias))
-    if not x.is_meta:
-        return _record(x, weight, bias, plan) if tracked else _forward(x, weight, bias, plan)[0]
-    for backward in {False, tracked}:
-        _ahead.submit(functools.partial(plan.native.compile, backward))
-    return x.to(dtype, copy=True)
-
-
-class Norm(Converted):
-    """`self` is also one of `BASES`."""
-
-    def forward(self: Any, input: Tensor) -> Tensor:
-        on_cuda = (is_plain(input) and input.is_cuda) or (is_stand_in(input) and device_type(input) == "cuda")
-        # On Python 3.12, Dynamo cannot trace a bare super() in a module that also names super at its top level.
-        theirs = super(Norm, self).forward  # type: ignore[misc]  # noqa: UP008
-        y = _normalize(self, input) if on_cuda and _is_pytorchs(theirs) else None
-        return theirs(input) if y is None else y
+    return _record(x, weight, bias, plan) if is_tracked((x, weight, bias)) else _forward(x, weight, bias, plan)[0]

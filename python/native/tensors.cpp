@@ -1,0 +1,213 @@
+#include "tensors.hpp"
+
+#include "core/text.hpp"
+
+namespace tilefold::python {
+namespace {
+
+constexpr std::array kTypes{DType::float32, DType::float16, DType::bfloat16, DType::float64,
+                            DType::int8,    DType::uint8,   DType::int32};
+
+// These objects are never released: the interpreter may have ended by then.
+nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
+struct Names {
+  nb::handle data_ptr = interned("data_ptr"), shape = interned("shape"), stride = interned("stride"),
+             dtype = interned("dtype"), is_cuda = interned("is_cuda"), is_cpu = interned("is_cpu"),
+             get_device = interned("get_device"), is_neg = interned("is_neg"), is_zero = interned("_is_zerotensor");
+};
+
+struct PyTorch {
+  nb::handle framework, tensor, parameter, empty_cpu, empty_cuda, current_device, stream, allocate, free, threads;
+  std::array<nb::handle, kTypes.size()> dtypes;
+  Names names;
+};
+
+const PyTorch* pytorch = nullptr;
+nb::handle view_beside;
+
+void adopt_pytorch(nb::handle framework, nb::handle torch, bool has_cuda, bool has_openmp) {
+  const auto keep = [](nb::handle owner, const char* name, bool exists = true) {
+    return exists ? nb::getattr(owner, name).release() : nb::handle();
+  };
+  const nb::object c = torch.attr("_C"), guards = c.attr("_dynamo").attr("guards");
+  auto* adopted = new PyTorch{framework.inc_ref(),
+                              keep(torch, "Tensor"),
+                              keep(torch.attr("nn"), "Parameter"),
+                              keep(guards, "_empty_strided_cpu"),  // as Inductor's code does, in half the usual time
+                              keep(guards, "_empty_strided_cuda", has_cuda),
+                              keep(c, "_cuda_getDevice", has_cuda),
+                              keep(c, "_cuda_getCurrentRawStream", has_cuda),
+                              keep(c, "_cuda_cudaCachingAllocator_raw_alloc", has_cuda),
+                              keep(c, "_cuda_cudaCachingAllocator_raw_delete", has_cuda),
+                              keep(torch, "get_num_threads", has_openmp),
+                              {},
+                              {}};
+  for (size_t i = 0; i < kTypes.size(); ++i) adopted->dtypes[i] = keep(torch, cat(kTypes[i]).c_str());
+  pytorch = adopted;
+}
+
+// These two give null, with Python's error set, for a tensor that has no answer.
+nb::object attribute(nb::handle tensor, nb::handle name) {
+  return nb::steal(PyObject_GetAttr(tensor.ptr(), name.ptr()));
+}
+
+nb::object answer(nb::handle tensor, nb::handle name) {
+  PyObject* self = tensor.ptr();
+  return nb::steal(PyObject_VectorcallMethod(name.ptr(), &self, 1, nullptr));
+}
+
+bool read_dims(const nb::object& tuple, Dims& dims) {
+  if (!tuple.is_valid()) return false;
+  const Py_ssize_t size = PyTuple_Size(tuple.ptr());
+  if (size > Dims::kCapacity) return false;
+  for (Py_ssize_t i = 0; i < size; ++i) dims.push_back(PyLong_AsLongLong(PyTuple_GetItem(tuple.ptr(), i)));
+  return PyErr_Occurred() == nullptr;
+}
+
+bool read_into(TensorView& view, nb::handle tensor) {
+  const Names& names = pytorch->names;
+  const nb::object address = answer(tensor, names.data_ptr);  // sparse, batched and wrapped tensors have none
+  if (!address.is_valid() || !answer(tensor, names.is_zero).is(Py_False) || !answer(tensor, names.is_neg).is(Py_False))
+    return false;
+  view.data = PyLong_AsVoidPtr(address.ptr());
+  if (pytorch->stream.is_valid() && attribute(tensor, names.is_cuda).is(Py_True)) {
+    view.device = device_of(nb::cast<int>(answer(tensor, names.get_device)));
+  } else if (!attribute(tensor, names.is_cpu).is(Py_True)) {
+    return false;
+  }
+  const nb::object dtype = attribute(tensor, names.dtype);
+  size_t type = 0;
+  while (type < kTypes.size() && !dtype.is(pytorch->dtypes[type])) ++type;
+  if (type == kTypes.size()) return false;
+  view.dtype = kTypes[type];
+  return read_dims(attribute(tensor, names.shape), view.shape) &&
+         read_dims(answer(tensor, names.stride), view.strides) && (view.data != nullptr || view.elements() == 0);
+}
+
+bool is_current(Device device) { return nb::cast<int>(pytorch->current_device()) == device.index; }
+
+Memory borrow(nb::handle framework, Device device, size_t bytes) {
+  if (bytes == 0) return {};
+  const nb::gil_scoped_acquire locked;
+  const nb::object lent = framework.attr("scratch")(bytes, device.index);
+  return {{pointer(nb::cast<Address>(lent[0])), bytes}, [owner = nb::object(lent[1]).release()](void*) {
+            const nb::gil_scoped_acquire again;
+            owner.dec_ref();
+          }};
+}
+
+}  // namespace
+
+std::optional<TensorView> read_plain(nb::handle tensor) {
+  if (pytorch == nullptr || !(tensor.type().is(pytorch->tensor) || tensor.type().is(pytorch->parameter))) return {};
+  std::optional<TensorView> view(std::in_place);
+  if (read_into(*view, tensor)) return view;
+  PyErr_Clear();
+  return {};
+}
+
+TensorView view_of(const Layout& layout, const char* name) {
+  static const auto& names = *[] {
+    auto* all = new std::array<std::string, kTypes.size()>;
+    for (size_t i = 0; i < kTypes.size(); ++i) (*all)[i] = cat(kTypes[i]);
+    return all;
+  }();
+  const auto& [shape, strides, dtype, device, misalignment] = layout;
+  require(shape.size() <= Dims::kCapacity, name, " has ", shape.size(), " axes, but may have at most ",
+          Dims::kCapacity);
+  TensorView view;
+  view.data = pointer(misalignment);
+  view.device = device_of(device);
+  view.shape = Dims(shape);
+  view.strides = Dims(strides);
+  for (size_t i = 0; i < kTypes.size(); ++i) {
+    view.dtype = kTypes[i];
+    if (names[i] == dtype) return view;
+  }
+  fail(ErrorCode::invalid_type, name, " is ", dtype,
+       ", but must be float32, float16, bfloat16 or float64, or in a quantised call int8, uint8 or int32");
+}
+
+std::optional<ConstTensorView> optional_view(const OptionalLayout& layout, const char* name) {
+  if (!layout) return std::nullopt;
+  return view_of(*layout, name);
+}
+
+nb::tuple tuple_of(const Dims& dims) { return nb::tuple(nb::cast(Integers(dims.begin(), dims.end()))); }
+
+Output::Output(const TensorDesc& desc, bool of_pytorch) : desc(desc) {
+  const nb::tuple shape = tuple_of(desc.shape), strides = tuple_of(desc.strides);
+  layout = nb::make_tuple(shape, strides, cat(desc.dtype), index_of(desc.device), 0);
+  for (size_t i = 0; of_pytorch && i < kTypes.size(); ++i) {
+    if (kTypes[i] == desc.dtype) for_pytorch = nb::make_tuple(shape, strides, pytorch->dtypes[i]);
+  }
+}
+
+Framework::Framework(nb::handle framework)
+    : framework_(framework), is_pytorch_(pytorch != nullptr && framework.is(pytorch->framework)) {}
+
+TensorView Framework::read(nb::handle tensor, const char* name, bool writable) {
+  if (const auto plain = is_pytorch_ ? read_plain(tensor) : std::nullopt) return *plain;
+  const nb::object& view = owners_.at(owned_++) = view_beside(framework_, tensor, name, writable);
+  return {pointer(nb::cast<Address>(view[0])), view_of(nb::cast<Layout>(view[1]), name)};
+}
+
+std::optional<ConstTensorView> Framework::read_optional(nb::handle tensor, const char* name) {
+  if (tensor.is_none()) return std::nullopt;
+  return read(tensor, name);
+}
+
+std::pair<nb::object, void*> Framework::make(const Output& output, nb::handle like) const {
+  const bool on_cpu = output.desc.device.kind == DeviceKind::cpu;
+  if (!is_pytorch_ || !(on_cpu || is_current(output.desc.device))) {
+    const nb::object made = framework_.attr("empty")(output.layout, like);
+    return {made[1], pointer(nb::cast<Address>(made[0]))};
+  }
+  const nb::handle empty = on_cpu ? pytorch->empty_cpu : pytorch->empty_cuda;
+  const nb::object tensor = nb::steal(PyObject_Call(empty.ptr(), output.for_pytorch.ptr(), nullptr));
+  const nb::object address = tensor.is_valid() ? answer(tensor, pytorch->names.data_ptr) : tensor;
+  if (!address.is_valid()) throw nb::python_error();
+  return {tensor, PyLong_AsVoidPtr(address.ptr())};
+}
+
+Memory Framework::scratch(Device device, size_t bytes, void* stream) const {
+  if (bytes == 0 || device.kind == DeviceKind::cpu) return {};
+  if (!is_pytorch_ || !is_current(device)) return borrow(framework_, device, bytes);
+  const nb::handle address = pytorch->allocate(bytes, reinterpret_cast<Address>(stream)).release();
+  return {{PyLong_AsVoidPtr(address.ptr()), bytes}, [address](void*) {
+            const nb::object done =
+                nb::steal(PyObject_CallFunctionObjArgs(pytorch->free.ptr(), address.ptr(), nullptr));
+            if (!done.is_valid()) PyErr_WriteUnraisable(address.ptr());
+            address.dec_ref();
+          }};
+}
+
+Allocator Framework::allocator(Device device) const {
+  if (device.kind == DeviceKind::cpu) return nullptr;
+  return [framework = framework_](Device on, size_t bytes) { return borrow(framework, on, bytes); };
+}
+
+void* Framework::stream(Device device) const {
+  if (device.kind == DeviceKind::cpu) return nullptr;
+  return pointer(
+      nb::cast<Address>(is_pytorch_ ? pytorch->stream(device.index) : framework_.attr("stream")(device.index)));
+}
+
+int Framework::openmp_threads(Device device) const {
+  const bool lends = is_pytorch_ && device.kind == DeviceKind::cpu && pytorch->threads.is_valid();
+  return lends ? nb::cast<int>(pytorch->threads()) : 0;
+}
+
+void bind_tensors(nb::module_& module) {
+  module.def("adopt_pytorch", &adopt_pytorch);
+  module.def("adopt_reader", [](nb::handle function) { view_beside = function.inc_ref(); });
+  module.def("are_plain", [](const nb::args& tensors) {
+    for (const nb::handle tensor : tensors) {
+      if (!tensor.is_none() && !read_plain(tensor)) return false;
+    }
+    return true;
+  });
+}
+
+}  // namespace tilefold::python

@@ -1,0 +1,1 @@
+"""What the modules of a converted model do when they are called."""

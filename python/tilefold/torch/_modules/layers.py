@@ -1,0 +1,114 @@
+"""What a converted convolution layer does when it is called.
+
+`self` is also one of PyTorch's convolution modules, whose attributes are read on each call, as PyTorch does.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .._ops import int8
+from .._ops.convolve import convolve
+from .._ops.kept import Kept
+from .._ops.recipe import Geometry, Recipe
+from .._ops.routing import PLAIN, PYTORCH, Route, route
+from .._ops.standard import arranged, function_for
+from .classes import Converted, pytorchs_class
+
+_PYTORCHS_GLOBALS = vars(nn.modules.conv)
+
+
+@dataclass
+class Settings:
+    """_stored.py says what a copy or a pickle takes of them."""
+
+    frozen: bool
+    channels_last: bool | None
+    levels: int8.Levels | None = None  # of the input, if the layer is quantised
+    kept: Kept = field(default_factory=Kept)
+    integers: int8.Remembered = field(default_factory=int8.Remembered)
+
+
+def is_pytorchs(method: Any) -> bool:
+    """Not so once a library has patched the class, as some do for LoRA and for seamless tiling."""
+    return getattr(method, "__globals__", None) is _PYTORCHS_GLOBALS
+
+
+def _route(layer: Any, x: Any, w: Any, bias: Any) -> Route:
+    """The one place where a layer decides who serves a call. PyTorch has nothing to put in a quantised one's place."""
+    return route(x, w, bias) if layer._tilefold.levels is None or not isinstance(x, Tensor) else Route.DIRECT
+
+
+def _in_format(layer: Any, y: Any, w: Any) -> Any:
+    """A subclass's own backward pass may `view` its gradient, so it keeps PyTorch's layout."""
+    last = layer._tilefold.channels_last
+    if last is None or type(w) not in PLAIN or not isinstance(y, Tensor):
+        return y
+    return arranged(y, last, -1 - len(layer.kernel_size))
+
+
+class Layer(Converted):
+    _tilefold = Settings(False, None)  # for a layer made by calling a converted one's class
+
+    def _tilefold_is_usual(self: Any) -> bool:
+        """Whether `forward` is tilefold's convolution of the input by the layer's own weights, and nothing else."""
+        kind = type(self)
+        if self.transposed:
+            return kind.forward is ConvTranspose.forward
+        ours = kind._conv_forward is Conv._conv_forward and "_conv_forward" not in vars(self)
+        return ours and is_pytorchs(kind.forward)
+
+    def _tilefold_prepare(self: Any, x: Tensor, output_size: Any = None) -> tuple[Tensor, Geometry]:
+        padding, extra = self.padding, self.output_padding
+        if self.padding_mode != "zeros":
+            if self.transposed:
+                raise ValueError(f"padding_mode is {self.padding_mode!r}, but a transposed layer takes only 'zeros'")
+            x, padding = F.pad(x, self._reversed_padding_repeated_twice, self.padding_mode), 0
+        if output_size is not None:
+            kernel = self.kernel_size
+            extra = tuple(
+                self._output_padding(x, output_size, self.stride, padding, kernel, len(kernel), self.dilation)
+            )
+        return x, Geometry(self.transposed, self.stride, padding, extra, self.dilation, self.groups)
+
+    def _tilefold_run(self: Any, x: Tensor, w: Tensor, bias: Any, way: Route, output_size: Any = None) -> Tensor:
+        settings = self._tilefold
+        x, geometry = self._tilefold_prepare(x, output_size)
+        recipe = Recipe(geometry, None, settings.channels_last)
+        if settings.levels is not None:
+            return int8.convolve(x, w, bias, None, recipe, settings.levels, settings.integers)
+        # Weights that are computed, as by weight norm, may differ from the last call's with no trace.
+        keeps = settings.frozen and type(w) is nn.Parameter and (bias is None or type(bias) is nn.Parameter)
+        return convolve(x, w, bias, recipe, way, settings.kept if keeps else None)
+
+    def _load_from_state_dict(self: Any, *args: Any, **kwargs: Any) -> None:
+        """Parameters that were made in inference mode keep no count of their changes."""
+        self._tilefold.kept.release()
+        self._tilefold.integers = int8.Remembered()
+        super()._load_from_state_dict(*args, **kwargs)  # type: ignore[misc]
+
+
+class Conv(Layer):
+    def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        theirs = pytorchs_class(self)._conv_forward
+        if hasattr(self, "_tilefold") and is_pytorchs(theirs):  # a bound method may be kept past `revert`
+            if (way := _route(self, input, weight, bias)) is not PYTORCH:
+                return self._tilefold_run(input, weight, bias, way)
+            return _in_format(self, theirs(self, input, weight, bias), weight)
+        return theirs(self, input, weight, bias)
+
+
+class ConvTranspose(Layer):
+    def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        theirs = pytorchs_class(self).forward
+        if not (hasattr(self, "_tilefold") and is_pytorchs(theirs)):  # a bound method may be kept past `revert`
+            return theirs(self, input) if output_size is None else theirs(self, input, output_size)
+        weight, bias = self.weight, self.bias
+        if (way := _route(self, input, weight, bias)) is not PYTORCH:
+            return self._tilefold_run(input, weight, bias, way, output_size)
+        # Not through `theirs`, which would compute parametrized weights a second time.
+        input, geometry = self._tilefold_prepare(input, output_size)
+        function, arguments = function_for(geometry, len(self.kernel_size))
+        return _in_format(self, function(input, weight, bias, *arguments), weight)

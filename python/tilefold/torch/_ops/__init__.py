@@ -1,0 +1,1 @@
+"""Calls on tensors by PyTorch's rules: autograd, autocast, tracing, and what is left to PyTorch. No modules here."""
