@@ -1,7 +1,8 @@
 // The part of a streamed signal that later outputs still need, dense and channels-last on the signal's device.
 //
-// Each call lays it out afresh in the other of two buffers. So every window starts on an aligned address, equal chunks
-// give equal plans, and a call that fails has changed nothing.
+// A call lays it out afresh in the other of two buffers. So every window starts on an aligned address, equal chunks
+// give equal plans, and a call that fails has changed nothing. A signal that is far ahead of what is wanted would be
+// copied over and over that way. So it gets room to grow in place, and only the wanted window is copied out.
 #pragma once
 
 #include "dispatch/memory.hpp"
@@ -34,11 +35,18 @@ class Backlog {
   void commit();
   void reset() { received_ = 0, held_span_ = {}; }
 
+  /// The positions that it has written, which stay within a few times those that were received or wanted.
+  [[nodiscard]] int64_t written() const { return written_; }
+
  private:
-  int64_t repeats_, received_ = 0, staged_received_ = 0;
-  Room held_room_, staged_room_;
+  void write(const ConstTensorView& from, const TensorView& to, int64_t repeats, const Context& context);
+  void clear(const TensorView& place, const Context& context);
+
+  int64_t repeats_, received_ = 0, staged_received_ = 0, written_ = 0;
+  Room held_room_, staged_room_, window_room_;
   TensorView held_, staged_;
-  Span held_span_, staged_span_;
+  Span held_span_, staged_span_;  // what those have room for
+  bool staged_in_place_ = false;
   Memory zero_;  // one element, of any type
 };
 

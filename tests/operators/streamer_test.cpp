@@ -2,16 +2,17 @@
 #include "tilefold/streamer.hpp"
 
 #include "core/text.hpp"
+#include "dispatch/backlog.hpp"
 #include "support/errors.hpp"
 #include "support/trial.hpp"
 
 namespace tilefold::testing {
 namespace {
 
-Case streamable_case(uint64_t seed) {
+Case streamable_case(uint64_t seed, int64_t longest = 60) {
   CaseSpace space;
   space.dtypes.push_back(DType::float64);
-  space.longest = {60, 1, 1};
+  space.longest = {longest, 1, 1};
   space.most_flops = 2e6;
   for (std::mt19937_64 random(seed);;) {
     Case c = random_case(random(), space);
@@ -46,7 +47,7 @@ struct Reader {
 void check_streaming(const Case& c, Device device) {
   const Trial trial(c, device);
   const ConvTensors& t = trial.tensors();
-  Streamer streamer(Layer(c.op, t.w, t.bias, c.options));
+  Streamer streamer(Layer(c.op, t, c.options));
   std::mt19937_64 random(c.seed);
   for (const int64_t longest : {device == kCpu ? 1 : 4, 20}) {
     trial.reset();
@@ -75,6 +76,56 @@ TEST(Streamer, ChunksOfAnyLengthGiveTheWholeResultOnCuda) {
     Case c = streamable_case(seed);
     if (seed > 1) c.options.algorithm = "general:cuda";
     ASSERT_NO_FATAL_FAILURE(check_streaming(c, kGpu));
+  }
+}
+
+// One of the two signals arrives in long chunks, and the other in short ones.
+void check_running_ahead(uint64_t seed, Device device) {
+  Case c = streamable_case(seed, 900);
+  c.residual = Residual::separate;
+  const Trial trial(c, device);
+  const ConvTensors& t = trial.tensors();
+  Streamer streamer(Layer(c.op, t, c.options));
+  std::mt19937_64 random(seed);
+  for (const bool residual_leads : {true, false}) {
+    trial.reset();
+    Reader<ConstTensorView> x{t.x}, residual{t.residual.value()};
+    Reader<TensorView> y{t.y};
+    for (bool last = false; !last;) {
+      last = x.left() == 0 && residual.left() == 0;
+      const auto draw = [&](bool leads) { return static_cast<int64_t>(random() % (leads ? 300 : 24)); };
+      const ConstTensorView chunk = x.take(draw(!residual_leads)), added = residual.take(draw(residual_leads));
+      const TensorView out = y.take(streamer.output_desc(chunk, added, last).shape[2]);
+      last ? streamer.flush(chunk, out, added) : streamer.push(chunk, out, added);
+    }
+    ASSERT_TRUE(trial.verify());
+  }
+}
+
+TEST(Streamer, EitherSignalMayRunFarAhead) {
+  for (uint64_t seed = 0; seed < 30; ++seed) ASSERT_NO_FATAL_FAILURE(check_running_ahead(seed, kCpu));
+}
+
+TEST(Streamer, EitherSignalMayRunFarAheadOnCuda) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  check_running_ahead(1, kGpu);
+}
+
+TEST(Streamer, CopiesEachPositionAFewTimesHoweverLongItWaits) {
+  constexpr int64_t kCalls = 2000, kChunk = 16, kLength = kCalls * kChunk;
+  const std::vector<float> signal(kLength);
+  const auto chunk_of = [&](int64_t length) {
+    return ConstTensorView(signal.data(), {DType::float32, {1, 1, length}});
+  };
+  // A lead at the start, and what each call adds and wants.
+  for (const auto& [lead, added, wanted] : std::vector<std::array<int64_t, 3>>{
+           {kLength, 0, kChunk}, {kLength, kChunk, kChunk}, {0, kChunk, 0}, {0, 2 * kChunk, kChunk}}) {
+    Backlog backlog;
+    for (int64_t call = 0; call < kCalls; ++call) {
+      backlog.stage(chunk_of(call == 0 && lead > 0 ? lead : added), {call * wanted, (call + 1) * wanted}, {});
+      backlog.commit();
+    }
+    EXPECT_LE(backlog.written(), 4 * backlog.length_with(0)) << lead << ' ' << added << ' ' << wanted;
   }
 }
 
