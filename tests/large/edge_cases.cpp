@@ -44,12 +44,11 @@ void expect_within_limits(Case c, Device device) {
 
 // A layer keeps one packed copy for each format, so few formats mean that its memory does not grow.
 void expect_few_formats(Case c, Device device) {
-  // Its last axis grows from a tenth of its length, or from the window's if that is more.
+  // The last axis grows tenfold, from where the tiles are no longer bound by it.
   const int axis = c.x.size() - 1;
-  const int64_t longest = c.x[axis], window = c.op == Operator::conv ? c.w[axis] : 1;
+  const int64_t longest = std::max<int64_t>(c.x[axis], 5000);
   std::set<std::string> formats;
-  for (c.x[axis] = std::min(std::max(longest / 10, window), longest); c.x[axis] <= longest;
-       c.x[axis] += longest / 40 + 1) {
+  for (c.x[axis] = longest / 10; c.x[axis] <= longest; c.x[axis] += longest / 40 + 1) {
     const AlgorithmInfo info = Plan(c.op, describe(c, device), c.options).info();
     expect_bounded(c, info, device);
     formats.insert(info.packed_format);

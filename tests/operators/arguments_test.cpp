@@ -70,6 +70,15 @@ TEST(Arguments, BadTensorsWriteNothing) {
   check([](ConvTensors& t) { t.x.device.index = -1; }, "x is on the CPU with device index -1");
   check([](ConvTensors& t) { t.x.dtype = DType::float16; }, "x is float16", ErrorCode::invalid_type);
   check([](ConvTensors& t) { t.bias->dtype = DType::float64; }, "bias is float64", ErrorCode::invalid_type);
+  check([](ConvTensors& t) { t.w_scale = {t.w.data, {DType::float32, {3}}}; }, "w_scale has shape (3)");
+  check(
+      [](ConvTensors& t) {
+        t.w_scale = {t.w.data, {DType::float16, {4}}};
+      },
+      "w_scale is float16", ErrorCode::invalid_type);
+  check([](ConvTensors& t) { t.w_scale = {nullptr, *t.bias}; }, "w_scale has a null address");
+  check([](ConvTensors& t) { t.w_scale = {t.y.data, *t.bias}; }, "must not overlap w_scale");
+  check([](ConvTensors& t) { t.w_zero_point = t.bias; }, "must be int8 or uint8", ErrorCode::invalid_type);
   check([](ConvTensors& t) { t.w = {}; }, "w has shape ()");
   check([](ConvTensors& t) { t.bias->shape[0] = 3; }, "bias has shape (3)");
   check([](ConvTensors& t) { t.residual->shape[0] = 1; }, "residual has shape (1, 4, 6, 6)");
@@ -130,6 +139,7 @@ TEST(Arguments, APlanRefusesTensorsAndBuffersThatItWasNotMadeFor) {
 TEST(Arguments, AWorkspaceMustBeLargeEnoughAndApart) {
   const Trial trial(kCase);
   const ConvTensors& tensors = trial.tensors();
+  int checked = 0;
   for (const AlgorithmInfo& info : explain(kCase.op, tensors, kCase.options)) {
     if (!info.declined.empty() || info.workspace_bytes == 0) continue;
     ConvOptions options = kCase.options;
@@ -141,9 +151,9 @@ TEST(Arguments, AWorkspaceMustBeLargeEnoughAndApart) {
     EXPECT_TRUE(refuses([&] { run(memory.buffer()); }, "must not overlap packed"));
     EXPECT_TRUE(refuses([&] { run({tensors.y.data, SIZE_MAX}); }, "must not overlap"));
     EXPECT_TRUE(all_poison(trial.y()));
-    return;
+    ++checked;
   }
-  GTEST_SKIP() << "no algorithm needs a workspace for this layer";
+  EXPECT_GT(checked, 0) << "no algorithm needs a workspace for this layer";
 }
 
 TEST(Arguments, AskingForAMissingGpuSaysSo) {
