@@ -6,6 +6,7 @@
 
 #include "core/blocked.hpp"
 #include "core/geometry.hpp"
+#include "core/process.hpp"
 #include "core/quantization.hpp"
 #include "core/text.hpp"
 #include "core/upsampling.hpp"
@@ -25,6 +26,13 @@ Precision resolve_precision(Precision asked, DType dtype) {
   require(asked == own || relaxed, "precision is ", asked, ", but ", dtype, " tensors take ", own,
           own == Precision::fp32 ? ", tf32 or mixed" : "");
   return asked;
+}
+
+// NVIDIA's libraries heed this variable, so whoever sets it expects no tf32 anywhere.
+Precision precision_on(Device device, Precision precision) {
+  if (precision != Precision::tf32 || device.kind != DeviceKind::cuda) return precision;
+  static const bool forbidden = environment("NVIDIA_TF32_OVERRIDE") == "0";
+  return forbidden ? Precision::fp32 : precision;
 }
 
 // The types of a quantised call have rules of their own.
@@ -266,9 +274,9 @@ Problem make_defining_problem(Operator op, const ConvTensors& tensors, const Con
                   .w = make_weights(op, tensors, options),
                   .prologue = resolve_prologue(options),
                   .epilogue = resolve_epilogue(options, residual.has_value()),
-                  .precision = resolve_precision(options.precision, working_type(w, options))};
+                  .precision = precision_on(w.device, resolve_precision(options.precision, working_type(w, options)))};
   if (!problem.quantized()) return problem;
-  problem.quant = resolve_quantization(tensors, options, problem.epilogue.activation);
+  problem.quant = resolve_quantization(problem, tensors, options);
   if (is_8_bit(y.dtype)) problem.epilogue = {};
   if (residual && residual->dtype != y.dtype)
     fail(ErrorCode::invalid_type, "residual is ", residual->dtype, ", but must have the output's type, ", y.dtype);

@@ -95,8 +95,9 @@ inline int32_t round_to_integer(float value, Rounding rounding) {
   return static_cast<int32_t>(rounding == Rounding::half_even ? std::nearbyint(value) : std::round(value));
 }
 
-/// What a layer of 8-bit x and w has besides. Over the taps that land inside x, and modulo 2^32:
+/// What a layer of 8-bit x and w has besides. Over the taps that land inside x:
 ///   sum = (x - x_zero_point) * (w - w_zero_point[channel]) + ... + the bias, if that is int32.
+/// A layer whose sum could pass int32 is refused, so kernels may work modulo 2^32.
 /// With v = float(sum) * multiplier(w_scale[channel]), the output is, by its type:
 ///   int32: sum.
 ///   8-bit: round_to_integer(clamp(v, low - y_zero_point, high - y_zero_point)) + y_zero_point. The Epilogue is empty.
@@ -111,6 +112,8 @@ struct Quantized {
   int64_t w_scale_stride = 0;     ///< between channels, counted over all groups; 0 for one value
   bool has_w_zero_point = false;  ///< if not, it is 0
   int64_t w_zero_point_stride = 0;
+  int64_t terms = 0;              ///< the most products in one sum
+  int32_t x_low = 0, x_high = 0;  ///< the range of x - x_zero_point
 
   [[nodiscard]] float multiplier(float w_scale) const { return x_scale * w_scale / y_scale; }
   bool operator==(const Quantized&) const = default;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
+#include "core/integer.hpp"
 #include "core/text.hpp"
 #include "core/views.hpp"
 
@@ -52,6 +54,21 @@ void check_output_type(DType dtype, const Quantization& q) {
                    : "int32, since no scales are given");
 }
 
+// In a transposed layer, only the taps of one phase meet at an output.
+int64_t most_terms(const Problem& problem) {
+  int64_t terms = problem.in_channels;
+  for (const Axis& axis : problem.axes)
+    terms *= ceil_div(axis.kernel, problem.transposed ? axis.stride / std::gcd(axis.stride, axis.dilation) : 1);
+  return terms;
+}
+
+// The least and the greatest sum. Both ranges of factors hold 0, so fewer terms never give more.
+std::pair<int64_t, int64_t> range_of_sum(const Quantized& q, DType w, int32_t w_zero_point, int32_t bias) {
+  const int64_t low = lowest_of(w) - w_zero_point, high = highest_of(w) - w_zero_point;
+  return {bias + q.terms * std::min(q.x_low * high, q.x_high * low),
+          bias + q.terms * std::max(q.x_low * low, q.x_high * high)};
+}
+
 }  // namespace
 
 int64_t channel_step(const std::optional<ConstTensorView>& tensor) {
@@ -89,7 +106,8 @@ void check_quantization(const ConvTensors& tensors, int64_t channels, const Conv
        float_output ? ", or float32" : "");
 }
 
-Quantized resolve_quantization(const ConvTensors& tensors, const ConvOptions& options, const Activation& activation) {
+Quantized resolve_quantization(const Problem& problem, const ConvTensors& tensors, const ConvOptions& options) {
+  const Activation& activation = problem.epilogue.activation;
   const Quantization& q = options.quantization;
   const DType y = tensors.y.dtype;
   check_output_type(y, q);
@@ -100,7 +118,12 @@ Quantized resolve_quantization(const ConvTensors& tensors, const ConvOptions& op
                      .y_scale = q.y_scale.value_or(1),
                      .w_scale_stride = channel_step(tensors.w_scale),
                      .has_w_zero_point = tensors.w_zero_point.has_value(),
-                     .w_zero_point_stride = channel_step(tensors.w_zero_point)};
+                     .w_zero_point_stride = channel_step(tensors.w_zero_point),
+                     .terms = most_terms(problem),
+                     .x_low = lowest_of(tensors.x.dtype) - q.x_zero_point,
+                     .x_high = highest_of(tensors.x.dtype) - q.x_zero_point};
+  // The values of the bias and of w's zero points are checked when they are packed.
+  if (!tensors.w_zero_point) check_sum(resolved, tensors.w.dtype, 0, 0);
   if (!is_8_bit(y)) return resolved;
   check_zero_point(q.y_zero_point, "y_zero_point", y);
   const auto level = [&](float value) {
@@ -114,6 +137,20 @@ Quantized resolve_quantization(const ConvTensors& tensors, const ConvOptions& op
   resolved.low = level(clamps ? activation.alpha : activation.kind == ActivationKind::relu ? 0 : -INFINITY);
   resolved.high = level(clamps ? activation.beta : INFINITY);
   return resolved;
+}
+
+bool sum_fits(const Quantized& quant, DType w, int32_t w_zero_point, int32_t bias) {
+  const auto [least, greatest] = range_of_sum(quant, w, w_zero_point, bias);
+  return least >= INT32_MIN && greatest <= INT32_MAX;
+}
+
+void check_sum(const Quantized& quant, DType w, int32_t w_zero_point, int32_t bias) {
+  if (sum_fits(quant, w, w_zero_point, bias)) return;
+  const auto [least, greatest] = range_of_sum(quant, w, w_zero_point, bias);
+  fail(ErrorCode::invalid_argument, "w gives sums of ", quant.terms, " products, which with x_zero_point ",
+       quant.x_zero_point, ", w_zero_point ", w_zero_point, " and bias ", bias, " could reach ",
+       greatest > INT32_MAX ? greatest : least,
+       ", but they must fit in int32; split the input channels, centre the zero points or use floating point");
 }
 
 void check_weight_scales(const ConstTensorView& w_scale, float x_scale, float y_scale) {

@@ -22,8 +22,13 @@ DType default_output_type(DType x, const Quantization& quantization);
 /// residual.
 void check_quantization(const ConvTensors& tensors, int64_t channels, const ConvOptions& options);
 
-/// Validates the rest, for a layer with 8-bit weights.
-Quantized resolve_quantization(const ConvTensors& tensors, const ConvOptions& options, const Activation& activation);
+/// Validates the rest, for a layer with 8-bit weights whose geometry and epilogue `problem` has.
+Quantized resolve_quantization(const Problem& problem, const ConvTensors& tensors, const ConvOptions& options);
+
+/// Whether no x and w can take a sum out of int32, in a channel with this zero point and this bias.
+bool sum_fits(const Quantized& quant, DType w, int32_t w_zero_point, int32_t bias);
+/// Throws unless that is so.
+void check_sum(const Quantized& quant, DType w, int32_t w_zero_point, int32_t bias);
 
 /// Throws unless each scale of a quantised layer's `w_scale`, which is on the host, gives a positive and finite
 /// multiplier. A float layer's may hold any value, as its weights may.

@@ -6,6 +6,7 @@
 #include "dispatch/addresses.hpp"
 #include "dispatch/backends.hpp"
 #include "dispatch/blocked.hpp"
+#include "dispatch/sums.hpp"
 #include "dispatch/tuning.hpp"
 #include "dispatch/upsampling.hpp"
 
@@ -43,7 +44,7 @@ struct Plan::State {
 Plan::Plan(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context) {
   const Request request = make_request(op, tensors, options, context);
   const Device device = request.problem.device;
-  const auto choice = choose_cached(algorithms_for(device.kind), request, tuned_algorithm);
+  const auto choice = choice_for(request);
   state_ = std::make_shared<const State>(State{choice,
                                                device,
                                                {tensors.x, "x"},
@@ -84,6 +85,7 @@ void Plan::pack_if_changed(const ConvTensors& tensors, Buffer packed, void* fing
   check(state_->w_zero_point, pointer_to(tensors.w_zero_point));
   if (tensors.w_scale && is_8_bit(tensors.w.dtype) && state_->device.kind == DeviceKind::cpu)
     check_weight_scales(*tensors.w_scale, state_->quant.x_scale, state_->quant.y_scale);
+  if (is_8_bit(tensors.w.dtype)) check_sums(state_->quant, tensors, context);
   PackArgs args = pack_args(tensors, start, complete(context, state_->device));
   args.fingerprint = fingerprint;
   if (state_->blocked) args.w = state_->blocked->unblock(args.w, start, context);

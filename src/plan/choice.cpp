@@ -170,6 +170,10 @@ CandidateOf<K> Chooser<K>::ask(const AlgorithmOf<K>& algorithm, const RequestOf<
     return candidate;
   }
   weigh(info, std::get<0>(offer)->needs(), request.workspace_limit);
+  if constexpr (std::is_same_v<K, Kernel>) {
+    // Packing also checks the range of the sums, which depends on the type of x.
+    if (problem.quantized()) info.packed_format += cat('/', problem.x.dtype);
+  }
   if (info.declined.empty()) candidate.kernel = std::move(std::get<0>(offer));
   return candidate;
 }

@@ -155,10 +155,9 @@ double output_at(const Problem& p, const Inputs& inputs, int64_t n, int64_t chan
     for_each_term(p, inputs.upsample, n, channel, at, [&](int64_t x_at, int64_t w_at) {
       exact += static_cast<int64_t>(x(x_at) - q.x_zero_point) * static_cast<int64_t>(w(w_at) - w_zero);
     });
-    const auto wrapped = static_cast<int32_t>(exact);
-    if (p.y.dtype == DType::int32) return wrapped;
+    if (p.y.dtype == DType::int32) return static_cast<double>(exact);
     const auto w_scale = static_cast<float>(load(DType::float32, inputs.w_scale, channel * q.w_scale_stride));
-    const float value = static_cast<float>(wrapped) * q.multiplier(w_scale);
+    const float value = static_cast<float>(exact) * q.multiplier(w_scale);
     if (is_8_bit(p.y.dtype)) {
       const auto low = static_cast<float>(q.low - q.y_zero_point), high = static_cast<float>(q.high - q.y_zero_point);
       return round_to_integer(std::clamp(value, low, high), q.rounding) + q.y_zero_point;

@@ -37,7 +37,7 @@ TEST(Layer, OutlivesTheCallersWeights) {
   for (uint64_t seed = 30; seed < 60; ++seed) {
     const Case c = random_case(seed, kSmall);
     std::optional<Trial> gone(std::in_place, c);
-    const Layer layer(c.op, gone->tensors().w, gone->tensors().bias, c.options);
+    const Layer layer(c.op, gone->tensors(), c.options);
     gone->w().fill([] { return 0.0; });
     const Trial trial(c);
     gone.reset();

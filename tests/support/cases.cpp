@@ -97,6 +97,8 @@ bool is_usable(const Case& c, const CaseSpace& space) {
     const ConvTensors tensors = describe(c);
     const Problem problem = make_problem(c.op, tensors, c.options);
     const int64_t outputs = problem.batch * problem.groups * problem.out_channels * problem.out_pixels();
+    // Leaves room for any zero points, and for a bias of half the largest sum.
+    if (problem.quant.terms * 255 * 255 > INT32_MAX / 3 * 2) return false;
     return outputs >= 32 &&
            problem.flops() + 20.0 * static_cast<double>(outputs * problem.axes[2].kernel) <= space.most_flops;
   } catch (const Error&) {

@@ -67,7 +67,8 @@ struct CaseSpace {
   std::vector<int64_t> kernels{1, 2, 3, 3, 3, 4, 5, 7};
   std::vector<int64_t> strides{1, 1, 1, 2, 2, 3, 4};
   std::vector<int64_t> dilations{1, 1, 1, 1, 2, 3};
-  std::vector<Per> w_scales{Per::nothing};      ///< of floating-point cases
+  std::vector<Per> w_scales{Per::nothing, Per::nothing, Per::nothing, Per::tensor,
+                            Per::channel};      ///< of floating-point cases
   std::array<int64_t, 3> longest{300, 40, 12};  ///< input extent, by rank
   double most_flops = 2e7;                      ///< keeps the reference quick
   std::vector<int64_t> blocks{};                ///< if given, the C0 of activations, or 0

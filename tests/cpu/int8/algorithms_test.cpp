@@ -147,12 +147,12 @@ TEST(CpuInt8, WinogradTakesOnlySumsThatItsDoublingCannotOverflow) {
   }
 }
 
-// x and w each hold one end of their range throughout, and the sums pass int32.
-TEST(CpuInt8, ExtremeSumsWrapAlike) {
+// x and w each hold one end of their range throughout, and the sums come up to the ends of int32.
+TEST(CpuInt8, ExtremeSumsAreExact) {
   std::map<std::string, int> runs;
   for (const uint64_t seed : {0, 2, 8, 10}) {
     for (const DType w : {DType::int8, DType::uint8}) {
-      Case c{.x = {1, 34000, 2}, .w = {2, 34000, 2}, .dtype = DType::uint8, .seed = seed};
+      Case c{.x = {1, 16512, 2}, .w = {2, 16512, 2}, .dtype = DType::uint8, .bias = false, .seed = seed};
       c.options.quantization.x_zero_point = seed % 4 == 0 ? 0 : 255;
       c.quant = {.w_dtype = w, .w_zero_point = seed < 8 ? Per::nothing : Per::channel, .extreme = true};
       check_case(c, runs);
