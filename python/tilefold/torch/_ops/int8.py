@@ -18,7 +18,7 @@ from .kept import Kept, version_of
 from .recipe import Geometry, Recipe, as_tuples
 
 _W_LEVELS = 127  # on each side of zero
-MOST_TERMS = 2**31 // (255 * _W_LEVELS)  # of a sum that int32 holds whatever the input
+MOST_TERMS = 2**31 // (255 * 128)  # of a sum that int32 holds for any int8 weights, past which a layer is refused
 
 
 class Levels(NamedTuple):
