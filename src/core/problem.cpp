@@ -285,7 +285,8 @@ Problem make_defining_problem(Operator op, const ConvTensors& tensors, const Con
 
 Problem make_problem(Operator op, const ConvTensors& tensors, const ConvOptions& options) {
   const Problem problem = make_defining_problem(op, tensors, options);
-  return upsamples(options) ? as_transposed(problem, upsampling_scales(options, tensors.w.shape.size() - 2)) : problem;
+  return upsamples(options) ? without_upsampling(problem, upsampling_scales(options, tensors.w.shape.size() - 2))
+                            : problem;
 }
 
 }  // namespace tilefold

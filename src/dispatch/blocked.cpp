@@ -21,6 +21,10 @@ void run_moves(const layout::Moves& moves, const void* from, void* to, Device de
   }
 }
 
+void compile_move(const layout::Move& move, const void* from, const void* to, Device device) {
+  cuda::Module::of(cuda::move_program(move, from, to, cuda::device_info(device.index).target), device.index);
+}
+
 BlockedSteps::BlockedSteps(const Problem& problem, const ConvTensors& tensors, const ConvOptions& options,
                            AlgorithmInfo info)
     : info_(std::move(info)), device_(problem.device), planned_w_(tensors.w.data), planned_y_(tensors.y.data) {
@@ -36,12 +40,8 @@ BlockedSteps::BlockedSteps(const Problem& problem, const ConvTensors& tensors, c
 
 void BlockedSteps::compile() const {
   if (device_.kind != DeviceKind::cuda) return;
-  const auto load = [&](const layout::Move& move, const void* from, const void* to) {
-    const cuda::Program program = cuda::move_program(move, from, to, cuda::device_info(device_.index).target);
-    cuda::Module::of(program, device_.index);
-  };
-  for (const layout::Move& move : unblocking_) load(move, planned_w_, nullptr);
-  for (const layout::Move& move : clearing_) load(move, nullptr, planned_y_);
+  for (const layout::Move& move : unblocking_) compile_move(move, planned_w_, nullptr, device_);
+  for (const layout::Move& move : clearing_) compile_move(move, nullptr, planned_y_, device_);
 }
 
 const void* BlockedSteps::unblock(const void* w, void* packed, const Context& context) const {

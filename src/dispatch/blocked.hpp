@@ -8,6 +8,9 @@ namespace tilefold {
 
 void run_moves(const layout::Moves& moves, const void* from, void* to, Device device, const Context& context);
 
+/// On a GPU, for addresses that are aligned as these are.
+void compile_move(const layout::Move& move, const void* from, const void* to, Device device);
+
 /// What a Plan does around its kernel where tensors are blocked, the same for every algorithm and device. Blocked
 /// weights are unblocked into the end of the packed buffer, and packed from there. y's padding is zeroed after a run.
 class BlockedSteps {

@@ -102,12 +102,12 @@ void Plan::run(const ConvTensors& tensors, Buffer packed, Buffer workspace, cons
   require(!may_overlap(y, tensors.x), "the output at address ", y.data, " must not overlap x, at ", tensors.x.data);
   require(residual == nullptr || same_elements(y, *residual) || !may_overlap(y, *residual), "the output at address ",
           y.data, " overlaps residual, but must be either the same view or apart from it");
-  const RunArgs args{tensors.x.data,
-                     aligned_start(packed, info().packed_bytes, "packed"),
-                     residual != nullptr ? residual->data : nullptr,
-                     tensors.y.data,
-                     aligned_start(workspace, info().workspace_bytes, "workspace"),
-                     complete(context, state_->device)};
+  RunArgs args{tensors.x.data,
+               aligned_start(packed, info().packed_bytes, "packed"),
+               residual != nullptr ? residual->data : nullptr,
+               tensors.y.data,
+               aligned_start(workspace, info().workspace_bytes, "workspace"),
+               complete(context, state_->device)};
   check_apart(packed, info().packed_bytes, "packed", &y, "the output");
   check_apart(workspace, info().workspace_bytes, "workspace", &y, "the output");
   check_apart(workspace, info().workspace_bytes, "workspace", &tensors.x, "x");
@@ -115,6 +115,7 @@ void Plan::run(const ConvTensors& tensors, Buffer packed, Buffer workspace, cons
   check_apart(workspace, info().workspace_bytes, "workspace", packed.data,
               {0, static_cast<int64_t>(info().packed_bytes)}, "packed");
   if (y.elements() == 0) return;
+  if (state_->upsampling) args.x = state_->upsampling->repeat(args.x, args.workspace, args.context);
   state_->choice->kernel->run(args);
   if (state_->blocked) state_->blocked->clear_padding(args.y, context);
 }

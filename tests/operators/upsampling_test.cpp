@@ -4,6 +4,7 @@
 #include "measure/job.hpp"
 #include "support/backward_trial.hpp"
 #include "support/errors.hpp"
+#include "support/locality.hpp"
 
 namespace tilefold::testing {
 namespace {
@@ -34,6 +35,22 @@ TEST(Upsampling, RandomLayersMatchTheReferenceOnCuda) {
     c.options.algorithm = seed % 4 == 0 ? "" : "general:cuda";
     ASSERT_TRUE(passes(c, kGpu));
   }
+}
+
+void expect_locality(Device device, uint64_t seeds) {
+  for (uint64_t seed = 0; seed < seeds; ++seed) {
+    const Case c = upsampling_case(seed);
+    if (c.c0 != 0 || c.dtype == DType::float64) continue;
+    for (const Damage damage : {Damage::nan, static_cast<Damage>(seed % kDamages)})
+      EXPECT_TRUE(LocalityTrial(c, LocalPass::forward, damage, device).passes());
+  }
+}
+
+TEST(Upsampling, AnOutputDependsOnItsOwnWindowAlone) { expect_locality(kCpu, 100); }
+
+TEST(Upsampling, AnOutputDependsOnItsOwnWindowAloneOnCuda) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  expect_locality(kGpu, 12);
 }
 
 TEST(Upsampling, TheDeviceSourceCompiles) {

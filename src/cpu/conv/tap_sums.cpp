@@ -14,14 +14,14 @@ struct Terms {
   int64_t first, end;
 };
 
-Terms terms_of(const SummedAxis& axis, int64_t tap) {
-  const int64_t at = tap - axis.zeros;
+Terms terms_of(const SummedAxis& axis, int64_t at) {
   return {std::max<int64_t>(axis.kernel - 1 - floor_div(at, axis.spacing), 0),
           std::min(axis.kernel - ceil_div(at - axis.scale + 1, axis.spacing), axis.kernel)};
 }
 
-template <class Element, class Widen, class Narrow>
-void sum_as(const TapSums& sums, const void* w, void* summed, Executor& executor, Widen widen, Narrow narrow) {
+template <class Element, class Widen>
+void sum_as(const TapSums& sums, const void* w, void* summed, Executor& executor, Widen widen) {
+  using Sum = decltype(widen(Element()));
   constexpr double kCyclesPerSum = 4;
   const int64_t taps = sums.taps(), width = sums.axes[2].taps, height = sums.axes[1].taps, step = sums.given.in_stride;
   const double cycles = kCyclesPerSum * static_cast<double>(sums.elements());
@@ -29,7 +29,7 @@ void sum_as(const TapSums& sums, const void* w, void* summed, Executor& executor
     const int64_t channel = task / taps, tap = task % taps;
     const Terms z = terms_of(sums.axes[0], tap / width / height), y = terms_of(sums.axes[1], tap / width % height),
                 x = terms_of(sums.axes[2], tap % width);
-    std::array<decltype(widen(Element())), kRun> run;
+    std::array<Sum, kRun> run;
     for (int64_t first = 0; first < sums.in_channels; first += kRun) {
       const int64_t count = std::min(kRun, sums.in_channels - first);
       std::fill_n(run.begin(), count, 0);
@@ -42,8 +42,7 @@ void sum_as(const TapSums& sums, const void* w, void* summed, Executor& executor
           }
         }
       }
-      std::transform(run.begin(), run.begin() + count, static_cast<Element*>(summed) + task * sums.in_channels + first,
-                     narrow);
+      std::copy_n(run.begin(), count, static_cast<Sum*>(summed) + task * sums.in_channels + first);
     }
   });
 }
@@ -54,17 +53,13 @@ void sum_taps(const TapSums& sums, const void* w, void* summed, Executor& execut
   const auto same = [](auto value) { return value; };
   switch (sums.given.dtype) {
     case DType::float64:
-      return sum_as<double>(sums, w, summed, executor, same, same);
+      return sum_as<double>(sums, w, summed, executor, same);
     case DType::float16:
-      return sum_as<uint16_t>(
-          sums, w, summed, executor, [](uint16_t bits) { return fp16_to_float(bits); },
-          [](float sum) { return float_to_fp16(sum); });
+      return sum_as<uint16_t>(sums, w, summed, executor, [](uint16_t bits) { return fp16_to_float(bits); });
     case DType::bfloat16:
-      return sum_as<uint16_t>(
-          sums, w, summed, executor, [](uint16_t bits) { return bf16_to_float(bits); },
-          [](float sum) { return float_to_bf16(sum); });
+      return sum_as<uint16_t>(sums, w, summed, executor, [](uint16_t bits) { return bf16_to_float(bits); });
     default:
-      return sum_as<float>(sums, w, summed, executor, same, same);
+      return sum_as<float>(sums, w, summed, executor, same);
   }
 }
 

@@ -47,8 +47,8 @@ void sum_taps(const TapSums& sums, const void* w, void* summed, int device, cons
                     .axes = {}};
   for (int i = 0; i < kAxes; ++i) {
     const SummedAxis& axis = sums.axes[i];
-    a.axes[i] = {sums.given.stride[i], narrow(axis.kernel), narrow(axis.scale),
-                 narrow(axis.spacing), narrow(axis.zeros),  narrow(axis.taps)};
+    a.axes[i] = {sums.given.stride[i], narrow(axis.kernel), narrow(axis.scale), narrow(axis.spacing),
+                 narrow(axis.taps)};
   }
   const int64_t blocks = std::min(ceil_div(a.rows, kTapSumThreads / a.row_threads), kMostBlocks);
   module_for(sums.given.dtype, device).launch(Entry::run, gated_grid(a.gate, blocks), context, a);

@@ -11,7 +11,7 @@ struct Terms {
 
 // Takes the tap on this axis off the end of `row`.
 DEV Terms take_terms(i64& row, const TapSumAxis& axis) {
-  const int at = int(row % axis.taps) - axis.zeros, beyond = at - axis.scale;
+  const int at = int(row % axis.taps), beyond = at - axis.scale;
   row /= axis.taps;
   if (at < 0) return {0, -1};
   return {most(axis.kernel - 1 - at / axis.spacing, 0), axis.kernel - (beyond < 0 ? 1 : beyond / axis.spacing + 2)};

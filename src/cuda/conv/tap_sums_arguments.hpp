@@ -10,7 +10,7 @@ constexpr int kTapSumThreads = kGatedThreads;
 /// A SummedAxis, and the stride of the given weights along it.
 struct TapSumAxis {
   i64 stride;
-  int kernel, scale, spacing, zeros, taps;
+  int kernel, scale, spacing, taps;
 };
 
 struct TapSumArguments {
