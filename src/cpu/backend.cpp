@@ -46,7 +46,7 @@ struct Listing {
 std::atomic<const Listing*>& current_listing() {
   static std::atomic<const Listing*> current = [] {
     Listing listing{algorithms_on(active_isa())};
-    for (Algorithm& algorithm : int8::algorithms_on({*int8::supported_kernels(active_isa())[0], active_isa()}))
+    for (Algorithm& algorithm : int8::algorithms_on({supported_products(active_isa()), active_isa()}))
       listing.algorithms.push_back(std::move(algorithm));
     listing.algorithms.push_back(reference::algorithm());
     return new Listing(std::move(listing));

@@ -10,9 +10,6 @@
 namespace tilefold::testing {
 namespace {
 
-using cpu::gradient::algorithms_on;
-using cpu::gradient::kernels_beside;
-
 // Runs on `threads` pretended threads, in a guarded workspace of just the size asked for.
 template <class Args>
 ::testing::AssertionResult execute(const BackwardTrial& trial, const GradientKernel<Args>& kernel, Args args,
@@ -35,7 +32,7 @@ void check_weight_gradients(Case c, std::map<std::string, int>& runs) {
   WeightGradientArgs args{t.x.data, t.dy.data, t.dw->data, nullptr, {}};
   if (steps.transposed) std::swap(args.x, args.y);
   for (const cpu::Microkernels* isa : cpu::supported_isas()) {
-    for (const WeightGradientAlgorithm& algorithm : algorithms_on(kernels_beside(*isa))) {
+    for (const WeightGradientAlgorithm& algorithm : cpu::gradient::algorithms_on(*isa)) {
       std::vector<double> first;
       for (const int threads : {1, 6}) {
         const WeightGradientCandidate candidate = ask(algorithm, {steps.weight_gradient.value(), {.workers = threads}});
@@ -60,7 +57,7 @@ TEST(CpuGradients, RandomLayersAreRightAndTheSameOnAnyThreads) {
   std::map<std::string, int> runs;
   for (uint64_t seed = 0; seed < seed_count(150); ++seed)
     ASSERT_NO_FATAL_FAILURE(check_weight_gradients(random_case(seed, space), runs));
-  EXPECT_EQ(runs.size(), algorithms_on(cpu::gradient::kPortable).size());
+  EXPECT_EQ(runs.size(), cpu::gradient::algorithms_on(cpu::kPortable).size());
 }
 
 TEST(CpuGradients, LayersOfSeveralBlocksSplitsAndRuns) {
@@ -102,8 +99,7 @@ TEST(CpuGradients, SlopesMatchTheReference) {
     const ConstTensorView saved = t.y.value_or(t.preactivation.value_or(ConstTensorView()));
     const SlopeArgs args{t.dy.data, saved.data, t.dresidual.value_or(TensorView()).data, t.dbias->data, nullptr, {}};
     for (const cpu::Microkernels* isa : cpu::supported_isas()) {
-      const auto kernel =
-          plan_slope(make_backward_steps(c.op, t, c.options).output_slope.value(), kernels_beside(*isa));
+      const auto kernel = cpu::gradient::plan_slope(make_backward_steps(c.op, t, c.options).output_slope.value(), *isa);
       ASSERT_TRUE(execute(trial, *kernel, args, 1));
       ASSERT_TRUE(trial.verify()) << isa->name;
       const std::vector<double> first = trial.values();

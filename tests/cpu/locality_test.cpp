@@ -1,10 +1,12 @@
 // The locality rules, for every algorithm of the CPU in all three passes.
 #include "support/locality.hpp"
 
+#include <cmath>
 #include <cstring>
+#include <random>
 
 #include "cpu/harness.hpp"
-#include "support/noise.hpp"
+#include "tilefold/conv.hpp"
 
 namespace tilefold::testing {
 namespace {
@@ -33,6 +35,45 @@ TEST(CpuLocality, RandomLayersKeepItOnEveryAlgorithm) {
     EXPECT_GT(runs[algorithm.name], 0) << algorithm.name;
   for (const char* name : {"wgrad:depthwise", "wgrad:planar", "wgrad:winograd", "wgrad:mirrored", "wgrad:direct"})
     EXPECT_GT(runs[name], 0) << name;
+}
+
+// The worst that a tile can hold: quiet windows, with every input around them louder by one factor, which sweeps past
+// the limit. Filters are noise, have most of their weight in a corner, or are the same for all inputs.
+TEST(CpuLocality, WinogradKeepsItOnTilesAtTheirLimit) {
+  constexpr int64_t kSide = 38, kOut = kSide - 2, kOuts = 8, kPeriod = 11;
+  std::mt19937 random(1);
+  std::normal_distribution<float> normal;
+  for (int turn = 0; turn < 6; ++turn) {
+    const int64_t ins = turn < 3 ? 8 : 40;
+    std::vector<float> w(kOuts * ins * 9), x(ins * kSide * kSide), y(kOuts * kOut * kOut);
+    for (int64_t i = 0; i < std::ssize(w); ++i) {
+      w[i] = normal(random) * (turn % 3 == 1 && i % 9 == 0 ? 50.F : 1.F);
+      if (turn % 3 == 2) w[i] = w[i / (ins * 9) * ins * 9 + i % 9];
+    }
+    for (const float factor : {1.F, 1.5F, 2.F, 3.F, 4.F, 6.F, 8.F, 12.F, 16.F, 24.F}) {
+      for (int64_t i = 0; i < std::ssize(x); ++i) {
+        const bool quiet = i % kSide % kPeriod < 3 && i / kSide % kSide % kPeriod < 3;
+        x[i] = std::copysign(quiet ? 1.431F : 1.431F * factor, normal(random));
+      }
+      for (const char* algorithm : {"winograd:4", "winograd:6"}) {
+        conv({.x = {x.data(), {DType::float32, {1, ins, kSide, kSide}}},
+              .w = {w.data(), {DType::float32, {kOuts, ins, 3, 3}}},
+              .y = {y.data(), {DType::float32, {1, kOuts, kOut, kOut}}}},
+             {.algorithm = algorithm});
+        for (int64_t i = 0; i < std::ssize(y); ++i) {
+          const int64_t row = i / kOut % kOut, column = i % kOut;
+          if (row % kPeriod != 0 || column % kPeriod != 0) continue;
+          double sum = 0, weights = 0;
+          for (int64_t k = 0; k < ins * 9; ++k) {
+            const double weight = w[i / (kOut * kOut) * ins * 9 + k];
+            sum += weight * x[(k / 9 * kSide + row + k % 9 / 3) * kSide + column + k % 3];
+            weights += std::abs(weight);
+          }
+          ASSERT_NEAR(y[i], sum, 1e-5 * weights * 1.431) << algorithm << ", turn " << turn << ", factor " << factor;
+        }
+      }
+    }
+  }
 }
 
 TEST(CpuLocality, WinogradKeepsItOnEveryInstructionSetWithTheSameBitsOnAnyThreads) {

@@ -110,6 +110,32 @@ TEST(CpuNumerics, NanReachesItsOutputsAndNoOthersThroughEveryActivation) {
   }
 }
 
+// No option asks for such a prologue, so x is activated beforehand for the result to expect.
+TEST(CpuNumerics, PaddingStaysZeroUnderAPrologueThatMovesZero) {
+  const Activation sigmoid{ActivationKind::sigmoid};
+  for (const Operator op : {Operator::conv, Operator::conv_transpose}) {
+    for (const int64_t c0 : {0, 16}) {
+      const Case c = with_blocks({.op = op,
+                                  .x = {1, 32, 9, 8},
+                                  .w = {op == Operator::conv ? 8 : 32, op == Operator::conv ? 16 : 4, 3, 3},
+                                  .options = {.stride = {2}, .padding = {1}, .groups = 2}},
+                                 c0);
+      const Trial trial(c);
+      const std::vector<double> x = trial.x().values();
+      for (const Subject& subject : subjects()) {
+        Request request = request_for(c, 2);
+        request.problem.prologue = {sigmoid};
+        const Candidate candidate = ask(subject.algorithm, request);
+        if (!candidate.kernel) continue;
+        trial.x().fill([&, i = 0]() mutable { return x[i++]; });
+        ASSERT_TRUE(execute(*candidate.kernel, trial, 2));
+        trial.x().fill([&, i = 0]() mutable { return reference::activate(sigmoid, x[i++]); });
+        EXPECT_TRUE(trial.verify()) << subject;
+      }
+    }
+  }
+}
+
 // With terms of one sign, a running float sum would be off by several times the bound.
 TEST(CpuNumerics, LongSumsStayWithinTheBound) {
   const std::vector<Case> cases{

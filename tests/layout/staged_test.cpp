@@ -38,13 +38,13 @@ cpu::Microkernels metered(const cpu::Microkernels& isa) {
     (is_bias ? meter.accumulator : meter.input).add(a.tile, (a.pixels - 1) * a.tile_steps.pixel + a.channels - 1);
     meter.isa->load(a);
   };
-  table.multiply_panel = [](const cpu::PanelArgs& a) {
+  table.dot.multiply_panel = [](const cpu::ProductArgs& a) {
     meter.traffic.sums += bytes_of(DType::float32, a.row_count * a.columns);
-    meter.input.add(a.a,
+    meter.input.add(static_cast<const float*>(a.a),
                     *std::max_element(a.rows, a.rows + a.row_count) + *std::max_element(a.steps, a.steps + a.depth));
-    meter.input.add(a.b, a.depth * meter.isa->lanes - 1);
-    meter.accumulator.add(a.c, (a.row_count - 1) * a.c_step + meter.isa->lanes - 1);
-    meter.isa->multiply_panel(a);
+    meter.input.add(static_cast<const float*>(a.b), a.depth * meter.isa->lanes - 1);
+    meter.accumulator.add(static_cast<const float*>(a.c), (a.row_count - 1) * a.c_step + meter.isa->lanes - 1);
+    meter.isa->dot.multiply_panel(a);
   };
   table.store = [](const cpu::StoreArgs& a) {
     meter.traffic.y += bytes_of(a.dtype, a.pixels * a.channels);

@@ -5,8 +5,8 @@
 #include <tuple>
 #include <utility>
 
+#include "arch/cpu.hpp"
 #include "cpu/carafe/carafe_tiles.hpp"
-#include "cpu/runtime/machine.hpp"
 #include "cpu/runtime/tasks.hpp"
 
 namespace tilefold::cpu {
@@ -34,7 +34,7 @@ CarafeTiling plan_tiles(const CarafeProblem& p, const Microkernels& isa) {
   block.g = 1;
   if (!p.y.channels_are_inner()) block.cg = std::min(block.cg, kTransposedChannels);
   block.kh = block.kw = even_share(p.kernel, p.pass == CarafePass::input_gradient ? kGradientWindow : kWindow);
-  const size_t budget = p.scratchpad_bytes != 0 ? p.scratchpad_bytes : l2_cache_bytes() / 2;
+  const size_t budget = p.scratchpad_bytes != 0 ? p.scratchpad_bytes : this_cpu().l2_bytes / 2;
   return fit_tiles(p, block, sizeof(float), {budget, kLineBytes, isa.lanes});
 }
 

@@ -43,7 +43,7 @@ class Col2imKernel final : public Kernel {
         blocks_(Pieces::even(problem.out_channels, kCol2imBlockChannels, isa.lanes)),
         taps_(spread_out(problem), PhaseForm::aligned, kCol2imUnitColumns / blocks_.size, true),
         layout_(problem, taps_, blocks_, Pieces::even(problem.in_channels, kCol2imSlabChannels, 1),
-                {isa.lanes, isa.panel_vectors}),
+                {isa.lanes, isa.dot.panel_vectors}),
         pitch_(spread_pitch(problem.in_channels)) {}
 
   /// Gives the reason to decline, or null.
@@ -126,22 +126,23 @@ class Col2imKernel final : public Kernel {
     const double mean_lines = std::min(staged_lines, out_lines / real(axes[0].stride * axes[1].stride));
     const double reached = std::min(1.0, mean_lines * real(axes[0].kernel * axes[1].kernel));
     const double lines = std::max(1.0, mean_lines), units = reached * real(std::ssize(taps_.units));
-    const int64_t vectors = unit_columns() / isa_.lanes, panels = ceil_div(vectors, isa_.panel_vectors);
+    const int64_t vectors = unit_columns() / isa_.lanes, panels = ceil_div(vectors, isa_.dot.panel_vectors);
     const double slabs = real(layout_.slabs.count());
-    const double products = real(panels) * slabs *
-                            product_cycles(isa_, lines * width, real(vectors) / real(panels), real(layout_.slabs.size));
+    const double products =
+        real(panels) * slabs *
+        product_cycles(isa_.dot, lines * width, real(vectors) / real(panels), real(layout_.slabs.size));
     const double runs =
         axes[2].dilation == 1 ? real(vectors) : real(taps_.units[0].phases * ceil_div(blocks_.size, isa_.lanes));
     const double store =
-        (1 + reached) * out_lines * move_cycles(isa_, row_steps(problem_.y), true, real(size[kX]), channels);
+        (1 + reached) * out_lines * move_cycles(isa_.lanes, row_steps(problem_.y), true, real(size[kX]), channels);
     const double stagings = reached * std::max(1.0, columns / real(blocks_.count()));
-    const double stage =
-        stagings * staged_lines * move_cycles(isa_, row_steps(problem_.x), true, width, real(problem_.in_channels));
+    const double stage = stagings * staged_lines *
+                         move_cycles(isa_.lanes, row_steps(problem_.x), true, width, real(problem_.in_channels));
     const double weights = columns * units * real(unit_columns() * problem_.in_channels) * kFloat;
     const double moved =
         (stagings * staged_lines * width * real(pitch_) + columns * real(positions_in(size)) * channels) * kFloat;
     const double spilled = reached * overflow(held + weights) * (weights + held * columns);
-    return kTaskCycles + stage + columns * (units * (products + lines * width * (runs + 1) * kAddCycles) + store) +
+    return rates().task + stage + columns * (units * (products + lines * width * (runs + 1) * kAddCycles) + store) +
            fetch_cycles(moved + spilled, problem_.least_bytes());
   }
 
@@ -198,7 +199,7 @@ class Col2imKernel final : public Kernel {
       const int64_t depth = layout_.slabs.size_of(slab);
       layout_.panels.for_each(step, [&](int64_t first, int64_t, int64_t width) {
         const float* next = weights + depth * width;
-        isa_.multiply_panel(
+        isa_.dot.multiply_panel(
             {tile_.in(work.scratch) + slab * layout_.slabs.size,
              rows,
              count,

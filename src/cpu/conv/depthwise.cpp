@@ -52,14 +52,15 @@ class DepthwiseKernel final : public TiledKernel {
     const double blocks = std::max(1.0, real(size[kColumns]) / real(std::ssize(lowering_.units)));
     double cycles = writes_plainly_ && lowering_.form == PhaseForm::aligned ? 0 : store_cycles(size, true);
     for (const Kind& kind : kinds_) {
-      constexpr double kCall = 10, kBlock = 12, kBlockPixels = 14, kFmaLatency = 4;
+      constexpr double kCall = 10, kBlock = 12, kBlockPixels = 14;
       const double register_blocks = real(ceil_div(size[kX], kBlockPixels)),
                    depth = real(kind.taps * problem_.in_channels);
-      const double step = std::max(kFmaLatency, (real(size[kX]) / register_blocks + 1) * isa_.fma_cycles * kLoadShare);
+      const double step =
+          std::max(rates().fma_latency, (real(size[kX]) / register_blocks + 1) * vector_cycles(isa_.dot) * kLoadShare);
       cycles += kind.count * real(kind.phases) * vectors * lines *
-                (kCall + register_blocks * (kBlock + depth * step) + 2 * real(size[kX]) * isa_.fma_cycles);
+                (kCall + register_blocks * (kBlock + depth * step) + 2 * real(size[kX]) * vector_cycles(isa_.dot));
     }
-    if (spreads_) cycles += vectors * pixels * real(problem_.in_channels) * kSpreadCycles * isa_.fma_cycles;
+    if (spreads_) cycles += vectors * pixels * real(problem_.in_channels) * kSpreadCycles * vector_cycles(isa_.dot);
     return {cycles * real(size[kColumns]) + blocks * stage_cycles(size, true, block_inputs_),
             pixels * real(tile_pitch_ + spread_pitch_), real(positions_in(size)) * real(unit_phases_ * sum_pitch_),
             blocks * pixels * real(block_inputs_)};

@@ -16,7 +16,7 @@ class DirectKernel final : public TiledKernel {
   DirectKernel(const Problem& problem, const Microkernels& isa, PhaseForm form)
       : TiledKernel(problem, isa, form,
                     {.blocks = Pieces::even(problem.out_channels, kDirectBlockChannels, isa.lanes),
-                     .panels = {isa.lanes, isa.panel_vectors},
+                     .panels = {isa.lanes, isa.dot.panel_vectors},
                      .fold = true,
                      .strided_window = true,
                      .in_slabs = true}),
@@ -56,8 +56,9 @@ class DirectKernel final : public TiledKernel {
            products = 0;
     for (const Kind& kind : kinds_) {
       const int64_t vectors = ceil_div(kind.phases * layout_.blocks.size, isa_.lanes);
-      const double panels = real(ceil_div(vectors, isa_.panel_vectors)), depth = real(kind.taps * layout_.slabs.total);
-      cycles += kind.count * slabs * panels * product_cycles(isa_, rows, real(vectors) / panels, depth / slabs) *
+      const double panels = real(ceil_div(vectors, isa_.dot.panel_vectors)),
+                   depth = real(kind.taps * layout_.slabs.total);
+      cycles += kind.count * slabs * panels * product_cycles(isa_.dot, rows, real(vectors) / panels, depth / slabs) *
                 channels / real(layout_.blocks.size);
       products += kind.taps > 0 ? kind.count : 0;
     }
@@ -115,7 +116,7 @@ class DirectKernel final : public TiledKernel {
   void multiply(Work& work, const Column& column, const Product& product, float* sums, float* output) const {
     const int64_t columns = product.phases * column.channels, step = column.unit.phases * column.channels;
     const float *bias = weights_of(work, column, product), *weights = bias + layout_.panels.padded(columns);
-    PanelArgs call{};
+    ProductArgs call{};
     call.rows = rows_.in(work.scratch);
     call.row_count = positions_in(work.box.size);
     call.c_step = step;
@@ -138,7 +139,7 @@ class DirectKernel final : public TiledKernel {
           call.c_rows = leaves ? output_rows_.in(work.scratch) : nullptr;
           weights += call.depth * width;
           call.lookahead = work.queue.take(call.depth * width, weights, streams_weights_ ? call.depth * width : 0);
-          isa_.multiply_panel(call);
+          isa_.dot.multiply_panel(call);
         }
       });
     }

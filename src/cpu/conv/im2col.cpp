@@ -21,7 +21,7 @@ constexpr size_t kMostPackedFloats = size_t{1} << 18;
 
 class PanelGemm final : public Gemm {
  public:
-  explicit PanelGemm(const Microkernels& isa) : isa_(isa), panels_{isa.lanes, isa.panel_vectors} {
+  explicit PanelGemm(const Microkernels& isa) : isa_(isa), panels_{isa.lanes, isa.dot.panel_vectors} {
     for (int64_t k = 0; k < kMostDepth; ++k) steps_[k] = k;
   }
 
@@ -40,7 +40,7 @@ class PanelGemm final : public Gemm {
     std::array<int64_t, kMostRows> rows;  // NOLINT(*-member-init): filled below as far as it is read
     for (int64_t i = 0; i < m; ++i) rows[i] = i * k;
     panels_.for_each(n, [&](int64_t first, int64_t columns, int64_t) {
-      isa_.multiply_panel(
+      isa_.dot.multiply_panel(
           {a, rows.data(), m, steps_.data(), k, b + first * k, columns, c + first, n, c + first, n, {}});
     });
   }
@@ -137,20 +137,20 @@ class Im2colKernel final : public Kernel {
     const double rows = real(std::min(pixels_.size, pixels_.total)),
                  run = std::min(rows, real(lowering_.axes[2].positions));
     const double lines = rows / run + 1, tiles = real(outs_.count()), blocks = real(first_block_.back());
-    const int64_t vectors = ceil_div(outs_.size, isa_.lanes), panels = ceil_div(vectors, isa_.panel_vectors);
+    const int64_t vectors = ceil_div(outs_.size, isa_.lanes), panels = ceil_div(vectors, isa_.dot.panel_vectors);
     const double depth = real(lowering_.taps * ins_.total) / blocks;
     const double products =
-        blocks * tiles * real(panels) * product_cycles(isa_, rows, real(vectors) / real(panels), depth);
+        blocks * tiles * real(panels) * product_cycles(isa_.dot, rows, real(vectors) / real(panels), depth);
     const double gather =
         real(lowering_.taps * ins_.count()) * std::ceil(tiles / kMostTaskTiles) * lines *
-        move_cycles(isa_, row_steps(problem_.x, lowering_.axes[2].in_step), true, run, real(ins_.size));
+        move_cycles(isa_.lanes, row_steps(problem_.x, lowering_.axes[2].in_step), true, run, real(ins_.size));
     const double store =
         real(std::ssize(lowering_.units)) * tiles * lines * 2 *
-        move_cycles(isa_, row_steps(problem_.y, lowering_.axes[2].out_step), true, run, real(outs_.size));
+        move_cycles(isa_.lanes, row_steps(problem_.y, lowering_.axes[2].out_step), true, run, real(outs_.size));
     const double weights = real(problem_.groups) * blocks * tiles * real(slot_) * sizeof(float);
     const double pixel_tiles = real(problem_.batch) * real(pixels_.total) / rows;
     const double moved = problem_.least_bytes() + (weights > cache_budget() ? pixel_tiles * weights : 0);
-    return pixel_tiles * real(problem_.groups) * (kTaskCycles + products + gather + store) +
+    return pixel_tiles * real(problem_.groups) * (rates().task + products + gather + store) +
            fetch_cycles(moved, problem_.least_bytes());
   }
 

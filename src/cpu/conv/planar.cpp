@@ -18,7 +18,7 @@ class PlanarKernel final : public PlaneKernel {
 
  private:
   [[nodiscard]] bool keeps_slabs(const Index5& size) const {
-    return halo_.pixels(size) * real(problem_.in_channels) * sizeof(float) <= real(l2_cache_bytes()) ||
+    return halo_.pixels(size) * real(problem_.in_channels) * sizeof(float) <= real(this_cpu().l2_bytes) ||
            layout_.slabs.count() == 1;
   }
 
@@ -31,10 +31,10 @@ class PlanarKernel final : public PlaneKernel {
     const double unit_columns = real(unit_phases_ * problem_.out_channels);
     double cycles = plane_store_cycles(size), products = 0;
     for (const Kind& kind : kinds_) {
-      const int64_t columns = kind.phases * problem_.out_channels, panels = ceil_div(columns, isa_.planar_columns);
+      const int64_t columns = kind.phases * problem_.out_channels, panels = ceil_div(columns, isa_.dot.planar_columns);
       const double width = real(columns) / real(panels), depth = real(kind.taps * problem_.in_channels) / slabs;
-      const double call = std::max(product_cycles(isa_, vectors, width, depth),
-                                   vectors * depth * (kUnalignedLoad + 0.25 * width) * isa_.fma_cycles);
+      const double call = std::max(product_cycles(isa_.dot, vectors, width, depth),
+                                   vectors * depth * (kUnalignedLoad + 0.25 * width) * vector_cycles(isa_.dot));
       cycles += kind.count * slabs * slices * real(panels) * call;
       products += kind.taps > 0 ? kind.count : 0;
     }
@@ -81,16 +81,10 @@ class PlanarKernel final : public PlaneKernel {
         const int64_t depth = layout_.slabs.size_of(slab) * product.taps;
         layout_.panels.for_each(columns, [&](int64_t first, int64_t count, int64_t) {
           for (int64_t k = 0; k < depth; k += kLongestSum) {
-            multiply_slices(work, {tile,
-                                   vectors,
-                                   steps + k,
-                                   std::min(kLongestSum, depth - k),
-                                   weights + k * count,
-                                   count,
-                                   slab == 0 && k == 0 ? bias + first : nullptr,
-                                   sums + first * sum_plane_,
-                                   sum_plane_,
-                                   {}});
+            multiply_slices(
+                work,
+                planar_product(tile, vectors, steps + k, std::min(kLongestSum, depth - k), weights + k * count, count,
+                               slab == 0 && k == 0 ? bias + first : nullptr, sums + first * sum_plane_, sum_plane_));
           }
           weights += depth * count;
         });

@@ -10,7 +10,7 @@ class PlaneKernel : public TiledKernel {
   PlaneKernel(const Problem& problem, const Microkernels& isa, PhaseForm form)
       : TiledKernel(problem, isa, form,
                     {.blocks = {problem.out_channels, problem.out_channels},
-                     .panels = {1, isa.planar_columns},
+                     .panels = {1, isa.dot.planar_columns},
                      .fold = true,
                      .strided_window = false,
                      .in_slabs = true}) {
@@ -27,7 +27,7 @@ class PlaneKernel : public TiledKernel {
   [[nodiscard]] double plane_store_cycles(const Index5& size) const {
     const double lines = real(positions_in(size) / size[kX]), columns = real(unit_phases_ * problem_.out_channels);
     return store_cycles(size, unit_phases_ > 1) +
-           (unit_phases_ > 1 ? lines * move_cycles(isa_, {1, 0}, true, real(size[kX]), columns) : 0);
+           (unit_phases_ > 1 ? lines * move_cycles(isa_.lanes, {1, 0}, true, real(size[kX]), columns) : 0);
   }
 
   void prepare_sums(const Index5& size, ScratchLayout& scratch) {
@@ -38,15 +38,26 @@ class PlaneKernel : public TiledKernel {
     line_ = scratch.add<float>(size[kX] * unit_columns);
   }
 
+  /// Sums start from a bias for each column or, if that is null, from what `c` holds.
+  static ProductArgs planar_product(const float* a, int64_t vectors, const int64_t* steps, int64_t depth,
+                                    const float* b, int64_t columns, const float* bias, float* c, int64_t c_step,
+                                    Lookahead lookahead = {}) {
+    return {a, nullptr, vectors,  steps, depth, b, columns, bias != nullptr ? bias : c, bias != nullptr ? 0 : c_step,
+            c, c_step,  lookahead};
+  }
+
   /// Runs the call on every z slice of the box.
-  void multiply_slices(Work& work, PlanarArgs call) const {
-    const float* tile = call.a;
+  void multiply_slices(Work& work, ProductArgs call) const {
+    const auto *tile = static_cast<const float*>(call.a), *weights = static_cast<const float*>(call.b);
+    auto* sums = static_cast<float*>(call.c);
     const Index5 &size = work.box.size, &pitch = halo_.pitch();
     const int64_t slices = size[kImages] * size[kZ], terms = call.depth * call.columns;
-    for (int64_t slice = 0; slice < slices; ++slice, call.c += slice_) {
+    for (int64_t slice = 0; slice < slices; ++slice) {
+      call.c = sums + slice * slice_;
+      if (call.addend_step != 0) call.addend = call.c;
       call.a = tile + slice / size[kZ] * pitch[kImages] + slice % size[kZ] * pitch[kZ];
-      call.lookahead = work.queue.take(ceil_div(terms, slices), call.b + terms, streams_weights_ ? terms : 0);
-      isa_.multiply_planar(call);
+      call.lookahead = work.queue.take(ceil_div(terms, slices), weights + terms, streams_weights_ ? terms : 0);
+      isa_.dot.multiply_planar(call);
     }
   }
 

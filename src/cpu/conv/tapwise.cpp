@@ -37,7 +37,7 @@ class TapwiseKernel final : public PlaneKernel {
   [[nodiscard]] Needs needs() const override {
     Needs needs = TiledKernel::needs();
     needs.packed_bytes = problem_.groups * group_floats_ * sizeof(float);
-    needs.packed_format = "tapwise:" + std::to_string(isa_.planar_columns);
+    needs.packed_format = "tapwise:" + std::to_string(isa_.dot.planar_columns);
     return needs;
   }
 
@@ -69,14 +69,15 @@ class TapwiseKernel final : public PlaneKernel {
     double live = real(size[kImages] * halo_.axis(2).extent(size[kX]));
     for (int i = 0; i < 2; ++i) live *= real(std::min(halo_.axis(i).extent(size[kZ + i]), problem_.axes[i].in));
     const double chunk = std::min<double>(live, kChunkPixels), slabs = real(slabs_.count());
-    const double panels = real(ceil_div(planes_, isa_.planar_columns));
+    const double panels = real(ceil_div(planes_, isa_.dot.planar_columns));
     const double products =
         live / chunk * slabs * panels *
-        product_cycles(isa_, std::ceil(chunk / isa_.lanes), real(planes_) / panels, real(slabs_.total) / slabs);
+        product_cycles(isa_.dot, std::ceil(chunk / isa_.lanes), real(planes_) / panels, real(slabs_.total) / slabs);
     const double slices = real(size[kImages] * size[kZ]), unit_columns = real(unit_phases_ * problem_.out_channels);
     const double vectors = real(slice_vectors(size, halo_.axis(2).extent(size[kX])));
     const double shifted = real(planes_) / real(std::ssize(lowering_.units)) + unit_columns;
-    const double sums = slices * (unit_columns * kPerCall + vectors * shifted * kPerShiftedVector * isa_.fma_cycles);
+    const double sums =
+        slices * (unit_columns * kPerCall + vectors * shifted * kPerShiftedVector * vector_cycles(isa_.dot));
     const double stage = slabs * stage_cycles(size, false, slabs_.size) * live / pixels;
     return {groups_in(size) * (products + stage) + real(size[kColumns]) * (sums + plane_store_cycles(size)),
             (pixels + 3 * kLineFloats) * real(planes_) + kChunkPitch * kSlabChannels,
@@ -119,9 +120,10 @@ class TapwiseKernel final : public PlaneKernel {
         work.io.load(row, inputs + pixel, {1, kChunkPitch});
       }
       layout_.panels.for_each(planes_, [&](int64_t first, int64_t columns, int64_t) {
-        isa_.multiply_planar({inputs, ceil_div(chunk.pixels, isa_.lanes), chunk_steps_.data(), ins, weights, columns,
-                              slab == 0 ? kZeros.data() : nullptr, planes + first * plane_, plane_,
-                              work.queue.take(ins * columns, nullptr, 0)});
+        isa_.dot.multiply_planar(planar_product(inputs, ceil_div(chunk.pixels, isa_.lanes), chunk_steps_.data(), ins,
+                                                weights, columns, slab == 0 ? kZeros.data() : nullptr,
+                                                planes + first * plane_, plane_,
+                                                work.queue.take(ins * columns, nullptr, 0)));
         weights += ins * columns;
       });
     }
@@ -169,16 +171,8 @@ class TapwiseKernel final : public PlaneKernel {
       // Each further phase of a product has the next tap along x, and so the next planes.
       for (int64_t j = 0; j < product.phases * column.channels; ++j, sums += sum_plane_) {
         const float* planes = tile_.in(work.scratch) + (product.taps > 0 ? j * plane_ : 0);
-        multiply_slices(work, {planes,
-                               vectors,
-                               tap_steps_.data() + product.first_tap,
-                               product.taps,
-                               kOnes.data(),
-                               1,
-                               bias + j % column.channels,
-                               sums,
-                               sum_plane_,
-                               {}});
+        multiply_slices(work, planar_product(planes, vectors, tap_steps_.data() + product.first_tap, product.taps,
+                                             kOnes.data(), 1, bias + j % column.channels, sums, sum_plane_));
       }
     }
     store(work, column);

@@ -70,7 +70,7 @@ double TiledKernel::stage_cycles(const Index5& size, bool channels_last, int64_t
   const HaloAxis& x = halo_.axis(2);
   const double length = real(x.extent(size[kX])) / real(x.segment_count(size[kX]));
   const Steps steps = row_steps(problem_.x, x.source_step(size[kX]));
-  return halo_.pixels(size) / length * move_cycles(isa_, steps, channels_last, length, real(channels));
+  return halo_.pixels(size) / length * move_cycles(isa_.lanes, steps, channels_last, length, real(channels));
 }
 
 double TiledKernel::store_cycles(const Index5& size, bool channels_last) const {
@@ -78,7 +78,8 @@ double TiledKernel::store_cycles(const Index5& size, bool channels_last) const {
   double pixels = run * real(unit_phases_), channels = real(layout_.blocks.size);
   if (channels_last && problem_.y.channel_stride == 1 && problem_.y.stride[2] == layout_.blocks.size)
     channels *= pixels, pixels = 1;
-  return real(positions_in(size)) / run * move_cycles(isa_, row_steps(problem_.y), channels_last, pixels, channels);
+  return real(positions_in(size)) / run *
+         move_cycles(isa_.lanes, row_steps(problem_.y), channels_last, pixels, channels);
 }
 
 double TiledKernel::weight_bytes(const Index5& size) const {
@@ -106,7 +107,7 @@ double TiledKernel::task_cycles(const Index5& size, int64_t scratch_bytes) const
   const double held = tile_bytes + written + std::min(need.input_floats, need.tile_floats) * sizeof(float);
   const double spilled = (overflow(held) + 2 * overflow(held / 3)) * (tile_bytes + written) * real(size[kColumns] + 1);
   const double memory = fetch_cycles(moved + overflow(held + weights) * weights, footprint);
-  return kTaskCycles + overlapped(need.cycles, memory) + fetch_cycles(spilled, 0);
+  return rates().task + overlapped(need.cycles, memory) + fetch_cycles(spilled, 0);
 }
 
 Grid TiledKernel::search(int workers, int64_t scratch_bytes) const {
@@ -116,7 +117,7 @@ Grid TiledKernel::search(int workers, int64_t scratch_bytes) const {
 void TiledKernel::settle(Target target) {
   const Target rated = target;
   const double cycles = grid_.cycles + pack_cycles(problem_, target, real(layout_.floats()));
-  if (grid_.cycles < kWakeCycles) target.workers = 1;
+  if (grid_.cycles < rates().wake) target.workers = 1;
   const int workers = target.workers;
   const auto room = static_cast<int64_t>(std::min<size_t>(target.workspace_limit / workers, kMaxScratchBytes));
   if (workers != kRatedWorkers || room < kMaxScratchBytes) {

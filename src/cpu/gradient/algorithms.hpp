@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "cpu/microkernels/gradient/contract.hpp"
+#include "cpu/microkernels/contract.hpp"
 #include "plan/gradient.hpp"
 
 namespace tilefold::cpu::gradient {
@@ -16,8 +16,6 @@ WeightGradientOffer plan_winograd(const Problem& problem, const Microkernels& is
 
 /// Not for float64.
 std::unique_ptr<const SlopeKernel> plan_slope(const Slope& slope, const Microkernels& isa);
-
-const Microkernels& kernels_beside(const cpu::Microkernels& forward);
 
 /// All but the reference.
 std::vector<WeightGradientAlgorithm> algorithms_on(const Microkernels& isa);

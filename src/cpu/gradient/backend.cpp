@@ -8,16 +8,6 @@
 namespace tilefold::cpu {
 namespace gradient {
 
-const Microkernels& kernels_beside([[maybe_unused]] const cpu::Microkernels& forward) {
-#if defined(__x86_64__)
-  if (&forward == kAvx512.forward) return kAvx512;
-  if (&forward == kAvx2.forward) return kAvx2;
-#elif defined(__aarch64__)
-  if (&forward == kNeon.forward) return kNeon;
-#endif
-  return kPortable;
-}
-
 std::vector<WeightGradientAlgorithm> algorithms_on(const Microkernels& isa) {
   const auto named = [&isa](const char* name, auto* plan) {
     const auto offer = [&isa, plan](const Problem& problem, const Target& target) -> WeightGradientOffer {
@@ -35,7 +25,7 @@ std::vector<WeightGradientAlgorithm> algorithms_on(const Microkernels& isa) {
 
 std::span<const WeightGradientAlgorithm> weight_gradient_algorithms() {
   static const auto* const list = [] {
-    auto algorithms = gradient::algorithms_on(gradient::kernels_beside(active_isa()));
+    auto algorithms = gradient::algorithms_on(active_isa());
     algorithms.push_back(reference::weight_gradient_algorithm());
     return new std::vector(std::move(algorithms));  // never destroyed: other threads may still run at exit
   }();
@@ -44,7 +34,7 @@ std::span<const WeightGradientAlgorithm> weight_gradient_algorithms() {
 
 std::unique_ptr<const SlopeKernel> plan_slope(const Slope& slope, const Target&) {
   if (slope.gradient.dtype == DType::float64) return reference::plan_slope(slope);
-  return gradient::plan_slope(slope, gradient::kernels_beside(active_isa()));
+  return gradient::plan_slope(slope, active_isa());
 }
 
 }  // namespace tilefold::cpu

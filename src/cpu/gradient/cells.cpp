@@ -35,8 +35,8 @@ struct Cells::Patch {
   }
 };
 
-Cells::Cells(const Problem& problem, const cpu::Microkernels& isa, const Covering& covering, int64_t pitch,
-             int64_t panel, ScratchLayout& scratch)
+Cells::Cells(const Problem& problem, const Microkernels& isa, const Covering& covering, int64_t pitch, int64_t panel,
+             ScratchLayout& scratch)
     : piece_pitch(round_up(covering.inputs, isa.lanes)),
       cell_pitch(spread_pitch(covering.pieces() * piece_pitch)),
       x_point(odd_lines(covering.depth * cell_pitch)),
@@ -49,7 +49,7 @@ Cells::Cells(const Problem& problem, const cpu::Microkernels& isa, const Coverin
       pitch_(pitch),
       panel_(panel) {
   const auto& [z, y, x] = c_.axes;
-  for (int i = 0; i < kAxes; ++i) transforms[i] = isa.winograd(c_.axes[i].taps, c_.axes[i].pixels);
+  for (int i = 0; i < kAxes; ++i) transforms[i] = isa.dot.winograd(c_.axes[i].taps, c_.axes[i].pixels);
   patch_floats_ =
       odd_lines((c_.strip_cells() * x.pixels + x.taps - 1) * std::max(piece_pitch, pitch)) * z.points * y.points;
   patches_ = scratch.add<float>(2 * patch_floats_);
@@ -120,7 +120,7 @@ void Cells::deal(const Staged& patch, Transform Transforms::*kind, int64_t cells
                  {c_.points() / x.points, patch.row_step, x.points * point_step}, along, floats);
   }
   patch.for_each_row([&](int z, int y, const float* row) {
-    apply(isa_.winograd(1, 1).input, row, 0, to + (z * c_.axes[1].points + y) * x.points * point_step, 0, 1, along,
+    apply(isa_.dot.winograd(1, 1).input, row, 0, to + (z * c_.axes[1].points + y) * x.points * point_step, 0, 1, along,
           {patch.pixels - (cells - 1) * x.pixels, patch.pixel_step, point_step}, floats);
   });
 }

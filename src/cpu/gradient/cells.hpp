@@ -21,7 +21,7 @@ inline void apply(Transform transform, const float* from, int64_t from_step, flo
 class Cells {
  public:
   /// `pitch` and `panel` are those of the DenseKernel.
-  Cells(const Problem& problem, const cpu::Microkernels& isa, const Covering& covering, int64_t pitch, int64_t panel,
+  Cells(const Problem& problem, const Microkernels& isa, const Covering& covering, int64_t pitch, int64_t panel,
         ScratchLayout& scratch);
 
   /// Before a block's first tile.
@@ -51,7 +51,7 @@ class Cells {
                   char* scratch) const;
 
   const Problem& problem_;
-  const cpu::Microkernels& isa_;
+  const Microkernels& isa_;
   const Covering& c_;
   int64_t pitch_, panel_, patch_floats_;
   ScratchLayout::Part<float> patches_;  // one of x, then one of y

@@ -17,7 +17,7 @@ constexpr std::array<int64_t, 3> kDepths{32, 64, 128};
 constexpr double kPerPoint = 5, kPerTransform = 120;
 
 // To load and transform one strip of x, for one piece, or of y.
-LoadCost strip_cost(const Problem& p, const cpu::Microkernels& isa, const Covering& c, bool of_x, double cells) {
+LoadCost strip_cost(const Problem& p, const Microkernels& isa, const Covering& c, bool of_x, double cells) {
   const auto& [z, y, x] = c.axes;
   const auto given = [&](const Cover& cover) { return real(of_x ? cover.points : cover.pixels); };
   const double channels = real(of_x ? c.inputs : c.outputs), pixels = (cells - 1) * x.pixels + given(x);
@@ -25,12 +25,12 @@ LoadCost strip_cost(const Problem& p, const cpu::Microkernels& isa, const Coveri
   LoadCost cost = load_cost(p, isa, steps, true, given(z) * given(y), pixels, channels);
   const double points = (z.pixels > 1 ? z.points * given(y) * pixels : 0) +
                         (y.pixels > 1 ? z.points * y.points * pixels : 0) + real(c.points()) * cells;
-  cost.moving += 3 * kPerTransform + points * std::ceil(channels / isa.lanes) * kPerPoint * isa.fma_cycles;
+  cost.moving += 3 * kPerTransform + points * std::ceil(channels / isa.lanes) * kPerPoint * vector_cycles(isa.dot);
   return cost;
 }
 
 // False if it does not fit.
-bool weigh(const Problem& p, const cpu::Microkernels& isa, Covering& c) {
+bool weigh(const Problem& p, const Microkernels& isa, Covering& c) {
   const int64_t pitch = round_up(c.outputs, isa.lanes), rows = c.pieces() * c.inputs;
   const double sum_bytes = real(c.points()) * real(rows) * real(pitch) * sizeof(float);
   const double tile_bytes =
@@ -51,8 +51,8 @@ bool weigh(const Problem& p, const cpu::Microkernels& isa, Covering& c) {
             .tiles = ceil_div(p.batch * c.cells(), c.depth),
             .sum_floats = static_cast<int64_t>(sum_bytes / sizeof(float)),
             .result_floats = result_floats,
-            .tile_cycles = kTaskCycles + loading + products + spilled,
-            .condense_cycles = 2 * kPerPoint * isa.fma_cycles * sum_vectors + spilled};
+            .tile_cycles = rates().task + loading + products + spilled,
+            .condense_cycles = 2 * kPerPoint * vector_cycles(isa.dot) * sum_vectors + spilled};
   return true;
 }
 
@@ -115,7 +115,7 @@ Index3 Covering::taps_of(const Problem& problem, const Index3& piece) const {
   return taps;
 }
 
-std::optional<Covering> best_covering(const Problem& problem, const cpu::Microkernels& isa, size_t workspace_limit) {
+std::optional<Covering> best_covering(const Problem& problem, const Microkernels& isa, size_t workspace_limit) {
   const std::array covers{covers_of(problem.axes[0]), covers_of(problem.axes[1]), covers_of(problem.axes[2])};
   const auto inputs = block_sizes(problem.in_channels, isa.lanes),
              outputs = block_sizes(problem.out_channels, isa.lanes);

@@ -49,6 +49,6 @@ struct Covering {
 };
 
 /// The cheapest that keeps to the error bound and the scratch memory, if any does.
-std::optional<Covering> best_covering(const Problem& problem, const cpu::Microkernels& isa, size_t workspace_limit);
+std::optional<Covering> best_covering(const Problem& problem, const Microkernels& isa, size_t workspace_limit);
 
 }  // namespace tilefold::cpu::gradient

@@ -19,7 +19,7 @@ class DenseKernel : public ReductionKernel {
         inputs_(inputs),
         outputs_(outputs),
         pitch_(round_up(outputs, isa_.lanes)),
-        panel_(int64_t{isa_.lanes} * isa_.panel_vectors),
+        panel_(int64_t{isa_.lanes} * isa_.dot.panel_vectors),
         input_step_(taps_are_inner(problem) ? problem.taps() * pitch_ : pitch_),
         tap_step_(taps_are_inner(problem) ? pitch_ : inputs * pitch_) {}
 
@@ -54,10 +54,10 @@ inline int64_t dense_blocks(const Problem& problem, int64_t inputs, int64_t outp
 }
 
 /// `product_cycles` over the panels of `outputs` columns.
-inline double panels_cycles(const cpu::Microkernels& isa, int64_t rows, int64_t outputs, double depth) {
-  const int64_t vectors = ceil_div(outputs, isa.lanes), rest = vectors % isa.panel_vectors;
-  return real(vectors / isa.panel_vectors) * product_cycles(isa, real(rows), isa.panel_vectors, depth) +
-         (rest > 0 ? product_cycles(isa, real(rows), real(rest), depth) : 0);
+inline double panels_cycles(const Microkernels& isa, int64_t rows, int64_t outputs, double depth) {
+  const int64_t vectors = ceil_div(outputs, isa.lanes), rest = vectors % isa.dot.panel_vectors;
+  return real(vectors / isa.dot.panel_vectors) * product_cycles(isa.dot, real(rows), isa.dot.panel_vectors, depth) +
+         (rest > 0 ? product_cycles(isa.dot, real(rows), real(rest), depth) : 0);
 }
 
 }  // namespace tilefold::cpu::gradient

@@ -28,9 +28,9 @@ double part_bytes(const Target& target) {
 }
 
 // Loading costs least where a tile of x and a tile of y are of one size.
-BlockSize block_size(const Problem& p, const cpu::Microkernels& isa, const Target& target) {
+BlockSize block_size(const Problem& p, const Microkernels& isa, const Target& target) {
   const auto floats = static_cast<int64_t>(part_bytes(target) / sizeof(float));
-  const int64_t panel = int64_t{isa.lanes} * isa.panel_vectors, pairs = std::max<int64_t>(floats / p.taps(), 1);
+  const int64_t panel = int64_t{isa.lanes} * isa.dot.panel_vectors, pairs = std::max<int64_t>(floats / p.taps(), 1);
   double x_pixels = 1;
   for (const Axis& axis : p.axes) x_pixels *= real(std::min(axis.stride, axis.kernel));
   const auto balanced = static_cast<int64_t>(std::sqrt(real(pairs) * x_pixels));
@@ -83,7 +83,7 @@ class DirectKernel : public DenseKernel {
                                  shape.y_pixels, real(std::min(outputs_, panel_)));
     const double products = by_tap_ ? real(p.taps()) * panels_cycles(isa_, inputs_, outputs_, shape.depth)
                                     : panels_cycles(isa_, inputs_ * p.taps(), outputs_, shape.depth);
-    return kTaskCycles + x.moving + y.moving + overlapped(products, x.fetching + y.fetching);
+    return rates().task + x.moving + y.moving + overlapped(products, x.fetching + y.fetching);
   }
 
   // From the first term at which the tap lies inside x to the last.
@@ -124,10 +124,10 @@ class DirectKernel : public DenseKernel {
       const auto product = [&](int64_t x_offset, int64_t rows, Terms terms, float* to, int64_t step) {
         const Lookahead lookahead = queue.take(1, nullptr, 0);
         if (terms.first == terms.end) return;
-        isa_.multiply_panel({x_tile_.in(scratch) + x_offset, rows_.data(), rows, steps_.in(scratch) + terms.first,
-                             terms.end - terms.first,
-                             y_tile_.in(scratch) + first * tiles_.most_depth() + terms.first * width, width, to + first,
-                             step, to + first, step, lookahead});
+        isa_.dot.multiply_panel({x_tile_.in(scratch) + x_offset, rows_.data(), rows, steps_.in(scratch) + terms.first,
+                                 terms.end - terms.first,
+                                 y_tile_.in(scratch) + first * tiles_.most_depth() + terms.first * width, width,
+                                 to + first, step, to + first, step, lookahead});
       };
       if (!by_tap_) {
         product(0, std::ssize(rows_), {0, depth}, sums, pitch_);
@@ -206,7 +206,7 @@ WeightGradientOffer offer(const Problem& problem, const Microkernels& isa, const
   // One input's sums and their total must fit in the scratch memory.
   constexpr int64_t kMostTaps = 32768;
   if (problem.taps() > kMostTaps) return cat("needs at most ", kMostTaps, " taps");
-  return std::make_unique<const Kind>(problem, isa, target, block_size(problem, *isa.forward, target));
+  return std::make_unique<const Kind>(problem, isa, target, block_size(problem, isa, target));
 }
 
 }  // namespace

@@ -16,10 +16,11 @@ constexpr int64_t kMostPairs = 64, kMostSumVectors = 8192;
 constexpr double kTileCacheShare = 0.4;
 
 // One call of the microkernel, in which each product takes a load.
-double correlate_cycles(const cpu::Microkernels& isa, int64_t taps, double depth) {
-  constexpr double kCall = 30, kBlock = 40, kFmaLatency = 4;
+double correlate_cycles(const Microkernels& isa, int64_t taps, double depth) {
+  constexpr double kCall = 30, kBlock = 40;
   const double blocks = real(ceil_div(taps, 9));
-  return kCall + blocks * (kBlock + depth * std::max(kFmaLatency, (real(taps) / blocks + 2) * isa.fma_cycles));
+  return kCall +
+         blocks * (kBlock + depth * std::max(rates().fma_latency, (real(taps) / blocks + 2) * vector_cycles(isa.dot)));
 }
 
 // The sums are [output][input][tap][group] in "depthwise", and so is the result of both.
@@ -84,7 +85,7 @@ class DepthwiseKernel final : public LanewiseKernel {
           load_cost(p, isa_, {steps.pixel, steps.channel * members}, true, rows * real(members), pixels, real(groups_));
       return each.moving + each.fetching;
     };
-    return kTaskCycles + cost(row_steps(p.x, shape.x_step), p.in_channels, shape.x_rows, shape.x_pixels) +
+    return rates().task + cost(row_steps(p.x, shape.x_step), p.in_channels, shape.x_rows, shape.x_pixels) +
            cost(row_steps(p.y), p.out_channels, shape.y_rows, shape.y_pixels) +
            real(pairs_ * pitch_ / isa_.lanes) * correlate_cycles(isa_, p.taps(), shape.depth);
   }
@@ -109,9 +110,9 @@ class DepthwiseKernel final : public LanewiseKernel {
       const int64_t depth = tiles_.list_steps(box, tile_pitch_, steps_.in(scratch));
       for (int64_t lane = 0; lane < groups.count; lane += isa_.lanes) {
         for (int64_t pair = 0; pair < pairs_; ++pair) {
-          gradient_isa_.correlate({x + pair % p.in_channels * x_floats_ + lane, taps_.data(), p.taps(),
-                                   steps_.in(scratch), depth, y + pair / p.in_channels * y_floats_ + lane, tile_pitch_,
-                                   sums + pair * p.taps() * pitch_ + lane, pitch_});
+          isa_.correlate_taps({x + pair % p.in_channels * x_floats_ + lane, taps_.data(), p.taps(), steps_.in(scratch),
+                               depth, y + pair / p.in_channels * y_floats_ + lane, tile_pitch_,
+                               sums + pair * p.taps() * pitch_ + lane, pitch_});
         }
       }
     }
@@ -124,7 +125,7 @@ class DepthwiseKernel final : public LanewiseKernel {
 class PlanarKernel final : public LanewiseKernel {
  public:
   PlanarKernel(const Problem& problem, const Microkernels& isa, const Target& target, int64_t groups)
-      : LanewiseKernel(problem, isa, groups, isa.forward->lanes) {
+      : LanewiseKernel(problem, isa, groups, isa.lanes) {
     tiles_.choose([&](const Tiles::Shape& shape) { return tile_cycles(shape); });
     // The inputs of a group are further taps, so that a 1x1 layer too has several sums in flight.
     x_floats_ = spread_pitch(tiles_.halo_pixels());
@@ -148,7 +149,7 @@ class PlanarKernel final : public LanewiseKernel {
                                  real(groups_ * p.in_channels));
     const LoadCost y =
         load_cost(p, isa_, row_steps(p.y), false, shape.y_rows, shape.y_pixels, real(groups_ * p.out_channels));
-    return kTaskCycles + x.moving + x.fetching + y.moving + y.fetching +
+    return rates().task + x.moving + x.fetching + y.moving + y.fetching +
            kUnaligned * real(groups_ * p.out_channels) * correlate_cycles(isa_, p.in_channels * p.taps(), shape.depth);
   }
 
@@ -170,9 +171,9 @@ class PlanarKernel final : public LanewiseKernel {
       const int64_t depth = tiles_.list_steps(box, 1, steps_.in(scratch));
       for (int64_t channel = 0; channel < groups.count * p.out_channels; ++channel) {
         const int64_t group = channel / p.out_channels, out = channel % p.out_channels, taps = std::ssize(taps_);
-        gradient_isa_.correlate({x + group * p.in_channels * x_floats_, taps_.data(), taps, steps_.in(scratch), depth,
-                                 y + channel * y_floats_, isa_.lanes, sums + (out * taps * pitch_ + group) * isa_.lanes,
-                                 pitch_ * isa_.lanes});
+        isa_.correlate_taps({x + group * p.in_channels * x_floats_, taps_.data(), taps, steps_.in(scratch), depth,
+                             y + channel * y_floats_, isa_.lanes, sums + (out * taps * pitch_ + group) * isa_.lanes,
+                             pitch_ * isa_.lanes});
       }
     }
     for (int64_t i = 0; i < pairs_ * problem_.taps() * pitch_; ++i)
@@ -202,7 +203,7 @@ WeightGradientOffer plan_depthwise(const Problem& problem, const Microkernels& i
   const int64_t channels = problem.taps() <= kFewTaps ? kWide : kNarrow;
   if (problem.groups == 1) return "needs groups";
   if (room_for(problem) == 0) return too_large();
-  const int64_t lanes = isa.forward->lanes, members = std::max(problem.in_channels, problem.out_channels);
+  const int64_t lanes = isa.lanes, members = std::max(problem.in_channels, problem.out_channels);
   const int64_t most = std::clamp(channels / members, lanes, room_for(problem) * lanes);
   return std::make_unique<const DepthwiseKernel>(problem, isa, target, even_part(problem.groups, most, lanes));
 }

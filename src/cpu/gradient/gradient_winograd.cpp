@@ -96,10 +96,10 @@ class WinogradKernel final : public DenseKernel {
           float* to = sums + point * sum_point_ + column;
           // Meanwhile, as much of the next point's sums comes to the cache.
           const float* next = sums + (point + 1) % c_.points() * sum_point_ + column * std::ssize(rows_);
-          isa_.multiply_panel({cells_.x_tile.in(scratch) + point * cells_.x_point, rows_.data(), std::ssize(rows_),
-                               steps_.data(), depth,
-                               cells_.y_tile.in(scratch) + point * cells_.y_point + column * c_.depth, width, to,
-                               pitch_, to, pitch_, queue.take(1, next, width * std::ssize(rows_))});
+          isa_.dot.multiply_panel({cells_.x_tile.in(scratch) + point * cells_.x_point, rows_.data(), std::ssize(rows_),
+                                   steps_.data(), depth,
+                                   cells_.y_tile.in(scratch) + point * cells_.y_point + column * c_.depth, width, to,
+                                   pitch_, to, pitch_, queue.take(1, next, width * std::ssize(rows_))});
         }
       }
     }
@@ -161,7 +161,7 @@ class WinogradKernel final : public DenseKernel {
           if (width <= 0) break;
           for_each_index({z.pixels, y.pixels, x.pixels}, [&](const Index3& pixel) {
             const int64_t point = point_at(pixel);
-            isa_.multiply_panel(
+            isa_.dot.multiply_panel(
                 {cells_.x_tile.in(scratch) + (point + point_at(at)) * cells_.x_point + piece * cells_.piece_pitch,
                  rows_.data(),
                  block.in.count,
@@ -219,7 +219,7 @@ class WinogradKernel final : public DenseKernel {
 }  // namespace
 
 WeightGradientOffer plan_winograd(const Problem& problem, const Microkernels& isa, const Target& target) {
-  const std::optional<Covering> covering = best_covering(problem, *isa.forward, target.workspace_limit);
+  const std::optional<Covering> covering = best_covering(problem, isa, target.workspace_limit);
   if (!covering) return "has no cover that saves products and fits in its scratch memory";
   return std::make_unique<const WinogradKernel>(problem, isa, target, *covering);
 }

@@ -35,7 +35,7 @@ Problem without_unread(Problem problem) {
 
 Splitting split_work(const Work& work, size_t most_bytes) {
   const double per_run = work.condense_cycles + kPerClearedFloat * real(work.sum_floats);
-  const double per_split = kTaskCycles + per_run + kPerPartialFloat * real(work.result_floats);
+  const double per_split = rates().task + per_run + kPerPartialFloat * real(work.result_floats);
   const auto room = static_cast<int64_t>(std::min(most_bytes, kMostPartialBytes) / sizeof(float));
   const int64_t most = std::clamp<int64_t>(room / slab_floats(work) / work.blocks, 1, work.tiles);
   const double writing = kPerWrittenFloat * real(work.result_floats * ceil_div(work.blocks, kRatedWorkers));
@@ -44,9 +44,9 @@ Splitting split_work(const Work& work, size_t most_bytes) {
     const int64_t splits = std::min(wanted, most), tasks = work.blocks * splits;
     const double tiles = real(work.tiles) / real(splits);
     const double task = tiles * work.tile_cycles + (std::ceil(tiles / kTilesInRun) - 1) * per_run +
-                        (splits > 1 ? per_split : kTaskCycles + per_run);
+                        (splits > 1 ? per_split : rates().task + per_run);
     const double useful = std::max<double>(real(tasks) * task / kLeastTaskCycles, kRatedWorkers);
-    double cycles = writing + kWakeCycles * (splits > 1 ? 2 : 1);
+    double cycles = writing + rates().wake * (splits > 1 ? 2 : 1);
     for (const Machine& machine : kMachines) {
       const double workers = std::floor(std::min(real(machine.workers), useful));
       cycles += machine.share * std::ceil(real(tasks) / workers) * task * workers / kRatedWorkers;
@@ -62,14 +62,14 @@ int64_t even_part(int64_t total, int64_t most, int64_t unit) {
   return std::min(round_up(ceil_div(total, parts), unit), total);
 }
 
-LoadCost load_cost(const Problem& problem, const cpu::Microkernels& isa, Steps steps, bool tile_channels_last,
-                   double rows, double pixels, double channels) {
+LoadCost load_cost(const Problem& problem, const Microkernels& isa, Steps steps, bool tile_channels_last, double rows,
+                   double pixels, double channels) {
   const auto size = real(static_cast<int64_t>(element_bytes(problem.x.dtype)));
   // Whole lines are fetched for a few of a pixel's channels.
   const double pixel_bytes = std::max(channels * size, std::min(real(std::abs(steps.pixel)) * size, real(kLineBytes)));
   // With neither step 1, a vector is put together element by element, through memory.
   const double gathering = steps.pixel != 1 && steps.channel != 1 ? 2 : 1;
-  return {gathering * rows * move_cycles(isa, steps, tile_channels_last, pixels, channels),
+  return {gathering * rows * move_cycles(isa.lanes, steps, tile_channels_last, pixels, channels),
           fetch_cycles(rows * pixels * pixel_bytes, problem.least_bytes())};
 }
 
@@ -89,7 +89,7 @@ void Source::load_members(const Row& row, int64_t members, float* tile, int64_t 
 }
 
 ReductionKernel::ReductionKernel(const Problem& problem, const Microkernels& isa)
-    : problem_(without_unread(problem)), gradient_isa_(isa), isa_(*isa.forward), y_as_input_(problem) {
+    : problem_(without_unread(problem)), isa_(isa), y_as_input_(problem) {
   y_as_input_.x = problem.y;
   for (Axis& axis : y_as_input_.axes) axis.in = axis.out;
 }

@@ -35,7 +35,7 @@ Splitting split_work(const Work& work, size_t most_bytes);
 /// Loads rows of x or of y, either of which is the x of `problem`.
 class Source : public TensorIo {
  public:
-  Source(const Problem& problem, const cpu::Microkernels& isa, const RunArgs& args)
+  Source(const Problem& problem, const Microkernels& isa, const RunArgs& args)
       : TensorIo(problem, isa, args), viewed_(problem), kernels_(isa), given_(args) {}
 
   /// Deals the channels of `row.channels` groups of `members` into [member][pixel][group].
@@ -43,7 +43,7 @@ class Source : public TensorIo {
 
  private:
   const Problem& viewed_;
-  const cpu::Microkernels& kernels_;
+  const Microkernels& kernels_;
   const RunArgs& given_;
 };
 
@@ -85,8 +85,7 @@ class ReductionKernel : public WeightGradientKernel {
   void store(const float* result, Extent lanes, Extent inputs, int64_t tap_step, void* w, int64_t offset) const;
 
   const Problem problem_;
-  const Microkernels& gradient_isa_;
-  const cpu::Microkernels& isa_;
+  const Microkernels& isa_;
   ScratchLayout scratch_;
 
  private:
@@ -107,7 +106,7 @@ class ReductionKernel : public WeightGradientKernel {
 struct LoadCost {
   double moving, fetching;
 };
-LoadCost load_cost(const Problem& problem, const cpu::Microkernels& isa, Steps steps, bool tile_channels_last,
-                   double rows, double pixels, double channels);
+LoadCost load_cost(const Problem& problem, const Microkernels& isa, Steps steps, bool tile_channels_last, double rows,
+                   double pixels, double channels);
 
 }  // namespace tilefold::cpu::gradient

@@ -23,7 +23,7 @@ constexpr double kCyclesPerFloat = 0.5;
 
 class SlopeOnTiles final : public SlopeKernel {
  public:
-  SlopeOnTiles(const Slope& slope, const Microkernels& isa) : slope_(slope), gradient_isa_(isa), isa_(*isa.forward) {
+  SlopeOnTiles(const Slope& slope, const Microkernels& isa) : slope_(slope), isa_(isa) {
     const bool activated = slope.activation.kind != ActivationKind::none;
     const Index3& extent = slope.extent;
     extents_ = {slope.batch, extent[0], extent[1], extent[2]};
@@ -53,7 +53,7 @@ class SlopeOnTiles final : public SlopeKernel {
 
   [[nodiscard]] Kernel::Needs needs() const override {
     const bool partial = slope_.has_sum && splits_ > 1;
-    return {.estimated_seconds = real(floats()) * kCyclesPerFloat / kCyclesPerSecond,
+    return {.estimated_seconds = real(floats()) * kCyclesPerFloat / rates().cycles_per_second,
             .workspace_bytes = partial ? splits_ * slope_.channels * sizeof(double) : 0};
   }
 
@@ -85,7 +85,7 @@ class SlopeOnTiles final : public SlopeKernel {
   // Sums of a task's channels. Each has `run` neighbouring lanes, and all repeat along `width` lanes.
   class Sums {
    public:
-    Sums(const cpu::Microkernels& isa, int64_t channels, int64_t run)
+    Sums(const Microkernels& isa, int64_t channels, int64_t run)
         : isa_(isa), channels_(channels), run_(run), width_(round_up(kLeastSumWidth, channels * run)) {
       if (const int64_t whole = std::lcm(channels, isa.lanes); run == 1 && whole <= kMostChannels)
         width_ = round_up(kLeastSumWidth, whole);
@@ -113,7 +113,7 @@ class SlopeOnTiles final : public SlopeKernel {
     }
 
    private:
-    const cpu::Microkernels& isa_;
+    const Microkernels& isa_;
     int64_t channels_, run_, width_, terms_ = 0;
     alignas(kLineBytes) std::array<float, kMostChannels> lanes_;
     std::array<double, kMostChannels> totals_;
@@ -177,8 +177,8 @@ class SlopeOnTiles final : public SlopeKernel {
     const int64_t channels = tile.channels.count;
     char* to = s.has_result ? address(kResult, args.result, tile) : nullptr;
     float* result = s.has_result && lies_as_tile(kResult, tile) ? reinterpret_cast<float*>(to) : room;
-    gradient_isa_.scale({gradient, activated ? read(kSaved, args.saved, tile, saved_room) : gradient, result,
-                         tile.pixels * channels, s.activation, s.saved_is_output, s.scale});
+    isa_.slope({gradient, activated ? read(kSaved, args.saved, tile, saved_room) : gradient, result,
+                tile.pixels * channels, s.activation, s.saved_is_output, s.scale});
     if (s.has_result && result == room)
       isa_.store(
           {s.gradient.dtype, room, steps_in(tile), to, steps(kResult), nullptr, {}, tile.pixels, channels, 1, {}});
@@ -213,8 +213,7 @@ class SlopeOnTiles final : public SlopeKernel {
   }
 
   Slope slope_;
-  const Microkernels& gradient_isa_;
-  const cpu::Microkernels& isa_;
+  const Microkernels& isa_;
   std::array<int64_t, 4> extents_{};   // images, z, y and x, or their merged product last
   std::vector<Tensor> tensors_;        // by Role
   int64_t channels_ = 0, pixels_ = 0;  // of a whole tile

@@ -1,7 +1,7 @@
 // AVX2 with FMA and F16C: 16 registers of 8 floats.
 #include <immintrin.h>
 
-#include "cpu/microkernels/table.hpp"
+#include "cpu/microkernels/float/table.hpp"
 
 namespace tilefold::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // AVX-512 F, BW, DQ and VL: 32 registers of 16 floats, and masks for the ends of rows.
 #include <immintrin.h>
 
-#include "cpu/microkernels/table.hpp"
+#include "cpu/microkernels/float/table.hpp"
 
 namespace tilefold::cpu {
 namespace {
@@ -9,7 +9,7 @@ namespace {
 // The zero-masked forms with every lane on are the plain instructions. GCC 12 warns about its own unmasked ones.
 struct Avx512 : kernels::Generic<Avx512, 16> {
   static constexpr int kRegisters = 32, kPanelVectors = 4, kPlanarColumns = 4;
-  static constexpr double kFmaCycles = 1;
+  static constexpr double kFmaCycles = 0.5;
   static constexpr bool kHasMasks = true;
   static constexpr __mmask16 kAll = 0xffff;
 

@@ -11,11 +11,10 @@
 #include <cstdint>
 
 #include "cpu/microkernels/pointwise_contract.hpp"
+#include "cpu/microkernels/product_contract.hpp"
 #include "tilefold/options.hpp"
 
 namespace tilefold::cpu {
-
-constexpr int64_t kLineBytes = 64, kLineFloats = kLineBytes / sizeof(float);
 
 /// Element (pixel, channel) of a matrix lies at `pixel * steps.pixel + channel * steps.channel`.
 struct Steps {
@@ -32,7 +31,7 @@ struct LoadArgs {
   Steps tile_steps;
   int64_t pixels;
   int64_t channels;
-  Activation activation;  ///< none, relu or leaky_relu
+  Activation activation;
 };
 
 /// y = activation(scale * (tile + residual)), rounded once. One of the tile's steps is 1.
@@ -70,63 +69,6 @@ struct DealArgs {
   int64_t columns, column_step;
   int64_t rows;
   const Place* places;
-};
-
-/// The epilogues that a microkernel applies itself, on its way straight to y: none, relu and clamp.
-struct Bounds {
-  float low, high;
-};
-constexpr Bounds kUnbounded{-__builtin_inff(), __builtin_inff()};
-
-/// Memory that a product brings towards the cache as it goes, for the work that follows it.
-struct Lookahead {
-  const char* weights;  ///< one contiguous range
-  int64_t weight_bytes;
-  const char* const* lines;  ///< scattered cache lines
-  int64_t line_count;
-};
-
-/// The most terms that one running float sum may have. Equal terms all round the same way, which takes a sum of this
-/// many to 0.96 of float32's error bound.
-constexpr int64_t kLongestSum = 640;
-
-/// The columns of the widest panel of any instruction set.
-constexpr int64_t kWidestPanel = 64;
-
-/// One panel of an implicit matrix product, with vectors along the columns:
-///   c[i * c_step + j] = addend[i * addend_step + j] + sum over k of a[rows[i] + steps[k]] * b[k * width + j]
-/// `width` is `columns` rounded up to whole vectors, of which there are at most `panel_vectors`.
-struct PanelArgs {
-  const float* a;
-  const int64_t* rows;
-  int64_t row_count;
-  const int64_t* steps;
-  int64_t depth;
-  const float* b;
-  int64_t columns;
-  const float* addend;  ///< null for none; may be c; whole vectors of it are read
-  int64_t addend_step;
-  float* c;
-  int64_t c_step;
-  Lookahead lookahead;
-  const int64_t* c_rows = nullptr;  ///< if given, row i goes to `c + c_rows[i]` instead, within `bounds`
-  Bounds bounds = kUnbounded;
-};
-
-/// The same product with vectors along the pixels, for at most `planar_columns` columns:
-///   c[j * c_step + i] = (bias ? bias[j] : c[j * c_step + i]) + sum over k of a[i + steps[k]] * b[k * columns + j]
-/// i runs over `vectors` whole vectors.
-struct PlanarArgs {
-  const float* a;
-  int64_t vectors;
-  const int64_t* steps;
-  int64_t depth;
-  const float* b;
-  int64_t columns;
-  const float* bias;
-  float* c;
-  int64_t c_step;
-  Lookahead lookahead;
 };
 
 /// Taps that read neighbouring pixels, so that one load serves them all.
@@ -177,36 +119,6 @@ struct AccumulateArgs {
   int64_t columns;
 };
 
-/// Winograd's F(outputs, taps) works on outputs + taps - 1 points.
-constexpr int kMostOutputs = 6, kMostTaps = 5, kMostPoints = 8;
-
-/// One of its three small matrices, applied along one axis. `to[p]` gets row p of the matrix times the vector of all
-/// `from`, at each offset that the two loops and `floats` make. `to` may be `from`.
-struct TransformArgs {
-  struct Loop {
-    int64_t count, from_step, to_step;
-  };
-  const float* from[kMostPoints];
-  float* to[kMostPoints];
-  Loop outer, inner;
-  int64_t floats;  ///< contiguous; whole vectors are read, and except by the output transform also written
-  /// The input transform reads zeros in place of each `from[p]` whose bit is set.
-  unsigned absent = 0;
-  /// If given, the output transform adds these `floats` values to each result, and keeps it within `bounds`.
-  const float* bias = nullptr;
-  Bounds bounds = kUnbounded;
-  int shift = 0;  ///< integer transforms have no bounds, but drop this many low bits before the bias
-};
-
-using Transform = void (*)(const TransformArgs&);
-
-/// With a single tap, the points are the outputs themselves.
-struct Transforms {
-  Transform input;    ///< points to points
-  Transform weights;  ///< taps to points
-  Transform output;   ///< points to outputs
-};
-
 /// The bits of a float's magnitude. They order as magnitudes do, with NaN above infinity.
 using Peak = int32_t;
 
@@ -230,8 +142,12 @@ struct WindowPeakArgs {
   Peak* lowest;  ///< may be null
 };
 
+/// Of a tile, whose outputs round differently in each half of each axis.
+constexpr int kCorners = 8;
+
 struct FilterSurvey {
   float magnitudes, squares;  ///< summed over the weights
+  float gained_squares;       ///< with each tap's times its gain, at the worst corner
   float tap_squares;          ///< of each tap's sum over the inputs
   float largest;              ///< magnitude
   float least;                ///< weight, or 0
@@ -241,7 +157,33 @@ struct FilterSurvey {
 struct SurveyArgs {
   const float* from;
   int64_t ins, taps, columns;
+  const float* gains;  ///< [tap][corner]
   FilterSurvey* filters;
+};
+
+/// Products of whole vectors, lane by lane. For each tap t:
+///   sums[t * sums_step + lane] += sum over k of x[taps[t] + steps[k] + lane] * y[k * y_step + lane]
+struct CorrelateArgs {
+  const float* x;
+  const int64_t* taps;
+  int64_t tap_count;
+  const int64_t* steps;
+  int64_t depth;
+  const float* y;
+  int64_t y_step;
+  float* sums;
+  int64_t sums_step;
+};
+
+/// result = scale * gradient * activation'(saved) for `count` contiguous floats, by the rules of `Slope`.
+struct SlopeLineArgs {
+  const float* gradient;
+  const float* saved;  ///< read even with no activation
+  float* result;       ///< may be `gradient`
+  int64_t count;
+  Activation activation;
+  bool saved_is_output;
+  float scale;
 };
 
 /// CARAFE along a run of source pixels, each with a window of `rows` x `columns` taps and a block of phases.
@@ -261,25 +203,21 @@ struct WindowArgs {
 struct Microkernels {
   const char* name;
   int lanes;           ///< floats in a vector
-  int panel_vectors;   ///< the widest panel
-  int panel_rows;      ///< rows that the widest panel holds in registers
-  int planar_columns;  ///< the widest planar panel
-  double fma_cycles;   ///< per vector, at best
+  ProductKernels dot;  ///< of float32
   void (*load)(const LoadArgs&);
   void (*store)(const StoreArgs&);
   void (*load_blocks)(const LoadArgs&, Blocks);
   void (*store_blocks)(const StoreArgs&, Blocks y, Blocks residual);
   void (*deal)(const DealArgs&);
-  void (*multiply_panel)(const PanelArgs&);
-  void (*multiply_planar)(const PlanarArgs&);
   void (*multiply_lanewise)(const LanewiseArgs&);
   void (*spread)(const SpreadArgs&);
   void (*accumulate)(const AccumulateArgs&);
-  Transforms (*winograd)(int outputs, int taps);
   void (*row_peaks)(const PeakArgs&);
   void (*column_peaks)(const PeakArgs&);
   void (*window_peaks)(const WindowPeakArgs&);
   void (*survey)(const SurveyArgs&);
+  void (*correlate_taps)(const CorrelateArgs&);
+  void (*slope)(const SlopeLineArgs&);
   void (*blend)(const WindowArgs&);
   void (*correlate)(const WindowArgs&);
   void (*softmax)(float* rows, int64_t count, int64_t length);  ///< in place, on contiguous rows

@@ -1,7 +1,7 @@
 // NEON on aarch64: 32 registers of 4 floats.
 #include <arm_neon.h>
 
-#include "cpu/microkernels/table.hpp"
+#include "cpu/microkernels/float/table.hpp"
 
 namespace tilefold::cpu {
 namespace {

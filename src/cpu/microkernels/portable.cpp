@@ -1,5 +1,5 @@
 // Four lanes in whatever the compiler's baseline offers, with no fused multiply-add.
-#include "cpu/microkernels/table.hpp"
+#include "cpu/microkernels/float/table.hpp"
 
 namespace tilefold::cpu {
 namespace {

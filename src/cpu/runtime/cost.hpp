@@ -6,26 +6,29 @@
 
 #include <algorithm>
 
+#include "arch/cpu.hpp"
+#include "cpu/microkernels/contract.hpp"
 #include "cpu/runtime/grid.hpp"
-#include "cpu/runtime/machine.hpp"
 #include "cpu/runtime/tasks.hpp"
 
 namespace tilefold::cpu {
 
 constexpr int kRatedWorkers = 2;
-constexpr double kCyclesPerSecond = 3.5e9;
-/// Claiming a task and working out its place.
-constexpr double kTaskCycles = 400;
-/// Handing work to other threads and hearing back from them.
-constexpr double kWakeCycles = 4000;
+
+inline const Rates& rates() { return this_cpu().rates; }
+
+/// One multiply-add of a whole vector, at best.
+inline double vector_cycles(const ProductKernels& dot) {
+  return dot.cycles * std::max(dot.lanes / rates().pipe_lanes, 1);
+}
 
 inline double estimated_seconds(double rated_cycles, const Target& target, const Schedule& schedule) {
-  return rated_cycles * kRatedWorkers / target.workers / kCyclesPerSecond * schedule.slowdown();
+  return rated_cycles * kRatedWorkers / target.workers / rates().cycles_per_second * schedule.slowdown();
 }
 
 /// The rated cycles above which an estimate cannot win, with room for rounding.
 inline double cycles_to_beat(const Target& target) {
-  return target.seconds_to_beat * target.workers / kRatedWorkers * kCyclesPerSecond * (1 + 1e-9);
+  return target.seconds_to_beat * target.workers / kRatedWorkers * rates().cycles_per_second * (1 + 1e-9);
 }
 
 inline bool is_beaten(double rated_cycles, const Target& target) { return rated_cycles > cycles_to_beat(target); }
@@ -37,35 +40,35 @@ inline double least_product_cycles(const Problem& problem, const Microkernels& i
   double products = real(problem.batch) * real(problem.groups * problem.in_channels * problem.out_channels);
   for (const Axis& axis : problem.axes)
     products *= real(axis.kernel) * real(ceil_div(axis.out, problem.transposed ? axis.stride : 1));
-  return products / isa.lanes * isa.fma_cycles / kRatedWorkers;
+  return products / isa.lanes * vector_cycles(isa.dot) / kRatedWorkers;
 }
 
 /// The rated cycles of packing, where it counts. A buffer past the 64 MiB that a thread keeps is fresh pages each time.
 inline double pack_cycles(const Problem& problem, const Target& target, double packed_floats) {
-  constexpr double kPerWeight = 0.8, kPerPackedFloat = 1.5, kPerFreshFloat = 4, kRecycledFloats = 16e6;
+  constexpr double kRecycledFloats = 16e6;
+  const auto& pack = rates().pack;
   if (!target.packs_every_call) return 0;
   const double weights = real(problem.groups * problem.in_channels * problem.out_channels * problem.taps());
-  const double per_float = kPerPackedFloat + (packed_floats > kRecycledFloats ? kPerFreshFloat : 0);
-  return (weights * kPerWeight + packed_floats * per_float) / kRatedWorkers;
+  const double per_float = pack.per_packed_float + (packed_floats > kRecycledFloats ? pack.per_fresh_float : 0);
+  return (weights * pack.per_weight + packed_floats * per_float) / kRatedWorkers;
 }
 
 /// Whether the tensors are large enough for prefetching to repay its instructions: the shared cache needs none.
 inline bool is_worth_prefetching(const Problem& problem) {
-  constexpr double kLeastBytes = 8e6;
-  return problem.least_bytes() > kLeastBytes;
+  return problem.least_bytes() > rates().memory.least_prefetched_bytes;
 }
 
 /// The bytes that a task can count on finding in the second-level cache again.
-inline double cache_budget() { return 0.6 * real(l2_cache_bytes()); }
+inline double cache_budget() { return 0.6 * real(this_cpu().l2_bytes); }
 
 /// The share of a working set that has left that cache by the time it is read again.
 inline double overflow(double bytes) { return std::clamp(bytes / cache_budget() - 1, 0.0, 1.0); }
 
 /// To bring in `bytes` that belong to `footprint` bytes, all of which are read in turn.
 inline double fetch_cycles(double bytes, double footprint) {
-  constexpr double kSharedCacheBytes = 16e6, kSharedCacheRate = 16, kMemoryRate = 6;  // rates in bytes per cycle
-  const double missed = std::clamp(footprint / kSharedCacheBytes - 1, 0.0, 1.0);
-  return bytes * ((1 - missed) / kSharedCacheRate + missed / kMemoryRate);
+  const auto& memory = rates().memory;
+  const double missed = std::clamp(footprint / memory.shared_cache_bytes - 1, 0.0, 1.0);
+  return bytes * ((1 - missed) / memory.shared_cache_rate + missed / memory.main_rate);
 }
 
 /// Prefetching hides most of the shorter of the two behind the longer.
@@ -74,30 +77,30 @@ inline double overlapped(double arithmetic, double memory) {
 }
 
 /// One `load` or `store` of a matrix between a tensor and a tile that has its channels, or else its pixels, together.
-inline double move_cycles(const Microkernels& isa, Steps tensor, bool tile_channels_last, double pixels,
-                          double channels) {
-  constexpr double kPerVector = 2.5, kPerRow = 2, kPerTransposedVector = 7, kPerElement = 2;
-  const double lanes = isa.lanes, along = tile_channels_last ? channels : pixels, across = pixels * channels / along;
+inline double move_cycles(int vector_lanes, Steps tensor, bool tile_channels_last, double pixels, double channels) {
+  const auto& move = rates().move;
+  const double lanes = vector_lanes, along = tile_channels_last ? channels : pixels, across = pixels * channels / along;
   const auto vectors = [&](double count) { return real(static_cast<int64_t>((count + lanes - 1) / lanes)); };
-  // Each channel of a channels-first tensor is a stream of its own, too short for the hardware to prefetch.
   constexpr int64_t kPageElements = 1024;
-  const double call = 60 + (tensor.pixel == 1 && tensor.channel >= kPageElements ? 15 * channels : 0);
-  const double scale = isa.lanes >= 16 ? 1 : 0.6;
+  const double call =
+      move.call + (tensor.pixel == 1 && tensor.channel >= kPageElements ? move.per_stream * channels : 0);
+  const double scale = vector_lanes >= 16 ? 1 : move.narrow_vector;
   if ((tile_channels_last ? tensor.channel : tensor.pixel) == 1 && along > 1)
-    return call + across * (vectors(along) * kPerVector * scale + kPerRow);
-  if ((tile_channels_last ? tensor.pixel : tensor.channel) != 1) return call + pixels * channels * kPerElement;
-  if (along == 1) return call + vectors(across) * kPerVector;
-  return call + vectors(pixels) * vectors(channels) * lanes * kPerTransposedVector * scale;
+    return call + across * (vectors(along) * move.per_vector * scale + move.per_row);
+  if ((tile_channels_last ? tensor.pixel : tensor.channel) != 1) return call + pixels * channels * move.per_element;
+  if (along == 1) return call + vectors(across) * move.per_vector;
+  return call + vectors(pixels) * vectors(channels) * lanes * move.per_transposed_vector * scale;
 }
 
 /// One call of a product microkernel over `rows` by `vectors` sums of `depth` terms each.
-inline double product_cycles(const Microkernels& isa, double rows, double vectors, double depth) {
-  constexpr double kCall = 60, kBlock = 35, kFmaLatency = 4, kPerSum = 2;
-  const double held = isa.panel_rows * isa.panel_vectors, block_rows = std::min(8.0, held / vectors);
+inline double product_cycles(const ProductKernels& dot, double rows, double vectors, double depth) {
+  const auto& product = rates().product;
+  const double fma = vector_cycles(dot);
+  const double held = dot.panel_rows * dot.panel_vectors, block_rows = std::min(8.0, held / vectors);
   const double blocks = real(static_cast<int64_t>(rows / block_rows + 0.999)), mean_rows = rows / blocks;
   const double loads = mean_rows + vectors + 1, fmas = mean_rows * vectors;
-  const double step = std::max(kFmaLatency, (std::max(fmas, loads) + 0.12 * loads) * isa.fma_cycles);
-  return kCall + blocks * (kBlock + fmas * kPerSum * isa.fma_cycles + depth * step);
+  const double step = std::max(rates().fma_latency, (std::max(fmas, loads) + 0.12 * loads) * fma);
+  return product.call + blocks * (product.block + fmas * product.per_sum * fma + depth * step);
 }
 
 }  // namespace tilefold::cpu

@@ -1,7 +1,6 @@
-// What the CPU back end asks of the processor and the operating system.
+// Which microkernels this processor runs.
 #pragma once
 
-#include <cstdint>
 #include <string_view>
 #include <vector>
 
@@ -9,13 +8,13 @@
 
 namespace tilefold::cpu {
 
-/// The instruction sets that this processor runs, best first. The last is the portable one.
+/// The instruction sets that it runs, best first. The last is the portable one.
 std::vector<const Microkernels*> supported_isas();
 
 /// The best of them that is no better than `cap`, which is TILEFOLD_ISA's value. An empty one caps nothing.
 const Microkernels& capped_isa(std::string_view cap);
 
-/// The second-level cache of one core.
-int64_t l2_cache_bytes();
+/// The products of every number format that it runs and that go with `cap` or a lesser set, best first.
+std::vector<const ProductKernels*> supported_products(const Microkernels& cap);
 
 }  // namespace tilefold::cpu

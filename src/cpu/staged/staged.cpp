@@ -48,7 +48,7 @@ class StagedKernel final : public Kernel {
     constexpr double kCyclesPerVector = 1.3, kCyclesPerByte = 0.15;
     const double cycles = problem_.flops() / 2 / real(width_) * kCyclesPerVector +
                           (tiling_.traffic.through_memory() + tiling_.traffic.sums) * kCyclesPerByte;
-    return {.estimated_seconds = cycles / workers_ / kCyclesPerSecond * schedule_.slowdown(),
+    return {.estimated_seconds = cycles / workers_ / rates().cycles_per_second * schedule_.slowdown(),
             .workspace_bytes = schedule_.workspace_bytes(),
             .packed_bytes = (bias_floats_ + problem_.groups * weights_.batch_stride) * sizeof(float),
             .packed_format = cat("staged:", width_, ':', lowering_.format()),
@@ -123,7 +123,7 @@ class StagedKernel final : public Kernel {
                                             x.offset - axes[2].min_offset});
       }
     });
-    PanelArgs call{};
+    ProductArgs call{};
     call.a = static_cast<const float*>(window.data());
     call.rows = rows;
     call.row_count = pixels;
@@ -135,7 +135,7 @@ class StagedKernel final : public Kernel {
         call.steps = steps + k;
         call.depth = std::min(kLongestSum, depth - k);
         call.b = static_cast<const float*>(task.weights.data()) + task.weights.offset({0, out}) + k * width_;
-        isa_.multiply_panel(call);
+        isa_.dot.multiply_panel(call);
       }
     }
   }

@@ -1,5 +1,8 @@
 // Rows of x into tiles, and rows of tiles into y: the only code of the tuned algorithms that knows the tensors' types,
-// strides and borders, or the epilogue.
+// strides and borders, the prologue or the epilogue.
+//
+// A load maps a row's coordinates, loads the pixels that lie in x, and transforms them by the prologue. The others are
+// masked: they are 0 whatever the prologue makes of 0. A driver may bypass it only where `reads_plainly` says so.
 #pragma once
 
 #include "core/integer.hpp"
@@ -27,7 +30,6 @@ class TensorIo {
         x_bytes_(static_cast<int64_t>(element_bytes(problem.x.dtype))),
         y_bytes_(static_cast<int64_t>(element_bytes(problem.y.dtype))) {}
 
-  /// Applies the input activation. Pixels outside x are zero.
   void load(const Row& row, float* tile, Steps steps) const;
   /// Applies the epilogue but for the bias. Pixels outside y are dropped.
   void store(const Row& row, const float* tile, Steps steps) const;
@@ -53,7 +55,7 @@ class TensorIo {
   int64_t x_bytes_, y_bytes_;
 };
 
-/// Whether microkernels can read x as it is: float, channels-last, with no activation to apply.
+/// Whether microkernels can read x as it is: float, channels-last, with no prologue.
 inline bool reads_plainly(const Problem& problem) {
   return problem.x.dtype == DType::float32 && problem.x.channel_stride == 1 && problem.x.block == 0 &&
          problem.prologue.empty();

@@ -1,13 +1,14 @@
 // Every quantised algorithm on every instruction set, against the int64 reference, over seeded random cases.
 #include "cpu/conv/int8/algorithms.hpp"
 
+#include <algorithm>
 #include <map>
 
 #include "core/quantization.hpp"
 #include "cpu/harness.hpp"
 
 namespace tilefold::cpu::int8 {
-extern const IntegerKernels kEvexTwin;
+extern const ProductKernels kEvexTwin;
 }
 
 namespace tilefold::testing {
@@ -15,16 +16,18 @@ namespace {
 
 // Each integer instruction set, beside the least float one that goes with it.
 std::vector<cpu::int8::Isa> integer_isas() {
-  std::map<const cpu::int8::IntegerKernels*, const cpu::Microkernels*> floats;
+  std::vector<cpu::int8::Isa> isas;
   for (const cpu::Microkernels* isa : cpu::supported_isas()) {
-    for (const cpu::int8::IntegerKernels* kernels : cpu::int8::supported_kernels(*isa)) floats[kernels] = isa;
+    const std::vector<const cpu::ProductKernels*> products = cpu::supported_products(*isa);
+    for (size_t i = 0; products[i] != &isa->dot; ++i) {
+      if (i == 0 || std::string_view(products[i]->name) != products[i - 1]->name)
+        isas.emplace_back(std::span(products).subspan(i), *isa);
+    }
   }
 #if defined(__x86_64__)
-  if (floats.contains(&cpu::int8::kAvx512Vnni)) floats[&cpu::int8::kEvexTwin] = &cpu::kAvx2;
+  if (&isas[0].for_int8 == &cpu::int8::kAvx512Quads)
+    isas.emplace_back(std::array{&cpu::int8::kEvexTwin, &cpu::int8::kAvx2Pairs}, cpu::kAvx2);
 #endif
-  std::vector<cpu::int8::Isa> isas;
-  isas.reserve(floats.size());
-  for (const auto& [kernels, isa] : floats) isas.push_back({*kernels, *isa});
   return isas;
 }
 

@@ -8,7 +8,7 @@ struct Tag {};
 
 }  // namespace
 
-extern constinit const IntegerKernels kEvexTwin =
-    kernels::make_table<kernels::YmmPairs<Tag>, kernels::YmmQuads<Tag, false>>("avx-vnni's twin");
+extern constinit const ProductKernels kEvexTwin =
+    kernels::make_products<kernels::YmmQuads<Tag, false>>("avx-vnni's twin");
 
 }  // namespace tilefold::cpu::int8

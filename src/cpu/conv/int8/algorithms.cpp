@@ -1,34 +1,24 @@
 #include "cpu/conv/int8/algorithms.hpp"
 
+#include <algorithm>
+
 #include "cpu/tile/live_taps.hpp"
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#elif defined(__aarch64__)
-#include <sys/auxv.h>
-#endif
-
 namespace tilefold::cpu::int8 {
+namespace {
 
-std::vector<const IntegerKernels*> supported_kernels([[maybe_unused]] const Microkernels& cap) {
-  std::vector<const IntegerKernels*> list;
-#if defined(__x86_64__)
-  unsigned a = 0, b = 0, c = 0, d = 0;
-  if (&cap == &cpu::kAvx512 && __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && (c & bit_AVX512VNNI) != 0)
-    list.push_back(&kAvx512Vnni);
-  if (&cap != &cpu::kPortable) {
-    if (__get_cpuid_count(7, 1, &a, &b, &c, &d) != 0 && (a & bit_AVXVNNI) != 0) list.push_back(&kAvxVnni);
-    list.push_back(&kAvx2);
-  }
-#elif defined(__aarch64__)
-  if (&cap != &cpu::kPortable) {
-    if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) list.push_back(&kNeonDot);
-    list.push_back(&kNeon);
-  }
-#endif
-  list.push_back(&kPortable);
-  return list;
+const ProductKernels& first_of(std::span<const ProductKernels* const> products, std::initializer_list<Operands> kinds) {
+  return **std::ranges::find_if(
+      products, [&](const ProductKernels* dot) { return std::ranges::count(kinds, dot->operands) > 0; });
 }
+
+}  // namespace
+
+Isa::Isa(std::span<const ProductKernels* const> products, const Microkernels& floats)
+    : for_int8(first_of(products, {Operands::unsigned_by_signed, Operands::both_signed, Operands::int16})),
+      for_uint8(first_of(products, {Operands::unsigned_by_signed, Operands::both_unsigned, Operands::int16})),
+      wide(first_of(products, {Operands::int16})),
+      floats(floats) {}
 
 std::vector<Algorithm> algorithms_on(const Isa& isa) {
   const auto make = [&](const char* name, auto plan, auto... more) {

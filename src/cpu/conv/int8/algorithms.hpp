@@ -1,6 +1,7 @@
 // The CPU's quantised algorithms, and the instruction sets that they run on.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "cpu/microkernels/int8/contract.hpp"
@@ -8,14 +9,18 @@
 
 namespace tilefold::cpu::int8 {
 
-/// Integer microkernels, and the float ones that move words and store float outputs for them.
+/// The products for each type of w, and the float microkernels that move words and store float outputs for them.
 struct Isa {
-  const IntegerKernels& integers;
+  /// Takes the first of `products` that suits each.
+  Isa(std::span<const ProductKernels* const> products, const Microkernels& floats);
+
+  const ProductKernels &for_int8, &for_uint8;
+  const ProductKernels& wide;  ///< of int16; may be lanewise alone
   const Microkernels& floats;
 };
 
-inline const DotKernels& dot_for(const Problem& problem, const Isa& isa) {
-  return problem.w.dtype == DType::int8 ? isa.integers.for_int8 : isa.integers.for_uint8;
+inline const ProductKernels& dot_for(const Problem& problem, const Isa& isa) {
+  return problem.w.dtype == DType::int8 ? isa.for_int8 : isa.for_uint8;
 }
 
 Offer plan_depthwise(const Problem& problem, const Isa& isa, const Target& target);
@@ -24,9 +29,6 @@ Offer plan_planar(const Problem& problem, const Isa& isa, const Target& target);
 Offer plan_winograd(const Problem& problem, const Isa& isa, const Target& target, int outputs);
 Offer plan_direct(const Problem& problem, const Isa& isa, const Target& target);
 Offer plan_im2col(const Problem& problem, const Isa& isa, const Target& target);
-
-/// Those that this processor runs and that ask no more of it than `cap` and its dot products do, best first.
-std::vector<const IntegerKernels*> supported_kernels(const Microkernels& cap);
 
 /// Most specialised first.
 std::vector<Algorithm> algorithms_on(const Isa& isa);

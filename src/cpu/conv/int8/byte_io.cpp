@@ -51,7 +51,7 @@ void ByteIo::store_integers(const TensorIo& io, const RunArgs& args, const Row& 
   }
   auto* bytes = static_cast<uint8_t*>(args.y);
   const bool dense = is_dense(y, channels),
-             by_pixel = !dense && y.channel_stride == 1 && y.block == 0 && channels >= integers_.lanes;
+             by_pixel = !dense && y.channel_stride == 1 && y.block == 0 && channels >= dot_.lanes;
   const ScaleArgs scaling{sums,
                           channels,
                           dense || by_pixel ? bytes + start(0) : static_cast<void*>(sums),

@@ -13,8 +13,8 @@ inline bool is_dense(const Operand& tensor, int64_t channels) {
 
 class ByteIo {
  public:
-  ByteIo(const Problem& problem, const IntegerKernels& integers, const Encoding& encoding)
-      : problem_(problem), integers_(integers), encoding_(encoding) {}
+  ByteIo(const Problem& problem, const ProductKernels& dot, const Encoding& encoding)
+      : problem_(problem), dot_(dot), integers_(*dot.integers), encoding_(encoding) {}
 
   [[nodiscard]] Levels levels() const {
     const Quantized& q = problem_.quant;
@@ -31,6 +31,7 @@ class ByteIo {
 
  private:
   const Problem& problem_;
+  const ProductKernels& dot_;
   const IntegerKernels& integers_;
   const Encoding& encoding_;
 };

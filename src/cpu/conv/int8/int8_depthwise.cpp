@@ -9,22 +9,22 @@ namespace tilefold::cpu::int8 {
 namespace {
 
 // No two lanes have the same inputs to sum, so weights with zero points are widened instead of corrected for.
-const DotKernels& lanewise_dot(const Problem& problem, const DotKernels& usual, const Isa& isa) {
-  return Encoding(problem, usual).corrects ? isa.integers.wide : usual;
+const ProductKernels& lanewise_dot(const Problem& problem, const ProductKernels& usual, const Isa& isa) {
+  return Encoding(problem, usual).corrects ? isa.wide : usual;
 }
 
 class DepthwiseKernel final : public WordKernel {
  public:
   DepthwiseKernel(const Problem& problem, const Isa& isa, PhaseForm form)
       : WordKernel(problem, isa, lanewise_dot(problem, dot_for(problem, isa), isa), form,
-                   {.blocks = Pieces::even(problem.groups * problem.out_channels, kBlockChannels, isa.integers.lanes),
-                    .panels = {isa.integers.lanes, 1},
+                   {.blocks = Pieces::even(problem.groups * problem.out_channels, kBlockChannels, isa.wide.lanes),
+                    .panels = {isa.wide.lanes, 1},
                     .fold = false,
                     .strided_window = true,
                     .in_slabs = false},
                    has_dense_rows(problem) ? Run::row : Run::tap),
-        vector_bytes_(isa.integers.lanes * kWordBytes),
-        vectors_(ceil_div(layout_.blocks.size, isa.integers.lanes)) {}
+        vector_bytes_(isa.wide.lanes * kWordBytes),
+        vectors_(ceil_div(layout_.blocks.size, isa.wide.lanes)) {}
 
  private:
   [[nodiscard]] std::pair<int64_t, int64_t> inputs_of(const Column& column) const override {
@@ -41,10 +41,10 @@ class DepthwiseKernel final : public WordKernel {
     double cycles = finish_cycles(size, true);
     for (const WordKind& kind : word_kinds_)
       cycles += kind.count * real(kind.phases) * vectors *
-                (kPerCall + (rows + 3) * (kPerSum + 1.2 * real(kind.depth) * dot_.dot_cycles));
+                (kPerCall + (rows + 3) * (kPerSum + 1.2 * real(kind.depth) * vector_cycles(dot_)));
     const double stage = load_cycles(size, inputs) + pixels * vectors * (kPerRolledVector + kPerRoll / row);
     return {cycles * real(size[kColumns]) + blocks * stage + 2 * rows,
-            pixels * vectors * integers_.lanes + row * kBlockChannels / kWordBytes,
+            pixels * vectors * dot_.lanes + row * kBlockChannels / kWordBytes,
             rows * real(unit_phases_ * layout_.blocks.size), blocks * pixels * real(inputs) / 2};
   }
 
@@ -56,7 +56,7 @@ class DepthwiseKernel final : public WordKernel {
 
   void stage(Work& work, const Column& column) const {
     const std::pair<int64_t, int64_t> inputs = inputs_of(column);
-    const int64_t lanes = integers_.lanes, multiplier = given_.out_channels, pitch = inputs.second;
+    const int64_t lanes = dot_.lanes, multiplier = given_.out_channels, pitch = inputs.second;
     // Each lane's input, counted from the block's first and from its vector's first.
     std::array<int32_t, kBlockChannels> sources{}, index{};
     for (int64_t j = 0; j < round_up(column.channels, lanes); ++j) {
@@ -68,7 +68,7 @@ class DepthwiseKernel final : public WordKernel {
       bytes_.load(work.io, work.args, row, bytes, pitch);
       char* to = tile_.in(work.scratch) + pixel * vector_bytes_;
       for (int64_t j = 0; j < column.channels; j += lanes, to += plane_bytes_)
-        dot_.roll(
+        integers_.roll(
             {bytes + sources[j], pitch, multiplier > 1 ? &index[j] : nullptr, row.pixels, encoding_.x_zero_point, to});
     });
     work.staged = column.block;
@@ -77,7 +77,7 @@ class DepthwiseKernel final : public WordKernel {
   void compute(Work& work, const Column& column) const override {
     if (work.staged < 0) list_rows(work, vector_bytes_);
     if (work.staged != column.block) stage(work, column);
-    compute_by_channels(work, column, dot_.multiply_lanewise, plane_bytes_ / integers_.lanes,
+    compute_by_channels(work, column, dot_.multiply_lanewise, plane_bytes_ / dot_.lanes,
                         [&](const Product&) { return tile_.in(work.scratch); });
   }
 

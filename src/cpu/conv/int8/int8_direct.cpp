@@ -15,32 +15,28 @@ class DirectKernel final : public WordKernel {
                      im2col ? Run::window : run_for(problem, dot_for(problem, isa))) {}
 
  private:
-  DirectKernel(const Problem& problem, const Isa& isa, PhaseForm form, const DotKernels& dot, Run run)
+  DirectKernel(const Problem& problem, const Isa& isa, PhaseForm form, const ProductKernels& dot, Run run)
       : WordKernel(problem, isa, dot, form,
-                   {.blocks = Pieces::even(problem.out_channels, kBlockChannels, isa.integers.lanes),
-                    .panels = {isa.integers.lanes, dot.panel_vectors},
+                   {.blocks = Pieces::even(problem.out_channels, kBlockChannels, isa.wide.lanes),
+                    .panels = {isa.wide.lanes, dot.panel_vectors},
                     .fold = true,
                     .strided_window = true,
                     .in_slabs = false},
                    run, step_for(problem, dot, run)),
         operand_bytes_(kWordBytes / encoding_.per_word),
-        pixel_bytes_(problem.in_channels * operand_bytes_),
-        rates_(isa.floats) {
+        pixel_bytes_(problem.in_channels * operand_bytes_) {
     if (pixel_bytes_ % (4 * kLineBytes) == 0) pixel_bytes_ += kLineBytes;
     for (const WordKind& kind : word_kinds_)
       matrix_pitch_ = std::max(matrix_pitch_, run == Run::window ? kind.depth * kWordBytes : 0);
-    rates_.panel_rows = dot.panel_rows;
-    rates_.panel_vectors = dot.panel_vectors;
-    rates_.fma_cycles = dot.dot_cycles;
   }
 
-  static Run run_for(const Problem& problem, const DotKernels& dot) {
+  static Run run_for(const Problem& problem, const ProductKernels& dot) {
     const bool fills_steps = problem.in_channels % (Encoding(problem, dot).per_word * dot.long_step) == 0;
     return !fills_steps && has_dense_rows(problem) ? Run::row : Run::tap;
   }
 
   // Long steps, unless padding the runs to them costs more than they save.
-  static int64_t step_for(const Problem& problem, const DotKernels& dot, Run run) {
+  static int64_t step_for(const Problem& problem, const ProductKernels& dot, Run run) {
     int64_t taps = 1;
     for (int i = run == Run::window ? 0 : run == Run::row ? 2 : kAxes; i < kAxes; ++i)
       taps *= ceil_div(problem.axes[i].kernel, problem.transposed ? problem.axes[i].stride : 1);
@@ -54,9 +50,9 @@ class DirectKernel final : public WordKernel {
     const double filled = real(layout_.blocks.total) / real(layout_.blocks.count() * layout_.blocks.size);
     double cycles = finish_cycles(size, true);
     for (const WordKind& kind : word_kinds_) {
-      const int64_t vectors = ceil_div(kind.phases * layout_.blocks.size, integers_.lanes);
+      const int64_t vectors = ceil_div(kind.phases * layout_.blocks.size, dot_.lanes);
       const double panels = real(ceil_div(vectors, dot_.panel_vectors));
-      cycles += kind.count * panels * product_cycles(rates_, rows, real(vectors) / panels, real(kind.depth)) * filled;
+      cycles += kind.count * panels * product_cycles(dot_, rows, real(vectors) / panels, real(kind.depth)) * filled;
       if (matrix_pitch_ > 0) cycles += kind.count * rows * real(kind.depth) * kPerCopiedWord;
     }
     if (matrix_pitch_ > 0) {
@@ -122,7 +118,6 @@ class DirectKernel final : public WordKernel {
 
   int64_t operand_bytes_, pixel_bytes_;
   int64_t matrix_pitch_ = 0;  // bytes; 0 unless im2col
-  Microkernels rates_;        // the dot products in place of the float ones, for estimates
   ScratchLayout::Part<char> tile_, matrix_;
 };
 

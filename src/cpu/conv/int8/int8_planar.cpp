@@ -23,26 +23,26 @@ class PlanarKernel final : public WordKernel {
         pixel_words_(problem_.in_channels) {}
 
  private:
-  [[nodiscard]] int64_t line_vectors(const Index5& size) const { return ceil_div(size[kX], integers_.lanes); }
+  [[nodiscard]] int64_t line_vectors(const Index5& size) const { return ceil_div(size[kX], dot_.lanes); }
   [[nodiscard]] static int64_t lines_in(const Index5& size) { return positions_in(size) / size[kX]; }
 
   [[nodiscard]] Demand demand(const Index5& size) const override {
     constexpr double kPerCall = 80, kPerSum = 3, kPerUnalignedLoad = 1.6;
     const double vectors = real(lines_in(size)) * real(line_vectors(size)), pixels = halo_.pixels(size);
     const double columns = real(unit_phases_ * layout_.blocks.size), row = real(halo_.axis(2).extent(size[kX]));
-    double cycles =
-        finish_cycles(size, false) + real(lines_in(size)) * move_cycles(isa_, {1, 2}, true, real(size[kX]), columns);
+    double cycles = finish_cycles(size, false) +
+                    real(lines_in(size)) * move_cycles(isa_.lanes, {1, 2}, true, real(size[kX]), columns);
     for (const WordKind& kind : word_kinds_) {
       const double width = real(kind.phases * layout_.blocks.size);
       const double panels = real(ceil_div(kind.phases * layout_.blocks.size, dot_.planar_columns));
-      const double step = (std::max(width, panels * kPerUnalignedLoad) + 0.3 * panels) * dot_.dot_cycles;
+      const double step = (std::max(width, panels * kPerUnalignedLoad) + 0.3 * panels) * vector_cycles(dot_);
       cycles += kind.count * (panels * kPerCall + (vectors + 2) * (width * kPerSum + real(kind.depth) * step));
     }
     const double stage = load_cycles(size, given_.in_channels) +
-                         pixels / row * move_cycles(isa_, {pixel_words_, 1}, false, row, real(pixel_words_));
+                         pixels / row * move_cycles(isa_.lanes, {pixel_words_, 1}, false, row, real(pixel_words_));
     return {cycles * real(size[kColumns]) + groups_in(size) * stage,
             (pixels + 2 * row + 3 * kMostLanes) * real(pixel_words_) + (encoding_.corrects ? pixels : 0),
-            (vectors * integers_.lanes + real(positions_in(size))) * columns,
+            (vectors * dot_.lanes + real(positions_in(size))) * columns,
             groups_in(size) * pixels * real(given_.in_channels) / 2};
   }
 
@@ -51,8 +51,8 @@ class PlanarKernel final : public WordKernel {
     prepare_words(size, kWordBytes, plane_words_ * kWordBytes, encoding_.wide ? 2 * pixel_words_ : 0, scratch);
     row_words_ = scratch.add<float>(halo_.pitch()[kY] * pixel_words_);
     tile_ = scratch.add<float>(plane_words_ * pixel_words_);
-    planes_ = scratch.add<int32_t>(lines_in(size) * line_vectors(size) * integers_.lanes * unit_phases_ *
-                                   layout_.blocks.size);
+    planes_ =
+        scratch.add<int32_t>(lines_in(size) * line_vectors(size) * dot_.lanes * unit_phases_ * layout_.blocks.size);
   }
 
   // The float loader moves any 32 bits unchanged.
@@ -71,7 +71,7 @@ class PlanarKernel final : public WordKernel {
 
   void compute(Work& work, const Column& column) const override {
     const Index5& size = work.box.size;
-    const int64_t lanes = integers_.lanes, line_words = line_vectors(size) * lanes;
+    const int64_t lanes = dot_.lanes, line_words = line_vectors(size) * lanes;
     int64_t* rows = rows_.in(work.scratch);
     if (work.staged < 0) {
       Index5 vectors = size, steps = position_pixels_;
@@ -82,7 +82,7 @@ class PlanarKernel final : public WordKernel {
     if (work.staged != column.group) stage(work, column.group);
     int32_t* planes = planes_.in(work.scratch);
     ProductArgs call{};
-    call.a = reinterpret_cast<const char*>(tile_.in(work.scratch));
+    call.a = tile_.in(work.scratch);
     call.rows = rows;
     call.row_count = lines_in(size) * line_vectors(size);
     call.c_step = call.row_count * lanes;

@@ -1,4 +1,4 @@
-// Winograd's algorithm in integers, for instruction sets that multiply int16 anyway: the drivers of cpu/winograd, on
+// Winograd's algorithm in integers, for instruction sets that multiply int16 anyway: the drivers of ../winograd, on
 // words of two input channels.
 //
 // Every step is exact modulo 2^32, but each transformed axis may double the sums, which costs one of their bits. So it
@@ -18,22 +18,14 @@ namespace {
 class Words final : public winograd::Arithmetic {
  public:
   Words(const Problem& layer, const Isa& both)
-      : Arithmetic(layer, both.floats),
-        integers_(both.integers),
-        dot_(dot_for(layer, both)),
-        encoding_(layer, dot_),
-        bytes_(given, integers_, encoding_),
-        blocks_(winograd::output_blocks(layer, integers_.lanes)) {
-    problem = in_words(layer, dot_);
-    isa.name = integers_.name;
-    isa.lanes = integers_.lanes;
-    isa.panel_vectors = dot_.panel_vectors;
-    isa.panel_rows = dot_.panel_rows;
-    isa.fma_cycles = dot_.dot_cycles;
-    isa.winograd = dot_.winograd;
+      : Arithmetic(layer, both.floats, dot_for(layer, both)),
+        integers_(*dot.integers),
+        encoding_(layer, dot),
+        bytes_(given, dot, encoding_),
+        blocks_(winograd::output_blocks(layer, dot.lanes)) {
+    problem = in_words(layer, dot);
     exact = true;
     most_points = kMostIntegerPoints;
-    offset_unit = kWordBytes;
   }
 
   [[nodiscard]] Row in_channels(const Row& words) const override {
@@ -52,24 +44,6 @@ class Words final : public winograd::Arithmetic {
     uint8_t* bytes = reinterpret_cast<uint8_t*>(tile) + count;
     bytes_.load(io, args, in_channels(row), bytes, pitch * 2);
     integers_.widen(bytes, count, encoding_.x_zero_point, reinterpret_cast<char*>(tile));
-  }
-
-  void multiply(const PanelArgs& panel) const override {
-    static constexpr std::array<int32_t, size_t{kMostVectors} * kMostLanes> kZeros{};
-    ProductArgs call{};
-    call.a = reinterpret_cast<const char*>(panel.a);
-    call.rows = panel.rows;
-    call.row_count = panel.row_count;
-    call.steps = panel.steps;
-    call.depth = panel.depth;
-    call.b = reinterpret_cast<const int32_t*>(panel.b);
-    call.columns = panel.columns;
-    call.addend = panel.addend != nullptr ? reinterpret_cast<const int32_t*>(panel.addend) : kZeros.data();
-    call.addend_step = panel.addend != nullptr ? panel.addend_step : 0;
-    call.c = reinterpret_cast<int32_t*>(panel.c);
-    call.c_step = panel.c_step;
-    call.lookahead = panel.lookahead;
-    dot_.multiply_panel(call);
   }
 
   void store(const TensorIo& io, const RunArgs& args, const Row& row, float* line) const override {
@@ -133,7 +107,6 @@ class Words final : public winograd::Arithmetic {
   }
 
   const IntegerKernels& integers_;
-  const DotKernels& dot_;
   Encoding encoding_;
   ByteIo bytes_;
   Pieces blocks_;

@@ -7,7 +7,7 @@
 
 namespace tilefold::cpu::int8 {
 
-Encoding::Encoding(const Problem& problem, const DotKernels& dot)
+Encoding::Encoding(const Problem& problem, const ProductKernels& dot)
     : wide(dot.operands == Operands::int16),
       signed_inputs(dot.operands == Operands::both_signed),
       per_word(wide ? 2 : 4),

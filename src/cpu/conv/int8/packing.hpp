@@ -13,7 +13,7 @@ namespace tilefold::cpu::int8 {
 
 /// How a layer's values become the operands of some dot product.
 struct Encoding {
-  Encoding(const Problem& problem, const DotKernels& dot);
+  Encoding(const Problem& problem, const ProductKernels& dot);
 
   bool wide;
   bool signed_inputs;  ///< the staged bytes; those on their way to int16 are unsigned
@@ -24,7 +24,7 @@ struct Encoding {
 };
 
 /// The layer that has one input channel for each word of a pixel.
-inline Problem in_words(Problem problem, const DotKernels& dot) {
+inline Problem in_words(Problem problem, const ProductKernels& dot) {
   problem.in_channels = ceil_div(problem.in_channels, Encoding(problem, dot).per_word);
   return problem;
 }

@@ -6,21 +6,21 @@
 #include "core/quantization.hpp"
 
 namespace tilefold::cpu::int8 {
-WordKernel::WordKernel(const Problem& problem, const Isa& isa, const DotKernels& dot, PhaseForm form,
+WordKernel::WordKernel(const Problem& problem, const Isa& isa, const ProductKernels& dot, PhaseForm form,
                        const Shape& shape, Run run, int64_t step_words)
     : TiledKernel(in_words(problem, dot), isa.floats, form, shape),
       given_(problem),
-      integers_(isa.integers),
+      integers_(*dot.integers),
       dot_(dot),
       encoding_(problem, dot),
-      bytes_(given_, integers_, encoding_),
+      bytes_(given_, dot, encoding_),
       words_(given_, lowering_, layout_, encoding_, run, step_words) {
   const Quantized& q = problem.quant;
   fuses_ = is_8_bit(problem.y.dtype) && problem.y.channel_stride == 1 && problem.y.block == 0 &&
            q.rounding == Rounding::half_even && !encoding_.corrects;
   // A vector of folded phases must be one run of y.
-  const bool folds_well = shape.blocks.total % integers_.lanes == 0 ||
-                          (shape.blocks.count() == 1 && is_dense(problem.y, shape.blocks.total));
+  const bool folds_well =
+      shape.blocks.total % dot_.lanes == 0 || (shape.blocks.count() == 1 && is_dense(problem.y, shape.blocks.total));
   for (const Product& product : lowering_.products) {
     fuses_ = fuses_ && (product.phases == 1 || folds_well);
     const int64_t depth = words_.depth(product);
@@ -49,7 +49,7 @@ Kernel::Needs WordKernel::needs() const {
   needs.packed_bytes = words_.bytes();
   needs.packed_format = cat(needs.packed_format, ":words:", static_cast<int>(dot_.operands), ':',
                             static_cast<int>(words_.run), ':', words_.step_words, ':', encoding_.x_zero_point);
-  needs.detail.replace(0, std::strlen(isa_.name), integers_.name);
+  needs.detail.replace(0, std::strlen(isa_.name), dot_.name);
   return needs;
 }
 
@@ -104,28 +104,26 @@ uint8_t* WordKernel::fused_output(const Work& work, const Column& column) const 
 }
 
 void WordKernel::sum_product(Work& work, const Column& column, const Product& product,
-                             void (*multiply)(const ProductArgs&), ProductArgs call, int64_t a_step,
-                             int64_t c_step) const {
+                             void (*multiply)(const ProductArgs&), ProductArgs call, int64_t a_step, int64_t c_step,
+                             uint8_t* y) const {
   const int64_t columns = product.phases * column.channels, step_words = words_.step_words;
   const int64_t steps = words_.depth(product) / step_words;
   const int64_t piece = steps * step_words <= 2 * kDepth ? steps : Pieces::even(steps, kDepth / step_words, 1).size;
   const int32_t* bias = words_.bias(work.args.packed, column.group, column.block, product);
   const float* multipliers = words_.tables(work.args.packed, column.group, column.block).multipliers;
   const int64_t* first_step = steps_.data() + first_steps_[&product - lowering_.products.data()];
-  const char* a = call.a;
-  int32_t* c = call.c;
-  uint8_t* y = call.y;
-  call.b = bias + layout_.panels.padded(columns);
+  const auto* a = static_cast<const char*>(call.a);
+  auto* c = static_cast<int32_t*>(call.c);
+  const int32_t* b = bias + layout_.panels.padded(columns);
   call.long_steps = step_words > 1;
-  call.y_rows = y_rows_.in(work.scratch);
-  call.levels = bytes_.levels();
+  Requantization output{y, y_rows_.in(work.scratch), {}, nullptr, bytes_.levels()};
   layout_.panels.for_each(columns, [&](int64_t first, int64_t count, int64_t width) {
     call.a = product.taps > 0 ? a + first * a_step : a;
     call.c = c + first * c_step;
     call.columns = count;
-    call.multipliers = multipliers + first % column.channels;
-    for (int64_t j = 0, at = first; y != nullptr && at < first + count; ++j, at += integers_.lanes)
-      call.y_columns[j] = at / column.channels * given_.y.stride[2] + at % column.channels;
+    output.multipliers = multipliers + first % column.channels;
+    for (int64_t j = 0, at = first; y != nullptr && at < first + count; ++j, at += dot_.lanes)
+      output.y_columns[j] = at / column.channels * given_.y.stride[2] + at % column.channels;
     int64_t done = 0;
     do {
       call.steps = first_step + done;
@@ -133,12 +131,12 @@ void WordKernel::sum_product(Work& work, const Column& column, const Product& pr
       call.addend = done == 0 ? bias + first : call.c;
       call.addend_step = done == 0 ? 0 : call.c_step;
       done += call.depth;
-      call.y = done == steps ? y : nullptr;
+      call.requantization = done == steps && y != nullptr ? &output : nullptr;
       const int64_t words = call.depth * step_words * width;
-      call.lookahead =
-          work.queue.take(words, reinterpret_cast<const float*>(call.b + words), streams_weights_ ? words : 0);
+      call.b = b;
+      b += words;
+      call.lookahead = work.queue.take(words, reinterpret_cast<const float*>(b), streams_weights_ ? words : 0);
       multiply(call);
-      call.b += words;
     } while (done < steps);
   });
 }
@@ -176,7 +174,7 @@ double WordKernel::load_cycles(const Index5& size, int64_t channels) const {
   constexpr double kPerRow = 90, kPerPixel = 1.5, kPerVector = 2.5, kPerTransposedByte = 0.25, kPerScatteredByte = 1.2;
   const HaloAxis& x = halo_.axis(2);
   const double length = real(x.extent(size[kX])) / real(x.segment_count(size[kX]));
-  const double vectors = real(channels) / (kWordBytes * integers_.lanes);
+  const double vectors = real(channels) / (kWordBytes * dot_.lanes);
   double per_pixel = (is_dense(given_.x, channels) ? 0 : kPerPixel) + vectors * kPerVector;
   if (given_.x.channel_stride != 1)
     per_pixel = real(channels) * (length >= 16 && channels >= 16 && x.source_step(size[kX]) == 1 ? kPerTransposedByte
@@ -188,7 +186,7 @@ double WordKernel::load_cycles(const Index5& size, int64_t channels) const {
 double WordKernel::finish_cycles(const Index5& size, bool may_fuse) const {
   constexpr double kPerFusedVector = 3, kPerVector = 7, kPerRow = 70, kPerMovedByte = 0.4;
   const double outputs = real(positions_in(size)) * real(unit_phases_ * layout_.blocks.size);
-  const double vectors = outputs / integers_.lanes * (integers_.lanes >= 16 ? 1 : 0.7);
+  const double vectors = outputs / dot_.lanes * (dot_.lanes >= 16 ? 1 : 0.7);
   if (may_fuse && fuses_ && lowering_.form == PhaseForm::aligned) return vectors * kPerFusedVector;
   if (!is_integer(given_.y.dtype)) return vectors * kPerFusedVector + store_cycles(size, true);
   const double rows = real(positions_in(size)) / (unit_phases_ == lowering_.axes[2].out_step ? real(size[kX]) : 1);

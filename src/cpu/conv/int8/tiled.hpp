@@ -21,8 +21,8 @@ class WordKernel : public TiledKernel {
   /// Output channels in a block: the widest panel of any instruction set, and a cache line of each pixel of y.
   static constexpr int64_t kBlockChannels = 64;
 
-  WordKernel(const Problem& problem, const Isa& isa, const DotKernels& dot, PhaseForm form, const Shape& shape, Run run,
-             int64_t step_words = 1);
+  WordKernel(const Problem& problem, const Isa& isa, const ProductKernels& dot, PhaseForm form, const Shape& shape,
+             Run run, int64_t step_words = 1);
 
   /// Whether each phase's taps along x read neighbouring pixels of the tile, however the layer is tiled.
   static bool has_dense_rows(const Problem& problem);
@@ -41,9 +41,10 @@ class WordKernel : public TiledKernel {
   void load_operands(const Work& work, const Row& row, int64_t pixel, char* to, int64_t pitch) const;
 
   /// Sums one product with `multiply`, panel by panel. `call` has the rows, and the place of the first column's sums.
-  /// From one column to the next, `a` moves by `a_step` and `c` by `c_step`.
+  /// From one column to the next, `a` moves by `a_step` and `c` by `c_step`. If `y` is given, the sums end there
+  /// instead.
   void sum_product(Work& work, const Column& column, const Product& product, void (*multiply)(const ProductArgs&),
-                   ProductArgs call, int64_t a_step, int64_t c_step) const;
+                   ProductArgs call, int64_t a_step, int64_t c_step, uint8_t* y = nullptr) const;
   /// Computes and stores a column with vectors along its channels. `operands(product)` gives the start of the tile.
   template <class Source>
   void compute_by_channels(Work& work, const Column& column, void (*multiply)(const ProductArgs&), int64_t a_step,
@@ -57,8 +58,8 @@ class WordKernel : public TiledKernel {
       const int64_t phase = product.first_phase - column.unit.phase[2];
       call.a = operands(product);
       call.c = sums_.in(work.scratch) + phase * column.channels;
-      call.y = y != nullptr ? y + phase * given_.y.stride[2] : nullptr;
-      sum_product(work, column, product, multiply, call, a_step, 1);
+      sum_product(work, column, product, multiply, call, a_step, 1,
+                  y != nullptr ? y + phase * given_.y.stride[2] : nullptr);
     }
     if (y == nullptr) finish(work, column);
   }
@@ -77,7 +78,7 @@ class WordKernel : public TiledKernel {
 
   Problem given_;
   const IntegerKernels& integers_;
-  const DotKernels& dot_;
+  const ProductKernels& dot_;
   Encoding encoding_;
   ByteIo bytes_;
   PackedWords words_;

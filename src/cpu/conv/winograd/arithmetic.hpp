@@ -14,8 +14,8 @@ namespace tilefold::cpu::winograd {
 /// The defaults are those of floats.
 class Arithmetic {
  public:
-  Arithmetic(const Problem& problem, const Microkernels& isa)
-      : given(problem), floats(isa), problem(problem), isa(isa) {}
+  Arithmetic(const Problem& problem, const Microkernels& isa, const ProductKernels& dot)
+      : given(problem), problem(problem), isa(isa), dot(dot) {}
   virtual ~Arithmetic() = default;
 
   /// The channels of x that a row of elements stands for.
@@ -24,7 +24,6 @@ class Arithmetic {
   virtual void load(const TensorIo& io, const RunArgs& /*args*/, const Row& row, float* tile, int64_t pitch) const {
     io.load(row, tile, {pitch, 1});
   }
-  virtual void multiply(const PanelArgs& call) const { isa.multiply_panel(call); }
   /// The row is one block of output channels, and its sums are dense. They may be overwritten.
   virtual void store(const TensorIo& io, const RunArgs& /*args*/, const Row& row, float* sums) const {
     io.store(row, sums, {row.channels, 1});
@@ -43,12 +42,11 @@ class Arithmetic {
   virtual void pack_header(const PackArgs& /*args*/) const {}
 
   const Problem given;
-  const Microkernels& floats;
-  Problem problem;     ///< with an input channel for each element
-  Microkernels isa;    ///< with the transforms and the rates of this arithmetic
+  Problem problem;  ///< with an input channel for each element
+  const Microkernels& isa;
+  const ProductKernels& dot;
   bool exact = false;  ///< if so, no tile needs a Guard
   int most_points = kMostPoints;
-  int64_t offset_unit = 1;  ///< what one element counts in the rows and the steps of `multiply`
 };
 
 /// Why the layer's geometry does not suit; empty if it does.

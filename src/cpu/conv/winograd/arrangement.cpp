@@ -23,7 +23,7 @@ void list_steps(const Arithmetic& arithmetic, const Tiling& tiling, const PointP
     distinct.push_back(point);
     for (const int64_t piece : pieces_of(point)) {
       for (int64_t in = 0; in < arithmetic.problem.in_channels; ++in)
-        tables.steps.push_back((piece * tiling.piece_pitch + in) * arithmetic.offset_unit);
+        tables.steps.push_back((piece * tiling.piece_pitch + in) * arithmetic.dot.offset_unit);
     }
   }
 }
@@ -31,6 +31,7 @@ void list_steps(const Arithmetic& arithmetic, const Tiling& tiling, const PointP
 void list_taps(const Tiling& tiling, const PointProducts& product, Tables& tables) {
   const auto& covers = product.covers;
   tables.taps.resize(covers[0].tap_count * covers[1].tap_count * covers[2].tap_count);
+  tables.tap_gains.resize(tables.taps.size() * kCorners);
   int64_t start = 0;
   for_each_index(product.piece_counts(), [&](const Index3& index) {
     const std::array pieces{covers[0].piece(index[0]), covers[1].piece(index[1]), covers[2].piece(index[2])};
@@ -41,6 +42,11 @@ void list_taps(const Tiling& tiling, const PointProducts& product, Tables& table
         point = point * covers[i].points + at[i];
       }
       tables.taps[tap] = start + point * tables.plane;
+      for (int corner = 0; corner < kCorners; ++corner) {
+        double gain = 1;
+        for (int i = 0; i < kAxes; ++i) gain *= covers[i].worst_gain(corner >> i & 1, at[i]);
+        tables.tap_gains[tap * kCorners + corner] = static_cast<float>(gain);
+      }
     });
     start += tiling.piece_pitch;
   });
@@ -63,6 +69,7 @@ Arrangement::Arrangement(const Arithmetic& arithmetic, Tiling given, int64_t til
     : arithmetic(arithmetic),
       problem(arithmetic.problem),
       isa(arithmetic.isa),
+      dot(arithmetic.dot),
       tiling(std::move(given)),
       lowering(*tiling.lowering),
       layout(arithmetic, tiling.scheme, tiling.blocks),

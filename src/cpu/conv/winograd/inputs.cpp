@@ -118,7 +118,7 @@ class Inputs {
     } else if (x.stride[2] == pitch) {
       args.floats *= std::exchange(args.inner.count, 1);
     }
-    const Microkernels& isa = x.block != 0 ? *tiling_.block_reader : arrangement_.isa;
+    const ProductKernels& dot = x.block != 0 ? *tiling_.block_reader : arrangement_.dot;
     for (int64_t other = 0; other < window.count[1 - axis]; ++other) {
       args.absent = 0;
       for (int p = 0; p < cover.points; ++p) {
@@ -137,7 +137,7 @@ class Inputs {
         std::fill(row + end * pitch, row + pixels * pitch, 0.F);
         args.to[p] = row + before * pitch;
       }
-      isa.winograd(cover.outputs, cover.taps).input(args);
+      dot.winograd(cover.outputs, cover.taps).input(args);
     }
   }
 
@@ -185,7 +185,7 @@ class Inputs {
               {tensor.stride[0] * window.step[0], tensor.stride[1] * window.step[1], tensor.stride[2]}};
     }
     float* staged = arrangement_.staged.in(work_.scratch);
-    const int64_t pitch = round_up(window.row.channels, arrangement_.isa.lanes),
+    const int64_t pitch = round_up(window.row.channels, arrangement_.dot.lanes),
                   slice = y.points * arrangement_.row_floats;
     const int64_t floats = window.count[2] * tiling_.interleaved * pitch;
     const int from_x = !tiling_.reads_plainly ? -1 : along_z ? 0 : along_y ? 1 : -1;
@@ -204,10 +204,10 @@ class Inputs {
       });
     }
     if (along_z && from_x != 0)
-      in_place(arrangement_.isa.winograd(z.outputs, z.taps).input, z.points, staged, slice,
+      in_place(arrangement_.dot.winograd(z.outputs, z.taps).input, z.points, staged, slice,
                {window.count[1], arrangement_.row_floats, arrangement_.row_floats}, floats);
     if (along_y && from_x != 1)
-      in_place(arrangement_.isa.winograd(y.outputs, y.taps).input, y.points, staged, arrangement_.row_floats,
+      in_place(arrangement_.dot.winograd(y.outputs, y.taps).input, y.points, staged, arrangement_.row_floats,
                {window.count[0], slice, slice}, floats);
     return {staged, {slice, arrangement_.row_floats, pitch}};
   }
@@ -222,7 +222,7 @@ class Inputs {
     const Rows rows = stage(window, covers);
     const std::vector<Tap>& taps = lowering_.taps_of(unit, product, 2);
     const Transform along_x =
-        arrangement_.isa.winograd(work_.plain_turn ? 1 : x.outputs, work_.plain_turn ? 1 : x.taps).input;
+        arrangement_.dot.winograd(work_.plain_turn ? 1 : x.outputs, work_.plain_turn ? 1 : x.taps).input;
     const int64_t pitch = rows.step[2], point_step = lowering_.axes[2].in_step * width * pitch;
     TransformArgs args{{},
                        {},

@@ -27,7 +27,7 @@ class WinogradKernel final : public Kernel {
           .append(",")
           .append(std::to_string(cover.taps))
           .append(")");
-    const char *isa = arrangement_.isa.name, *form = lowering_.form == PhaseForm::shifted ? ", shifted phases" : "";
+    const char *isa = arrangement_.dot.name, *form = lowering_.form == PhaseForm::shifted ? ", shifted phases" : "";
     return {.estimated_seconds = seconds_,
             .workspace_bytes = schedule_.workspace_bytes(),
             .packed_bytes = static_cast<size_t>(layout_.floats()) * sizeof(float),
@@ -41,9 +41,7 @@ class WinogradKernel final : public Kernel {
     arithmetic_->pack_header(args);
     layout_.pack(*arithmetic_, lowering_, args);
     if (arithmetic_->exact) return;
-    const Limits limits = find_limits(problem_, lowering_, arrangement_.isa, layout_.taps,
-                                      static_cast<float*>(args.packed) + layout_.taps_offset(),
-                                      tiling_.scheme.expected_error(tiling_.depth), *args.context.executor);
+    const Limits limits = find_limits(arrangement_, args);
     std::memcpy(args.packed, &limits, sizeof limits);
   }
 
@@ -64,11 +62,11 @@ class WinogradKernel final : public Kernel {
     const Tables& tables = arrangement_.tables[index];
     const auto& [z, y, x] = points.covers;
     int64_t* rows = arrangement_.rows.in(work.scratch);
-    PanelArgs call{};
+    ProductArgs call{};
     call.rows = rows;
     for (int64_t bundle = 0; bundle < work.bundles; ++bundle) {
       for (int64_t i = 0; i < tiling_.interleaved && !work.plain[bundle]; ++i)
-        rows[call.row_count++] = (bundle * tiling_.interleaved + i) * tables.tile_pitch * arithmetic_->offset_unit;
+        rows[call.row_count++] = (bundle * tiling_.interleaved + i) * tables.tile_pitch * arrangement_.dot.offset_unit;
     }
     call.c_step = call.addend_step = layout_.panels.padded(columns);
     const int64_t plane = odd_lines(call.row_count * call.c_step);
@@ -86,15 +84,15 @@ class WinogradKernel final : public Kernel {
           call.addend = k == 0 ? nullptr : call.c;
           weights += call.depth * width;
           call.lookahead = work.queue.take(call.depth * width, weights, call.depth * width);
-          arithmetic_->multiply(call);
+          arrangement_.dot.multiply_panel(call);
         }
       });
     }
     const int64_t line = x.points * plane, slice = y.points * line;
     if (z.taps > 1)
-      in_place(arrangement_.isa.winograd(z.outputs, z.taps).output, z.points, sums, slice, {1, 0, 0}, slice);
+      in_place(arrangement_.dot.winograd(z.outputs, z.taps).output, z.points, sums, slice, {1, 0, 0}, slice);
     if (y.taps > 1)
-      in_place(arrangement_.isa.winograd(y.outputs, y.taps).output, y.points, sums, line, {z.outputs, slice, slice},
+      in_place(arrangement_.dot.winograd(y.outputs, y.taps).output, y.points, sums, line, {z.outputs, slice, slice},
                line);
   }
 
@@ -126,7 +124,7 @@ class WinogradKernel final : public Kernel {
   void run_task(const RunArgs& args, int64_t task, char* scratch) const {
     const Box box = grid_.box(task);
     Work work{args,
-              {arithmetic_->given, arithmetic_->floats, args},
+              {arithmetic_->given, arithmetic_->isa, args},
               scratch,
               LineQueue(arrangement_.lines.in(scratch)),
               box.first[kX],

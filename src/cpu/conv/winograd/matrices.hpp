@@ -3,7 +3,7 @@
 // The points come in pairs of opposite sign, so that two rows share their even and their odd sums. Then comes 0 if the
 // count is even, and last of all infinity, which alone reads the last input and is zero if the last tap is.
 //
-// Microkernels may use these functions in constant expressions only, for the reason that microkernels.hpp gives.
+// Microkernels may use these functions in constant expressions only, for the reason that their contract.hpp gives.
 #pragma once
 
 #include "cpu/microkernels/contract.hpp"
@@ -73,22 +73,33 @@ constexpr Matrix paired_output_matrix(int points, int outputs) {
   return matrix;
 }
 
-/// By how much the transforms multiply the variance of the products' rounding errors, relative to a direct sum's.
-constexpr double error_variance_gain(int outputs, int taps) {
-  if (outputs == 1 || taps == 1) return 1;
+/// By how much the transforms multiply the variance of the products' rounding errors, relative to a direct sum's: a row
+/// for each output, and a column for each tap of the filter.
+constexpr Matrix error_variance_gains(int outputs, int taps) {
   const int points = outputs + taps - 1;
+  Matrix gains{outputs, taps, {}};
+  if (outputs == 1 || taps == 1) {
+    for (int i = 0; i < outputs * taps; ++i) gains.at[i / taps][i % taps] = 1;
+    return gains;
+  }
   const Matrix input = input_matrix(points), weight = weight_matrix(points, taps),
                output = output_matrix(points, outputs);
-  double sum = 0;
   for (int p = 0; p < points; ++p) {
-    double inputs = 0, weights = 0, results = 0;
-    for (int j = 0; j < kMostPoints; ++j) {
-      inputs += input.at[p][j] * input.at[p][j];
-      weights += weight.at[p][j] * weight.at[p][j];
-      results += output.at[j][p] * output.at[j][p];
+    double inputs = 0;
+    for (int j = 0; j < points; ++j) inputs += input.at[p][j] * input.at[p][j];
+    for (int i = 0; i < outputs * taps; ++i) {
+      const double factor = output.at[i / taps][p] * weight.at[p][i % taps];
+      gains.at[i / taps][i % taps] += inputs * factor * factor;
     }
-    sum += inputs * weights * results;
   }
+  return gains;
+}
+
+/// Their mean.
+constexpr double error_variance_gain(int outputs, int taps) {
+  const Matrix gains = error_variance_gains(outputs, taps);
+  double sum = 0;
+  for (int i = 0; i < outputs * taps; ++i) sum += gains.at[i / taps][i % taps];
   return sum / outputs / taps;
 }
 

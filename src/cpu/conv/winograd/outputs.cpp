@@ -92,7 +92,7 @@ class Outputs {
         float* to = line + (product.first_phase + phase - unit.phase[2]) * step;
         for (int k = 0; k < x.points; ++k) args.from[k] = from + k * plane + phase * channels;
         for (int k = 0; k < x.outputs; ++k) args.to[k] = to + k * width * pitch;
-        arrangement_.isa.winograd(x.outputs, work_.plain_turn ? 1 : x.taps).output(args);
+        arrangement_.dot.winograd(x.outputs, work_.plain_turn ? 1 : x.taps).output(args);
       }
       sums += points.point_count() * plane;
       bias += arrangement_.layout.product_floats(index, columns);

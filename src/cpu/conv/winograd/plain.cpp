@@ -54,7 +54,7 @@ class PlainProduct {
     const int64_t taps = std::ssize(tables_.taps), terms = taps * arrangement_.problem.in_channels;
     const int64_t depth = Pieces::even(terms, kPlainDepth, 1).size;
     float* partial = arrangement_.plain_sums.in(work_.scratch);
-    PanelArgs call{};
+    ProductArgs call{};
     call.a = inputs_;
     call.rows = rows_;
     call.row_count = count_;
@@ -68,12 +68,13 @@ class PlainProduct {
           if (++tap == taps) tap = 0, ++in;
         }
         const bool last = k + depth >= terms;
-        call.b = weights_ + first * terms + k * width;
+        const float* weights = weights_ + first * terms + k * width;
+        call.b = weights;
         call.addend = k == 0 ? nullptr : partial;
         call.c = last ? sums_ + first : partial;
         call.c_rows = last ? places_ : nullptr;
-        call.lookahead = work_.queue.take(call.depth * width, call.b + call.depth * width, call.depth * width);
-        arrangement_.arithmetic.multiply(call);
+        call.lookahead = work_.queue.take(call.depth * width, weights + call.depth * width, call.depth * width);
+        arrangement_.dot.multiply_panel(call);
       }
     });
     count_ = 0;

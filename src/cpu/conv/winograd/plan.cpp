@@ -65,7 +65,7 @@ Pieces output_blocks(const Problem& problem, int64_t lanes) {
 
 Offer plan(std::unique_ptr<const Arithmetic> arithmetic, const Target& target, int outputs) {
   const Problem& problem = arithmetic->problem;
-  const Pieces blocks = output_blocks(problem, arithmetic->isa.lanes);
+  const Pieces blocks = output_blocks(problem, arithmetic->dot.lanes);
   const int longest = arithmetic->most_points < kMostPoints ? arithmetic->most_points + 1 - outputs : kMostTaps;
   std::optional<Tiling> best;
   for (const PhaseForm form : phase_forms(problem)) {
@@ -73,7 +73,7 @@ Offer plan(std::unique_ptr<const Arithmetic> arithmetic, const Target& target, i
     for (const auto& shape : tile_shapes(problem, outputs)) {
       // Longer pieces take fewer products but round worse, so shorter ones are tried only where those fail.
       for (int most_taps = longest; most_taps >= 2; --most_taps) {
-        Tiling tiling(problem, arithmetic->isa, lowering, Scheme(problem, *lowering, shape, most_taps), blocks,
+        Tiling tiling(problem, arithmetic->dot, lowering, Scheme(problem, *lowering, shape, most_taps), blocks,
                       std::min(best ? best->grid.cycles : kDoesNotFit, cycles_to_beat(target)));
         if (tiling.grid.cycles == kDoesNotFit) continue;
         if (!best || tiling.grid.cycles < best->grid.cycles) best = std::move(tiling);
@@ -90,7 +90,7 @@ Offer plan(std::unique_ptr<const Arithmetic> arithmetic, const Target& target, i
 
 Offer plan_winograd(const Problem& problem, const Microkernels& isa, const Target& target, int outputs) {
   if (std::string reason = winograd::reason_to_decline(problem); !reason.empty()) return reason;
-  return winograd::plan(std::make_unique<const winograd::Arithmetic>(problem, isa), target, outputs);
+  return winograd::plan(std::make_unique<const winograd::Arithmetic>(problem, isa, isa.dot), target, outputs);
 }
 
 }  // namespace tilefold::cpu

@@ -10,13 +10,27 @@
 namespace tilefold::cpu::winograd {
 namespace {
 
+struct Gains {
+  double mean;
+  double worst[2][kMostTaps];  // of each tap, over the first and the second half of the outputs
+};
+
 constexpr auto kVarianceGains = []() {
-  std::array<std::array<double, kMostTaps + 1>, kMostOutputs + 1> gains{};
+  std::array<std::array<Gains, kMostTaps + 1>, kMostOutputs + 1> table{};
   for (int outputs = 1; outputs <= kMostOutputs; ++outputs) {
-    for (int taps = 1; taps <= kMostTaps && outputs + taps - 1 <= kMostPoints; ++taps)
-      gains[outputs][taps] = error_variance_gain(outputs, taps);
+    for (int taps = 1; taps <= kMostTaps && outputs + taps - 1 <= kMostPoints; ++taps) {
+      Gains& gains = table[outputs][taps];
+      gains.mean = error_variance_gain(outputs, taps);
+      const Matrix all = error_variance_gains(outputs, taps);
+      for (int half = 0; half < 2; ++half) {
+        for (int i = 0; i < (outputs + 1) / 2 * taps; ++i) {
+          double& worst = gains.worst[half][i % taps];
+          worst = std::max(worst, all.at[half * (outputs / 2) + i / taps][i % taps]);
+        }
+      }
+    }
   }
-  return gains;
+  return table;
 }();
 
 }  // namespace
@@ -35,6 +49,11 @@ Cover::Piece Cover::piece(int64_t index) const {
   const int64_t remainder = index % tap_step, cut = index / tap_step, cuts = pieces / tap_step;
   const int64_t length = ceil_div(tap_count - remainder, tap_step), first = share_start(length, cuts, cut);
   return {remainder + first * tap_step, static_cast<int>(share_start(length, cuts, cut + 1) - first)};
+}
+
+double Cover::worst_gain(int half, int64_t tap) const {
+  const Gains& gains = kVarianceGains[outputs][taps];
+  return gains.worst[half][tap] / gains.mean;
 }
 
 bool can_transform(const Problem& problem, int axis) {
@@ -68,7 +87,7 @@ double Scheme::expected_error(int64_t depth) const {
     for (const Product& product : lowering->products_of(unit)) {
       double gain = 1, terms = real(in_channels);
       for (const Cover& cover : covers(unit, product)) {
-        gain *= kVarianceGains[cover.outputs][cover.taps];
+        gain *= kVarianceGains[cover.outputs][cover.taps].mean;
         terms *= real(cover.pieces);
       }
       const double blocks = std::ceil(terms / real(depth));

@@ -27,6 +27,9 @@ struct Cover {
   [[nodiscard]] Piece piece(int64_t index) const;
   /// The (piece, point) pairs that have a product.
   [[nodiscard]] int64_t terms() const { return tap_count + pieces * (outputs - 1); }
+  /// The variance of the errors that this tap of a piece causes in one half of the outputs, at worst, relative to the
+  /// mean.
+  [[nodiscard]] double worst_gain(int half, int64_t tap) const;
 
   int64_t tap_count, tap_step;
   int64_t pieces;

@@ -8,8 +8,10 @@
 // turn of their own through all three with no transform.
 #pragma once
 
+#include <algorithm>
+#include <bit>
+
 #include "cpu/conv/winograd/arithmetic.hpp"
-#include "cpu/conv/winograd/limits.hpp"
 #include "cpu/conv/winograd/tiling.hpp"
 #include "cpu/conv/winograd/weights.hpp"
 
@@ -23,12 +25,24 @@ struct Positions {
   [[nodiscard]] bool has(int64_t position) const { return position >= first && position < end; }
 };
 
+/// On which tiles a layer's filters can be trusted to the transforms: see limits.cpp.
+struct Limits {
+  float ratio;    ///< of a tile's largest magnitude to that of any of its windows; below 1 if no tile is safe
+  float largest;  ///< magnitude at which no transform overflows
+
+  [[nodiscard]] bool allow(Peak tile, Peak window) const {
+    const auto peak = std::bit_cast<float>(tile);
+    return peak <= largest && peak <= ratio * std::bit_cast<float>(window);
+  }
+};
+
 /// What the products of one PointProducts look up.
 struct Tables {
   int64_t tile_pitch, plane;  ///< floats of transformed input, per tile and per point
   std::vector<int64_t> steps;
   std::vector<int64_t> first_step;      ///< of each point
   std::vector<int64_t> taps;            ///< where each tap of a plain tile's first output finds its input
+  std::vector<float> tap_gains;         ///< [tap][corner]: see Cover::worst_gain
   std::vector<int64_t> x_taps;          ///< the staged pixel of each tap along x
   std::array<Positions, kAxes> wanted;  ///< those that may have an output in y
 };
@@ -41,6 +55,7 @@ struct Arrangement {
   const Arithmetic& arithmetic;
   const Problem& problem;
   const Microkernels& isa;
+  const ProductKernels& dot;
   Tiling tiling;
   const Lowering& lowering;
   WeightLayout layout;
@@ -103,6 +118,9 @@ inline void in_place(Transform transform, int points, float* data, int64_t point
   for (int p = 0; p < points; ++p) args.from[p] = args.to[p] = data + p * point_step;
   transform(args);
 }
+
+/// Those that suit every filter, from the packed untransformed weights. Overwrites the places of the bias there.
+Limits find_limits(const Arrangement& arrangement, const PackArgs& args);
 
 /// From x to the transformed inputs of the column's unit. Decides which bundles are plain.
 void transform_inputs(const Arrangement& arrangement, Work& work, const Column& column);

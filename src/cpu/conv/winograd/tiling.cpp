@@ -19,30 +19,34 @@ constexpr int64_t kStripFloats = 32 << 10;
 // Shorter blocks of a sum round less, and cost more.
 constexpr int64_t kLongestDepth = 512, kShortestDepth = 64;
 
+// Shorter filters are allowed less error, or their Limits would leave many tiles of ordinary data to plain sums.
+constexpr double kTermsForFullError = 450;
+
 // Null unless the chunks of channels are whole blocks, and blocks whole vectors.
-const Microkernels* reader_of_blocks(int64_t block, Pieces chunks, const Microkernels& isa) {
+const ProductKernels* reader_of_blocks(int64_t block, Pieces chunks, const ProductKernels& dot) {
   if (block == 0 || chunks.total % block != 0 || chunks.size % block != 0) return nullptr;
 #if defined(__x86_64__)
   // The usual block is half of an AVX-512 vector. AVX2 gives the same bits.
-  if (isa.lanes == 2 * kAvx2.lanes && block % isa.lanes == kAvx2.lanes) return &kAvx2;
+  if (dot.lanes == 2 * kAvx2.lanes && block % dot.lanes == kAvx2.lanes) return &kAvx2.dot;
 #endif
-  return block % isa.lanes == 0 ? &isa : nullptr;
+  return block % dot.lanes == 0 ? &dot : nullptr;
 }
 
 }  // namespace
 
-Tiling::Tiling(const Problem& problem, const Microkernels& isa, std::shared_ptr<const Lowering> lowered,
+Tiling::Tiling(const Problem& problem, const ProductKernels& dot, std::shared_ptr<const Lowering> lowered,
                const Scheme& given, Pieces blocks, double cycles_to_beat)
     : lowering(std::move(lowered)),
       scheme(given),
       blocks(blocks),
-      chunks(Pieces::even(round_up(problem.in_channels, isa.lanes),
-                          is_planar(problem.x) ? kPlanarChunkChannels : kChunkChannels, isa.lanes)),
+      chunks(Pieces::even(round_up(problem.in_channels, dot.lanes),
+                          is_planar(problem.x) ? kPlanarChunkChannels : kChunkChannels, dot.lanes)),
       piece_pitch(chunks.total),
       problem_(&problem),
-      isa_(&isa) {
+      dot_(&dot) {
   grid.cycles = kDoesNotFit;
-  const double allowed = allowed_error(problem.precision);
+  const double terms = real(problem.in_channels * lowering->most_taps);
+  const double allowed = allowed_error(problem.precision) * std::min(1.0, std::sqrt(terms / kTermsForFullError));
   for (depth = kLongestDepth; !problem.quantized() && scheme.expected_error(depth) > allowed; depth /= 2) {
     if (depth == kShortestDepth) return;
   }
@@ -59,8 +63,8 @@ Tiling::Tiling(const Problem& problem, const Microkernels& isa, std::shared_ptr<
   const bool contiguous = interleaved == scheme.axes[2].gap;
   Problem unblocked = problem;
   unblocked.x.block = 0;
-  block_reader = reader_of_blocks(problem.x.block, chunks, isa);
-  reads_plainly = contiguous && cpu::reads_plainly(unblocked) && problem.in_channels % isa.lanes == 0 &&
+  block_reader = reader_of_blocks(problem.x.block, chunks, dot);
+  reads_plainly = contiguous && cpu::reads_plainly(unblocked) && problem.in_channels % dot.lanes == 0 &&
                   (problem.x.block == 0 || block_reader != nullptr);
   writes_plainly = contiguous && !problem.quantized() && cpu::writes_plainly(problem) &&
                    lowering->units[0].phases == lowering->axes[2].out_step;
@@ -68,7 +72,7 @@ Tiling::Tiling(const Problem& problem, const Microkernels& isa, std::shared_ptr<
   const double columns = real(grid.extent[kColumns]) * real(blocks.total) / real(blocks.count() * blocks.size);
   const double least =
       real(bundles) *
-      (columns * (real(interleaved) * load_.terms * isa.fma_cycles + bundle_output_cycles_) + bundle_input_cycles_);
+      (columns * (real(interleaved) * load_.terms * vector_cycles(dot) + bundle_output_cycles_) + bundle_input_cycles_);
   if (!fits_) return;
   grid.cycles = least / kRatedWorkers;
   if (grid.cycles < cycles_to_beat) grid = search(kRatedWorkers);
@@ -87,7 +91,7 @@ bool Tiling::same_input(const Unit& a, const Unit& b) const {
 }
 
 void Tiling::measure() {
-  const Microkernels& isa = *isa_;
+  const ProductKernels& dot = *dot_;
   const Scheme::Axis& along = scheme.axes[2];
   const int64_t in_step = lowering->axes[2].in_step;
   const double units = real(std::ssize(lowering->units));
@@ -97,20 +101,20 @@ void Tiling::measure() {
     for (const Product& product : lowering->products_of(unit)) {
       const auto covers = scheme.covers(unit, product);
       const auto& [z, y, x] = covers;
-      fits_ = fits_ && WeightLayout::fits(covers, isa);
+      fits_ = fits_ && WeightLayout::fits(covers, dot);
       const std::vector<Tap>& taps = lowering->taps_of(unit, product, 2);
       reach = std::max(reach, (taps.back().offset - taps[0].offset) / along.gap + along.outputs * in_step + 1);
       const int64_t rows = int64_t{z.points} * y.points, points = rows * x.points;
-      const int64_t vectors = ceil_div(product.phases * blocks.size, isa.lanes);
+      const int64_t vectors = ceil_div(product.phases * blocks.size, dot.lanes);
       staged_rows = std::max(staged_rows, rows);
       unit_points += points;
       inputs += points * spread_pitch(z.pieces * y.pieces * x.pieces * piece_pitch);
-      sums += points * vectors * isa.lanes;
+      sums += points * vectors * dot.lanes;
       const double live_rows = real(z.terms() * y.terms()) / units;
       load_.staged_rows += live_rows;
       load_.transformed_rows += live_rows * ((z.taps > 1 ? 1 : 0) + (y.taps > 1 ? 1 : 0));
       load_.input_points += live_rows * real(x.pieces * x.points);
-      load_.panels += real(points * ceil_div(vectors, isa.panel_vectors)) / units;
+      load_.panels += real(points * ceil_div(vectors, dot.panel_vectors)) / units;
       load_.vectors += real(points * vectors) / units;
       load_.terms += live_rows * real(x.terms() * vectors * problem_->in_channels);
       const int64_t passed = (z.taps > 1 ? points : 0) + (y.taps > 1 ? z.outputs * points / z.points : 0);
@@ -132,12 +136,13 @@ void Tiling::measure() {
 
   // The moves and transforms of a whole strip, shared among its bundles.
   constexpr double kPassCall = 50;
-  const double per_vector = isa.lanes >= 16 ? 2.4 : 1.5, bundles = real(strip_bundles),
+  const double per_vector = dot.lanes >= 16 ? 2.4 : 1.5, bundles = real(strip_bundles),
                tiles = bundles * real(interleaved);
-  const double pixels = real(row_pixels(strip_bundles)), vectors = real(chunks.size / isa.lanes);
+  const double pixels = real(row_pixels(strip_bundles)), vectors = real(chunks.size / dot.lanes);
   const double in_run = interleaved == along.gap ? pixels : real(interleaved);
   const double load =
-      reads_plainly ? 0 : pixels / in_run * move_cycles(isa, row_steps(problem_->x), true, in_run, real(chunks.size));
+      reads_plainly ? 0
+                    : pixels / in_run * move_cycles(dot.lanes, row_steps(problem_->x), true, in_run, real(chunks.size));
   bundle_input_cycles_ = real(chunks.total) / real(chunks.size) / bundles *
                          (load_.staged_rows * (load + kPassCall) +
                           (load_.transformed_rows * pixels + load_.input_points * tiles) * vectors * per_vector);
@@ -146,7 +151,8 @@ void Tiling::measure() {
                          : interleaved == along.gap          ? positions
                                                              : real(interleaved);
   const double store =
-      writes_plainly ? 0 : move_cycles(isa, row_steps(problem_->y), true, out_run * real(phases), real(blocks.size));
+      writes_plainly ? 0
+                     : move_cycles(dot.lanes, row_steps(problem_->y), true, out_run * real(phases), real(blocks.size));
   bundle_output_cycles_ =
       (rows * (positions / out_run * store + kPassCall) + load_.output_vectors * tiles * per_vector) / bundles;
 }
@@ -177,8 +183,8 @@ double Tiling::task_cycles(const Index5& size) const {
   const double filled = real(blocks.total) / real(blocks.count() * blocks.size);
   const double terms = load_.terms / load_.vectors, calls = std::ceil(terms / real(depth));
   const double products = load_.panels * calls *
-                          product_cycles(*isa_, tiles, load_.vectors / load_.panels, terms / calls) * filled * columns;
-  const double column_bytes = load_.terms * isa_->lanes * kFloat * filled, weights = column_bytes * columns;
+                          product_cycles(*dot_, tiles, load_.vectors / load_.panels, terms / calls) * filled * columns;
+  const double column_bytes = load_.terms * dot_->lanes * kFloat * filled, weights = column_bytes * columns;
   const double share = bundles / real(grid.extent[kX]), all_weights = column_bytes * real(grid.extent[kColumns]);
   const double element = p.x.dtype == DType::float32 ? 4 : 2;
   const double moved = share * element * real(p.batch) *
@@ -190,7 +196,7 @@ double Tiling::task_cycles(const Index5& size) const {
                         fetch_cycles(overflow(held) * input_bytes * columns, 0);
   const double spilled = overflow(held) * input_bytes * stagings + overflow(2 * sum_bytes) * 2 * sum_bytes * columns;
   const double strips = std::max(bundles, real(strip_bundles) / 2);
-  return kTaskCycles + overlapped(products, memory) + fetch_cycles(spilled, 0) +
+  return rates().task + overlapped(products, memory) + fetch_cycles(spilled, 0) +
          strips * (stagings * bundle_input_cycles_ + columns * bundle_output_cycles_);
 }
 

@@ -24,7 +24,7 @@ class Tiling {
  public:
   /// `grid.cycles` is kDoesNotFit if the scheme is too large or too inexact for this problem. If its arithmetic alone
   /// takes `cycles_to_beat`, the grid has that figure and no parts.
-  Tiling(const Problem& problem, const Microkernels& isa, std::shared_ptr<const Lowering> lowering,
+  Tiling(const Problem& problem, const ProductKernels& dot, std::shared_ptr<const Lowering> lowering,
          const Scheme& scheme, Pieces blocks, double cycles_to_beat);
 
   /// Only the axes kColumns, which counts (group, unit, block), and kX, which counts bundles, are used.
@@ -65,7 +65,7 @@ class Tiling {
   /// Whether the transforms can read x, and write y, themselves.
   bool reads_plainly = false, writes_plainly = false;
   /// If they read a blocked x, a block at a time: the microkernels whose vectors fit its blocks.
-  const Microkernels* block_reader = nullptr;
+  const ProductKernels* block_reader = nullptr;
 
  private:
   // What the mean unit takes. Rows are per strip, the others per tile.
@@ -80,7 +80,7 @@ class Tiling {
   [[nodiscard]] double task_cycles(const Index5& size) const;
 
   const Problem* problem_;
-  const Microkernels* isa_;
+  const ProductKernels* dot_;
   Index3 remainders_{};  // by the gap that have any position; along x, in bundles
   Load load_;
   bool fits_ = true;

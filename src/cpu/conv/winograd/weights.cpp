@@ -17,7 +17,7 @@ int64_t buffer_rows(const std::array<Cover, kAxes>& covers) {
 
 WeightLayout::WeightLayout(const Arithmetic& arithmetic, const Scheme& scheme, Pieces blocks)
     : blocks(blocks),
-      panels{arithmetic.isa.lanes, arithmetic.isa.panel_vectors},
+      panels{arithmetic.dot.lanes, arithmetic.dot.panel_vectors},
       taps(arithmetic.problem, *scheme.lowering, blocks, {scheme.in_channels, scheme.in_channels}, panels),
       groups_(arithmetic.problem.groups),
       in_channels_(scheme.in_channels),
@@ -36,8 +36,8 @@ WeightLayout::WeightLayout(const Arithmetic& arithmetic, const Scheme& scheme, P
   }
 }
 
-bool WeightLayout::fits(const std::array<Cover, kAxes>& covers, const Microkernels& isa) {
-  return buffer_rows(covers) * isa.lanes * isa.panel_vectors <= WeightReader::kBufferFloats;
+bool WeightLayout::fits(const std::array<Cover, kAxes>& covers, const ProductKernels& dot) {
+  return buffer_rows(covers) * dot.lanes * dot.panel_vectors <= WeightReader::kBufferFloats;
 }
 
 // Packs some input channels of one block.
@@ -169,7 +169,7 @@ class WeightLayout::Packer {
       TransformArgs args{{}, {}, {1, 0, 0}, {1, 0, 0}, floats};
       for (int i = 0; i < cover.taps; ++i) args.from[i] = from + i * floats;
       for (int i = 0; i < cover.points; ++i) args.to[i] = to(i);
-      arithmetic_.isa.winograd(cover.outputs, cover.taps).weights(args);
+      arithmetic_.dot.winograd(cover.outputs, cover.taps).weights(args);
     };
     if (z.points > 1) apply(z, buffer_, plane, [&](int i) { return buffer_ + i * plane; });
     for (int64_t i = 0, point = 0; i < z.points; ++i) {

@@ -13,7 +13,7 @@ class WeightLayout {
   WeightLayout(const Arithmetic& arithmetic, const Scheme& scheme, Pieces blocks);
 
   /// Whether a packing thread has room to transform the weights of one input channel.
-  static bool fits(const std::array<Cover, kAxes>& covers, const Microkernels& isa);
+  static bool fits(const std::array<Cover, kAxes>& covers, const ProductKernels& dot);
 
   /// Floats before the bias of the unit's first product.
   [[nodiscard]] int64_t offset(int64_t group, int64_t unit, int64_t block) const {

@@ -8,8 +8,7 @@ struct Tag {};
 
 }  // namespace
 
-constinit const IntegerKernels kAvx2 = kernels::make_table<kernels::YmmPairs<Tag>>("avx2");
-constinit const IntegerKernels kAvxVnni =
-    kernels::make_table<kernels::YmmPairs<Tag>, kernels::YmmQuads<Tag, true>>("avx-vnni");
+constinit const ProductKernels kAvx2Pairs = kernels::make_products<kernels::YmmPairs<Tag>>("avx2");
+constinit const ProductKernels kAvxVnniQuads = kernels::make_products<kernels::YmmQuads<Tag, true>>("avx-vnni");
 
 }  // namespace tilefold::cpu::int8

@@ -35,7 +35,7 @@ struct Zmm : kernels::Integers<Zmm, 16> {
 template <Operands kKind>
 struct Vnni : kernels::Dot<Zmm> {
   static constexpr Operands kOperands = kKind;
-  static constexpr double kCycles = 1;
+  static constexpr double kCycles = 0.5;
 
   TILEFOLD_INLINE static Sum add(Sum sum, Sum x, Sum w) {
     if constexpr (kKind == Operands::int16) {
@@ -49,7 +49,7 @@ struct Vnni : kernels::Dot<Zmm> {
 
 }  // namespace
 
-constinit const IntegerKernels kAvx512Vnni =
-    kernels::make_table<Vnni<Operands::int16>, Vnni<Operands::unsigned_by_signed>>("avx512-vnni");
+constinit const ProductKernels kAvx512Quads = kernels::make_products<Vnni<Operands::unsigned_by_signed>>("avx512-vnni");
+constinit const ProductKernels kAvx512Pairs = kernels::make_products<Vnni<Operands::int16>, true>("avx512-vnni");
 
 }  // namespace tilefold::cpu::int8

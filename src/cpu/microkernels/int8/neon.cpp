@@ -8,6 +8,6 @@ struct Tag {};
 
 }  // namespace
 
-constinit const IntegerKernels kNeon = kernels::make_table<kernels::NeonPairs<Tag>>("neon");
+constinit const ProductKernels kNeonPairs = kernels::make_products<kernels::NeonPairs<Tag>>("neon");
 
 }  // namespace tilefold::cpu::int8

@@ -34,7 +34,7 @@ struct Quads : kernels::Dot<kernels::Neon<Tag>> {
 
 }  // namespace
 
-constinit const IntegerKernels kNeonDot =
-    kernels::make_table<kernels::NeonPairs<Tag>, Quads<true>, Quads<false>>("neon-dot");
+constinit const ProductKernels kNeonSignedQuads = kernels::make_products<Quads<true>>("neon-dot");
+constinit const ProductKernels kNeonUnsignedQuads = kernels::make_products<Quads<false>>("neon-dot");
 
 }  // namespace tilefold::cpu::int8

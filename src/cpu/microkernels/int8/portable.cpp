@@ -21,6 +21,6 @@ struct Pairs : kernels::Dot<Portable> {
 
 }  // namespace
 
-constinit const IntegerKernels kPortable = kernels::make_table<Pairs>("portable");
+constinit const ProductKernels kPortablePairs = kernels::make_products<Pairs>("portable");
 
 }  // namespace tilefold::cpu::int8

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cpu/microkernels/int8/vector.hpp"
-#include "cpu/microkernels/products.hpp"
+#include "cpu/microkernels/prefetcher.hpp"
 
 namespace tilefold::cpu::int8::kernels {
 
@@ -83,13 +83,14 @@ struct Block {
 
   template <bool kWhole>
   TILEFOLD_INLINE void requantize(const ProductArgs& args, int64_t first_row) {
-    const auto low = Isa::broadcast(args.levels.low), high = Isa::broadcast(args.levels.high);
-    const Bits zero_point = Isa::repeat_word(&args.levels.zero_point);
-    const int64_t last = args.columns - (kColumns - 1) * kLanes, *y_rows = args.y_rows + first_row;
+    const Requantization to = *args.requantization;
+    const auto low = Isa::broadcast(to.levels.low), high = Isa::broadcast(to.levels.high);
+    const Bits zero_point = Isa::repeat_word(&to.levels.zero_point);
+    const int64_t last = args.columns - (kColumns - 1) * kLanes, *y_rows = to.y_rows + first_row;
     TILEFOLD_UNROLL
     for (int j = 0; j < kColumns; ++j) {
-      const auto multiplier = Isa::load(args.multipliers + j * kLanes);
-      uint8_t* y = args.y + args.y_columns[j];
+      const auto multiplier = Isa::load(to.multipliers + j * kLanes);
+      uint8_t* y = to.y + to.y_columns[j];
       TILEFOLD_UNROLL
       for (int i = 0; i < kRows; ++i) {
         const auto value = Isa::within(Isa::to_float(D::total(sums[i][j])) * multiplier, low, high);
@@ -108,8 +109,10 @@ struct Block {
     const auto place = [=](int i, int j, int64_t step) __attribute__((always_inline)) {
       return kForm == Form::planar ? j * step + (first_row + i) * kLanes : (first_row + i) * step + j * kLanes;
     };
-    const int32_t* addend = args.addend;
-    if (addend_step == 0) {
+    const auto* addend = static_cast<const int32_t*>(args.addend);
+    if (addend == nullptr) {
+      for_each([&](int i, int j) __attribute__((always_inline)) { sums[i][j] = D::start(Bits{}); });
+    } else if (addend_step == 0) {
       for_each([&](int i, int j) __attribute__((always_inline)) {
         sums[i][j] = D::start(kForm == Form::planar ? Isa::repeat_word(addend + j)
                                                     : Isa::template fetch<Bits>(addend + j * kLanes));
@@ -121,11 +124,11 @@ struct Block {
     }
     TILEFOLD_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      const char* start = args.a + args.rows[first_row + i];
+      const char* start = static_cast<const char*>(args.a) + args.rows[first_row + i];
       __asm__("" : "+r"(start));  // else the compiler keeps the offsets, and adds the base at every step
       rows[i] = start;
     }
-    b = args.b;
+    b = static_cast<const int32_t*>(args.b);
     const auto advance = [&](int64_t offset) __attribute__((always_inline)) {
       if constexpr (kForm == Form::long_panel) {
         long_step(offset, std::make_integer_sequence<int, 4>());
@@ -141,11 +144,11 @@ struct Block {
       prefetcher.run(args.steps, args.depth, advance);
     }
     if constexpr (kForm != Form::planar) {
-      if (args.y != nullptr)
+      if (args.requantization != nullptr)
         return args.columns == kColumns * kLanes ? requantize<true>(args, first_row)
                                                  : requantize<false>(args, first_row);
     }
-    int32_t* c = args.c;
+    auto* c = static_cast<int32_t*>(args.c);
     const int64_t last = kForm == Form::planar ? kLanes : args.columns - (kColumns - 1) * kLanes;
     Bits ends[kRows];
     for_each([&](int i, int j) __attribute__((always_inline)) {

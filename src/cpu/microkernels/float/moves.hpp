@@ -176,7 +176,7 @@ void load_as(const LoadArgs& args) {
   const Activator<Isa> activator(args.activation);
   for_each_vector<Isa, true>(
       from, rows, columns, [=](int64_t row, int64_t column, auto value, int64_t count) __attribute__((always_inline)) {
-        Tile::write(to.at(row, column), to.column_step, activator.rectify(value), count);
+        Tile::write(to.at(row, column), to.column_step, activator(value), count);
       });
 }
 

@@ -2,7 +2,7 @@
 // so blocks of half a vector, such as float's 32 bytes under AVX-512, run at full width too.
 #pragma once
 
-#include "cpu/microkernels/moves.hpp"
+#include "cpu/microkernels/float/moves.hpp"
 
 namespace tilefold::cpu::kernels {
 
@@ -80,7 +80,7 @@ void load_blocks_as(const LoadArgs args, Blocks blocks) {
     from.advance();
     for (int64_t i = 0; i < args.pixels; ++i) {
       const auto value = from.read(i);
-      Isa::store(args.tile + i * args.tile_steps.pixel + channel, plain ? value : activator.rectify(value));
+      Isa::store(args.tile + i * args.tile_steps.pixel + channel, plain ? value : activator(value));
     }
   }
 }

@@ -2,13 +2,12 @@
 #pragma once
 
 #include "cpu/microkernels/activations.hpp"
-#include "cpu/microkernels/gradient/contract.hpp"
-#include "cpu/microkernels/products.hpp"
+#include "cpu/microkernels/float/products.hpp"
 
-namespace tilefold::cpu::gradient {
+namespace tilefold::cpu::kernels {
 
 template <class Isa, int kTaps>
-[[gnu::noinline]] void correlate_block(const CorrelateArgs& args, int64_t first_tap) {
+[[gnu::noinline]] void correlate_tap_block(const CorrelateArgs& args, int64_t first_tap) {
   using Vec = typename Isa::Vec;
   Vec sums[kTaps];
   const float* x[kTaps];
@@ -31,18 +30,18 @@ template <class Isa, int kTaps>
 }
 
 template <class Isa>
-void correlate(const CorrelateArgs& args) {
+void correlate_taps(const CorrelateArgs& args) {
   constexpr int kMostTaps = 9;  // each takes an address register
-  kernels::for_even_blocks<kMostTaps>(
+  for_even_blocks<kMostTaps>(
       args.tap_count, [&]<int kTaps>(int64_t first)
-                          __attribute__((always_inline)) { correlate_block<Isa, kTaps>(args, first); });
+                          __attribute__((always_inline)) { correlate_tap_block<Isa, kTaps>(args, first); });
 }
 
 /// Calls `through(saved, gradient)` for each vector.
 template <class Isa, class Through>
-TILEFOLD_INLINE void scale_with(const ScaleArgs& given, Through through) {
+TILEFOLD_INLINE void scale_with(const SlopeLineArgs& given, Through through) {
   using Vec = typename Isa::Vec;
-  const ScaleArgs args = given;
+  const SlopeLineArgs args = given;
   const int64_t rest = args.count % Isa::kLanes, whole = args.count - rest;
   for (int64_t i = 0; i < whole; i += Isa::kLanes)
     Isa::store(args.result + i, through(Isa::load(args.saved + i), Isa::load(args.gradient + i)) * args.scale);
@@ -55,22 +54,21 @@ TILEFOLD_INLINE void scale_with(const ScaleArgs& given, Through through) {
 template <class Isa>
 [[gnu::noinline]] typename Isa::Vec curve_slope(ActivationKind kind, typename Isa::Vec x) {
   using Vec = typename Isa::Vec;
-  using Activator = kernels::Activator<Isa>;
   const Vec magnitude = x < 0 ? -x : x;
   if (kind == ActivationKind::gelu) {
     constexpr float kPeakDensity = 0.398942280F, kTiny = 1e-20F;
-    const Vec below = magnitude < kTiny ? Isa::broadcast(0.5F) : Activator({kind})(x) / x;
-    return below + x * kPeakDensity * Activator::exp_of_minus(0.5F * x * x);
+    const Vec below = magnitude < kTiny ? Isa::broadcast(0.5F) : Activator<Isa>({kind})(x) / x;
+    return below + x * kPeakDensity * Activator<Isa>::exp_of_minus(0.5F * x * x);
   }
   // With e = exp(-|x|), the sigmoid's slope is e / (1 + e)^2, in which nothing cancels.
-  const Vec e = Activator::exp_of_minus(kind == ActivationKind::tanh ? 2 * magnitude : magnitude);
+  const Vec e = Activator<Isa>::exp_of_minus(kind == ActivationKind::tanh ? 2 * magnitude : magnitude);
   const Vec upper = 1 / (1 + e), bell = e * upper * upper;
   if (kind == ActivationKind::silu) return (x < 0 ? e * upper : upper) + x * bell;
   return kind == ActivationKind::tanh ? 4 * bell : bell;
 }
 
 template <class Isa>
-void scale(const ScaleArgs& args) {
+void slope(const SlopeLineArgs& args) {
   using Vec = typename Isa::Vec;
   const ActivationKind kind = args.activation.kind;
   const float alpha = args.activation.alpha, beta = args.activation.beta;
@@ -87,9 +85,4 @@ void scale(const ScaleArgs& args) {
   scale_with<Isa>(args, [=](Vec y, Vec g) { return g * ((y - lowest) * (1 - y)); });
 }
 
-template <class Isa>
-constexpr Microkernels make_table(const cpu::Microkernels& forward) {
-  return {&forward, correlate<Isa>, scale<Isa>};
-}
-
-}  // namespace tilefold::cpu::gradient
+}  // namespace tilefold::cpu::kernels

@@ -99,22 +99,26 @@ void survey(const SurveyArgs& given) {
   using Vec = typename Isa::Vec;
   const SurveyArgs args = given;
   for (int64_t j = 0; j < args.columns; j += Isa::kLanes) {
-    Vec magnitudes{}, squares{}, tap_squares{}, largest{}, least{};
+    Vec magnitudes{}, squares{}, gained[kCorners]{}, tap_squares{}, largest{}, least{};
     for (int64_t tap = 0; tap < args.taps; ++tap) {
-      Vec sum{};
+      Vec sum{}, own_squares{};
       for (int64_t in = 0; in < args.ins; ++in) {
         const Vec weight = Isa::load(args.from + (in * args.taps + tap) * args.columns + j);
         const auto magnitude = Isa::template as<Vec>(peak_of<Isa>(weight));
         sum += weight;
         magnitudes += magnitude;
-        squares = Isa::fma(weight, weight, squares);
+        own_squares = Isa::fma(weight, weight, own_squares);
         largest = Isa::at_least(largest, magnitude);
         least = Isa::at_most(least, weight);
       }
+      squares += own_squares;
+      TILEFOLD_UNROLL
+      for (int i = 0; i < kCorners; ++i) gained[i] += own_squares * args.gains[tap * kCorners + i];
       tap_squares = Isa::fma(sum, sum, tap_squares);
     }
+    for (int i = 1; i < kCorners; ++i) gained[0] = Isa::at_least(gained[0], gained[i]);
     for (int i = 0; i < Isa::kLanes; ++i)
-      args.filters[j + i] = {magnitudes[i], squares[i], tap_squares[i], largest[i], least[i]};
+      args.filters[j + i] = {magnitudes[i], squares[i], gained[0][i], tap_squares[i], largest[i], least[i]};
   }
 }
 

@@ -4,7 +4,7 @@
 // once and multiplied by every weight of the run.
 #pragma once
 
-#include "cpu/microkernels/products.hpp"
+#include "cpu/microkernels/float/products.hpp"
 
 namespace tilefold::cpu::kernels {
 

@@ -5,48 +5,9 @@
 // Sums start from zero and meet the addend at the end, so a long reduction in blocks is a sum of short sums.
 #pragma once
 
-#include "cpu/microkernels/vector.hpp"
+#include "cpu/microkernels/prefetcher.hpp"
 
 namespace tilefold::cpu::kernels {
-
-/// Deals a Lookahead out evenly to the register blocks of one call. Each step of a block asks for at most one line,
-/// which keeps the requests below what the memory system can have in flight.
-template <class Isa>
-class Prefetcher {
- public:
-  Prefetcher(const Lookahead& ahead, int64_t blocks)
-      : weights_(ahead.weights), lines_(ahead.lines), lines_left_(ahead.line_count) {
-    if (ahead.weight_bytes > 0) weights_per_block_ = (ahead.weight_bytes / kLineBytes + blocks - 1) / blocks;
-    if (lines_left_ > 0) lines_per_block_ = (lines_left_ + blocks - 1) / blocks;
-  }
-
-  /// Calls `step(steps[k])` for k in [0, depth).
-  template <class Step>
-  TILEFOLD_INLINE void run(const int64_t* steps, int64_t depth, Step step) {
-    const int64_t listed = Isa::least(Isa::least(lines_per_block_, lines_left_), depth);
-    const int64_t streamed = Isa::least(weights_per_block_, depth - listed);
-    const char* const* line = lines_;
-    const char* weights = weights_;
-    lines_ += listed;
-    lines_left_ -= listed;
-    weights_ += streamed * kLineBytes;
-    const int64_t* const end = steps + depth;
-    for (const int64_t* stop = steps + listed; steps != stop; ++steps, ++line) {
-      __builtin_prefetch(*line, 0, 2);
-      step(*steps);
-    }
-    for (const int64_t* stop = steps + streamed; steps != stop; ++steps, weights += kLineBytes) {
-      __builtin_prefetch(weights, 0, 2);
-      step(*steps);
-    }
-    for (; steps != end; ++steps) step(*steps);
-  }
-
- private:
-  const char* weights_;
-  const char* const* lines_;
-  int64_t lines_left_, weights_per_block_ = 0, lines_per_block_ = 0;
-};
 
 /// Splits `count` into the fewest blocks of at most kMost, as evenly as can be, so that none is too small to hide the
 /// latency of a multiply-add. Calls `block.operator()<size>(first)` for each.
@@ -71,19 +32,19 @@ constexpr int rows_for(int vectors) {
 }
 
 template <class Isa, int kRows, int kVectors>
-[[gnu::noinline]] void multiply_block(const PanelArgs& args, int64_t first_row, Prefetcher<Isa>& prefetcher) {
+[[gnu::noinline]] void multiply_block(const ProductArgs& args, int64_t first_row, Prefetcher<Isa>& prefetcher) {
   using Vec = typename Isa::Vec;
   constexpr int64_t kLanes = Isa::kLanes;
   Vec sums[kRows][kVectors];
   const float* rows[kRows];
   TILEFOLD_UNROLL
   for (int i = 0; i < kRows; ++i) {
-    rows[i] = args.a + args.rows[first_row + i];
+    rows[i] = static_cast<const float*>(args.a) + args.rows[first_row + i];
     __asm__("" : "+r"(rows[i]));  // else the compiler keeps the offsets, and adds the base at every step
     TILEFOLD_UNROLL
     for (int v = 0; v < kVectors; ++v) sums[i][v] = Vec{};
   }
-  const float* b = args.b;
+  const auto* b = static_cast<const float*>(args.b);
   prefetcher.run(
       args.steps, args.depth, [&](int64_t step) __attribute__((always_inline)) {
         Vec weights[kVectors];
@@ -99,7 +60,7 @@ template <class Isa, int kRows, int kVectors>
       });
   const int64_t last = args.columns - (kVectors - 1) * kLanes, c_step = args.c_step, addend_step = args.addend_step;
   if (args.addend != nullptr) {
-    const float* addend = args.addend + first_row * addend_step;
+    const float* addend = static_cast<const float*>(args.addend) + first_row * addend_step;
     TILEFOLD_UNROLL
     for (int i = 0; i < kRows; ++i, addend += addend_step) {
       TILEFOLD_UNROLL
@@ -113,7 +74,7 @@ template <class Isa, int kRows, int kVectors>
     for (int i = 0; i < kRows * kVectors; ++i)
       sums[i / kVectors][i % kVectors] = Isa::within(sums[i / kVectors][i % kVectors], low, high);
   }
-  const auto row_of_c = [&, c = args.c ](int64_t i) __attribute__((always_inline)) {
+  const auto row_of_c = [&, c = static_cast<float*>(args.c) ](int64_t i) __attribute__((always_inline)) {
     return c + (c_rows != nullptr ? c_rows[first_row + i] : (first_row + i) * c_step);
   };
   Vec ends[kRows];
@@ -135,7 +96,7 @@ template <class Isa, int kRows, int kVectors>
 }
 
 template <class Isa, int kVectors = Isa::kPanelVectors>
-void multiply_panel(const PanelArgs& args) {
+void multiply_panel(const ProductArgs& args) {
   if constexpr (kVectors > 1) {
     if (args.columns <= (kVectors - 1) * Isa::kLanes) return multiply_panel<Isa, kVectors - 1>(args);
   }
@@ -146,13 +107,13 @@ void multiply_panel(const PanelArgs& args) {
 }
 
 template <class Isa, int kColumns, int kVectors>
-[[gnu::noinline]] void multiply_planar_block(const PlanarArgs& args, int64_t first, Prefetcher<Isa>& prefetcher) {
+[[gnu::noinline]] void multiply_planar_block(const ProductArgs& args, int64_t first, Prefetcher<Isa>& prefetcher) {
   using Vec = typename Isa::Vec;
   constexpr int64_t kLanes = Isa::kLanes;
   Vec sums[kColumns][kVectors];
   TILEFOLD_UNROLL
   for (int i = 0; i < kColumns * kVectors; ++i) sums[i / kVectors][i % kVectors] = Vec{};
-  const float *a = args.a + first * kLanes, *b = args.b;
+  const float *a = static_cast<const float*>(args.a) + first * kLanes, *b = static_cast<const float*>(args.b);
   prefetcher.run(
       args.steps, args.depth, [&](int64_t step) __attribute__((always_inline)) {
         const float* pixels = a + step;
@@ -167,24 +128,27 @@ template <class Isa, int kColumns, int kVectors>
           for (int j = 0; j < kColumns; ++j) sums[j][v] = Isa::fma(value, weights[j], sums[j][v]);
         }
       });
-  const float* bias = args.bias;
+  const auto* addend = static_cast<const float*>(args.addend);
+  const int64_t addend_step = args.addend_step;
   TILEFOLD_UNROLL
   for (int j = 0; j < kColumns; ++j) {
-    float* c = args.c + j * args.c_step + first * kLanes;
+    float* c = static_cast<float*>(args.c) + j * args.c_step + first * kLanes;
+    const float* from = addend + j * addend_step + (addend_step == 0 ? j : first * kLanes);
     TILEFOLD_UNROLL
     for (int v = 0; v < kVectors; ++v)
-      Isa::store(c + v * kLanes, sums[j][v] + (bias != nullptr ? Isa::broadcast(bias[j]) : Isa::load(c + v * kLanes)));
+      Isa::store(c + v * kLanes,
+                 sums[j][v] + (addend_step == 0 ? Isa::broadcast(*from) : Isa::load(from + v * kLanes)));
   }
 }
 
 template <class Isa, int kColumns = Isa::kPlanarColumns>
-void multiply_planar(const PlanarArgs& args) {
+void multiply_planar(const ProductArgs& args) {
   if constexpr (kColumns > 1) {
     if (args.columns < kColumns) return multiply_planar<Isa, kColumns - 1>(args);
   }
   constexpr int kMost = rows_for<Isa>(kColumns);
-  Prefetcher<Isa> prefetcher(args.lookahead, (args.vectors + kMost - 1) / kMost);
-  for_even_blocks<kMost>(args.vectors, [&]<int kVectors>(int64_t first) {
+  Prefetcher<Isa> prefetcher(args.lookahead, (args.row_count + kMost - 1) / kMost);
+  for_even_blocks<kMost>(args.row_count, [&]<int kVectors>(int64_t first) {
     multiply_planar_block<Isa, kColumns, kVectors>(args, first, prefetcher);
   });
 }

@@ -1,0 +1,86 @@
+#include "arch/cpu.hpp"
+
+#include <unistd.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
+#include <algorithm>
+
+namespace tilefold::cpu {
+namespace {
+
+// Fitted on an AMD EPYC of the Zen 4 generation. No other family has been fitted, so all borrow these.
+constexpr Rates kZen4{
+    .cycles_per_second = 3.5e9,
+    .pipe_lanes = 8,
+    .fma_latency = 4,
+    .task = 400,
+    .wake = 4000,
+    .memory = {.shared_cache_bytes = 16e6, .shared_cache_rate = 16, .main_rate = 6, .least_prefetched_bytes = 8e6},
+    .product = {.call = 60, .block = 35, .per_sum = 2},
+    .move = {.call = 60,
+             .per_row = 2,
+             .per_vector = 2.5,
+             .per_transposed_vector = 7,
+             .per_element = 2,
+             .per_stream = 15,
+             .narrow_vector = 0.6},
+    .pack = {.per_weight = 0.8, .per_packed_float = 1.5, .per_fresh_float = 4}};
+
+// The second-level cache is the usual one, for where the system does not tell.
+[[maybe_unused]] constexpr Cpu kAmd{"AMD", kZen4, 1 << 20};
+[[maybe_unused]] constexpr Cpu kIntel{"Intel", kZen4, 1 << 20};
+[[maybe_unused]] constexpr Cpu kArm{"ARM", kZen4, 1 << 20};
+[[maybe_unused]] constexpr Cpu kOther{"other", kZen4, 1 << 20};
+
+#if defined(__x86_64__)
+struct Leaf {
+  explicit Leaf(unsigned leaf, unsigned subleaf = 0) { __get_cpuid_count(leaf, subleaf, &a, &b, &c, &d); }
+  unsigned a = 0, b = 0, c = 0, d = 0;
+};
+
+bool all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+Cpu identify() {
+  const unsigned vendor = Leaf(0).b;
+  Cpu cpu = vendor == signature_AMD_ebx ? kAmd : vendor == signature_INTEL_ebx ? kIntel : kOther;
+  if (!all(Leaf(1).c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return cpu;
+  // The registers that the operating system saves: xmm and ymm; the masks and both halves of zmm.
+  constexpr unsigned kYmmState = 0x06, kZmmState = 0xe0;
+  unsigned saved = 0, high = 0;
+  __asm__ volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
+  const Leaf extended(7);
+  if (!all(saved, kYmmState) || !all(extended.b, bit_AVX2)) return cpu;
+  cpu.features |= kHasAvx2;
+  if (extended.a >= 1 && all(Leaf(7, 1).a, bit_AVXVNNI)) cpu.features |= kHasAvxVnni;
+  if (!all(saved, kZmmState) || !all(extended.b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) return cpu;
+  cpu.features |= kHasAvx512;
+  if (all(extended.c, bit_AVX512VNNI)) cpu.features |= kHasAvx512Vnni;
+  return cpu;
+}
+#elif defined(__aarch64__)
+Cpu identify() {
+  Cpu cpu = kArm;
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) cpu.features |= kHasNeonDot;
+  return cpu;
+}
+#else
+Cpu identify() { return kOther; }
+#endif
+
+}  // namespace
+
+Cpu probe_cpu() {
+  Cpu cpu = identify();
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  constexpr int64_t kLeast = 256 << 10, kMost = 2 << 20;
+  if (const int64_t told = sysconf(_SC_LEVEL2_CACHE_SIZE); told > 0) cpu.l2_bytes = std::clamp(told, kLeast, kMost);
+#endif
+  return cpu;
+}
+
+}  // namespace tilefold::cpu

@@ -1,0 +1,62 @@
+// Processors as data: what this one has, and how fast its family is. Planners ask here, and nothing else asks the
+// processor, so a new family or feature is one more entry.
+#pragma once
+
+#include <cstdint>
+
+namespace tilefold::cpu {
+
+/// Bits of `Cpu::features`. Each implies that the operating system saves the registers that it needs.
+enum Feature : uint32_t {
+  kBaseline = 0,
+  kHasAvx2 = 1,  ///< with FMA and F16C
+  kHasAvxVnni = 2,
+  kHasAvx512 = 4,  ///< F, BW, DQ and VL
+  kHasAvx512Vnni = 8,
+  kHasNeonDot = 16,
+};
+
+/// What the cost model knows of a family. Times are cycles of one core.
+struct Rates {
+  double cycles_per_second;
+  int pipe_lanes;  ///< floats that a multiply-add unit takes at once; a wider vector takes several turns
+  double fma_latency;
+  double task;  ///< claiming a task and working out its place
+  double wake;  ///< handing work to other threads and hearing back from them
+  struct {
+    double shared_cache_bytes;
+    double shared_cache_rate, main_rate;  ///< bytes in a cycle
+    double least_prefetched_bytes;        ///< tensors below this do not repay the instructions
+  } memory;
+  struct {
+    double call, block, per_sum;  ///< of a product microkernel, beside its multiply-adds
+  } product;
+  struct {
+    double call, per_row, per_vector, per_transposed_vector, per_element;
+    double per_stream;     ///< a channel of a channels-first tensor, too short for the hardware to prefetch
+    double narrow_vector;  ///< what one of under 16 lanes takes, as a share
+  } move;
+  struct {
+    double per_weight, per_packed_float;
+    double per_fresh_float;  ///< more, on pages that are touched for the first time
+  } pack;
+};
+
+struct Cpu {
+  const char* family;
+  Rates rates;
+  int64_t l2_bytes;  ///< of one core
+  uint32_t features = kBaseline;
+
+  [[nodiscard]] bool has(uint32_t wanted) const { return (features & wanted) == wanted; }
+};
+
+Cpu probe_cpu();
+
+/// The result of one probe.
+inline const Cpu& this_cpu() {
+  static const Cpu cpu = probe_cpu();
+  return cpu;
+}
+
+}  // namespace tilefold::cpu
