@@ -3,11 +3,10 @@
 
 #include <nanobind/ndarray.h>
 
-#include "bindings.hpp"
-#include "core/quantization.hpp"
 #include "core/text.hpp"
 #include "core/views.hpp"
 #include "cuda/runtime/device.hpp"
+#include "tensors.hpp"
 
 namespace tilefold::python {
 namespace {
@@ -57,20 +56,9 @@ nb::tuple import_capsule(nb::handle capsule, const char* name, bool writable) {
 nb::ndarray<nb::array_api> export_memory(nb::handle owner, const Layout& layout) {
   const TensorView view = view_of(layout, "the output");
   const std::vector<size_t> shape(view.shape.begin(), view.shape.end());
-  const Code code = view.dtype == DType::bfloat16 ? Code::Bfloat
-                    : view.dtype == DType::uint8  ? Code::UInt
-                    : is_integer(view.dtype)      ? Code::Int
-                                                  : Code::Float;
-  const nb::dlpack::dtype dtype{static_cast<uint8_t>(code), static_cast<uint8_t>(8 * element_bytes(view.dtype)), 1};
   const int kind = view.device.kind == DeviceKind::cuda ? nb::device::cuda::value : nb::device::cpu::value;
-  return {nb::cast<Memory&>(owner).data(),
-          shape.size(),
-          shape.data(),
-          owner,
-          view.strides.begin(),
-          dtype,
-          kind,
-          view.device.index};
+  return {nb::cast<Memory&>(owner).data(), shape.size(), shape.data(),     owner, view.strides.begin(),
+          dlpack_type(view.dtype),         kind,         view.device.index};
 }
 
 void wait_unless_capturing(int device, Address stream) {

@@ -1,5 +1,6 @@
 #include "tensors.hpp"
 
+#include "core/quantization.hpp"
 #include "core/text.hpp"
 
 namespace tilefold::python {
@@ -8,19 +9,20 @@ namespace {
 constexpr std::array kTypes{DType::float32, DType::float16, DType::bfloat16, DType::float64,
                             DType::int8,    DType::uint8,   DType::int32};
 
-// These objects are never released: the interpreter may have ended by then.
-nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
-
-struct Names {
-  nb::handle data_ptr = interned("data_ptr"), shape = interned("shape"), stride = interned("stride"),
-             dtype = interned("dtype"), is_cuda = interned("is_cuda"), is_cpu = interned("is_cpu"),
-             get_device = interned("get_device"), is_neg = interned("is_neg"), is_zero = interned("_is_zerotensor");
+// DLPack's table of C functions, as far as it is used here.
+struct ExchangeApi {
+  uint32_t major, minor;
+  void *earlier, *allocate, *export_owned, *import_owned;
+  int (*describe)(void* tensor, nb::dlpack::dltensor* out);
 };
 
+// These objects are never released: the interpreter may have ended by then.
 struct PyTorch {
   nb::handle framework, tensor, parameter, empty_cpu, empty_cuda, current_device, stream, allocate, free, threads;
-  std::array<nb::handle, kTypes.size()> dtypes;
-  Names names;
+  const ExchangeApi* exchange = nullptr;  // PyTorch 2.9 has none
+  std::array<nb::handle, kTypes.size()> dtypes{};
+  nb::handle data_ptr = PyUnicode_InternFromString("data_ptr"), is_neg = PyUnicode_InternFromString("is_neg"),
+             is_zero = PyUnicode_InternFromString("_is_zerotensor");
 };
 
 const PyTorch* pytorch = nullptr;
@@ -40,49 +42,49 @@ void adopt_pytorch(nb::handle framework, nb::handle torch, bool has_cuda, bool h
                               keep(c, "_cuda_getCurrentRawStream", has_cuda),
                               keep(c, "_cuda_cudaCachingAllocator_raw_alloc", has_cuda),
                               keep(c, "_cuda_cudaCachingAllocator_raw_delete", has_cuda),
-                              keep(torch, "get_num_threads", has_openmp),
-                              {},
-                              {}};
+                              keep(torch, "get_num_threads", has_openmp)};
+  if (const nb::object table = nb::getattr(adopted->tensor, "__dlpack_c_exchange_api__", nb::none());
+      PyCapsule_IsValid(table.ptr(), "dlpack_exchange_api") != 0) {
+    const auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(table.ptr(), "dlpack_exchange_api"));
+    if (api->major == 1 && api->describe != nullptr) adopted->exchange = api;
+  }
   for (size_t i = 0; i < kTypes.size(); ++i) adopted->dtypes[i] = keep(torch, cat(kTypes[i]).c_str());
   pytorch = adopted;
 }
 
-// These two give null, with Python's error set, for a tensor that has no answer.
-nb::object attribute(nb::handle tensor, nb::handle name) {
-  return nb::steal(PyObject_GetAttr(tensor.ptr(), name.ptr()));
-}
-
+// Gives null, with Python's error set, for a tensor that has no answer.
 nb::object answer(nb::handle tensor, nb::handle name) {
   PyObject* self = tensor.ptr();
   return nb::steal(PyObject_VectorcallMethod(name.ptr(), &self, 1, nullptr));
 }
 
-bool read_dims(const nb::object& tuple, Dims& dims) {
-  if (!tuple.is_valid()) return false;
-  const Py_ssize_t size = PyTuple_Size(tuple.ptr());
-  if (size > Dims::kCapacity) return false;
-  for (Py_ssize_t i = 0; i < size; ++i) dims.push_back(PyLong_AsLongLong(PyTuple_GetItem(tuple.ptr(), i)));
-  return PyErr_Occurred() == nullptr;
+bool describe(TensorView& view, nb::handle tensor) {
+  nb::dlpack::dltensor found;
+  if (pytorch->exchange->describe(tensor.ptr(), &found) != 0) return false;  // sparse, batched or wrapped
+  const bool on_cuda = found.device.device_type == nb::device::cuda::value;
+  if (!(on_cuda || found.device.device_type == nb::device::cpu::value) || found.ndim > Dims::kCapacity) return false;
+  view.data = found.data == nullptr ? nullptr : static_cast<char*>(found.data) + found.byte_offset;
+  view.device = device_of(on_cuda ? found.device.device_id : -1);
+  view.shape = Dims(std::span<const int64_t>(found.shape, found.ndim));
+  view.strides = Dims(std::span<const int64_t>(found.strides, found.ndim));
+  for (const DType type : kTypes) {
+    view.dtype = type;
+    if (dlpack_type(type) == found.dtype) return true;
+  }
+  return false;
+}
+
+bool ask_package(TensorView& view, nb::handle tensor) {
+  const nb::object found = pytorch->framework.attr("plain_view")(tensor);
+  if (!found.is_none()) view = {pointer(nb::cast<Address>(found[0])), view_of(nb::cast<Layout>(found[1]), "a tensor")};
+  return !found.is_none();
 }
 
 bool read_into(TensorView& view, nb::handle tensor) {
-  const Names& names = pytorch->names;
-  const nb::object address = answer(tensor, names.data_ptr);  // sparse, batched and wrapped tensors have none
-  if (!address.is_valid() || !answer(tensor, names.is_zero).is(Py_False) || !answer(tensor, names.is_neg).is(Py_False))
-    return false;
-  view.data = PyLong_AsVoidPtr(address.ptr());
-  if (pytorch->stream.is_valid() && attribute(tensor, names.is_cuda).is(Py_True)) {
-    view.device = device_of(nb::cast<int>(answer(tensor, names.get_device)));
-  } else if (!attribute(tensor, names.is_cpu).is(Py_True)) {
-    return false;
-  }
-  const nb::object dtype = attribute(tensor, names.dtype);
-  size_t type = 0;
-  while (type < kTypes.size() && !dtype.is(pytorch->dtypes[type])) ++type;
-  if (type == kTypes.size()) return false;
-  view.dtype = kTypes[type];
-  return read_dims(attribute(tensor, names.shape), view.shape) &&
-         read_dims(answer(tensor, names.stride), view.strides) && (view.data != nullptr || view.elements() == 0);
+  if (!(pytorch->exchange != nullptr ? describe(view, tensor) : ask_package(view, tensor))) return false;
+  // Autograd's zero tensors have no memory, but a slice of one has an address. No parameter is such a slice.
+  return (view.data != nullptr || view.elements() == 0) && answer(tensor, pytorch->is_neg).is(Py_False) &&
+         (tensor.type().is(pytorch->parameter) || answer(tensor, pytorch->is_zero).is(Py_False));
 }
 
 bool is_current(Device device) { return nb::cast<int>(pytorch->current_device()) == device.index; }
@@ -98,6 +100,15 @@ Memory borrow(nb::handle framework, Device device, size_t bytes) {
 }
 
 }  // namespace
+
+nb::dlpack::dtype dlpack_type(DType dtype) {
+  using Code = nb::dlpack::dtype_code;
+  const Code code = dtype == DType::bfloat16 ? Code::Bfloat
+                    : dtype == DType::uint8  ? Code::UInt
+                    : is_integer(dtype)      ? Code::Int
+                                             : Code::Float;
+  return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * element_bytes(dtype)), 1};
+}
 
 std::optional<TensorView> read_plain(nb::handle tensor) {
   if (pytorch == nullptr || !(tensor.type().is(pytorch->tensor) || tensor.type().is(pytorch->parameter))) return {};
@@ -166,7 +177,7 @@ std::pair<nb::object, void*> Framework::make(const Output& output, nb::handle li
   }
   const nb::handle empty = on_cpu ? pytorch->empty_cpu : pytorch->empty_cuda;
   const nb::object tensor = nb::steal(PyObject_Call(empty.ptr(), output.for_pytorch.ptr(), nullptr));
-  const nb::object address = tensor.is_valid() ? answer(tensor, pytorch->names.data_ptr) : tensor;
+  const nb::object address = tensor.is_valid() ? answer(tensor, pytorch->data_ptr) : tensor;
   if (!address.is_valid()) throw nb::python_error();
   return {tensor, PyLong_AsVoidPtr(address.ptr())};
 }

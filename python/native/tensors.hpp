@@ -1,8 +1,11 @@
 // The tensors of one call, and what their framework lends it: an allocator, a stream and threads.
 //
 // The package's `Framework` objects answer for each framework. PyTorch's plain tensors are read and made here instead,
-// since a model's host time is mostly this. That takes PyTorch's Python interface only, and none of its libraries.
+// since a model's host time is mostly this. That takes DLPack and PyTorch's Python interface, and none of its
+// libraries.
 #pragma once
+
+#include <nanobind/ndarray.h>
 
 #include <array>
 
@@ -46,6 +49,8 @@ class Framework {
   std::array<nb::object, 7> owners_;
   size_t owned_ = 0;
 };
+
+nb::dlpack::dtype dlpack_type(DType dtype);
 
 /// Nothing unless this is an ordinary PyTorch tensor on the CPU or CUDA, whose memory holds its values.
 std::optional<TensorView> read_plain(nb::handle tensor);

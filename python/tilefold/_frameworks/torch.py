@@ -1,7 +1,7 @@
 """PyTorch tensors, with PyTorch's allocator, current stream and threads.
 
-They are read by `data_ptr`, `shape` and `stride`: `__dlpack__` costs more than a whole prepared call may, and refuses a
-tensor that requires a gradient. python/native/tensors.cpp does the same for the plain tensors of a convolution.
+They are read by `data_ptr`, `shape` and `stride`: `__dlpack__` is slower, and refuses one that requires a gradient.
+python/native/tensors.cpp has a faster way for the plain tensors of a convolution.
 """
 
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ from .base import CPU, Framework, Layout, Tensor, View
 
 DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype}
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_SERVED = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int8, torch.uint8, torch.int32)
 
 
 def _allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, index: int) -> tuple[int, Tensor]:
@@ -87,6 +88,14 @@ class Torch(Framework):
             return address, (tensor.shape, tensor.stride(), DTYPE_NAMES[tensor.dtype], device, address % 16), tensor
         except RuntimeError as error:
             raise TypeError(f"{name} must be a strided tensor with memory of its own: {error}") from None
+
+    def plain_view(self, tensor: Tensor) -> View | None:
+        """For the extension, where PyTorch has no DLPack interface in C."""
+        try:
+            view = self.view(tensor, "a tensor")
+        except (TypeError, ValueError):
+            return None
+        return view if tensor.dtype in _SERVED and tensor.dim() <= 5 else None
 
     def empty(self, layout: Layout, like: Tensor) -> tuple[int, Any]:
         return _allocate(layout[0], layout[1], layout[2], layout[3])

@@ -35,10 +35,9 @@ def converted_class(original: type, mixin: type, base: type) -> type:
 
 def pytorchs_class(module: Any) -> Any:
     """The one whose methods tilefold's stand in for. The module may have been reverted."""
-    kind = type(module)
-    if issubclass(kind, Converted):
-        return kind._tilefold_base  # type: ignore[attr-defined]
-    return next(each for each in kind.__mro__ if each.__module__.startswith("torch.nn.modules."))
+    if (base := getattr(module, "_tilefold_base", None)) is not None:
+        return base
+    return next(each for each in type(module).__mro__ if each.__module__.startswith("torch.nn.modules."))
 
 
 def _unconverted(kind: type) -> type:

@@ -7,17 +7,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import Parameter
 from torch.nn import functional as F
 
 from .._ops import int8
 from .._ops.convolve import convolve
 from .._ops.kept import Kept
 from .._ops.recipe import Geometry, Recipe
-from .._ops.routing import PLAIN, PYTORCH, Route, route
+from .._ops.routing import PLAIN, PYTORCH, route
 from .._ops.standard import arranged, function_for
 from .classes import Converted, pytorchs_class
 
 _PYTORCHS_GLOBALS = vars(nn.modules.conv)
+_new = tuple.__new__  # makes a named tuple in a third of the time that its class takes
 
 
 @dataclass
@@ -34,11 +36,6 @@ class Settings:
 def is_pytorchs(method: Any) -> bool:
     """Not so once a library has patched the class, as some do for LoRA and for seamless tiling."""
     return getattr(method, "__globals__", None) is _PYTORCHS_GLOBALS
-
-
-def _route(layer: Any, x: Any, w: Any, bias: Any) -> Route:
-    """The one place where a layer decides who serves a call. PyTorch has nothing to put in a quantised one's place."""
-    return route(x, w, bias) if layer._tilefold.levels is None or not isinstance(x, Tensor) else Route.DIRECT
 
 
 def _in_format(layer: Any, y: Any, w: Any) -> Any:
@@ -71,16 +68,21 @@ class Layer(Converted):
             extra = tuple(
                 self._output_padding(x, output_size, self.stride, padding, kernel, len(kernel), self.dilation)
             )
-        return x, Geometry(self.transposed, self.stride, padding, extra, self.dilation, self.groups)
+        return x, _new(Geometry, (self.transposed, self.stride, padding, extra, self.dilation, self.groups))
 
-    def _tilefold_run(self: Any, x: Tensor, w: Tensor, bias: Any, way: Route, output_size: Any = None) -> Tensor:
+    def _tilefold_call(self: Any, x: Any, w: Any, bias: Any, output_size: Any = None) -> Tensor | None:
+        """The one place where a layer decides who serves a call. None leaves it to PyTorch."""
         settings = self._tilefold
-        x, geometry = self._tilefold_prepare(x, output_size)
-        recipe = Recipe(geometry, None, settings.channels_last)
-        if settings.levels is not None:
+        if settings.levels is not None and isinstance(x, Tensor):  # PyTorch has nothing to put in its place
+            x, geometry = self._tilefold_prepare(x, output_size)
+            recipe = Recipe(geometry, None, settings.channels_last)
             return int8.convolve(x, w, bias, None, recipe, settings.levels, settings.integers)
+        if (way := route(x, w, bias)) is PYTORCH:
+            return None
+        x, geometry = self._tilefold_prepare(x, output_size)
         # Weights that are computed, as by weight norm, may differ from the last call's with no trace.
-        keeps = settings.frozen and type(w) is nn.Parameter and (bias is None or type(bias) is nn.Parameter)
+        keeps = settings.frozen and type(w) is Parameter and (bias is None or type(bias) is Parameter)
+        recipe = _new(Recipe, (geometry, None, settings.channels_last, None, 1.0))
         return convolve(x, w, bias, recipe, way, settings.kept if keeps else None)
 
     def _load_from_state_dict(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -93,11 +95,10 @@ class Layer(Converted):
 class Conv(Layer):
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         theirs = pytorchs_class(self)._conv_forward
-        if hasattr(self, "_tilefold") and is_pytorchs(theirs):  # a bound method may be kept past `revert`
-            if (way := _route(self, input, weight, bias)) is not PYTORCH:
-                return self._tilefold_run(input, weight, bias, way)
-            return _in_format(self, theirs(self, input, weight, bias), weight)
-        return theirs(self, input, weight, bias)
+        if not (hasattr(self, "_tilefold") and is_pytorchs(theirs)):  # a bound method may be kept past `revert`
+            return theirs(self, input, weight, bias)
+        y = self._tilefold_call(input, weight, bias)
+        return _in_format(self, theirs(self, input, weight, bias), weight) if y is None else y
 
 
 class ConvTranspose(Layer):
@@ -106,8 +107,8 @@ class ConvTranspose(Layer):
         if not (hasattr(self, "_tilefold") and is_pytorchs(theirs)):  # a bound method may be kept past `revert`
             return theirs(self, input) if output_size is None else theirs(self, input, output_size)
         weight, bias = self.weight, self.bias
-        if (way := _route(self, input, weight, bias)) is not PYTORCH:
-            return self._tilefold_run(input, weight, bias, way, output_size)
+        if (y := self._tilefold_call(input, weight, bias, output_size)) is not None:
+            return y
         # Not through `theirs`, which would compute parametrized weights a second time.
         input, geometry = self._tilefold_prepare(input, output_size)
         function, arguments = function_for(geometry, len(self.kernel_size))

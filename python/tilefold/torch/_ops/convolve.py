@@ -16,13 +16,13 @@ from .routing import DIRECT, Route, route
 
 def convolve(x: Tensor, w: Tensor, bias: Tensor | None, recipe: Recipe, way: Route, kept: Kept | None = None) -> Tensor:
     """`way` is what `route` said of the tensors. With `kept`, the weights stay packed unless autograd is at work."""
-    if way is not DIRECT or x.dim() != w.dim():
+    if way is not DIRECT or x.ndim != w.ndim:
         return _by_detour(x, w, bias, recipe, way, kept)
     if (dtype := autocast_dtype(x)) is not None:
         given = w, bias
         x, w, bias = autocast(x, dtype), autocast_parameter(w, dtype), autocast_parameter(bias, dtype)
         kept = kept if w is given[0] and bias is given[1] else None
-    else:
+    elif x.dtype is not w.dtype:
         check_same_type(x, w)
     if is_tracked((x, w, bias)):
         y = autograd.convolve(x, w, bias, None, recipe, False)
