@@ -183,16 +183,17 @@ std::shared_ptr<PackedWeights::Copy> PackedWeights::find(const Key& key, uint64_
 }
 
 void PackedWeights::forget_older_than(uint64_t stamp, Device device, const Context& context) {
-  Copies old;
+  Copies old, captured;
   {
     const std::lock_guard lock(brief_lock());
     if (stamp == stamp_) return;
     stamp_ = stamp;
     old = copies_;
     std::erase_if(copies_, [](const auto& copy) { return !copy->captured; });
+    captured = copies_;
   }
-  for (const auto& copy : old) {
-    if (copy->captured && copy->device == device) copy->forget_fingerprint(context.stream);
+  for (const auto& copy : captured) {
+    if (copy->device == device) copy->forget_fingerprint(context.stream);
   }
 }
 

@@ -1,6 +1,9 @@
 """The public names and their signatures. Programs depend on each, so this list may only grow."""
 
+import ast
+import graphlib
 import inspect
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -124,3 +127,18 @@ def test_the_attributes_of_what_calls_return():
     assert public_names(found) == {"layers", "pytorch", "tilefold", "error"}
     assert public_names(found.layers[0]) == {"name", "pytorch_seconds", "seconds", "error", "algorithm", "reason"}
     assert public_names(found.tilefold) == {"seconds", "first_call_seconds", "peak_bytes"}
+
+
+def test_the_packages_imports_point_one_way():
+    root = Path(tilefold.__file__).parent
+    files = {".".join(path.relative_to(root.parent).with_suffix("").parts): path for path in root.rglob("*.py")}
+
+    def imports(name):
+        for node in ast.walk(ast.parse(files[name].read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                home = ".".join([*name.split(".")[: -node.level], *filter(None, [node.module])])
+                named = [f"{home}.{each.name}" for each in node.names] + [home] * bool(node.module)
+                yield from (found for each in named for found in (each, f"{each}.__init__") if found in files)
+
+    order = list(graphlib.TopologicalSorter({name: set(imports(name)) for name in files}).static_order())
+    assert order.index("tilefold.torch._ops.kernels") < order.index("tilefold.torch._modules.layers")

@@ -258,7 +258,7 @@ def mesh(monkeypatch):
 def test_dtensor(mesh):
     from torch.distributed.tensor import distribute_module, distribute_tensor
 
-    layer, x = nn.Conv2d(2, 2, 3, padding=1), torch.randn(1, 2, 5, 5)
+    layer, x = nn.Conv2d(2, 2, 2, stride=2), torch.randn(1, 2, 4, 4)
     ours = distribute_module(convert(copy.deepcopy(layer), frozen=True), mesh)
     assert_close(ours(distribute_tensor(x, mesh)).full_tensor(), layer(x))
 

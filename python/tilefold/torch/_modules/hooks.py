@@ -33,12 +33,13 @@ def holders_of_forward(module: Any) -> list[Callable[[Any], None]]:
     """For each place that holds the bound `forward` of the module's class, the function that replaces it there."""
     if "forward" not in vars(module):
         return []
+    kind: Any = type(module)
     found, level, seen = [], [module], {id(module)}
     for _ in range(_DEPTH):
         children, level = [child for value in level for child in _children(value)], []
         for value, replace in children:
             if isinstance(value, MethodType):
-                if replace and value.__self__ is module and value.__func__ is type(module).forward:
+                if replace and value.__self__ is module and value.__func__ is kind.forward:
                     found.append(replace)
             elif id(value) not in seen and not isinstance(value, (nn.Module, Tensor, type, type(functools))):
                 seen.add(id(value))

@@ -2,6 +2,7 @@
 left to PyTorch: one past the library's limits, or one that only its reference loops would run.
 """
 
+import contextlib
 import functools
 from typing import Any
 
@@ -20,6 +21,7 @@ from .recipe import Geometry, Recipe, Wanted, as_tuples
 
 _HALVES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _MOST_REMEMBERED = 2048
+_UNNAMED = contextlib.nullcontext()
 
 
 def _make_options(recipe: Recipe, precision: str | None, vendor_library: bool) -> _core.Options:
@@ -106,11 +108,11 @@ def backward(dy: Tensor, x: Tensor, w: Tensor, y: Tensor | None, recipe: Recipe,
     """dx, dw and dbias, with None for each that is not wanted."""
     gradients, float32 = _flags(wanted)
     arguments = options_for(recipe, x, w), x, w, dy, gradients, y, None, float32, _dx_format(recipe, x, w), True
-    if profiler._is_profiler_enabled:
-        with _event(recipe, w, "_backward"):
+    try:
+        with _event(recipe, w, "_backward") if profiler._is_profiler_enabled else _UNNAMED:
             results = _backward.backward(*arguments)
-    else:
-        results = _backward.backward(*arguments)
+    except ValueError:  # past a limit that the forward pass does not have
+        return None
     return results and results[:3]
 
 
