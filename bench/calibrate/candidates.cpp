@@ -2,10 +2,10 @@
 #include <map>
 
 #include "calibrate.hpp"
-#include "cuda/gradient/algorithms.hpp"
 #include "cuda/conv/halo/cost.hpp"
 #include "cuda/conv/halo/kernel.hpp"
 #include "cuda/conv/operands.hpp"
+#include "cuda/gradient/algorithms.hpp"
 #include "cuda/runtime/variants.hpp"
 
 namespace tilefold::calibrate {
@@ -81,7 +81,7 @@ Kernels halo_candidates(const Problem& problem, const Target& target, size_t cou
   if (!chosen) return kernels;
   for (const HaloPlan& plan : diverse_plans(
            *chosen, count, [&](const auto& visit) { cuda::for_each_halo_plan(problem, target, nullptr, visit); },
-           [&](const HaloPlan& p) { return cycles(demands_of(problem, target, p)); }))
+           [&](const HaloPlan& p) { return cycles(demands_of(problem, target, p), cuda::chip_of(target).halo); }))
     kernels.push_back(make_halo_kernel(problem, target, plan));
   return kernels;
 }
@@ -118,7 +118,7 @@ std::vector<std::unique_ptr<const cuda::WeightKernel>> gradient_candidates(const
   if (!chosen) return kernels;
   for (const cuda::HaloGradientPlan& plan : diverse_plans(
            *chosen, count, [&](const auto& visit) { cuda::for_each_gradient_plan(problem, target, nullptr, visit); },
-           [&](const cuda::HaloGradientPlan& p) { return cycles(p, target); }))
+           [&](const cuda::HaloGradientPlan& p) { return cycles(p, target, cuda::chip_of(target).gradient); }))
     kernels.push_back(make_halo_gradient(plan, target));
   return kernels;
 }

@@ -66,7 +66,7 @@ double match(Times& times, const cuda::TileShape& shape, const Make& make, const
   if (std::any_of(times.begin(), times.end(),
                   [&](const auto& entry) { return entry.first.find(tile) != std::string::npos; })) {
     if (const auto found = times.extract(make()->needs().detail))
-      layer.push_back({cycles(), std::log(found.mapped() * 1e-6 * cuda::kCyclesPerSecond)});
+      layer.push_back({cycles(), std::log(found.mapped() * 1e-6 * cuda::chip_of(kH100).cycles_per_second)});
   }
   return std::numeric_limits<double>::infinity();
 }

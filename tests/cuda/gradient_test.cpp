@@ -29,7 +29,7 @@ auto any_halo(const std::function<bool(const HaloGradientPlan&)>& wanted, size_t
     std::optional<HaloGradientPlan> drawn;
     uint64_t seen = 0;
     target.workspace_limit = workspace_limit;
-    if (target.compute_capability != 90) return nullptr;
+    if (!has_wgmma(target)) return nullptr;
     cuda::for_each_gradient_plan(problem, target, nullptr, [&](const HaloGradientPlan& plan) {
       if (wanted(plan) && random() % ++seen == 0) drawn = plan;
       return std::numeric_limits<double>::infinity();
@@ -114,7 +114,7 @@ TEST_P(WeightGradient, MatchesTheReference) {
   TILEFOLD_SKIP_WITHOUT_GPU();
   const GradientKind& kind = GetParam();
   const std::string_view name = kind.name;
-  if (name.starts_with("Halo") && this_gpu().compute_capability != 90) GTEST_SKIP() << "needs sm_90";
+  if (name.starts_with("Halo") && !has_wgmma(this_gpu())) GTEST_SKIP() << "needs wgmma";
   check_suitable_cases(kind.space, name.size() * 10000, [&](const Case& drawn, uint64_t seed) {
     const Case c = without_epilogue(drawn);
     const Target target = this_gpu(seed % 4 == 0 ? 0 : static_cast<int>(1 + seed % 11));
@@ -178,6 +178,10 @@ TEST(CudaGradient, EveryKernelCompiles) {
     programs.push_back(static_cast<const cuda::BackwardKernel<SlopeArgs>&>(*cuda::plan_slope(slope, kT4)).program());
     programs.push_back(
         static_cast<const cuda::WeightKernel&>(*std::get<0>(cuda::plan_general_gradient(p, kH100))).program());
+  }
+  for (const DType dtype : {DType::bfloat16, DType::float32}) {
+    const Problem p = gradient_of(without_epilogue(random_case(1, {.dtypes = {dtype}})));
+    programs.push_back(cuda::mend_program(p, dtype == DType::float32 ? kH100 : kT4));
   }
   side_by_side(programs.size(), [&](uint64_t i) { expect_compiles(programs[i]); });
 }

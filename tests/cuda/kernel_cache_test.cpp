@@ -48,6 +48,23 @@ TEST_F(KernelCacheTest, AFolderThatCannotBeMadeIsIgnored) {
   EXPECT_FALSE(cache.find("key"));
 }
 
+TEST_F(KernelCacheTest, EvictsWhatWasUsedLongestAgoAndNothingElse) {
+  const std::string kernel(1000, 'x');
+  const auto age = [&] {
+    for (const auto& file : fs::directory_iterator(root / "kernels"))
+      fs::last_write_time(file, file.last_write_time() - std::chrono::hours(1));
+  };
+  for (int i = 0; i < 10; ++i) cache.store(cat("key ", i), kernel), age();
+  const uintmax_t each = fs::file_size(only_file());
+  std::ofstream(root / "kernels" / "notes.bin") << std::string(20 * each, 'x');
+  cache.evict(10 * each);
+  EXPECT_TRUE(cache.find("key 0"));
+  cache.evict(8 * each);
+  for (int i = 0; i < 10; ++i) EXPECT_EQ(cache.find(cat("key ", i)).has_value(), i == 0 || i >= 5) << i;
+  cache.evict(0);
+  EXPECT_EQ(only_file().filename(), "notes.bin");
+}
+
 TEST_F(KernelCacheTest, WritersAtOnceNeverShowAPartialFile) {
   const std::string large(1 << 18, 'x');
   cache.store("key", large);

@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include "cuda/backend.hpp"
-#include "cuda/support.hpp"
 #include "cuda/runtime/variants.hpp"
+#include "cuda/support.hpp"
 
 namespace tilefold::testing {
 namespace {
@@ -24,7 +24,7 @@ class Halo : public ::testing::TestWithParam<HaloKind> {};
 
 TEST_P(Halo, MatchesTheReference) {
   TILEFOLD_SKIP_WITHOUT_GPU();
-  if (this_gpu().compute_capability != 90) GTEST_SKIP() << "needs sm_90";
+  if (!has_wgmma(this_gpu())) GTEST_SKIP() << "needs wgmma";
   const std::string_view name = GetParam().name;
   check_cases(GetParam().space, name.size() * 10000,
               [&](const Problem& problem, uint64_t seed) -> std::unique_ptr<const Kernel> {
@@ -39,7 +39,7 @@ INSTANTIATE_TEST_SUITE_P(Cuda, Halo, ::testing::ValuesIn(halo_kinds()),
 
 TEST(CudaKernels, SumsThatAreStoredUnchangedAreRight) {
   TILEFOLD_SKIP_WITHOUT_GPU();
-  if (this_gpu().compute_capability != 90) GTEST_SKIP() << "needs sm_90";
+  if (!has_wgmma(this_gpu())) GTEST_SKIP() << "needs wgmma";
   const Case c = bare_float_case();
   const Trial trial(c, kGpu);
   const Problem problem = make_problem(c.op, trial.tensors(), c.options);
@@ -51,9 +51,7 @@ TEST(CudaKernels, SumsThatAreStoredUnchangedAreRight) {
 void check_variants(cuda::VariantLister list, const CaseSpace& space) {
   check_cases(space, 0, [&](const Problem& problem, uint64_t seed) -> std::unique_ptr<const Kernel> {
     const Target target = this_gpu();
-    if (target.compute_capability < 80 && list == cuda::mma_variants &&
-        (problem.precision == Precision::bf16 || problem.precision == Precision::tf32))
-      return nullptr;
+    if (list == cuda::mma_variants && !cuda::has_tensor_cores(target, cuda::tensor_core_type(problem))) return nullptr;
     const std::vector<cuda::Variant> variants = list(problem, problem, target);
     return variants.empty() ? nullptr : variants[std::mt19937_64(seed)() % variants.size()].make();
   });
@@ -139,6 +137,45 @@ TEST(CudaKernels, DefaultChoiceMatchesTheReferenceOnLargerLayers) {
     const Plan plan(c.op, trial.tensors(), c.options);
     ASSERT_TRUE(trial.run(plan));
     EXPECT_TRUE(trial.verify(4000)) << plan.info().name << ": " << plan.info().detail;
+  });
+}
+
+// No public prologue moves 0, so the problem is given one that does.
+TEST(CudaKernels, PaddingStaysZeroWhateverThePrologueMakesOfIt) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  using cuda::InputPath;
+  constexpr std::array kPaths{InputPath::tma, InputPath::gather, InputPath::turned, InputPath::relayout};
+  constexpr std::array kOthers{"tiled:mma", "tiled:fma", "direct:cuda", "general:cuda"};
+  side_by_side(16, [&](uint64_t i) {
+    const size_t kind = i % 8;
+    if (kind < kPaths.size() && !has_wgmma(this_gpu())) return;
+    const Case c{.x = {2, 8, 30, 40},
+                 .w = {16, 8, 3, 3},
+                 .options = {.padding = {2}},
+                 .dtype = i < 8 ? DType::float16 : DType::float32,
+                 .x_layout = kind == 2 ? Layout::channels_first : Layout::channels_last};
+    const Trial trial(c, kGpu);
+    Problem problem = make_problem(c.op, trial.tensors(), c.options);
+    problem.prologue.activation = {ActivationKind::sigmoid};
+    if (c.dtype == DType::float32 && kind <= kPaths.size()) problem.precision = Precision::tf32;
+    const auto kernel = kind >= kPaths.size()
+                            ? kernel_of(kOthers[kind - kPaths.size()], problem, this_gpu())
+                            : make_halo_kernel(problem, this_gpu(3),
+                                               any_halo_plan(problem, this_gpu(3), i, [&](const cuda::HaloPlan& p) {
+                                                 return p.input == kPaths[kind];
+                                               }).value());
+    if (!kernel) return;
+    const ConvTensors& t = trial.tensors();
+    const GuardedBytes packed(kGpu, kernel->needs().packed_bytes, Edge::start),
+        workspace(kGpu, kernel->needs().workspace_bytes, Edge::start);
+    kernel->pack(pack_args(t, packed.buffer().data, {}));
+    kernel->run({t.x.data, packed.buffer().data, nullptr, t.y.data, workspace.buffer().data, {}});
+    ASSERT_TRUE(trial.y().fetch());
+    const std::vector<double> fused = trial.y().values();
+    trial.x().fill([values = trial.x().values(), n = 0]() mutable { return 1 / (1 + std::exp(-values[n++])); });
+    ASSERT_TRUE(trial.run(Plan(c.op, t, c.options)) && trial.verify());
+    const std::vector<double> apart = trial.y().values();
+    for (size_t n = 0; n < fused.size(); ++n) ASSERT_NEAR(fused[n], apart[n], 0.01) << kernel->needs().detail;
   });
 }
 

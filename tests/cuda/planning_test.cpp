@@ -95,21 +95,28 @@ TEST(CudaPlanning, AVocoderLayerNeedsThreeProgramsForAllLengths) {
   }
 }
 
+// Whichever kernel that is, it is no last resort, and it uses the tensor cores that the chip has for the type.
 TEST(CudaPlanning, EachGenerationGetsATunedKernel) {
-  Case dense{.x = {8, 64, 56, 56}, .w = {64, 64, 3, 3}, .dtype = DType::float16};
-  Case depthwise{.x = {8, 64, 56, 56}, .w = {64, 1, 3, 3}, .options = {.groups = 64}, .dtype = DType::float16};
-  for (const Target& target : {kT4, kA100, kA10, kL4, kH100, kB200, kRtx5090}) {
-    const bool hopper = target == kH100;
-    dense.dtype = DType::float16;
-    EXPECT_EQ(chosen(dense, target).info.name, hopper ? "halo:wgmma" : "tiled:mma");
-    dense.dtype = DType::bfloat16;
-    EXPECT_EQ(chosen(dense, target).info.name, hopper ? "halo:wgmma" : target == kT4 ? "tiled:fma" : "tiled:mma");
-    dense.dtype = DType::float32;
-    EXPECT_EQ(chosen(dense, target).info.name, "tiled:fma");
-    dense.dtype = DType::float64;
-    EXPECT_EQ(chosen(dense, target).info.name, "general:cuda");
-    EXPECT_EQ(chosen(depthwise, target).info.name, "direct:cuda");
+  for (const cuda::GpuArch& arch : cuda::kGpuArchs) {
+    const Target target{arch.usual_multiprocessors[0], arch.capability, arch.shared_kib << 10};
+    for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32}) {
+      SCOPED_TRACE(cat("sm_", arch.capability, ' ', dtype));
+      const Case dense{.x = {8, 64, 56, 56}, .w = {64, 64, 3, 3}, .dtype = dtype};
+      const Case depthwise{.x = {8, 64, 56, 56}, .w = {64, 1, 3, 3}, .options = {.groups = 64}, .dtype = dtype};
+      for (const Case& c : {dense, depthwise}) {
+        const std::string name = chosen(c, target).info.name;
+        EXPECT_FALSE(std::ranges::find(cuda::algorithms(), name, &Algorithm::name)->last_resort) << c;
+      }
+      const double cuda_cores = 2 * arch.fma_products * target.workers * arch.cycles_per_second;
+      EXPECT_EQ(problem_of(dense).flops() / chosen(dense, target).kernel->needs().estimated_seconds > cuda_cores,
+                cuda::has_tensor_cores(target, static_cast<cuda::Type>(dtype)));
+    }
   }
+}
+
+TEST(CudaPlanning, AChipWithNoEntryStandsAsTheOneBeforeIt) {
+  for (const auto& [capability, entry] : {std::pair{87, 86}, {90, 90}, {103, 100}, {121, 120}})
+    EXPECT_EQ(cuda::gpu_arch(capability).capability, entry);
 }
 
 TEST(CudaPlanning, ExtremeLayersAreAnsweredInLittleMemory) {

@@ -41,6 +41,26 @@ TEST(CudaStreams, OneLayerRunsOnManyStreamsAtOnce) {
   });
 }
 
+// A null stream means that of the current context, be it a green one or, as here, one that the caller has made.
+TEST(CudaStreams, ACallRunsInTheCallersOwnContext) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  ASSERT_TRUE(passes(kCase, kGpu));
+  void* library = open_library("libcuda.so.1");
+  const auto create =
+      reinterpret_cast<cuda::Result (*)(cuda::Handle*, unsigned, int)>(find_symbol(library, "cuCtxCreate_v2"));
+  const auto destroy = reinterpret_cast<cuda::Result (*)(cuda::Handle)>(find_symbol(library, "cuCtxDestroy_v2"));
+  cuda::Handle own = nullptr, current = nullptr;
+  ASSERT_EQ(create(&own, 0, cuda::device_info(0).handle), 0);
+  {
+    const cuda::DeviceScope scope(0);
+    cuda::driver().current_context(&current);
+  }
+  EXPECT_EQ(current, own);
+  EXPECT_TRUE(passes(kCase, kGpu));
+  EXPECT_EQ(destroy(own), 0);
+  EXPECT_TRUE(passes(kCase, kGpu));
+}
+
 // A kernel may start before the one ahead has ended. Here each reads what that one writes, and overwrites what it
 // reads.
 TEST(CudaStreams, ChainedCallsSeeEachOthersResults) {

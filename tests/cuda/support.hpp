@@ -9,6 +9,7 @@
 #include "core/process.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/conv/halo/kernel.hpp"
+#include "cuda/runtime/chip.hpp"
 #include "cuda/runtime/device.hpp"
 #include "cuda/runtime/nvrtc.hpp"
 #include "plan/choice.hpp"
@@ -18,6 +19,8 @@ namespace tilefold::testing {
 
 constexpr Target kT4{40, 75, 64 << 10}, kA100{108, 80, 163 << 10}, kA10{72, 86, 99 << 10}, kL4{58, 89, 99 << 10},
     kH100{132, 90, 227 << 10}, kB200{148, 100, 227 << 10}, kRtx5090{170, 120, 99 << 10};
+
+inline bool has_wgmma(const Target& target) { return cuda::chip_of(target).has(cuda::kWgmma); }
 
 inline Problem problem_of(const Case& c) { return make_problem(c.op, describe(c, kGpu), c.options); }
 

@@ -12,8 +12,10 @@ extern "C" {
 Result cuDriverGetVersion(int* version) { return *version = 13000, 0; }
 Result cuDeviceGetCount(int* count) { return *count = 1, 0; }
 Result cuDevicePrimaryCtxRetain(Handle* context, int) { return *context = context, 0; }
-Result cuModuleGetFunction(Handle* function, Handle, const char*) { return *function = function, 0; }
-Result cuModuleLoadData(Handle*, const void* image) { return std::memcmp(image, "\177ELF", 4) == 0 ? 0 : 200; }
+Result cuLibraryGetKernel(Handle* kernel, Handle, const char*) { return *kernel = kernel, 0; }
+Result cuLibraryLoadData(Handle*, const void* image, int*, void**, unsigned, int*, void**, unsigned) {
+  return std::memcmp(image, "\177ELF", 4) == 0 ? 0 : 200;
+}
 
 Result cuDeviceGetAttribute(int* value, int which, int) {
   *value = which == kAttributeMultiprocessors ? 132

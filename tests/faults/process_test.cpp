@@ -120,6 +120,15 @@ TEST(Faults, AForkedChildIsRefusedTheGpuAndKeepsTheCpu) {
   EXPECT_TRUE(passes(kCase, kGpu));
 }
 
+TEST(Faults, NvidiasOverrideSwitchesTf32Off) {
+  in_new_process([] {
+    use_fake_driver();
+    setenv("NVIDIA_TF32_OVERRIDE", "0", 1);
+    const Case c{.x = {8, 64, 56, 56}, .w = {64, 64, 3, 3}, .options = {.precision = Precision::tf32}};
+    EXPECT_EQ(Plan(c.op, describe(c, kGpu), c.options).info().name, "tiled:fma");
+  });
+}
+
 TEST(Faults, AMissingNvrtcIsNamedWithItsRemedies) {
   in_new_process([] {
     use_fake_driver();

@@ -57,7 +57,7 @@ class TiledCarafe final : public Launcher {
     const CarafeProblem& p = problem();
     const bool for_input = p.pass == CarafePass::input_gradient, even_halo = p.radius() % 2 == 0;
     Program program = start_program("cuda/carafe/carafe.cu");
-    program.define("PRODUCTS", v_.tensor_cores ? "\"carafe_mma.cuh\"" : "\"carafe_fma.cuh\"");
+    program.define("PRODUCTS", v_.tensor_cores ? "\"cuda/carafe/carafe_mma.cuh\"" : "\"cuda/carafe/carafe_fma.cuh\"");
     program.set("TILE_H", v_.tile_h);
     program.set("TILE_W", v_.tile_w);
     program.set("UNITS", v_.units);

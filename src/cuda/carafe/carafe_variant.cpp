@@ -5,6 +5,7 @@
 #include "core/integer.hpp"
 #include "core/views.hpp"
 #include "cuda/carafe/carafe.hpp"
+#include "cuda/runtime/chip.hpp"
 
 namespace tilefold::cuda {
 namespace {
@@ -102,7 +103,7 @@ std::variant<CarafeVariant, std::string> choose_carafe_variant(const CarafeProbl
                                                                bool tensor_cores) {
   if (p.dtype == DType::float64) return "it has no float64";
   if (tensor_cores && p.dtype == DType::float32) return "it needs float16 or bfloat16";
-  if (tensor_cores && p.dtype == DType::bfloat16 && target.compute_capability < 80) return "bfloat16 needs sm_80";
+  if (tensor_cores && p.dtype == DType::bfloat16 && !has_tensor_cores(target, kBFloat16)) return "bfloat16 needs sm_80";
   if (p.kernel > kLargestKernel || p.scale > kLargestScale) {
     return cat("it takes a kernel_size up to ", kLargestKernel, " and a scale_factor up to ", kLargestScale);
   }

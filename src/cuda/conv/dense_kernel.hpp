@@ -15,14 +15,15 @@ class DenseKernel : public LoadedKernel {
   void pack(const PackArgs& args) const final {
     const Problem& p = problem();
     const WeightSource source = weight_source(p, args);
-    launch(Entry::pack, gated_grid(source.gate, striding_grid(packed_values()).blocks), args.context, source,
-           geometry_of(p), p.groups, p.in_channels, p.out_channels);
+    const Grid plain = striding_grid(packed_values());
+    launch(Entry::pack, gated_grid(source.gate, plain.blocks * plain.threads), args.context, source, geometry_of(p),
+           p.groups, p.in_channels, p.out_channels);
   }
 
  protected:
   [[nodiscard]] Needs dense_needs(double cycles, std::string detail) const {
     const size_t size = problem().precision == Precision::fp64 ? sizeof(double) : sizeof(float);
-    return {cycles / kCyclesPerSecond, 0, static_cast<size_t>(packed_values()) * size, "dense", std::move(detail)};
+    return {seconds_of(cycles, target()), 0, static_cast<size_t>(packed_values()) * size, "dense", std::move(detail)};
   }
 
   /// For a kernel whose threads stride over `count` elements.

@@ -58,8 +58,8 @@ struct DirectPlan {
   [[nodiscard]] int64_t registers(const Problem& p) const {
     return sums() + weights(p) + std::ssize(x.offsets) * input_lanes + 20;
   }
-  [[nodiscard]] int64_t resident_blocks(const Problem& p) const {
-    return std::clamp<int64_t>(512 / (registers(p) + 24), 2, 8);
+  [[nodiscard]] int64_t resident_blocks(const Problem& p, const Target& target) const {
+    return std::clamp<int64_t>(chip_of(target).registers / 128 / (registers(p) + 24), 2, 8);
   }
   [[nodiscard]] int64_t threads(const Problem& p) const {
     return p.batch * p.axes[0].out * y.tiles(p.axes[1].out) * x.tiles(p.axes[2].out) *
@@ -76,8 +76,8 @@ double wavefronts(const DirectPlan& plan, const Operand& operand, double bytes, 
 }
 
 double cycles(const Problem& p, const Target& target, const DirectPlan& plan) {
-  constexpr double kLaunch = 3000, kSetUp = 90, kPerLoad = 3, kPerStore = 3, kPerIssue = 0.28, kPerWavefront = 1.3,
-                   kLatency = 700;
+  constexpr double kLaunch = 3000, kSetUp = 90, kPerLoad = 3, kPerStore = 3, kLanesPerIssue = 35.84,
+                   kPerWavefront = 1.3, kLatency = 700;
   // A store leaves the cache a sector at a time, and one that fills only part of its sectors costs more.
   constexpr double kWholeStore = 2, kPartialStore = 2.5;
   const auto real = [](int64_t count) { return static_cast<double>(count); };
@@ -103,9 +103,9 @@ double cycles(const Problem& p, const Target& target, const DirectPlan& plan) {
                        stores * wavefronts(plan, p.y, store_run * size, real(plan.x.tile)) *
                            (store_run < real(plan.x.tile) && p.y.stride[2] == 1 ? kPartialStore : kWholeStore);
   const double warps = real(plan.threads(p)) / 32 / target.workers;
-  const double waits = std::ceil(warps / real(4 * plan.resident_blocks(p))) * (issues + kLatency * (1 + trips));
-  return kLaunch + overlapped(warps * issues * kPerIssue, warps * cache * kPerWavefront, waits,
-                              p.least_bytes() / kMemoryBytesPerCycle);
+  const double waits = std::ceil(warps / real(4 * plan.resident_blocks(p, target))) * (issues + kLatency * (1 + trips));
+  return kLaunch + overlapped(warps * issues * kLanesPerIssue / chip_of(target).fma_products,
+                              warps * cache * kPerWavefront, waits, memory_cycles(p, target));
 }
 
 // The stride along x, if it is the same for every image size; else 0.
@@ -145,6 +145,7 @@ class DirectKernel final : public DenseKernel {
     program.set_table("OFFSET_X", plan_.x.offsets);
     program.set_table("SOURCE_Y", plan_.y.sources);
     program.set_table("SOURCE_X", plan_.x.sources);
+    program.set("MOST_TERMS", most_terms(p));
     program.set("UNROLL_Y", plan_.unroll_y);
     program.set("INPUT_LANES", plan_.input_lanes);
     program.set("CHANNELS_FASTEST", plan_.channels_fastest);
@@ -154,7 +155,7 @@ class DirectKernel final : public DenseKernel {
     program.set("X_STEP", fixed_step(p.x));
     program.set("Y_STEP", fixed_step(p.y));
     program.set("RESIDUAL", p.epilogue.has_residual);
-    program.set("RESIDENT_BLOCKS", plan_.resident_blocks(p));
+    program.set("RESIDENT_BLOCKS", plan_.resident_blocks(p, target()));
     return program;
   }
 

@@ -8,17 +8,20 @@
 // Tiles come in SPREAD_X interleaved ones, so that a dilated kernel's outputs share their inputs. z is a run-time loop,
 // and so is y unless UNROLL_Y.
 //
-// A quantised layer is summed in fp32 too, which is exact for the few terms that the host allows.
+// A sum has at most MOST_TERMS terms. A quantised layer is summed in fp32 too, which is exact for the few terms that
+// the host allows.
 //
 // A thread's channels are of INPUT_LANES groups. If those are several, each has one input channel.
 // CHANNELS_FASTEST says which way adjacent threads go. X_RUN and Y_RUN: the channels are one load, or one store.
 // X_STEP and Y_STEP: the strides along x where they do not change with the image, else 0.
 #include "cuda/device/dense_pack.cuh"
+#include "cuda/device/prologue.cuh"
+#include "cuda/device/totals.cuh"
 
 constexpr int CHANNELS = GROUPS * COUT, VECTORS = CHANNELS / LANES, TAPS = KERNEL_Z * KERNEL_Y * KERNEL_X;
 constexpr int TAPS_Y = UNROLL_Y ? KERNEL_Y : 1;
 
-constexpr bool INTEGER_OUTPUT = Y_SIZE == 1 || Y_TYPE == kInt32;
+constexpr bool LONG_SUMS = MOST_TERMS > PLAIN_TERMS;
 
 using Sums = float[TILE_Y][TILE_X][LANES];
 
@@ -77,12 +80,10 @@ DEV void accumulate(Sums& sums, const Tensors& t, const char* plane, int y, int 
       const bool ok = within(y + dy, t.in[1]) & within(x + dx, t.in[2]);
 #pragma unroll
       for (int i = 0; i < INPUT_LANES; i += X_RUN) {
-        const auto bits =
-            load_if<X_RUN * SIZE>(ok, advance(line, dx * x_step(t) + i * t.x_strides.c), QUANTIZED ? t.x_padding : 0);
+        const auto bits = load_if<X_RUN * SIZE>(ok, advance(line, dx * x_step(t) + i * t.x_strides.c), padding_word(t));
 #pragma unroll
         for (int e = 0; e < X_RUN; ++e)
-          inputs[column.value][i + e] =
-              QUANTIZED ? centred_input(t, bits, e) : activate<INPUT_ACTIVATION>(widen<TYPE>(bits, e), t.input_slope);
+          inputs[column.value][i + e] = QUANTIZED ? centred_input(t, bits, e) : prepare(t, widen<TYPE>(bits, e), ok);
       }
     });
     static_for<TILE_Y * TAPS_Y>([&](auto pair) {
@@ -191,6 +192,10 @@ KERNEL __launch_bounds__(128, RESIDENT_BLOCKS) ENTRY(run)(const __grid_constant_
   for (int i = LANES; i < TILE_Y * TILE_X * LANES; ++i)
     sums[i / LANES / TILE_X][i / LANES % TILE_X][i % LANES] = sums[0][0][i % LANES];
 
+  using Earlier = Totals<LONG_SUMS ? TILE_Y * TILE_X * LANES : 0>;
+  Earlier::Room room;
+  Earlier totals(room);
+  u32 windows = 0;
   const Strides& s = t.x_strides;
   const char* image = advance(t.x, p.n * s.n);
 #pragma unroll 1
@@ -203,12 +208,14 @@ KERNEL __launch_bounds__(128, RESIDENT_BLOCKS) ENTRY(run)(const __grid_constant_
       if (!UNROLL_Y && !within(y, t.in[1])) continue;
 #pragma unroll 1
       for (int c = 0; c < CIN; ++c) {
+        if (windows++ % most(RUNNING_TERMS / (TAPS_Y * KERNEL_X), 1) == 0) totals.take_from(sums);
         accumulate(sums, t, advance(image, z * s.z + channel_offset<X_BLOCK>(channel / COUT * CIN + c, s, s.c)), y,
                    first_input<STRIDE_X>(p.x),
                    packed + i64(LEADING_ROWS + c * TAPS + (jz * KERNEL_Y + jy) * KERNEL_X) * CHANNELS);
       }
     }
   }
+  totals.add_to(sums);
   complete(sums, t, p, channel, packed);
   store(sums, t, p, channel);
 }

@@ -29,7 +29,8 @@ DType packed_integer_type(const Problem& problem) {
 }  // namespace
 
 std::string integer_types(const Problem& problem) {
-  return cat(problem.x.dtype == DType::int8 ? "s8." : "u8.", packed_integer_type(problem) == DType::int8 ? "s8" : "u8");
+  const auto ptx = [](DType dtype) { return tensor_format(static_cast<Type>(dtype)).ptx; };
+  return cat(ptx(problem.x.dtype), '.', ptx(packed_integer_type(problem)));
 }
 
 FoldedKernel::FoldedKernel(const Problem& problem, const Target& target, const Folding& folding,
@@ -56,10 +57,10 @@ void FoldedKernel::pack(const PackArgs& args) const {
                         folding_.choice.panels);
   arguments.threads = static_cast<u32>(folding_.tiles_across() * folding_.choice.panel * per_column);
   Gate& gate = arguments.source.gate;
-  launch(Entry::pack, gated_grid(gate, ceil_div(arguments.threads, kGatedThreads)), args.context, arguments);
+  launch(Entry::pack, gated_grid(gate, arguments.threads), args.context, arguments);
   if (problem().quant.x_zero_point == 0) return;
   gate.seen = records_of(args.fingerprint, GatedStep::other);
-  launch(Entry::finish, gated_grid(gate, all_columns(folding_) * 32 / kGatedThreads), args.context, arguments);
+  launch(Entry::finish, gated_grid(gate, all_columns(folding_) * 32), args.context, arguments);
 }
 
 Program FoldedKernel::folded_program(const char* source) const {
@@ -83,6 +84,7 @@ Program FoldedKernel::folded_program(const char* source) const {
   program.set("PANEL", folding_.choice.panel);
   program.set("PANELS", folding_.choice.panels);
   program.set("ACROSS", folding_.across);
+  program.set("HOLES", folding_.holes && !problem().quantized());
   program.set("PAIRED", folding_.choice.paired);
   program.set("RUN", folding_.run);
   program.set("RESIDUAL_RUN", folding_.residual_run);

@@ -16,10 +16,6 @@ constexpr int64_t kMostListedPhases = 512;
 // Channels up to which taps are folded into the row, and groups are merged.
 constexpr int64_t kThinChannels = 12, kMostMergedChannels = 64;
 
-int64_t operand_bytes(Type operand) {
-  return operand == kFloat16 || operand == kBFloat16 ? 2 : operand == kInt8 || operand == kUInt8 ? 1 : 4;
-}
-
 int64_t tap_count(const Lowering& l) {
   return std::ssize(l.offsets[0]) * std::ssize(l.offsets[1]) * std::ssize(l.offsets[2]);
 }
@@ -115,6 +111,7 @@ std::shared_ptr<const Lowering> lower(const Problem& p, const Lowering::Choice& 
     l.fold[i] = folded ? (axis.max_offset - axis.min_offset) / spacing + 1 : 1;
     l.fold_step[i] = folded ? spacing : 0;
     if (folded) offsets.resize(1);
+    for (const Phase& phase : axis.phases) l.ragged |= std::ssize(phase.taps) < std::ssize(offsets) * l.fold[i];
     l.in_step[i] = axis.in_step;
     l.out_step[i] = axis.out_step;
     l.positions[i] = axis.positions;
@@ -127,7 +124,7 @@ std::shared_ptr<const Lowering> lower(const Problem& p, const Lowering::Choice& 
   return std::make_shared<const Lowering>(std::move(l));
 }
 
-// Depthwise layers are never merged: they have their own kernel, and a NaN would cross from channel to channel.
+// Depthwise layers are never merged: they have their own kernel.
 std::vector<int64_t> merges_of(const Problem& p) {
   std::vector<int64_t> merges{1};
   for (int64_t room = 16; room <= kMostMergedChannels && p.in_channels > 1; room *= 2) {
@@ -152,23 +149,26 @@ bool has_column_runs(const Problem& p, const Folding& f, const Operand& o, int64
   return (bounds | strides) % run == 0 && o.alignment % (run * static_cast<int64_t>(element_bytes(o.dtype))) == 0;
 }
 
-TapSet taps_of_panel(const Folding& f, int64_t tile, int panel) {
+// Notes in `f.holes` if the panel's phases differ in their taps.
+TapSet taps_of_panel(Folding& f, int64_t tile, int panel) {
   const Lowering& l = *f.lowering;
   const int64_t first = (tile * f.choice.panels + (f.across ? 0 : panel)) * f.choice.panel;
   const int64_t end = std::min(first + int64_t{f.choice.panel} * (f.across ? 2 : 1), l.columns);
   if (first >= end) return {};
   if (l.taps_of_phase.empty()) return ~TapSet();
   const int64_t inner = f.choice.phase_inner ? l.out_step[2] : 1, span = l.out_channels * inner;
-  TapSet taps;
+  TapSet taps, shared = ~TapSet();
   for (int64_t phase = first / span * inner; phase < ceil_div(end, span) * inner; ++phase) {
-    if (!f.across || phase % 2 == panel) taps |= l.taps_of_phase[phase];
+    if (!f.across || phase % 2 == panel) taps |= l.taps_of_phase[phase], shared &= l.taps_of_phase[phase];
   }
+  f.holes |= shared != taps;
   return taps;
 }
 
 bool classify_tiles(Folding& f, u8 parts) {
   const Lowering& l = *f.lowering;
   const bool listed = !l.taps_of_phase.empty() && f.tiles <= kMaxListedTiles;
+  f.holes = l.choice.merged > 1 || (l.ragged && (!listed || l.choice.folded_axes > 0));
   std::vector<std::array<TapSet, kMaxPanels>> kinds;
   size_t table_slots = 0;
   for (int64_t tile = 0; tile < (listed ? f.tiles : 1); ++tile) {
@@ -279,16 +279,13 @@ Sectors store_sectors(const Problem& problem, const Folding& f, int64_t adjacent
 }
 
 Reduction::Reduction(const Problem& p, const Lowering& l, Type operand, int row_bytes)
-    : operand(operand),
-      row_bytes(row_bytes),
-      chunk(row_bytes / operand_bytes(operand)),
-      chunks(ceil_div(l.depth, chunk)) {
+    : operand(operand), row_bytes(row_bytes), chunk(row_bytes / bytes_of(operand)), chunks(ceil_div(l.depth, chunk)) {
   const auto size = static_cast<int64_t>(element_bytes(p.x.dtype));
   x_bytes = static_cast<int>(size);
-  x_run = static_cast<int>(16 / std::max(size, operand_bytes(operand)));
+  x_run = static_cast<int>(16 / std::max<int64_t>(size, bytes_of(operand)));
   while (l.in_channels % x_run != 0 || !has_channel_runs(p.x, x_run)) x_run /= 2;
   along_rows = l.choice.folded_axes > 0 || !channels_are_inner(p.x);
-  plain = !along_rows && x_run * size == 16 && size == operand_bytes(operand);
+  plain = !along_rows && x_run * size == 16 && size == bytes_of(operand);
 }
 
 Type tensor_core_type(const Problem& problem) {
@@ -297,13 +294,23 @@ Type tensor_core_type(const Problem& problem) {
                                                  : static_cast<Type>(problem.x.dtype);
 }
 
+const char* beyond_tensor_cores(const Problem& problem, const Target& target) {
+  // They truncate each time they add 32 bytes of depth, and more than 8192 such additions pass the bound.
+  constexpr int64_t kMostBytes = int64_t{8192} * 32;
+  if (problem.precision == Precision::fp32) return kStrictFloat;
+  const Type operand = tensor_core_type(problem);
+  if (!has_tensor_cores(target, operand)) return "this GPU has no tensor cores for this precision";
+  return most_terms(problem) * bytes_of(operand) > kMostBytes ? "sums at most 65536 products for an output in tf32"
+                                                              : nullptr;
+}
+
 std::vector<int> row_widths(const Lowering& lowering, Type operand) {
   constexpr double kMostWaste = 1.2;
-  const int64_t bytes = lowering.depth * operand_bytes(operand);
+  const int64_t bytes = lowering.depth * bytes_of(operand);
   std::vector<int> widths;
   for (const int width : {128, 64, 32}) {
     // A folded row is read by one thread, whose registers hold 32 elements.
-    if (lowering.choice.folded_axes > 0 && width > 32 * operand_bytes(operand)) continue;
+    if (lowering.choice.folded_axes > 0 && width > 32 * bytes_of(operand)) continue;
     const bool tight =
         static_cast<double>(round_up(bytes, width)) <= kMostWaste * static_cast<double>(round_up(bytes, 32));
     if (tight && widths.size() < 2) widths.push_back(width);

@@ -32,7 +32,8 @@ struct Lowering {
   Index3 in_step{}, out_step{}, positions{}, shift{}, fold{}, fold_step{};
   std::array<std::vector<int64_t>, kAxes> offsets;  ///< of the input, in any phase
   std::vector<std::bitset<kMaxSlots>>
-      taps_of_phase;  ///< over all triples of offsets; empty if each phase takes them all
+      taps_of_phase;    ///< over all triples of offsets; empty if each phase takes them all
+  bool ragged = false;  ///< some phase lacks some of the offsets, those within a folded row included
 };
 
 /// The lowerings worth weighing. The problem must be within `beyond_tuned_kernels`.
@@ -52,6 +53,7 @@ struct Folding {
   Choice choice;
   int run = 1, residual_run = 0;
   bool across = false;           ///< the two panels are the two x phases
+  bool holes = false;            ///< some column has no weight for an input that its panel reads
   int64_t tiles = 0, slots = 0;  ///< in one group
   size_t most_slots = 0;         ///< in one tile
   std::vector<std::vector<Slot>> classes;
@@ -92,6 +94,8 @@ struct Reduction {
 
 /// The type that tensor cores take x in. The precision must not be fp32.
 Type tensor_core_type(const Problem& problem);
+/// Null if the chip's tensor cores can multiply the layer within its bound, else the reason.
+const char* beyond_tensor_cores(const Problem& problem, const Target& target);
 constexpr const char* kStrictFloat =
     "tensor cores do not multiply in strict fp32; tf32 or mixed precision would allow them";
 

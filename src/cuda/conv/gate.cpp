@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <limits>
 
+#include "core/integer.hpp"
 #include "core/views.hpp"
 
 namespace tilefold::cuda {
@@ -44,21 +46,23 @@ Gate gate_of(const Problem& p, const PackArgs& args) {
   const Weights& w = p.w;
   const int64_t channels = p.groups * p.out_channels;
   return {records_of(args.fingerprint, GatedStep::pack),
-          sampled(args.w, w.dtype,
-                  {{p.groups, w.group_stride},
-                   {p.out_channels, w.out_stride},
-                   {p.in_channels, w.in_stride},
-                   {p.axes[0].kernel, w.stride[0]},
-                   {p.axes[1].kernel, w.stride[1]},
-                   {p.axes[2].kernel, w.stride[2]}}),
-          {sampled(args.bias, w.bias_dtype, {{channels, w.bias_stride}}),
+          {sampled(args.w, w.dtype,
+                   {{p.groups, w.group_stride},
+                    {p.out_channels, w.out_stride},
+                    {p.in_channels, w.in_stride},
+                    {p.axes[0].kernel, w.stride[0]},
+                    {p.axes[1].kernel, w.stride[1]},
+                    {p.axes[2].kernel, w.stride[2]}}),
+           sampled(args.bias, w.bias_dtype, {{channels, w.bias_stride}}),
            sampled(args.w_scale, DType::float32, {{channels, p.quantized() ? p.quant.w_scale_stride : w.scale_stride}}),
            sampled(args.w_zero_point, w.dtype, {{channels, p.quant.w_zero_point_stride}})}};
 }
 
-Grid gated_grid(const Gate& gate, int64_t blocks) {
-  if (gate.seen == nullptr) return {blocks, kGatedThreads};
-  return {std::min<int64_t>(blocks, kGatedBlocks), kGatedThreads, kGatedThreads / 32 * sizeof(u32)};
+Grid gated_grid(const Gate& gate, int64_t threads) {
+  constexpr int kThreads = 256;
+  if (gate.seen == nullptr) return {ceil_div(threads, kThreads), kThreads};
+  return {std::min<int64_t>(ceil_div(threads, kGatedThreads), kGatedBlocks), kGatedThreads,
+          kGatedThreads / 32 * sizeof(u32)};
 }
 
 }  // namespace tilefold::cuda

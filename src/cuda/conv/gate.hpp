@@ -23,7 +23,7 @@ Sampled sampled(const void* data, DType dtype, std::initializer_list<SampledAxis
 
 Gate gate_of(const Problem& problem, const PackArgs& args);
 
-/// For a kernel whose blocks stride over `blocks` blocks' worth of work.
-Grid gated_grid(const Gate& gate, int64_t blocks);
+/// For a kernel whose threads stride over work for this many.
+Grid gated_grid(const Gate& gate, int64_t threads);
 
 }  // namespace tilefold::cuda

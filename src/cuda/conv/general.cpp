@@ -30,9 +30,8 @@ class GeneralKernel final : public DenseKernel {
     // Cycles of a multiprocessor. Each product takes two loads, and each output several 64-bit divisions.
     constexpr double kLaunch = 8000, kPerFlop = 0.15, kPerOutput = 8;
     const double work = problem().flops() * kPerFlop + static_cast<double>(visited()) * kPerOutput;
-    return dense_needs(
-        kLaunch + work / target().workers + (fills() ? problem().least_bytes() / kMemoryBytesPerCycle : 0),
-        fills() ? "a fill, then one reached output to a thread" : "one output to a thread");
+    return dense_needs(kLaunch + work / target().workers + (fills() ? memory_cycles(problem(), target()) : 0),
+                       fills() ? "a fill, then one reached output to a thread" : "one output to a thread");
   }
 
   [[nodiscard]] Program program() const override {

@@ -3,6 +3,7 @@
 // Where a stride far above the kernel leaves most outputs with no tap, `fill` writes all as if they had none, and `run`
 // visits the rest.
 #include "cuda/device/dense_pack.cuh"
+#include "cuda/device/prologue.cuh"
 
 // The taps that reach one output on one axis: `count` of them from `tap`, which reads `input`.
 struct Reach {
@@ -81,7 +82,7 @@ DEV void compute(const GeneralArguments& a, const Point& p, i64 channel, const R
             exact += int(centred_input(t, load_if<1>(true, advance(t.x, at)), 0) * weight);
             continue;
           }
-          run += activate<INPUT_ACTIVATION>(load_real(TYPE, t.x, at), t.input_slope) * weight;
+          run += transform(t, load_real(TYPE, t.x, at)) * weight;
           if (++terms % 64 == 0) sum += run, run = 0;
         }
       }

@@ -102,7 +102,7 @@ const char* beyond_tuned_reach(const Problem& problem) {
 }
 
 const char* beyond_tuned_kernels(const Problem& problem) {
-  // A running fp32 sum of this many products still meets the fp32 bound.
+  // Tensor cores truncate each time they add 16 products of 16 bits. This many still meet those types' bounds.
   constexpr int64_t kMostTerms = int64_t{1} << 17;
   if (const char* reason = beyond_tuned_reach(problem)) return reason;
   if (!can_lower(problem)) return kCannotLower;
@@ -134,14 +134,12 @@ Problem with_pixels_merged(const Problem& problem) {
   if (!continues(p.x) || !continues(p.y) || !continues(p.residual) || channels_are_inner(p.y)) return p;
   p.axes[2].in = p.axes[2].out = pixels;
   p.axes[1].in = p.axes[1].out = 1;
-  // A dilation has no effect on one tap, and this one keeps the layer from passing for a 1D one.
-  p.axes[1].dilation = 2;
   p.x.stride[1] = p.y.stride[1] = p.residual.stride[1] = 0;
   return p;
 }
 
 SizeClass size_class_of(const Problem& problem, const Target& target) {
-  if (problem.axes[0] != Axis{} || problem.axes[1] != Axis{}) return {problem};
+  if (!is_1d(problem)) return {problem};
   Problem standing = problem;
   Axis& axis = standing.axes[2];
   constexpr double kTileRows = 128, kTileColumns = 128;

@@ -5,12 +5,10 @@
 #include <cmath>
 
 #include "cuda/device/arguments.hpp"
+#include "cuda/runtime/chip.hpp"
 #include "plan/algorithm.hpp"
 
 namespace tilefold::cuda {
-
-/// Estimates count cycles of an H100 under load, and serve to rank kernels on any GPU.
-constexpr double kCyclesPerSecond = 1.7e9, kMemoryBytesPerCycle = 1700;
 
 /// The largest count of threads, rows or items that a kernel indexes in 32 bits.
 constexpr double kMostIndices = 2e9;
@@ -51,6 +49,8 @@ bool channels_are_inner(const Operand& operand);
 /// The same problem with y and x as one axis, if it is pointwise on both and that gives a channels-first output longer
 /// lines.
 Problem with_pixels_merged(const Problem& problem);
+
+inline bool is_1d(const Problem& p) { return p.axes[0] == Axis{} && p.axes[1] == Axis{}; }
 
 /// A 1D layer meets a new length on almost every call. So that it needs at most three programs, its compiled-in choices
 /// are made for a stand-in of its size class: much less than a tile per multiprocessor, about one, or many.

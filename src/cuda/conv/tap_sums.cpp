@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/integer.hpp"
 #include "cuda/conv/gate.hpp"
 #include "cuda/conv/tap_sums_arguments.hpp"
 #include "cuda/runtime/module.hpp"
@@ -12,7 +11,7 @@ namespace tilefold::cuda {
 namespace {
 
 // A row's threads each work out its terms, so that wide rows give each of them several inputs.
-constexpr int64_t kMostRowThreads = 32, kMostBlocks = 1 << 16;
+constexpr int64_t kMostRowThreads = 32, kMostThreads = 1 << 24;
 
 const Module& module_for(DType dtype, int device) {
   return Module::of(tap_sums_program(dtype, device_info(device).target), device);
@@ -34,7 +33,7 @@ void sum_taps(const TapSums& sums, const void* w, void* summed, int device, cons
                                    {sums.axes[0].kernel, given.stride[0]},
                                    {sums.axes[1].kernel, given.stride[1]},
                                    {sums.axes[2].kernel, given.stride[2]}});
-  TapSumArguments a{.gate = {records_of(fingerprint, GatedStep::other), weights, {}},
+  TapSumArguments a{.gate = {records_of(fingerprint, GatedStep::other), {weights}},
                     .w = w,
                     .summed = summed,
                     .rows = sums.groups * sums.out_channels * sums.taps(),
@@ -50,8 +49,8 @@ void sum_taps(const TapSums& sums, const void* w, void* summed, int device, cons
     a.axes[i] = {sums.given.stride[i], narrow(axis.kernel), narrow(axis.scale), narrow(axis.spacing),
                  narrow(axis.taps)};
   }
-  const int64_t blocks = std::min(ceil_div(a.rows, kTapSumThreads / a.row_threads), kMostBlocks);
-  module_for(sums.given.dtype, device).launch(Entry::run, gated_grid(a.gate, blocks), context, a);
+  const Grid grid = gated_grid(a.gate, std::min<int64_t>(a.rows * a.row_threads, kMostThreads));
+  module_for(sums.given.dtype, device).launch(Entry::run, grid, context, a);
 }
 
 }  // namespace tilefold::cuda

@@ -45,8 +45,8 @@ DEV void sum_row(const TapSumArguments& a, i64 row, int first_input) {
   }
 }
 
-KERNEL __launch_bounds__(kTapSumThreads) ENTRY(run)(const __grid_constant__ TapSumArguments a) {
-  const int block_rows = kTapSumThreads / a.row_threads;
+KERNEL __launch_bounds__(kGatedThreads) ENTRY(run)(const __grid_constant__ TapSumArguments a) {
+  const int block_rows = blockDim.x / a.row_threads;
   unless_unchanged(a.gate, [&] {
     for (i64 row = i64(blockIdx.x) * block_rows + threadIdx.x / a.row_threads; row < a.rows;
          row += i64(gridDim.x) * block_rows)

@@ -5,8 +5,6 @@
 
 namespace tilefold::cuda {
 
-constexpr int kTapSumThreads = kGatedThreads;
-
 /// A SummedAxis, and the stride of the given weights along it.
 struct TapSumAxis {
   i64 stride;
@@ -20,7 +18,7 @@ struct TapSumArguments {
   i64 rows;  ///< output channels of all groups, times the summed taps
   i64 group_stride, out_stride, in_stride;
   int out_channels, in_channels;
-  int row_threads;  ///< a power of two that divides kTapSumThreads
+  int row_threads;  ///< a power of two up to 32
   TapSumAxis axes[3];
 };
 

@@ -33,7 +33,9 @@ double cycles(const Problem& problem, const Target& target, const TiledPlan& pla
   const Reduction& r = plan.reduction;
   const double panel = f.choice.panel, chunk = static_cast<double>(r.chunk);
   const double steps = static_cast<double>(f.slots * r.chunks) / static_cast<double>(f.tiles);
-  const double multiply = r.operand == kFloat32 ? chunk * (1.15 * panel + 6) : r.row_bytes * (panel / 20 + 1.2);
+  const GpuArch& chip = chip_of(target);
+  const double multiply = r.operand == kFloat32 ? chunk * (1.15 * kRows * panel / chip.fma_products + 6)
+                                                : r.row_bytes * (kRows * panel / 2 / chip.mma_products + 1.2);
   const double loads = plan.async ? 0 : kRows * std::min(chunk, static_cast<double>(f.lowering->depth)) / r.x_run / 32;
   const double step = kStep + overlapped(multiply, plan.stage_bytes() * kPerByte) + loads * kPerLoad;
   const Sectors sectors = store_sectors(problem, f, 16);
@@ -41,7 +43,7 @@ double cycles(const Problem& problem, const Target& target, const TiledPlan& pla
   const double rounds =
       std::ceil(static_cast<double>(ceil_div(plan.rows(problem), kRows) * f.tiles_across()) / target.workers);
   return kLaunch + overlapped(rounds * block, steps * kLatency / (plan.async ? plan.stages - 1 : 1),
-                              problem.least_bytes() / kMemoryBytesPerCycle);
+                              memory_cycles(problem, target));
 }
 
 class TiledKernel final : public FoldedKernel {
@@ -51,7 +53,7 @@ class TiledKernel final : public FoldedKernel {
 
   [[nodiscard]] Needs needs() const override {
     Needs needs = folded_needs();
-    needs.estimated_seconds = cycles(problem(), target(), plan_) / kCyclesPerSecond;
+    needs.estimated_seconds = seconds_of(cycles(problem(), target(), plan_), target());
     needs.detail += cat("; ", kRows, " rows, ", plan_.stages, " stages", plan_.async ? " by cp.async" : "");
     return needs;
   }
@@ -104,7 +106,7 @@ std::vector<Variant> variants_of(Type operand, const Problem& problem, const Pro
       if (rows > kMostIndices || std::ceil(rows / kRows) * static_cast<double>(folding.tiles_across()) > kMostIndices)
         continue;
       plan.async = plan.reduction.plain && problem.x.block == 0 && problem.prologue.empty() &&
-                   problem.quant.x_zero_point == 0 && target.compute_capability >= 80;
+                   problem.quant.x_zero_point == 0 && chip_of(target).has(kAsyncCopy);
       // Registers hold 32 elements of a row on its way, and the multiply-adds of more than 16 are too much code.
       if (operand == kFloat32 ? plan.reduction.chunk > 16
                               : !plan.async && plan.reduction.chunk > (plan.reduction.x_run == 16 ? 64 : 32))
@@ -135,11 +137,8 @@ std::vector<Variant> fma_variants(const Problem& problem, const Problem& standin
 Algorithm mma_algorithm() {
   return {.name = "tiled:mma",
           .plan = [](const Problem& problem, const Target& target) -> Offer {
-            if (problem.precision == Precision::fp32) return decline(kStrictFloat);
-            if (target.compute_capability < 80 &&
-                (problem.precision == Precision::bf16 || problem.precision == Precision::tf32)) {
-              return decline("sm_", target.compute_capability, " has no tensor cores for ", problem.precision);
-            }
+            if (const char* reason = beyond_tuned_kernels(problem)) return decline(reason);
+            if (const char* reason = beyond_tensor_cores(problem, target)) return decline(reason);
             return cheapest_variant(mma_variants, problem, target, kNoTiling);
           },
           .numbers = Numbers::both,

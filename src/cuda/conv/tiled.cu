@@ -6,8 +6,9 @@
 // epilogue.
 //
 // Constants: STAGES, ASYNC (the input needs no conversion and goes by cp.async), WARPS_ACROSS the columns.
+#include "cuda/device/mend.cuh"
 #include "cuda/device/pack.cuh"
-#include "cuda/device/warp.cuh"
+#include "cuda/device/totals.cuh"
 
 constexpr int THREADS = 128, ROWS = 128;
 constexpr int WARP_ROWS = ROWS * WARPS_ACROSS / 4, WARP_COLUMNS = PANEL / WARPS_ACROSS;
@@ -18,6 +19,8 @@ constexpr int PLANE = ROWS * 16 + 128 / ROW_UNITS, INPUT_BYTES = PLANE * ROW_UNI
 constexpr int UNITS = ALONG_ROWS ? ROW_UNITS : 1, PIECES = ROW_UNITS / UNITS;
 constexpr int WEIGHT_UNITS = (BLOCK_BYTES / 16 + THREADS - 1) / THREADS;
 constexpr bool HAS_ASYNC = __CUDA_ARCH__ >= 800;
+
+constexpr bool LONG_SUMS = OPERAND == kFloat32 && MOST_SLOTS * DEPTH > PLAIN_TERMS;
 
 using Sums = Sum[FRAGMENTS][OCTETS * 4];
 
@@ -152,6 +155,21 @@ DEV void multiply_on_tensor_cores(Sums& sums, u32 input, u32 weights) {
   }
 }
 
+// Skips a hole, which would make a NaN of an infinity or a NaN from outside the window. One test serves a whole unit
+// unless a group or a tap can end within it.
+DEV void add_product(Sum& sum, float x, const Bits<16>& weights, int k) {
+  constexpr bool WHOLE_UNITS = (MERGED == 1 && !FOLDED) || CIN / MERGED % 4 == 0;
+  float result = sum;
+  if constexpr (HOLES) {
+    asm("{.reg .pred p; setp.ne.u32 p, %3, 0x80000000; @p fma.rn.f32 %0, %1, %2, %0;}"
+        : "+f"(result)
+        : "f"(x), "f"(widen<kFloat32>(weights, k)), "r"(weights.word[WHOLE_UNITS ? 0 : k]));
+  } else {
+    result += x * widen<kFloat32>(weights, k);
+  }
+  sum = result;
+}
+
 DEV void multiply_on_cuda_cores(Sums& sums, u32 input, u32 weights) {
   const u32 lane = threadIdx.x % 32;
   constexpr int UNROLLED = PANEL >= 64 ? 1 : ROW_UNITS;  // a wide tile would spill
@@ -167,30 +185,34 @@ DEV void multiply_on_cuda_cores(Sums& sums, u32 input, u32 weights) {
       for (int k = 0; k < 4; ++k) {
 #pragma unroll
         for (int r = 0; r < FRAGMENTS * 2; ++r)
-          sums[r / 2][c / 2 * 4 + r % 2 * 2 + c % 2] += widen<kFloat32>(a[r], k) * widen<kFloat32>(b, k);
+          add_product(sums[r / 2][c / 2 * 4 + r % 2 * 2 + c % 2], widen<kFloat32>(a[r], k), b, k);
       }
     }
   }
 }
 
-KERNEL __launch_bounds__(THREADS, 2) ENTRY(run)(const __grid_constant__ TiledArguments a) {
+// The totals must not cost a narrow tile its third block on a multiprocessor.
+KERNEL __launch_bounds__(THREADS, LONG_SUMS&& ASYNC&& PANEL <= 64 ? 3 : 2)
+    ENTRY(run)(const __grid_constant__ TiledArguments a) {
   extern __shared__ __align__(128) char memory[];
   const u32 ring = shared_address(memory), warp = threadIdx.x / 32,
             first_row = blockIdx.x / (GROUPS * COLUMN_TILES) * ROWS;
   const u32 warp_row = warp / WARPS_ACROSS * WARP_ROWS, warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
   const ColumnTile columns = column_tile(blockIdx.x % (GROUPS * COLUMN_TILES), a.table.classes);
   const int steps = (a.table.first[columns.tile_class + 1] - a.table.first[columns.tile_class]) * CHUNKS;
+  const auto position = [&](int i, int h) {
+    return unflatten(first_row + warp_row + i * 16 + h * 8 + threadIdx.x % 32 / 4, a.positions);
+  };
   const auto fragment = [&](int i) -> Fragment<WARP_COLUMNS> {
-    const u32 row = first_row + warp_row + i * 16 + threadIdx.x % 32 / 4;
-    return {a.tensors,
-            columns.group,
-            columns.tile * PANEL + warp_column,
-            {unflatten(row, a.positions), unflatten(row + 8, a.positions)}};
+    return {a.tensors, columns.group, columns.tile * PANEL + warp_column, {position(i, 0), position(i, 1)}};
   };
   Loader loader(a, columns, first_row);
   follow_previous_kernel();
 
   Sums sums;
+  using Earlier = Totals<LONG_SUMS ? FRAGMENTS * OCTETS * 4 : 0>;
+  Earlier::Room room;
+  Earlier totals(room);
 #pragma unroll
   for (int i = 0; i < FRAGMENTS; ++i) fragment(i).begin(sums[i]);
 
@@ -207,6 +229,7 @@ KERNEL __launch_bounds__(THREADS, 2) ENTRY(run)(const __grid_constant__ TiledArg
       const u32 stage = ring + u32(step) % STAGES * STAGE_BYTES, input = stage + warp_row * 16,
                 weights = stage + INPUT_BYTES + warp_column * 16;
       if constexpr (OPERAND == kFloat32) {
+        if (u32(step) % (RUNNING_TERMS / CHUNK) == 0) totals.take_from(sums);
         multiply_on_cuda_cores(sums, input, weights);
       } else {
         multiply_on_tensor_cores(sums, input, weights);
@@ -215,6 +238,25 @@ KERNEL __launch_bounds__(THREADS, 2) ENTRY(run)(const __grid_constant__ TiledArg
     if (ahead < steps) loader.deliver(filling);
   }
 
+  totals.add_to(sums);
+  u32 spoilt = 0;
 #pragma unroll
-  for (int i = 0; i < FRAGMENTS; ++i) fragment(i).store(sums[i]);
+  for (int i = 0; i < FRAGMENTS; ++i) {
+    if (is_spoilt(sums[i])) {
+      spoilt |= 1 << i;
+    } else {
+      fragment(i).store(sums[i]);
+    }
+  }
+#pragma unroll 1
+  for (; spoilt != 0; spoilt &= spoilt - 1) {
+    const int i = __ffs(spoilt) - 1;
+    mend<WARP_COLUMNS>(a.tensors, columns, warp_column, {position(i, 0), position(i, 1)}, [&](int, auto visit) {
+      const Slot* slots = a.table.slots + a.table.first[columns.tile_class];
+#pragma unroll 1
+      for (int slot = 0; slot < steps / CHUNKS; ++slot) {
+        if (!visit(slot, {0, slots[slot].offset[0], slots[slot].offset[1], slots[slot].offset[2]})) return;
+      }
+    });
+  }
 }

@@ -1,6 +1,8 @@
-// The kernels' arguments. Both the host compiler and NVRTC read this file, so it includes nothing.
+// The kernels' arguments. Both the host compiler and NVRTC read this file, so it includes no standard header.
 // Arrays of three run over z, y, x; arrays of four over n, z, y, x.
 #pragma once
+
+#include "cuda/device/formats.hpp"
 
 namespace tilefold::cuda {
 
@@ -9,9 +11,6 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
-
-/// Element types as kernels name them. All but the last are in DType's order.
-enum Type { kFloat32, kFloat16, kBFloat16, kFloat64, kInt8, kUInt8, kInt32, kTFloat32 };
 
 /// Division of numbers below 2^31 as a multiply and a shift.
 struct Divisor {
@@ -52,13 +51,13 @@ struct Sampled {
   i64 stride_bytes[6];
 };
 
-/// A gated kernel runs in at most kGatedBlocks blocks of kGatedThreads threads.
-constexpr int kGatedBlocks = 16, kGatedThreads = 256;
+/// Behind a fingerprint, a kernel runs in at most kGatedBlocks blocks of kGatedThreads threads.
+constexpr int kGatedBlocks = 16, kGatedThreads = 512;
 
 /// What fingerprint.cuh needs to tell whether weights have changed.
 struct Gate {
-  u32* seen;  ///< a fingerprint for each block; null to do the work whatever the tensors hold
-  Sampled weights, others[3];
+  u32* seen;           ///< a fingerprint for each block; null to do the work whatever the tensors hold
+  Sampled tensors[4];  ///< the weights, then the bias, the scales and the zero points
 };
 
 /// The caller's weights and bias, and where they go.

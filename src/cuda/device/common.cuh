@@ -75,4 +75,11 @@ DEV void follow_previous_kernel() {
 #endif
 }
 
+// `follow_previous_kernel` does this too. It is for a kernel that has work to do ahead of that.
+DEV void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 DEV u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }

@@ -13,8 +13,8 @@ KERNEL __launch_bounds__(kGatedThreads) ENTRY(pack)(const __grid_constant__ Weig
                                                     i64 groups, i64 in_channels, i64 out_channels) {
   const i64 channels = groups * out_channels, taps = i64(g.kernel[0]) * g.kernel[1] * g.kernel[2];
   unless_unchanged(s.gate, [&] {
-    for (i64 i = i64(blockIdx.x) * kGatedThreads + threadIdx.x; i < (in_channels * taps + LEADING_ROWS) * channels;
-         i += i64(gridDim.x) * kGatedThreads) {
+    for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < (in_channels * taps + LEADING_ROWS) * channels;
+         i += i64(gridDim.x) * blockDim.x) {
       const i64 channel = i % channels, row = i / channels - LEADING_ROWS, tap = row % taps;
       Real value = 0;
       if (row >= 0) {

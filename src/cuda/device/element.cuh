@@ -1,14 +1,11 @@
 // Elements: loads and stores of 1 to 16 bytes, conversions, and the activations.
-// Constants: TYPE of x, Y_TYPE, INPUT_ACTIVATION, ACTIVATION (as ActivationKind), SCALED.
+// Constants: TYPE of x, Y_TYPE, ACTIVATION (as ActivationKind), SCALED.
 #pragma once
 
 #include "cuda/device/common.cuh"
 
-DEV constexpr int bytes_of(int type) {
-  return type == kFloat64 ? 8 : type == kFloat16 || type == kBFloat16 ? 2 : type == kInt8 || type == kUInt8 ? 1 : 4;
-}
 constexpr int SIZE = bytes_of(TYPE), Y_SIZE = bytes_of(Y_TYPE);
-constexpr bool QUANTIZED = SIZE == 1;
+constexpr bool QUANTIZED = format_of(TYPE).integer, INTEGER_OUTPUT = format_of(Y_TYPE).integer;
 
 template <int BYTES>
 struct Bits {
@@ -149,7 +146,8 @@ DEV Bits<N * bytes_of(T)> narrow(const float (&values)[N]) {
     if constexpr (T == kFloat32) {
       bits.word[i] = __float_as_uint(values[i]);
     } else if constexpr (T == kTFloat32) {
-      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits.word[i]) : "f"(values[i]));
+      // As cvt.rna rounds, except that the largest floats, which mark missing data, stay finite.
+      bits.word[i] = (__float_as_uint(values[i]) + (fabsf(values[i]) < 0x1.ffep127f ? 0x1000 : 0)) & ~0x1fff;
     } else {
       bits.word[i / 2] = narrow_pair<T, RELU>(values[i], values[least(i + 1, N - 1)]);
     }

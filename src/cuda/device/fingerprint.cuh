@@ -14,18 +14,16 @@ DEV u32 scramble(u32 bits) {
   return bits ^ bits >> 16;
 }
 
-// The index-th of COUNT samples. The outermost axis is cut into COUNT equal parts with a sample in each, so a short one
-// is read whole. The other coordinates are drawn freely, which no pattern of pruning follows.
-template <u32 COUNT>
-DEV const char* sample_address(const Sampled& tensor, u32 index) {
+// The index-th of `count` samples. The outermost axis is cut into that many equal parts with a sample in each, so a
+// short one is read whole. The other coordinates are drawn freely, which no pattern of pruning follows.
+DEV const char* sample_address(const Sampled& tensor, u32 index, u32 count, u32 part) {
   const char* at = tensor.data;
   u32 random = index;
 #pragma unroll 1
   for (int axis = 0; axis < tensor.axes; ++axis) {
     random = scramble(random + 0x9e3779b9);
     const u32 extent = tensor.extent[axis];
-    const u32 place =
-        axis + 1 < tensor.axes ? random : index * (~0u / COUNT + 1) + (extent > COUNT ? random / COUNT : 0);
+    const u32 place = axis + 1 < tensor.axes ? random : index * part + (extent > count ? __umulhi(random, part) : 0);
     at += __umulhi(place, extent) * tensor.stride_bytes[axis];
   }
   return at;
@@ -42,44 +40,37 @@ DEV uint4 load_sample(const char* at, int bytes) {
 }
 
 // Follows the previous kernel, and calls work() unless the gate's tensors look as they did when this block last did.
+// The next kernel waits for all this, so its code is short: a thread takes two samples of one tensor. A warp serves
+// each of the small tensors, and the rest the weights.
 template <class Work>
 DEV void unless_unchanged(const Gate& gate, Work work) {
-  constexpr int OF_WEIGHTS = 4, SAMPLES = OF_WEIGHTS + 3;  // for each thread
-  const auto tensor = [&](int i) -> const Sampled& {
-    return i < OF_WEIGHTS ? gate.weights : gate.others[i - OF_WEIGHTS];
-  };
+  constexpr u32 WARPS = kGatedThreads / 32, SMALL = 2 * 32, LARGE = SMALL * (WARPS - 3);
   extern __shared__ u32 warp_hashes[];
   u32 fingerprint = 0;
   if (gate.seen == nullptr) {
     follow_previous_kernel();
   } else {
-    const char* at[SAMPLES];
+    let_next_kernel_start();
+    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const Sampled& tensor = gate.tensors[warp < 3 ? warp + 1 : 0];
+    const char* at[2];
 #pragma unroll
-    for (int i = 0; i < SAMPLES; ++i) {
-      at[i] = i < OF_WEIGHTS ? sample_address<OF_WEIGHTS * kGatedThreads>(tensor(i), i * kGatedThreads + threadIdx.x)
-                             : sample_address<kGatedThreads>(tensor(i), threadIdx.x);
-      // The L2 is coherent, so this may run while the previous kernel still writes.
-      if (at[i] != nullptr) asm volatile("prefetch.global.L2 [%0];" ::"l"(at[i]));
+    for (int i = 0; i < 2; ++i) {
+      at[i] = sample_address(tensor, 2 * (warp < 3 ? lane : threadIdx.x - 3 * 32) + i, warp < 3 ? SMALL : LARGE,
+                             warp < 3 ? ~0u / SMALL + 1 : ~0u / LARGE + 1);
     }
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(gate.seen + blockIdx.x));
     follow_previous_kernel();
     const u32 seen = __ldcg(gate.seen + blockIdx.x);
-    uint4 samples[SAMPLES];
+    const uint4 samples[2] = {load_sample(at[0], tensor.unit_bytes), load_sample(at[1], tensor.unit_bytes)};
+    u32 hash = threadIdx.x * 0x9e3779b9;
 #pragma unroll
-    for (int i = 0; i < SAMPLES; ++i) samples[i] = load_sample(at[i], tensor(i).unit_bytes);
-    u32 hash = 0;
-#pragma unroll
-    for (int i = 0; i < SAMPLES; ++i) {
-      const uint4& s = samples[i];
-      hash += scramble(scramble(scramble(scramble(s.x ^ (i * kGatedThreads + threadIdx.x) * 0x9e3779b9) ^ s.y) ^ s.z) ^
-                       s.w);
-    }
+    for (const uint4& s : samples) hash = scramble(scramble(scramble(scramble(hash ^ s.x) ^ s.y) ^ s.z) ^ s.w);
 #pragma unroll
     for (int distance = 16; distance > 0; distance /= 2) hash += __shfl_xor_sync(~0u, hash, distance);
-    if (threadIdx.x % 32 == 0) warp_hashes[threadIdx.x / 32] = hash;
+    if (lane == 0) warp_hashes[warp] = hash;
     __syncthreads();
 #pragma unroll
-    for (int warp = 0; warp < kGatedThreads / 32; ++warp) fingerprint += warp_hashes[warp];
+    for (int i = 0; i < WARPS; ++i) fingerprint += warp_hashes[i];
     fingerprint += fingerprint == 0;  // which stands for no record
     // Another stream may write the record between two threads' reads of it.
     if (__syncthreads_and(fingerprint == seen)) return;

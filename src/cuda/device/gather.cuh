@@ -1,5 +1,4 @@
-// Reads the rows of the product from an input of any layout, applies the input activation and converts to the operand
-// type.
+// Reads the rows of the product from an input of any layout, as prologue.cuh asks, and converts to the operand type.
 //
 // A row is one pixel's channels. For thin inputs it is FOLD_Z x FOLD_Y x FOLD_X pixels, FOLD_STEP_* apart, as
 // [z][y][x][channel], so that the reduction is not mostly padding.
@@ -8,6 +7,7 @@
 #pragma once
 
 #include "cuda/device/columns.cuh"
+#include "cuda/device/prologue.cuh"
 
 constexpr bool FOLDED = FOLD_Z * FOLD_Y * FOLD_X > 1;
 
@@ -43,12 +43,13 @@ class Piece {
           ok,
           advance(pixel, f.z * s.z + f.y * s.y + f.x * s.x +
                              channel_offset<X_BLOCK>((X_BLOCK > 0 ? start : 0) + f.channel, s, channel_stride)),
-          QUANTIZED ? t.x_padding : 0);
+          padding_word(t));
+      if constexpr (MASKS) inside[i / X_RUN] = ok;
     }
   }
 
   DEV Bits<16> unit(const Tensors& t, int u) const {
-    if constexpr (OPERAND == TYPE && INPUT_ACTIVATION == kNone) {
+    if constexpr (OPERAND == TYPE && !TRANSFORMS) {
       Bits<16> bits;
 #pragma unroll
       for (int w = 0; w < 4; ++w) {
@@ -68,7 +69,7 @@ class Piece {
 #pragma unroll
       for (int e = 0; e < UNIT; ++e) {
         const int i = u * UNIT + e;
-        values[e] = activate<INPUT_ACTIVATION>(widen<TYPE>(runs[i / X_RUN], i % X_RUN), t.input_slope);
+        values[e] = prepare(t, widen<TYPE>(runs[i / X_RUN], i % X_RUN), !MASKS || inside[i / X_RUN]);
       }
       return narrow<OPERAND>(values);
     }
@@ -78,4 +79,5 @@ class Piece {
 
  private:
   Bits<X_RUN * SIZE> runs[UNITS * UNIT / X_RUN];
+  bool inside[UNITS * UNIT / X_RUN];
 };

@@ -6,6 +6,7 @@
 
 #include "cuda/device/fingerprint.cuh"
 #include "cuda/device/gather.cuh"
+#include "cuda/device/holes.cuh"
 
 // The kernel position that takes input `offset` to `phase`, or -1.
 template <int EXTENT, int STRIDE, int DILATION>
@@ -120,7 +121,7 @@ DEV void pack_unit(const PackArguments& a, u32 thread) {
   if (SIZE == 2 && OPERAND == TYPE && GROUP_IN % UNIT == 0 && a.order == kInputRuns) {
     i64 offset;
     const bool live = find(0, offset);
-    return store_if(true, to, load_run(s, live, offset));
+    return store_if(true, to, mark_holes(load_run(s, live, offset), [&](int) { return live; }));
   }
   i64 offsets[UNIT];
   bool live[UNIT];
@@ -141,14 +142,13 @@ DEV void pack_unit(const PackArguments& a, u32 thread) {
   } else {
     load_unit<TYPE>(values, s, live, offsets);
   }
-  store_if(true, to, operand_bits(values));
+  store_if(true, to, mark_holes(operand_bits(values), [&](int e) { return live[e]; }));
 }
 
 KERNEL __launch_bounds__(kGatedThreads) ENTRY(pack)(const __grid_constant__ PackArguments a) {
   unless_unchanged(a.source.gate, [&] {
 #pragma unroll 1
-    for (u32 i = blockIdx.x * kGatedThreads + threadIdx.x; i < a.threads; i += gridDim.x * kGatedThreads)
-      pack_unit(a, i);
+    for (u32 i = blockIdx.x * blockDim.x + threadIdx.x; i < a.threads; i += gridDim.x * blockDim.x) pack_unit(a, i);
   });
 }
 
@@ -173,9 +173,9 @@ DEV void start_column(const PackArguments& a, u32 index) {
 }
 
 KERNEL __launch_bounds__(kGatedThreads) ENTRY(finish)(const __grid_constant__ PackArguments a) {
-  constexpr int WARPS = kGatedThreads / 32;
+  const u32 warps = blockDim.x / 32;
   unless_unchanged(a.source.gate, [&] {
-    for (u32 i = blockIdx.x * WARPS + threadIdx.x / 32; i < ALL_COLUMNS; i += gridDim.x * WARPS) start_column(a, i);
+    for (u32 i = blockIdx.x * warps + threadIdx.x / 32; i < ALL_COLUMNS; i += gridDim.x * warps) start_column(a, i);
   });
 }
 #endif

@@ -38,7 +38,7 @@ DEV u32 dequantize(const Tensors& t, u32 sum, float multiplier, float addend) {
   // The zero point of an int32 output is 0. Adding it keeps ptxas from moving the sums, as SCALED does for floats.
   if constexpr (Y_TYPE == kInt32) return sum + t.y_zero_point;
   const float value = __fmul_rn(float(int(sum)), multiplier);
-  if constexpr (Y_SIZE > 1) return __float_as_uint(value + addend);
+  if constexpr (!INTEGER_OUTPUT) return __float_as_uint(value + addend);
   // Adding 1.5 * 2^23 rounds to even and leaves the integer in the low bits; larger values give larger bits.
   const float shifted = fmaxf(HALF_AWAY ? roundf(value) : value, t.low) + 12582912.0f;
   return min(__float_as_int(shifted) + (t.y_zero_point - 0x4b400000), t.high);
@@ -50,7 +50,7 @@ DEV Bits<N * Y_SIZE> finish_quantized(const Tensors& t, const u32 (&values)[N]) 
   if constexpr (Y_TYPE == kInt32) {
 #pragma unroll
     for (int i = 0; i < N; ++i) bits.word[i] = values[i];
-  } else if constexpr (Y_SIZE == 1) {
+  } else if constexpr (INTEGER_OUTPUT) {
     bits = pack_bytes(values);
   } else {
     float reals[N];

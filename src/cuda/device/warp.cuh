@@ -70,14 +70,15 @@ template <int T>
 DEV void warp_multiply(float* d, const u32 (&a)[4], const u32 (&b)[2]) {
 #define SUMS "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
 #if __CUDA_ARCH__ >= 800
-#define MMA(shape, type)                                           \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : SUMS                                                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (T == kFloat16) MMA("m16n8k16", "f16");
-  if constexpr (T == kBFloat16) MMA("m16n8k16", "bf16");
-  if constexpr (T == kTFloat32) MMA("m16n8k8", "tf32");
+#define MMA(name, bytes, integer, one, infinity, type, depth, ...)   \
+  if constexpr (T == name)                                           \
+    asm("mma.sync.aligned.m16n8" depth ".row.col.f32." type "." type \
+        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+        : SUMS                                                       \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  if constexpr (!format_of(T).integer && T != kFloat32) {
+    TILEFOLD_FORMATS(MMA)
+  }
 #undef MMA
 #else
 #pragma unroll

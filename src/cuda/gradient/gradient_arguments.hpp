@@ -57,6 +57,23 @@ struct GeneralGradientArguments {
   i64 batch, groups, in_channels, out_channels, in[3], out[3], kernel[3], stride[3], dilation[3], pad[3];
 };
 
+/// gradient_mend.cu takes the weights of one tap in tiles of at most kMendedSide channels of each tensor.
+constexpr int kMendedSide = 16;
+
+struct MendArguments {
+  GeneralGradientArguments layer;
+  Divisor in_tiles, out_tiles, kernel[3];
+  u32 tiles;
+};
+
+/// Its shared memory. A thread stands for a weight of the tile.
+struct MendScratch {
+  static_assert(kMendedSide * kMendedSide == kGradientThreads);
+  double shares[kGradientThreads];
+  u32 strays[2 * kMendedSide];  ///< x's channels, then y's
+  u32 wanted_in_warp[kGradientThreads / 32], listed[kGradientThreads], is_nan[kGradientThreads];
+};
+
 struct HalvesArguments {
   const void* from;
   void* to;

@@ -35,7 +35,9 @@ struct Patching {
     return (patch - 1) * ((a.dilation == 1 || a.kernel == 1) && a.stride <= taps ? a.stride : taps) + taps;
   }
   [[nodiscard]] int64_t registers() const { return (taps_y * taps_x + patch_y * patch_x + 2 * span(2)) * vector + 36; }
-  [[nodiscard]] int64_t resident() const { return std::clamp<int64_t>(256 / round_up(registers(), 8), 1, 3); }
+  [[nodiscard]] int64_t resident(const Target& target) const {
+    return std::clamp<int64_t>(chip_of(target).registers / kGradientThreads / round_up(registers(), 8), 1, 3);
+  }
   [[nodiscard]] Copies copies() const { return {problem, splits, false}; }
 
   [[nodiscard]] double cycles(const Target& target) const {
@@ -49,25 +51,25 @@ struct Patching {
                                                                4)
                                            : 32 / real(pair_lanes());
     const double patch = overlapped(issue, 8 * loads * (1 + lines / 2));
-    const double each = std::ceil(real(parts() * splits) / target.workers), together = std::min(each, real(resident()));
+    const double each = std::ceil(real(parts() * splits) / target.workers),
+                 together = std::min(each, real(resident(target)));
     const double wave =
         kEnds + sums * 25 * together +
         real(ceil_div(block_patches(), splits)) * (together * patch + kLatency * (1.5 + real(span(1)) / 8) / together);
-    return kLaunch + overlapped(std::ceil(each / together) * wave, problem.least_bytes() / kMemoryBytesPerCycle) +
-           copies().cycles();
+    return kLaunch + overlapped(std::ceil(each / together) * wave, memory_cycles(problem, target)) + copies().cycles();
   }
 };
 
-class DirectGradient final : public WeightKernel {
+class DirectGradient final : public TunedGradient {
  public:
   DirectGradient(const Patching& patching, const Target& target)
-      : WeightKernel(patching.problem, target), p_(patching) {}
+      : TunedGradient(patching.problem, target), p_(patching) {}
 
   [[nodiscard]] Kernel::Needs needs() const override {
-    return {.estimated_seconds = p_.cycles(target()) / kCyclesPerSecond,
+    return {.estimated_seconds = seconds_of(p_.cycles(target()), target()),
             .workspace_bytes = static_cast<size_t>(p_.copies().bytes()),
             .detail = cat(p_.taps_y, "x", p_.taps_x, " taps of ", p_.vector, " pairs, patches of ", p_.patch_y, "x",
-                          p_.patch_x, ", ", p_.resident(), " resident, ", p_.splits, " splits")};
+                          p_.patch_x, ", ", p_.resident(target()), " resident, ", p_.splits, " splits")};
   }
 
   [[nodiscard]] Program program() const override {
@@ -79,7 +81,7 @@ class DirectGradient final : public WeightKernel {
     program.set("PAIR_LANES", p_.pair_lanes());
     program.set_axes("TAPS", {1, p_.taps_y, p_.taps_x});
     program.set_axes("PATCH", {1, p_.patch_y, p_.patch_x});
-    program.set("RESIDENT", p_.resident());
+    program.set("RESIDENT", p_.resident(target()));
     program.set("X_UNIT", problem().x.stride[2] == 1);
     program.set("Y_UNIT", problem().y.stride[2] == 1);
     return program;
@@ -99,7 +101,7 @@ class DirectGradient final : public WeightKernel {
         Entry::run,
         {p_.parts() * p_.splits, kGradientThreads, kGradientThreads / 32 * p_.taps_x * p_.vector * p_.pair_lanes() * 4},
         args.context, a);
-    add_up(copies, args.w, args.workspace, args.context);
+    finish(copies, args.workspace, args);
   }
 
  private:
@@ -107,13 +109,13 @@ class DirectGradient final : public WeightKernel {
 };
 
 void add_splits(Patching p, const Target& target, std::vector<GradientVariant>& variants) {
-  // The first keeps compilation short, and the second a thread's running sum within the fp32 bound.
+  // The first keeps compilation short, and the second a thread's running sum within the 16-bit bounds.
   constexpr int64_t kMostProducts = 1024, kMostTerms = 1 << 14;
   if (p.registers() > 200 || p.taps_y * p.taps_x * p.patch_y * p.patch_x * p.vector > kMostProducts) return;
   const int64_t fewest = ceil_div(p.block_patches() * p.patch_y * p.patch_x, kMostTerms);
   const int64_t most = std::max(fewest, std::min(p.block_patches(), Copies::most_splits(p.problem, target)));
   int64_t last = 0;
-  for (const int64_t each : {int64_t{0}, std::max<int64_t>(2, p.resident()), 3 * p.resident()}) {
+  for (const int64_t each : {int64_t{0}, std::max<int64_t>(2, p.resident(target)), 3 * p.resident(target)}) {
     p.splits = std::clamp(each * target.workers / p.parts(), fewest, most);
     if (p.splits == std::exchange(last, p.splits)) continue;
     const int64_t key = ((p.vector * 64 + p.taps_y) * 64 + p.patch_y) * 64 + p.patch_x;

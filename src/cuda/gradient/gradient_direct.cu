@@ -3,6 +3,7 @@
 // A pair is one channel of x with one of y in the same group. A thread keeps TAPS_Y x TAPS_X taps of VECTOR adjacent
 // pairs in its registers, and goes through patches of PATCH_Y x PATCH_X pixels of y, for which it loads each pixel of x
 // once. PAIR_LANES adjacent lanes take adjacent pairs, and the block's other threads take other patches.
+#include "cuda/device/totals.cuh"
 #include "cuda/gradient/gradient_sum.cuh"
 
 // The pixels of x along one axis that a patch reads. If no two of its pixels share one, each has TAPS of its own.
@@ -69,13 +70,19 @@ KERNEL __launch_bounds__(kGradientThreads, RESIDENT) ENTRY(run)(const __grid_con
   const char *x = advance(t.x, (pair / (CIN * COUT) * CIN + pair % CIN) * t.x_strides.c),
              *y = advance(t.y, pair / CIN * t.y_strides.c);
   Sums sums = {};
+  using Earlier = Totals<TYPE == kFloat32 ? TAPS_Y * LINE : 0>;
+  Earlier::Room room;
+  Earlier earlier(room);
+  u32 patches = 0;
   follow_previous_kernel();
 #pragma unroll 1
   for (u32 i = split * WORKERS + threadIdx.x / PAIR_LANES; i < a.patch_count && pair < a.pairs;
        i += a.splits * WORKERS) {
     const Point at = unflatten(i, a.patches);
     add_patch(t, x, y, {at.n, at.z, at.y * PATCH_Y, at.x * PATCH_X}, tap, sums);
+    if (++patches % (RUNNING_TERMS / (PATCH_Y * PATCH_X)) == 0) earlier.take_from(sums);
   }
+  earlier.add_to(sums);
 
 #pragma unroll
   for (int ty = 0; ty < TAPS_Y; ++ty) {

@@ -20,7 +20,11 @@ KERNEL __launch_bounds__(kGradientThreads) ENTRY(run)(const __grid_constant__ Ha
     float values[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = widen<kFloat32>(runs[(unit + i) / RUN], i % RUN);
-    const Bits<16> high = narrow<kBFloat16>(values);
+    // The largest floats would round to infinity, and make a NaN with a zero of the other tensor.
+    float clamped[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) clamped[i] = fminf(fmaxf(values[i], -0x1.fep127f), 0x1.fep127f);
+    const Bits<16> high = narrow<kBFloat16>(clamped);
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] -= widen<kBFloat16>(high, i);
     store_if(!idle && first + unit < a.channels, to + unit * 2, high);

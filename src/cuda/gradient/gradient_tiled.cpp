@@ -35,8 +35,8 @@ struct Tiling {
   [[nodiscard]] int64_t column_tiles() const { return ceil_div(problem().out_channels, columns()); }
   [[nodiscard]] int64_t parts() const { return row_tiles() * column_tiles() * problem().groups; }
   [[nodiscard]] int64_t stages() const { return ceil_div(problem().batch * problem().out_pixels(), depth); }
-  /// Tensor cores truncate as they add, and strict fp32 has the tighter bound.
-  [[nodiscard]] int64_t round_steps() const { return (operand == kFloat32 ? 4096 : 65536) * warps_k() / depth; }
+  /// Tensor cores truncate as they add. The CUDA cores keep totals, and need only one round.
+  [[nodiscard]] int64_t round_steps() const { return operand == kFloat32 ? 1 << 30 : 65536 * warps_k() / depth; }
   [[nodiscard]] Copies copies() const { return {problem(), splits, ceil_div(stages(), splits) > round_steps()}; }
 
   [[nodiscard]] int64_t shared_bytes() const {
@@ -51,8 +51,9 @@ struct Tiling {
       return width * depth * size() / kGradientThreads / std::min<int64_t>(4, reading.run * size()) + 2 * loads;
     };
     const int64_t registers = warp_rows + held(x, rows()) + held(y, columns()) + 40;
-    return std::clamp<int64_t>(std::min(256 / round_up(registers, 8), target.shared_bytes / (shared_bytes() + 1024)), 1,
-                               3);
+    return std::clamp<int64_t>(std::min(chip_of(target).registers / kGradientThreads / round_up(registers, 8),
+                                        target.shared_bytes / (shared_bytes() + 1024)),
+                               1, 3);
   }
 
   [[nodiscard]] double cycles(const Target& target) const;
@@ -63,7 +64,12 @@ double Tiling::cycles(const Target& target) const {
   const auto real = [](int64_t count) { return static_cast<double>(count); };
   const double live_rows = real(all_rows()) / real(row_tiles()),
                live_columns = real(problem().out_channels) / real(column_tiles());
-  const double products_per_cycle = operand == kFloat32 ? 100 : operand == kTFloat32 ? 500 : 1100;
+  // The shares of the chip's rates that this kernel reaches.
+  constexpr double kOfFma = 0.78, kOfMmaInTf32 = 0.39, kOfMma = 0.86;
+  const GpuArch& chip = chip_of(target);
+  const double products_per_cycle = operand == kFloat32
+                                        ? kOfFma * chip.fma_products
+                                        : (operand == kTFloat32 ? kOfMmaInTf32 : kOfMma) * chip.mma_products;
   const double multiply = real(rows() * columns() * depth) / products_per_cycle * (warp_rows == 32 ? 1.25 : 1);
   const auto loading = [&](const Reading& reading, double live) {
     return live * real(depth) * (0.085 / real(reading.run) + 0.017 * real(size()));
@@ -72,8 +78,7 @@ double Tiling::cycles(const Target& target) const {
   const double blocks = real(parts() * splits), each = std::ceil(blocks / target.workers);
   const double together = std::min(each, real(resident(target))), steps = real(ceil_div(stages(), splits));
   const double wave = kEnds + steps * overlapped(together * stage, kLatency + stage / 2);
-  return kLaunch + overlapped(std::ceil(each / together) * wave, problem().least_bytes() / kMemoryBytesPerCycle) +
-         copies().cycles();
+  return kLaunch + overlapped(std::ceil(each / together) * wave, memory_cycles(problem(), target)) + copies().cycles();
 }
 
 // Whether an offset from a pixel to a row of its line can pass 31 bits.
@@ -86,12 +91,12 @@ bool has_far_rows(const Problem& p) {
   return std::max(reach, span(p.out_channels, p.y.channel_stride)) > kMostIndices;
 }
 
-class TiledGradient final : public WeightKernel {
+class TiledGradient final : public TunedGradient {
  public:
-  TiledGradient(const Tiling& tiling, const Target& target) : WeightKernel(tiling.problem(), target), t_(tiling) {}
+  TiledGradient(const Tiling& tiling, const Target& target) : TunedGradient(tiling.problem(), target), t_(tiling) {}
 
   [[nodiscard]] Kernel::Needs needs() const override {
-    return {.estimated_seconds = t_.cycles(target()) / kCyclesPerSecond,
+    return {.estimated_seconds = seconds_of(t_.cycles(target()), target()),
             .workspace_bytes = static_cast<size_t>(t_.copies().bytes()),
             .detail = cat(t_.operand == kFloat32 ? "CUDA cores, " : "mma.sync, ", t_.rows(), "x", t_.columns(), "x",
                           t_.depth, " in warps of ", t_.warp_rows, " rows, ", t_.resident(target()), " resident, ",
@@ -132,7 +137,7 @@ class TiledGradient final : public WeightKernel {
                                       static_cast<int>(p.batch * p.out_pixels()),
                                       static_cast<int>(t_.splits)};
     launch(Entry::run, {t_.parts() * t_.splits, kGradientThreads, t_.shared_bytes()}, args.context, a);
-    add_up(copies, args.w, args.workspace, args.context);
+    finish(copies, args.workspace, args);
   }
 
  private:
@@ -166,12 +171,13 @@ std::vector<GradientVariant> tiled_gradients(const Problem& problem, const Targe
   for (const Axis& axis : problem.axes)
     bits += static_cast<int64_t>(std::bit_width(static_cast<uint64_t>(axis.kernel)));
   std::vector<GradientVariant> variants;
-  if (bits > 32 || (problem.x.dtype == DType::bfloat16 && target.compute_capability < 80)) return variants;
+  if (bits > 32 || (problem.x.dtype != DType::float32 && !has_tensor_cores(target, static_cast<Type>(problem.x.dtype))))
+    return variants;
   for (const Oriented& oriented : orientations(problem)) {
     const Problem& p = oriented.problem;
     Tiling t{oriented, {p.x, p.in_channels}, {p.y, p.out_channels}, static_cast<Type>(p.x.dtype)};
     // Products that are allowed to be fp16 may as well be tf32, which needs no other layout.
-    if (p.x.dtype == DType::float32 && p.precision != Precision::fp32 && target.compute_capability >= 80)
+    if (p.x.dtype == DType::float32 && p.precision != Precision::fp32 && has_tensor_cores(target, kTFloat32))
       t.operand = kTFloat32;
     for (const auto& [m, n, rows] : {std::array{1, 1, 32},
                                      {1, 1, 64},

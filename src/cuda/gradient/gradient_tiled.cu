@@ -3,8 +3,9 @@
 //
 // The eight warps of a block are WARPS_M x WARPS_N x WARPS_K: on a small tile they share out the pixels too. Each holds
 // WARP_ROWS x 32 sums. One stage is loaded into registers while the one before it is multiplied.
+#include "cuda/device/totals.cuh"
 #include "cuda/device/warp.cuh"
-#include "cuda/gradient/halo/gradient_gather.cuh"
+#include "cuda/gradient/gradient_gather.cuh"
 
 constexpr int ROWS = KERNEL_Z * KERNEL_Y * KERNEL_X * CIN, TILE_ROWS = WARPS_M * WARP_ROWS, TILE_COLUMNS = WARPS_N * 32;
 constexpr int M_TILES = WARP_ROWS / 16, WARP_DEPTH = DEPTH / WARPS_K;
@@ -141,10 +142,13 @@ KERNEL __launch_bounds__(kGradientThreads, RESIDENT) ENTRY(run)(const __grid_con
   const int steps = (u32(a.pixels + DEPTH - 1) / DEPTH - split + a.splits - 1) / a.splits;
   follow_previous_kernel();
 
-  // A long running sum loses accuracy, so the sums start afresh after ROUND_STEPS stages.
+  // Tensor cores truncate as they add, so the sums start afresh after ROUND_STEPS stages.
   for (int first = 0; first < steps; first += ROUND_STEPS) {
     const int end = least(first + ROUND_STEPS, steps);
     Sums sums = {};
+    using Earlier = Totals<OPERAND == kFloat32 ? M_TILES * 16 : 0>;
+    Earlier::Room room;
+    Earlier totals(room);
     describe(first);
     __syncthreads();
     load(first);
@@ -159,7 +163,9 @@ KERNEL __launch_bounds__(kGradientThreads, RESIDENT) ENTRY(run)(const __grid_con
       if (first_row + warp_row >= ROWS || first_column + warp_column >= COUT) continue;
       multiply(stage + share * WARP_DEPTH * XLines::PITCH + warp_row * SIZE,
                stage + XLines::BYTES + share * WARP_DEPTH * YLines::PITCH + warp_column * SIZE, sums);
+      if (u32(step + 1) % most(RUNNING_TERMS / WARP_DEPTH, 1) == 0) totals.take_from(sums);
     }
+    totals.add_to(sums);
     add_shares(stages, share, sums);
     if (share > 0) continue;
     with_mode(a.to, first > 0, [&](auto mode) {

@@ -78,4 +78,22 @@ class BackwardKernel : public Loaded<WithProgram<GradientKernel<Args>>> {
 
 using WeightKernel = BackwardKernel<WeightGradientArgs>;
 
+Program mend_program(const Problem& problem, const Target& target);
+
+/// A weight gradient that pads its tiles with zeros, and so ends with gradient_mend.cu.
+class TunedGradient : public WeightKernel {
+ public:
+  using WeightKernel::WeightKernel;
+  void compile() const override;
+
+ protected:
+  /// Adds up the copies that lie at `sums`, and mends the result.
+  void finish(const Copies& copies, const void* sums, const WeightGradientArgs& args) const;
+
+ private:
+  const Module& mender() const;  // NOLINT(modernize-use-nodiscard)
+
+  LazyModule mender_;
+};
+
 }  // namespace tilefold::cuda

@@ -3,11 +3,12 @@
 // A thread keeps its channels and goes through pixels, which have AXES axes. An access takes VECTOR adjacent channels
 // or, with ALONG, adjacent pixels. FAR pixels are counted in 64 bits.
 #include "cuda/device/real.cuh"
+#include "cuda/device/totals.cuh"
 #include "cuda/gradient/gradient_sum.cuh"
 
 constexpr int SUMS = ALONG ? 1 : VECTOR, BATCH = 4;
 // Batches in one running sum, which is then added to the total.
-constexpr int ROUND = 64;
+constexpr int ROUND = PLAIN_TERMS / (BATCH * VECTOR / SUMS);
 using Index = Either<FAR, i64, u32>::Type;
 using Run = Bits<VECTOR * SIZE>;
 
@@ -83,14 +84,13 @@ KERNEL __launch_bounds__(kGradientThreads) ENTRY(run)(const __grid_constant__ Sl
   const i64 channel = (i64(peel(split, a.channel_blocks)) * a.channel_lanes + threadIdx.x % a.channel_lanes) * SUMS;
   const bool real = channel < a.channels && pixel_lane < pixel_lanes;
   const i64 step = i64(a.splits) * BATCH * pixel_lanes;
-  Real totals[SUMS] = {};
+  Real totals[SUMS] = {}, sums[SUMS] = {};
   follow_previous_kernel();
   for (i64 pixel = i64(split) * BATCH * pixel_lanes + pixel_lane; real && pixel < a.pixels;) {
-    Real sums[SUMS] = {};
 #pragma unroll 1
     for (int i = 0; i < ROUND && pixel < a.pixels; ++i, pixel += step) add_batch(a, channel, pixel, pixel_lanes, sums);
 #pragma unroll
-    for (int i = 0; i < SUMS; ++i) totals[i] += sums[i];
+    for (int i = 0; i < SUMS; ++i) carry(totals[i], sums[i]);
   }
   if constexpr (!HAS_SUM) return;
 

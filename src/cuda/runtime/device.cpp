@@ -6,10 +6,12 @@
 #include <mutex>
 #include <vector>
 
+#include "arch/gpu.hpp"
+
 namespace tilefold::cuda {
 namespace {
 
-constexpr int kOldestCapability = 75;
+constexpr int kOldestCapability = kGpuArchs.front().capability;
 // Scratch memory that the pool keeps between calls, so that a usual call never reaches the driver's allocator.
 constexpr uint64_t kPoolKeepsBytes = uint64_t{128} << 20;
 
@@ -49,7 +51,8 @@ DeviceInfo open(int index) {
   DeviceInfo info{name.data(),
                   {attribute(kAttributeMultiprocessors), attribute(kAttributeMajor) * 10 + attribute(kAttributeMinor),
                    attribute(kAttributeSharedOptIn)},
-                  nullptr};
+                  nullptr,
+                  device};
   if (info.target.compute_capability < kOldestCapability) {
     fail(ErrorCode::device, "cuda:", index, " (", info.name, ") is sm_", info.target.compute_capability,
          ", but tilefold needs sm_", kOldestCapability, " or later");
@@ -107,10 +110,13 @@ const DeviceInfo& device_info(int index) {
 }
 
 DeviceScope::DeviceScope(int index) {
-  Handle wanted = device_info(index).context, current = nullptr;
+  const DeviceInfo& info = device_info(index);
+  Handle current = nullptr;
+  int device = 0;
   check(driver().current_context(&current), "read the current context");
-  if (current == wanted) return;
-  check(driver().push_context(wanted), "switch to the device");
+  if (current == info.context) return;
+  if (current != nullptr && driver().context_device(&device) == 0 && device == info.handle) return;
+  check(driver().push_context(info.context), "switch to the device");
   pushed_ = true;
 }
 
@@ -178,7 +184,14 @@ void wait(int index, Handle stream) {
 }
 
 void wait_quietly(int index) noexcept {
-  free_quietly(index, [] { driver().synchronize_context(); });
+  free_quietly(index, [&] {
+    // The caller's context may be another, such as a green one, whose wait leaves out the primary one's streams.
+    Handle popped = nullptr;
+    driver().synchronize_context();
+    if (driver().push_context(device_info(index).context) != 0) return;
+    driver().synchronize_context();
+    driver().pop_context(&popped);
+  });
 }
 
 void zero(int index, void* data, size_t bytes, Handle stream) {

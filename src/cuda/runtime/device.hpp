@@ -1,4 +1,4 @@
-// A GPU: its properties, its primary context, its streams and its memory.
+// A GPU: its properties, its contexts, its streams and its memory.
 #pragma once
 
 #include <functional>
@@ -13,6 +13,7 @@ struct DeviceInfo {
   std::string name;
   Target target;
   Handle context;  ///< the primary one, which the CUDA runtime and so PyTorch use too
+  int handle = 0;  ///< the driver's
 };
 
 /// The architecture and the number of multiprocessors, as `tilefold compile --arch` takes them.
@@ -25,7 +26,8 @@ const DeviceInfo& device_info(int index);
 /// context. Plans can be made for it, and compiling one only fills the cache on disk.
 void imagine_devices(std::span<const Target> targets);
 
-/// Makes the device's context current on this thread, and restores the caller's.
+/// Keeps the caller's current context if it is on this device, as a green one may be: a null stream means that
+/// context's own. Otherwise makes the device's primary context current, and afterwards restores the caller's.
 class DeviceScope {
  public:
   explicit DeviceScope(int index);

@@ -9,11 +9,11 @@
 namespace tilefold::cuda {
 
 using Result = int;
-using Handle = void*;  ///< a context, module, function, stream, event, graph or pool
+using Handle = void*;  ///< a context, library, kernel, stream, event, graph or pool
 
 constexpr Result kOutOfMemory = 2, kNotInitialized = 3;
 constexpr int kAttributeMultiprocessors = 16, kAttributeMajor = 75, kAttributeMinor = 76, kAttributeSharedOptIn = 97;
-constexpr int kFunctionMaxDynamicShared = 8;
+constexpr int kFunctionStaticShared = 1, kFunctionMaxDynamicShared = 8;
 constexpr int kCaptureThreadLocal = 1, kCaptureRelaxed = 2;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr int kLaunchProgrammaticSerialization = 6;
@@ -62,10 +62,14 @@ struct alignas(64) TensorMap {
   X(current_context, cuCtxGetCurrent, (Handle*))                                                                      \
   X(push_context, cuCtxPushCurrent_v2, (Handle))                                                                      \
   X(pop_context, cuCtxPopCurrent_v2, (Handle*))                                                                       \
+  X(context_device, cuCtxGetDevice, (int*))                                                                           \
   X(synchronize_context, cuCtxSynchronize, ())                                                                        \
-  X(load_module, cuModuleLoadData, (Handle*, const void*))                                                            \
-  X(get_function, cuModuleGetFunction, (Handle*, Handle, const char*))                                                \
-  X(set_function_attribute, cuFuncSetAttribute, (Handle, int, int))                                                   \
+  X(load_library, cuLibraryLoadData, (Handle*, const void*, int*, void**, unsigned, int*, void**, unsigned))          \
+  X(unload_library, cuLibraryUnload, (Handle))                                                                        \
+  X(get_kernel, cuLibraryGetKernel, (Handle*, Handle, const char*))                                                   \
+  X(get_function, cuKernelGetFunction, (Handle*, Handle))                                                             \
+  X(kernel_attribute, cuKernelGetAttribute, (int*, int, Handle, int))                                                 \
+  X(set_kernel_attribute, cuKernelSetAttribute, (int, int, Handle, int))                                              \
   X(launch, cuLaunchKernelEx, (const LaunchConfig*, Handle, void**, void**))                                          \
   X(allocate, cuMemAlloc_v2, (void**, size_t))                                                                        \
   X(free, cuMemFree_v2, (void*))                                                                                      \

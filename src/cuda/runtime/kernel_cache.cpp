@@ -1,6 +1,8 @@
 #include "cuda/runtime/kernel_cache.hpp"
 
+#include <algorithm>
 #include <fstream>
+#include <vector>
 
 #include "core/checksum.hpp"
 #include "core/process.hpp"
@@ -9,7 +11,15 @@
 namespace tilefold::cuda {
 namespace {
 
+namespace fs = std::filesystem;
+
 std::string header_of(std::string_view body) { return cat("tilefold kernel 1\n", checksum(body), '\n'); }
+
+bool is_kernel(const fs::path& path) {
+  const std::string stem = path.stem();
+  return path.extension() == ".bin" && stem.size() == checksum("").size() &&
+         stem.find_first_not_of("0123456789abcdef") == std::string::npos;
+}
 
 }  // namespace
 
@@ -27,12 +37,39 @@ std::optional<std::string> KernelCache::find(const std::string& key) const {
   const std::string contents = cat(file.rdbuf());
   const std::string_view body = std::string_view(contents).substr(std::min(contents.size(), header_of("").size()));
   if (!body.starts_with(key) || !contents.starts_with(header_of(body))) return std::nullopt;
+  std::error_code ignored;
+  fs::last_write_time(path_of(key), fs::file_time_type::clock::now(), ignored);
   return std::string(body.substr(key.size()));
 }
 
 bool KernelCache::store(const std::string& key, const std::string& cubin) const {
   const std::string body = key + cubin;
   return !folder_.empty() && write_atomically(path_of(key), header_of(body).append(body));
+}
+
+// Other processes may be deleting the same files, so every failure only skips one.
+void KernelCache::evict(uintmax_t most_bytes) const {
+  struct File {
+    fs::file_time_type used;
+    uintmax_t bytes;
+    fs::path path;
+  };
+  std::vector<File> files;
+  uintmax_t total = 0;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder_, error); entry != fs::directory_iterator(); entry.increment(error)) {
+    const File file{entry->last_write_time(error), entry->file_size(error), entry->path()};
+    if (error || !is_kernel(file.path)) continue;
+    total += file.bytes;
+    files.push_back(file);
+  }
+  if (total <= most_bytes) return;
+  std::ranges::sort(files, {}, &File::used);
+  for (const File& file : files) {
+    if (total <= most_bytes / 4 * 3) return;
+    fs::remove(file.path, error);
+    total -= file.bytes;
+  }
 }
 
 }  // namespace tilefold::cuda

@@ -17,12 +17,18 @@ std::string key_of(const Program& program);
 
 class KernelCache {
  public:
+  /// Room for several thousand kernels, where a large model has a few hundred.
+  static constexpr uintmax_t kMostBytes = uintmax_t{512} << 20;
+
   /// An empty path turns the cache off.
   explicit KernelCache(const std::filesystem::path& root) : folder_(root.empty() ? root : root / "kernels") {}
 
   [[nodiscard]] std::optional<std::string> find(const std::string& key) const;
   /// Returns whether it could.
   bool store(const std::string& key, const std::string& cubin) const;
+  /// If the kernels take more than `most_bytes`, deletes those that were found or stored longest ago, down to three
+  /// quarters of it. Other files stay.
+  void evict(uintmax_t most_bytes = kMostBytes) const;
 
  private:
   [[nodiscard]] std::filesystem::path path_of(const std::string& key) const;

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "core/process.hpp"
+#include "cuda/runtime/chip.hpp"
 #include "cuda/runtime/kernel_cache.hpp"
 #include "cuda/runtime/nvrtc.hpp"
 
@@ -12,7 +13,7 @@ namespace tilefold::cuda {
 namespace {
 
 // Graphs can hold an overlapped launch from CUDA 12.3 on.
-constexpr int kOverlapDriver = 12030, kOverlapCapability = 90;
+constexpr int kOverlapDriver = 12030;
 
 void fill_cache(const KernelCache& cache, const Program& program, const std::string& key) {
   require(cache.find(key) || cache.store(key, compile(program).cubin), "the cache folder ", cache_directory(),
@@ -29,27 +30,42 @@ Module::Module(const Program& program, const std::string& key, int device) : dev
   }
   const DeviceScope scope(device);
   const OutsideCapture outside;
-  Handle module = nullptr;
   // A sound file may still come from a compiler that is newer than this driver.
   const std::optional<std::string> cached = cache.find(key);
-  if (!cached || driver().load_module(&module, cached->data()) != 0) {
+  if (!cached || load(program, *cached) != 0) {
     if (const std::string reason = nvrtc_unavailable_reason(); !reason.empty()) {
       fail(ErrorCode::device, "this layer's kernel ", cached ? "is too new for the driver" : "is not", " in the cache ",
            cache_directory(), ", which `tilefold compile --arch ", arch_of(device_info(device).target), "` fills, and ",
            reason);
     }
     const std::string cubin = compile(program).cubin;
-    check(driver().load_module(&module, cubin.data()), "load a compiled kernel");
+    check(load(program, cubin), "load a compiled kernel");
     cache.store(key, cubin);
+    cache.evict();
   }
+  const DeviceInfo& info = device_info(device);
+  Handle run = kernels_[static_cast<size_t>(Entry::run)];
+  int declared_bytes = 0;
+  check(driver().kernel_attribute(&declared_bytes, kFunctionStaticShared, run, info.handle), "query a kernel");
+  check(driver().set_kernel_attribute(kFunctionMaxDynamicShared, info.target.shared_bytes - declared_bytes, run,
+                                      info.handle),
+        "give a kernel its shared memory");
+}
+
+// A library's kernels belong to no context, and run in that of their stream. The driver would put off loading each
+// until its first launch, so it is asked for them in the current one.
+Result Module::load(const Program& program, const std::string& cubin) {
+  Handle library = nullptr, function = nullptr;
+  Result result = driver().load_library(&library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
+  if (result != 0) return result;
   for (const Entry entry : program.entries) {
     const auto index = static_cast<size_t>(entry);
-    check(driver().get_function(&functions_[index], module, (program.prefix() + kEntryNames[index]).c_str()),
-          "find a kernel");
+    if (result == 0)
+      result = driver().get_kernel(&kernels_[index], library, (program.prefix() + kEntryNames[index]).c_str());
+    if (result == 0) result = driver().get_function(&function, kernels_[index]);
   }
-  check(driver().set_function_attribute(functions_[static_cast<size_t>(Entry::run)], kFunctionMaxDynamicShared,
-                                        device_info(device).target.shared_bytes),
-        "give a kernel its shared memory");
+  if (result != 0) driver().unload_library(library);
+  return result;
 }
 
 // Threads that want one program wait for the first; different programs compile side by side.
@@ -74,14 +90,14 @@ void Module::launch_with(Entry entry, const Grid& grid, const Context& context, 
   // The kernel may start before the one ahead of it has ended: see follow_previous_kernel().
   LaunchAttribute overlap{kLaunchProgrammaticSerialization, 0, {1}};
   const bool overlaps =
-      device_info(device_).target.compute_capability >= kOverlapCapability && driver_version() >= kOverlapDriver;
+      chip_of(device_info(device_).target).has(kOverlappedLaunch) && driver_version() >= kOverlapDriver;
   const LaunchConfig config{{static_cast<unsigned>(grid.blocks), static_cast<unsigned>(grid.blocks_y), 1},
                             {static_cast<unsigned>(grid.threads), 1, 1},
                             static_cast<unsigned>(grid.shared_bytes),
                             context.stream,
                             &overlap,
                             overlaps ? 1U : 0U};
-  check(driver().launch(&config, functions_[static_cast<size_t>(entry)], const_cast<void**>(arguments), nullptr),
+  check(driver().launch(&config, kernels_[static_cast<size_t>(entry)], const_cast<void**>(arguments), nullptr),
         "launch a kernel");
 }
 

@@ -16,7 +16,8 @@ struct Grid {
   int64_t blocks_y = 1;
 };
 
-/// A program on one device. Modules stay loaded, since a captured graph may refer to them.
+/// A program on one device, for any of its contexts. Modules stay loaded, since a captured graph may refer to them, and
+/// nothing tells when the last such graph is gone.
 class Module {
  public:
   /// Finds it among those that the process has loaded, else on disk, else by compiling it.
@@ -30,10 +31,11 @@ class Module {
 
  private:
   Module(const Program& program, const std::string& key, int device);
+  Result load(const Program& program, const std::string& cubin);
   void launch_with(Entry entry, const Grid& grid, const Context& context, const void** arguments) const;
 
   int device_;
-  std::array<Handle, kEntryNames.size()> functions_{};
+  std::array<Handle, kEntryNames.size()> kernels_{};
 };
 
 /// Finds a module at first use, so that later calls need not write out its program.

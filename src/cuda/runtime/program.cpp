@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "cuda/runtime/chip.hpp"
+
 namespace tilefold::cuda {
 namespace {
 
@@ -15,7 +17,7 @@ Problem plain_problem(DType dtype) {
 
 Program::Program(std::string source, const Problem& problem, const Target& target)
     : source(std::move(source)),
-      architecture(cat("sm_", target.compute_capability, target.compute_capability == 90 ? "a" : "")) {
+      architecture(cat("sm_", target.compute_capability, chip_of(target).has(kWgmma) ? "a" : "")) {
   define("ENTRY(name)", prefix() + "##name");
   set("TYPE", static_cast<int>(problem.x.dtype));
   set("W_TYPE", static_cast<int>(problem.quantized() ? problem.w.dtype : problem.x.dtype));

@@ -52,8 +52,9 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
     const double line_bytes = reduction.along_rows
                                   ? std::min(real(plan.shape.box[3] * lowering.in_step[2]), 32.0) * reduction.x_bytes
                                   : real(reduction.chunk) * reduction.x_bytes;
+    const double least_l1 = (chip_of(target).l1_kib - 1) * 1024 - target.shared_bytes;  // CUDA keeps 1 KiB for a block
     d.gather_lines = d.input_bytes / std::min(line_bytes, 128.0) *
-                     std::sqrt(28672 / real(target.shared_bytes + 28672 - plan.shared_bytes()));
+                     std::sqrt(least_l1 / (least_l1 + real(target.shared_bytes - plan.shared_bytes())));
   }
   if (plan.input == InputPath::tma && problem.x.block != 0) d.plane_rows = std::exchange(d.rows, 0) * plan.planes();
   if (plan.input == InputPath::tma && !problem.prologue.empty()) {
@@ -95,7 +96,7 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
     d.store_lines = real(tile[0] * tile[1] * tile[2]) * columns / in_line;
   }
   d.first_bytes = real(plan.stage_bytes() + (plan.stream ? plan.block_bytes() : plan.weight_bytes()));
-  d.memory_bytes = problem.least_bytes();
+  d.memory_cycles = memory_cycles(problem, target);
   d.relayout_bytes = real(plan.copy_bytes(problem));
   d.partial_bytes = real(plan.partial_bytes());
   return d;
@@ -119,7 +120,7 @@ double cycles(const Demands& d, const Rates& r) {
   const double item =
       d.stream ? main + r.exposed * epilogue : overlapped(main, (multiply + epilogue) / d.consumers, store);
   const double ends = d.first_bytes * r.first_byte + epilogue * (d.stream ? std::max(1 - r.exposed, 0.0) : 1);
-  double total = r.launch + overlapped(ends + d.rounds * item, d.memory_bytes / kMemoryBytesPerCycle * r.memory);
+  double total = r.launch + overlapped(ends + d.rounds * item, d.memory_cycles * r.memory);
   if (d.relayout_bytes > 0) total += r.relayout_launch + d.relayout_bytes * r.relayout_byte;
   if (d.partial_bytes > 0) total += r.reduce_launch + d.partial_bytes * r.partial_byte + d.splits * r.split;
   return total;
@@ -131,13 +132,11 @@ double least_cycles(const Problem& problem, const Target& target, const HaloPlan
   const Lowering& l = *plan.folding.lowering;
   const double blocks = real(problem.batch * l.positions[0] * l.positions[1] * l.positions[2]) / 64;
   const double steps = real(l.groups * plan.folding.slots * plan.reduction.chunks) * live;
-  constexpr Rates kRates;
+  const Rates& rates = chip_of(target).halo;
   const double products = blocks * steps * plan.reduction.row_bytes / 32;
-  const double issue =
-      blocks / plan.item_blocks() * steps * (plan.stream ? kRates.streamed_step : kRates.resident_step);
-  const double multiply = products * tensor_cycles_of(plan.folding.choice.panel) * kRates.tensor + issue;
-  return kRates.launch +
-         overlapped(multiply / target.workers, problem.least_bytes() / kMemoryBytesPerCycle * kRates.memory);
+  const double issue = blocks / plan.item_blocks() * steps * (plan.stream ? rates.streamed_step : rates.resident_step);
+  const double multiply = products * tensor_cycles_of(plan.folding.choice.panel) * rates.tensor + issue;
+  return rates.launch + overlapped(multiply / target.workers, memory_cycles(problem, target) * rates.memory);
 }
 
 }  // namespace tilefold::cuda

@@ -10,24 +10,21 @@
 //
 // A warpgroup holds BLOCKS blocks of 64 rows. The shapes of tile and box are arguments, so they need no new kernel.
 // With SPLIT, items cover part of the reduction, and `reduce` adds the parts in a fixed order.
-#include "cuda/conv/halo/halo_load.cuh"
+//
+// The host names two types and their sources: the LOADER of halo_work.cuh, and the PRODUCT of product_wgmma.cuh.
+#include "cuda/device/mend.cuh"
 #include "cuda/device/pack.cuh"
-#if TURN
-#include "cuda/conv/halo/halo_turn.cuh"
-#endif
-#if RELAYOUT
-#include "cuda/device/relayout.cuh"
-#endif
+#include LOADER_SOURCE
+#include PRODUCT_SOURCE
 
-constexpr int THREADS = (CONSUMERS + PRODUCERS) * 128, SUMS = TILE_COLUMNS / 2;
+using Loader = LOADER;
+using Product = PRODUCT;
+
+constexpr int THREADS = (CONSUMERS + PRODUCERS) * 128;
 // The block starts with the register file shared evenly; producers then hand what they do not need to consumers.
 constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
-constexpr int PRODUCER_REGISTERS = TURN                 ? (PRODUCERS == 1 ? 40 : 56)
-                                   : !GATHER            ? (PATCH && CONSUMERS == 2 ? 40 : 32)
-                                   : BLOCKS * SUMS > 64 ? 80
-                                                        : 112;
 constexpr int CONSUMER_REGISTERS =
-    (LAUNCH_REGISTERS * (THREADS / 128) - PRODUCER_REGISTERS * PRODUCERS) / CONSUMERS / 8 * 8;
+    (LAUNCH_REGISTERS * (THREADS / 128) - Loader::REGISTERS * PRODUCERS) / CONSUMERS / 8 * 8;
 
 // The place in the tile of the thread's row h of a block, as 8, 6, 8 and 10 bits; all ones for a row in the halo.
 DEV u32 place_of(const HaloArguments& a, int block, int h) {
@@ -38,17 +35,26 @@ DEV u32 place_of(const HaloArguments& a, int block, int h) {
              : ~0u;
 }
 
+DEV Point position_of(const Item& item, u32 place) {
+  const Point& c = item.corner;
+  return {place == ~0u ? -1 : c.n + int(place >> 24), c.z + int(place >> 18 & 63), c.y + int(place >> 10 & 255),
+          c.x + int(place & 1023)};
+}
+
 template <int WIDTH = TILE_COLUMNS>
 DEV Fragment<WIDTH> fragment_of(const HaloArguments& a, const Item& item, const u32 (&places)[2], u32 offset = 0) {
-  const auto position = [&](u32 place) -> Point {
-    const Point& c = item.corner;
-    return {place == ~0u ? -1 : c.n + int(place >> 24), c.z + int(place >> 18 & 63), c.y + int(place >> 10 & 255),
-            c.x + int(place & 1023)};
-  };
   return {a.tensors,
           item.columns.group,
           item.columns.tile * TILE_COLUMNS + offset,
-          {position(places[0]), position(places[1])}};
+          {position_of(item, places[0]), position_of(item, places[1])}};
+}
+
+// Computes the warp's rows of a block again, for WIDTH columns from `offset`.
+template <int WIDTH>
+DEV void mend_block(const HaloArguments& a, const Item& item, int block, u32 offset) {
+  const Point positions[2] = {position_of(item, place_of(a, block, 0)), position_of(item, place_of(a, block, 1))};
+  mend<WIDTH>(a.tensors, item.columns, offset, positions,
+              [&](int panel, auto visit) { for_each_tap(a, item, panel, visit); });
 }
 
 struct alignas(16) Four {
@@ -73,7 +79,7 @@ DEV void multiply(const HaloArguments& a, const Item& item, Shared& shared, cons
     read_input = 0;
   };
   for_each_stage(a, item, [&](const Window& window, const Point&, int chunk) {
-    const Descriptor pixels = describe(input.data(), PLANE_BYTES, a.octet_pitch * PLANE_BYTES);
+    Product product(a, input.data());
     input.wait_full();
 
 #pragma unroll
@@ -81,22 +87,12 @@ DEV void multiply(const HaloArguments& a, const Item& item, Shared& shared, cons
 #pragma unroll 1
       for (int s = window.bounds[panel]; s < window.bounds[panel + 1]; ++s) {
         const u32 step = a.steps[s];
-        const Descriptor tap = pixels + (step & 0xffff);
-        const Descriptor filter =
-            describe(STREAM ? weights.data() : weights.start + ((step >> 16) * CHUNKS + chunk) * BLOCK_BYTES, 16, 128,
-                     PANEL * 16);
+        product.aim(step & 0xffff,
+                    STREAM ? weights.data() : weights.start + ((step >> 16) * CHUNKS + chunk) * BLOCK_BYTES);
         if (STREAM) weights.wait_full();
-        wgmma_fence();
-#pragma unroll
-        for (int k = 0; k < ROW_UNITS; k += 2) {
-          const u32 depth = k / PLANE_UNITS * (plane_pitch(a) / 16) + k % PLANE_UNITS;
-#pragma unroll
-          for (int b = 0; b < BLOCKS; ++b)
-            wgmma(sums[b] + panel * PANEL / 2, tap + (block_units[b] + depth), filter + k * PANEL);
-        }
-        wgmma_commit();
+        product.add(sums, panel, block_units);
         if (STREAM || read_input != 0) {
-          wgmma_wait<1>();
+          Product::await<1>();
           release();
         }
         if (STREAM) {
@@ -109,7 +105,7 @@ DEV void multiply(const HaloArguments& a, const Item& item, Shared& shared, cons
     input.next();
   });
   if (!STREAM) barrier_arrive(next_turn);
-  wgmma_wait<0>();
+  Product::await<0>();
   release();
 }
 
@@ -130,7 +126,7 @@ DEV void consume(const HaloArguments& a, Shared shared, int consumer) {
     const Item item = locate(a, index);
     Sum sums[BLOCKS][SUMS];
     static_for<BLOCKS>([&](auto b) { fragment_of(a, item, places[b.value]).begin(sums[b.value], item.split == 0); });
-    static_for<BLOCKS>([&](auto b) { pin(sums[b.value]); });
+    static_for<BLOCKS>([&](auto b) { Product::hold(sums[b.value]); });
 
     if constexpr (!STREAM) {
       const int tile_class = item.columns.tile_class;
@@ -143,35 +139,42 @@ DEV void consume(const HaloArguments& a, Shared shared, int consumer) {
     }
     multiply(a, item, shared, block_units, shared.turns + 8 * ((consumer + 1) % CONSUMERS), sums);
 
+    u32 spoilt = 0;
     static_for<BLOCKS>([&](auto b) {
       Sum(&part)[SUMS] = sums[b.value];
-      pin(part);
+      Product::hold(part);
       if constexpr (SPLIT) {
         Four* to = partial_sums(a, index, first_block + b.value);
 #pragma unroll
         for (int i = 0; i < SUMS; i += 4) to[i * 32] = {part[i], part[i + 1], part[i + 2], part[i + 3]};
+      } else if (is_spoilt(part, places[b.value][0] != ~0u, places[b.value][1] != ~0u)) {
+        spoilt |= 1 << b.value;
       } else {
         fragment_of(a, item, places[b.value]).store(part);
       }
     });
+    // Only now, when the sums have left their registers.
+    constexpr int MENDED = ACROSS ? TILE_COLUMNS : gcd(PANEL, 64);
+#pragma unroll 1
+    for (; spoilt != 0; spoilt &= spoilt - 1) {
+#pragma unroll 1
+      for (int offset = 0; offset < TILE_COLUMNS; offset += MENDED)
+        mend_block<MENDED>(a, item, first_block + __ffs(spoilt) - 1, offset);
+    }
   }
 }
 
 KERNEL __launch_bounds__(THREADS, 1)
     ENTRY(run)(const __grid_constant__ TensorMap map, const __grid_constant__ HaloArguments a) {
   extern __shared__ __align__(1024) char memory[];
-  const Shared shared(a, shared_address(memory));
+  const Shared shared(a, shared_address(memory), Loader::RAW_STAGES);
   // The shuffle tells the compiler that `warp` is uniform, which keeps descriptors in uniform registers.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 
   if (threadIdx.x < kMaxStages) {
     constexpr int READERS = STREAM ? CONSUMERS * 4 : 4;
-    if (TURN || PATCH) barrier_init(shared.raw.full() + threadIdx.x * 16, 1);
-    if (TURN) barrier_init(shared.raw.empty() + threadIdx.x * 16, TURN_WARPS * 32);
-    barrier_init(shared.input.full() + threadIdx.x * 16, GATHER  ? GATHER_WARPS * 32
-                                                         : TURN  ? TURN_WARPS * 32
-                                                         : PATCH ? PATCH_WARPS * 32
-                                                                 : 1);
+    Loader::init(shared);
+    barrier_init(shared.input.full() + threadIdx.x * 16, Loader::FILLERS);
     barrier_init(shared.input.empty() + threadIdx.x * 16, READERS);
     barrier_init(shared.weights.full() + threadIdx.x * 16, 1);
     barrier_init(shared.weights.empty() + threadIdx.x * 16, READERS);
@@ -181,25 +184,13 @@ KERNEL __launch_bounds__(THREADS, 1)
   __syncthreads();
 
   if (warp >= CONSUMERS * 4) {
-    set_registers<PRODUCER_REGISTERS, LAUNCH_REGISTERS>();
+    set_registers<Loader::REGISTERS, LAUNCH_REGISTERS>();
     const int producer = warp - CONSUMERS * 4;
-    if (!GATHER && producer == 0) prefetch_map(&map);
+    if (Loader::READS_MAP && producer == 0) prefetch_map(&map);
     follow_previous_kernel();
     if (producer == PRODUCER_WARPS - 1 && elect()) load_weights(a, shared.weights);
     __syncwarp();
-#if TURN
-    if (producer == 0 && elect()) load_raw_input(a, &map, shared.raw);
-    if (producer > 0 && producer <= TURN_WARPS) turn_input(a, shared, producer - 1);
-#else
-    if constexpr (GATHER) {
-      if (producer < GATHER_WARPS) load_input_by_gather(a, shared.input, producer);
-    } else if (producer == 0) {
-      if (elect()) load_input_by_tma(a, &map, shared);
-    } else if (PATCH && producer <= PATCH_WARPS) {
-      if constexpr (X_ZERO_POINT) patch_padding(a, shared, producer - 1);
-      if constexpr (!X_ZERO_POINT) activate_stages(a, shared, producer - 1);
-    }
-#endif
+    Loader::produce(a, &map, shared, producer);
   } else {
     set_registers<CONSUMER_REGISTERS, LAUNCH_REGISTERS>();
     consume(a, shared, warp / 4);
@@ -225,6 +216,7 @@ KERNEL __launch_bounds__(128) ENTRY(reduce)(const __grid_constant__ HaloArgument
       sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
     }
   }
+  if (is_spoilt(sums, places[0] != ~0u, places[1] != ~0u)) return mend_block<SLICE>(a, item, block, slice * SLICE);
   fragment_of<SLICE>(a, item, places, slice * SLICE).store(sums);
 }
 #endif

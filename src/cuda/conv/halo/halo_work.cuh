@@ -1,4 +1,13 @@
 // What the producers and the consumers of halo.cu agree on: the items of work, and the rings in shared memory.
+//
+// A stage of the input ring holds the rows of a box, PLANE_BYTES each and swizzled, as prologue.cuh leaves them. A
+// loader is a type that fills the stages in the order of `for_each_stage`. It has:
+//   REGISTERS     that each producer thread keeps
+//   FILLERS       arrivals that make a stage full
+//   RAW_STAGES    whether the raw ring has memory, and not only barriers
+//   READS_MAP     whether it uses the tensor map
+//   init(shared)  sets up the raw ring's barriers of stage threadIdx.x
+//   produce(a, map, shared, warp)   is run by every producer warp
 #pragma once
 
 #include "cuda/device/gather.cuh"
@@ -6,7 +15,7 @@
 
 constexpr int TILES_ACROSS = GROUPS * COLUMN_TILES;
 // Of the producer warps, the last loads the weights, which keeps it busy only if they are streamed.
-constexpr int PRODUCER_WARPS = PRODUCERS * 4, GATHER_WARPS = PRODUCER_WARPS - STREAM, TURN_WARPS = GATHER_WARPS - 1;
+constexpr int PRODUCER_WARPS = PRODUCERS * 4, INPUT_WARPS = PRODUCER_WARPS - STREAM, SUMS = TILE_COLUMNS / 2;
 
 // TMA loads each block of a blocked x into a plane of its own. Any other stage is one plane.
 constexpr int PLANES = ROW_BYTES / PLANE_BYTES, PLANE_UNITS = PLANE_BYTES / 16;
@@ -65,18 +74,84 @@ DEV Point row_in_box(const HaloArguments& a, u32 row) {
   return p;
 }
 
-// [barriers][bins and raw stages, if the input is turned][input stages][weights]. Resident weights are a ring of one
+// Calls visit(slot, its input offset) for each tap of a panel, until that returns false.
+template <class Visit>
+DEV void for_each_tap(const HaloArguments& a, const Item& item, int panel, Visit visit) {
+#pragma unroll 1
+  for (int w = a.first_window[item.columns.tile_class]; w < a.first_window[item.columns.tile_class + 1]; ++w) {
+    const Window& window = a.windows[w];
+#pragma unroll 1
+    for (int s = window.bounds[panel]; s < window.bounds[panel + 1]; ++s) {
+      const Point p = row_in_box(a, (a.steps[s] & 0xffff) / PLANE_UNITS);
+      const short* origin = window.origin;
+      if (!visit(a.steps[s] >> 16,
+                 {0, origin[0] + p.z * IN_STEP_Z, origin[1] + p.y * IN_STEP_Y, origin[2] + p.x * IN_STEP_X}))
+        return;
+    }
+  }
+}
+
+// Masks a stage whose box starts at `start`, by WARPS warps. Returns whether it has any padding.
+template <int WARPS>
+DEV bool mask_stage(const HaloArguments& a, u32 stage, const Point& start, int warp) {
+  const u32 word = padding_word(a.tensors);
+  const auto is_inside = [&](int z, int y, int x) {
+    return in_image(a.tensors, {0, start.z + z * IN_STEP_Z, start.y + y * IN_STEP_Y, start.x + x * IN_STEP_X});
+  };
+  if (is_inside(0, 0, 0) && is_inside(a.box[0].value - 1, a.box[1].value - 1, a.box[2].value - 1)) return false;
+  // Other warps may still be transforming these rows.
+  if constexpr (TRANSFORMS) asm volatile("barrier.sync 1, %0;" ::"n"(WARPS * 32) : "memory");
+#pragma unroll 1
+  for (u32 row = warp * 32 + threadIdx.x % 32; row < a.rows.value; row += WARPS * 32) {
+    const Point p = row_in_box(a, row);
+    if (is_inside(p.z, p.y, p.x)) continue;
+#pragma unroll
+    for (int u = 0; u < ROW_UNITS; ++u) {
+      store_shared(
+          swizzled<PLANE_BYTES>(stage + u / PLANE_UNITS * plane_pitch(a) + row * PLANE_BYTES + u % PLANE_UNITS * 16),
+          {word, word, word, word});
+    }
+  }
+  return true;
+}
+
+// [barriers][bins and raw stages, if the loader has them][input stages][weights]. Resident weights are a ring of one
 // stage that is filled once.
 struct Shared {
   u32 bins, turns;
   Ring raw, input, weights;
 
-  DEV Shared(const HaloArguments& a, u32 base)
+  DEV Shared(const HaloArguments& a, u32 base, bool raw_stages)
       : bins(base + kBarrierBytes),
         turns(base + kMaxStages * 48),
-        raw{base, bins + (TURN ? kBinBytes : 0), u32(a.raw_bytes), u32(a.raw_stages)},
-        input{base + kMaxStages * 16, raw.start + (TURN ? a.raw_bytes * a.raw_stages : 0), u32(a.stage_bytes),
+        raw{base, bins + (raw_stages ? kBinBytes : 0), u32(a.raw_bytes), u32(a.raw_stages)},
+        input{base + kMaxStages * 16, raw.start + (raw_stages ? a.raw_bytes * a.raw_stages : 0), u32(a.stage_bytes),
               a.stages.value},
         weights{base + kMaxStages * 32, input.start + a.stage_bytes * a.stages.value, BLOCK_BYTES,
                 u32(a.weight_stages)} {}
 };
+
+// One thread.
+DEV void load_weights(const HaloArguments& a, Ring ring) {
+  if constexpr (!STREAM) {
+    const ColumnTile columns = locate(a, blockIdx.x).columns;
+    const u32 bytes = a.slot_count[columns.tile_class] * CHUNKS * BLOCK_BYTES;
+    barrier_expect(ring.full(), bytes);
+    if (bytes > 0) bulk_load(ring.data(), a.tensors.packed + columns.weights, bytes, ring.full());
+    return;
+  }
+  for (u32 index = blockIdx.x; index < a.items; index += gridDim.x) {
+    const Item item = locate(a, index);
+    const char* weights = a.tensors.packed + item.columns.weights;
+    for_each_stage(a, item, [&](const Window& window, const Point&, int chunk) {
+#pragma unroll 1
+      for (int step = window.bounds[0]; step < window.bounds[PANELS]; ++step) {
+        ring.wait_empty();
+        barrier_expect(ring.full(), BLOCK_BYTES);
+        bulk_load(ring.data(), weights + (i64(a.steps[step] >> 16) * CHUNKS + chunk) * BLOCK_BYTES, BLOCK_BYTES,
+                  ring.full());
+        ring.next();
+      }
+    });
+  }
+}

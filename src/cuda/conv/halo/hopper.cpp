@@ -1,8 +1,13 @@
 #include "cuda/conv/halo/hopper.hpp"
 
 #include "cuda/conv/folded_kernel.hpp"
+#include "cuda/runtime/chip.hpp"
 
 namespace tilefold::cuda {
+
+std::string lacks_wgmma(const Target& target) {
+  return cat("needs wgmma, which sm_90 has, but this GPU is sm_", target.compute_capability);
+}
 
 // wgmma names each of its registers, so there is one spelling for each width.
 void define_wgmma(Program& program, const Problem& problem, int columns, bool transposed) {
@@ -16,23 +21,22 @@ void define_wgmma(Program& program, const Problem& problem, int columns, bool tr
         .append("])");
   }
   const Type operand = tensor_core_type(problem);
-  const std::string types = problem.quantized()    ? cat("k32.s32.", integer_types(problem))
-                            : operand == kTFloat32 ? "k8.f32.tf32.tf32"
-                            : operand == kBFloat16 ? "k16.f32.bf16.bf16"
-                                                   : "k16.f32.f16.f16";
+  const TensorFormat format = tensor_format(operand);
+  const std::string types = problem.quantized() ? cat(format.depth, ".s32.", integer_types(problem))
+                                                : cat(format.depth, ".f32.", format.ptx, '.', format.ptx);
   // Add to the sums; then, where the type has them, no negation, and the transpositions.
-  const char* flags = problem.quantized()    ? "1"
-                      : operand == kTFloat32 ? "1, 1, 1"
-                      : transposed           ? "1, 1, 1, 1, 1"
-                                             : "1, 1, 1, 0, 0";
+  const char* flags = problem.quantized()      ? "1"
+                      : bytes_of(operand) != 2 ? "1, 1, 1"
+                      : transposed             ? "1, 1, 1, 1, 1"
+                                               : "1, 1, 1, 0, 0";
   program.define("WGMMA_SUMS(d)", operands);
   program.define("WGMMA_TEXT", cat("\"{.reg .b64 a, b; mov.b64 a, {%", sums, ",%", sums + 1, "}; mov.b64 b, {%",
                                    sums + 2, ",%", sums + 3, "}; wgmma.mma_async.sync.aligned.m64n", columns, types,
                                    " {", registers, "}, a, b, ", flags, ";}\""));
 }
 
-MapShape::MapShape(int type, int64_t swizzle_bytes)
-    : type_(type),
+MapShape::MapShape(Type type, int64_t swizzle_bytes)
+    : type_(tensor_format(type).map_type),
       swizzle_(swizzle_bytes == 128  ? kMapSwizzle128
                : swizzle_bytes == 64 ? kMapSwizzle64
                : swizzle_bytes == 32 ? kMapSwizzle32

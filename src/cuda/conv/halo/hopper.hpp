@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cuda/device/formats.hpp"
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/program.hpp"
 
@@ -17,6 +18,9 @@ inline double tensor_cycles_of(int64_t columns) {
   return std::max(static_cast<double>(columns) / 2, shared_cycles_of(columns));
 }
 
+/// The reason for declining a chip without kWgmma.
+std::string lacks_wgmma(const Target& target);
+
 /// With `transposed`, both operands have the reduction as their outer axis, which only 16-bit types can.
 void define_wgmma(Program& program, const Problem& problem, int columns, bool transposed = false);
 
@@ -24,7 +28,7 @@ void define_wgmma(Program& program, const Problem& problem, int columns, bool tr
 class MapShape {
  public:
   /// `swizzle_bytes` is the width of a row in shared memory, or 0 for no swizzle.
-  MapShape(int type, int64_t swizzle_bytes);
+  MapShape(Type type, int64_t swizzle_bytes);
 
   /// A load takes `box` elements along the axis, `step` apart. Place 0 is the innermost, and is dense.
   void set(int place, int64_t extent, int64_t stride_bytes, int64_t box, int64_t step);

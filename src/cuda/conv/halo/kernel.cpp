@@ -19,11 +19,7 @@ MapShape input_map(const Problem& problem, const HaloPlan& plan) {
   const Reduction& reduction = plan.reduction;
   const bool copied = plan.input == InputPath::relayout, turned = plan.input == InputPath::turned;
   const int64_t size = turned ? reduction.x_bytes : reduction.row_bytes / reduction.chunk;
-  MapShape map(size == 1                        ? kMapBytes
-               : size == 4                      ? (turned ? kMapFloat32 : kMapTFloat32)
-               : reduction.operand == kBFloat16 ? kMapBFloat16
-                                                : kMapFloat16,
-               turned ? 0 : plan.plane_bytes);
+  MapShape map(turned ? static_cast<Type>(problem.x.dtype) : reduction.operand, turned ? 0 : plan.plane_bytes);
   // Where the map has the channels, x, y, z and n.
   const std::array places = turned                    ? std::array{1, 0, 2, 3, 4}
                             : plan.shape.images_inner ? std::array{0, 2, 3, 4, 1}
@@ -73,6 +69,14 @@ void list_windows(const HaloPlan& plan, HaloArguments& a) {
   }
 }
 
+// The loader's type, and its source.
+std::pair<const char*, const char*> loader_of(InputPath input) {
+  if (input == InputPath::gather) return {"GatheringLoader", "load_gathered.cuh"};
+  if (input == InputPath::turned) return {"TurningLoader", "load_turned.cuh"};
+  if (input == InputPath::relayout) return {"RelaidLoader", "load_relaid.cuh"};
+  return {"TmaLoader", "load_tma.cuh"};
+}
+
 class HaloKernel final : public FoldedKernel {
  public:
   HaloKernel(const Problem& problem, const Target& target, const HaloPlan& plan)
@@ -113,7 +117,8 @@ class HaloKernel final : public FoldedKernel {
   [[nodiscard]] Needs needs() const override {
     constexpr std::array kPaths{"TMA", "gathered", "turned", "relaid"};
     Needs needs = folded_needs();
-    needs.estimated_seconds = cycles(demands_of(problem(), target(), plan_)) / kCyclesPerSecond;
+    needs.estimated_seconds =
+        seconds_of(cycles(demands_of(problem(), target(), plan_), chip_of(target()).halo), target());
     needs.workspace_bytes = static_cast<size_t>(plan_.copy_bytes(problem()) + plan_.partial_bytes());
     needs.detail +=
         cat("; ", kPaths[static_cast<size_t>(plan_.input)], " input, ", plan_.stream ? "streamed" : "resident",
@@ -128,15 +133,17 @@ class HaloKernel final : public FoldedKernel {
   [[nodiscard]] Program program() const override {
     Program program = folded_program("cuda/conv/halo/halo.cu");
     program.set("STREAM", plan_.stream);
-    program.set("GATHER", plan_.input == InputPath::gather);
+    const auto [loader, source] = loader_of(plan_.input);
+    program.define("LOADER", loader);
+    program.define("LOADER_SOURCE", cat("\"cuda/conv/halo/", source, '"'));
+    program.define("PRODUCT", "WgmmaProduct");
+    program.define("PRODUCT_SOURCE", "\"cuda/conv/halo/product_wgmma.cuh\"");
     program.set("CONSUMERS", plan_.consumers);
     program.set("PRODUCERS", plan_.producers());
     program.set("BLOCKS", plan_.blocks);
     program.set("PLANE_BYTES", plan_.plane_bytes);
     program.set("BLOCKS_REPLACE_Z", problem().x.block != 0 && blocks_replace_z(problem()));
-    program.define("TURN", plan_.input == InputPath::turned ? "1" : "0");
     program.define("SPLIT", plan_.split ? "1" : "0");
-    program.define("RELAYOUT", plan_.input == InputPath::relayout ? "1" : "0");
     define_wgmma(program, problem(), plan_.folding.choice.panel);
     if (plan_.split) program.entries.push_back(Entry::reduce);
     if (plan_.input == InputPath::relayout) program.entries.push_back(Entry::relayout);
@@ -187,11 +194,10 @@ Algorithm halo_algorithm() {
   return {.name = "halo:wgmma",
           .plan = [](const Problem& given, const Target& target) -> Offer {
             const Problem problem = with_pixels_merged(given);
-            if (target.compute_capability != 90)
-              return decline("needs sm_90, but this GPU is sm_", target.compute_capability);
+            if (!chip_of(target).has(kWgmma)) return lacks_wgmma(target);
             if (const char* reason = beyond_tuned_kernels(problem)) return decline(reason);
-            if (problem.precision == Precision::fp32) return decline(kStrictFloat);
-            const std::optional<HaloPlan> plan = plan_halo(problem, target);
+            if (const char* reason = beyond_tensor_cores(problem, target)) return decline(reason);
+            const std::optional<HaloPlan> plan = plan_halo(problem, target, /*lengths_vary=*/is_1d(given));
             if (!plan) return decline("no tiling of these taps and channels fits its tables and shared memory");
             return make_halo_kernel(problem, target, *plan);
           },

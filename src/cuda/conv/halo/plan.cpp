@@ -247,7 +247,7 @@ std::optional<HaloPlan> cheapest(const Problem& problem, const Target& target, c
   std::optional<HaloPlan> best;
   double lowest = std::numeric_limits<double>::infinity();
   for_each_halo_plan(problem, target, like, [&](const HaloPlan& plan) {
-    const double estimate = cycles(demands_of(problem, target, plan));
+    const double estimate = cycles(demands_of(problem, target, plan), chip_of(target).halo);
     if (estimate < lowest) {
       lowest = estimate;
       best = plan;
@@ -299,9 +299,9 @@ void for_each_halo_plan(const Problem& problem, const Target& target, const Halo
   Search(problem, target, like, visit).over_foldings();
 }
 
-std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target) {
+std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target, bool lengths_vary) {
   const auto [standing, small] = size_class_of(problem, target);
-  if (standing != problem) {
+  if (lengths_vary && standing != problem) {
     Target frugal = target;
     if (!small) frugal.workspace_limit = 0;
     if (const std::optional<HaloPlan> like = cheapest(standing, frugal, nullptr)) {

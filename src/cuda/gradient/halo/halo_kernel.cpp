@@ -39,9 +39,10 @@ void list_rows(const HaloGradientPlan& plan, HaloGradientArguments& a) {
   }
 }
 
-class HaloGradient final : public WeightKernel {
+class HaloGradient final : public TunedGradient {
  public:
-  HaloGradient(const HaloGradientPlan& plan, const Target& target) : WeightKernel(plan.problem(), target), plan_(plan) {
+  HaloGradient(const HaloGradientPlan& plan, const Target& target)
+      : TunedGradient(plan.problem(), target), plan_(plan) {
     const auto narrow = [](int64_t value) { return static_cast<int>(value); };
     const Problem& p = problem();
     const TileShape& shape = plan.shape;
@@ -70,7 +71,7 @@ class HaloGradient final : public WeightKernel {
 
   [[nodiscard]] Kernel::Needs needs() const override {
     const Slabs& slabs = *plan_.slabs;
-    return {.estimated_seconds = cycles(plan_, target()) / kCyclesPerSecond,
+    return {.estimated_seconds = seconds_of(cycles(plan_, target(), chip_of(target()).gradient), target()),
             .workspace_bytes = static_cast<size_t>(slabs.bytes() + plan_.copies().bytes()),
             .detail = cat(plan_.classes, " classes of ", plan_.consumers, "x", plan_.blocks, " blocks by ",
                           plan_.columns, " columns, ", plan_.rows->chunks, "x", plan_.rows->row_bytes / 2, " channels",
@@ -95,7 +96,7 @@ class HaloGradient final : public WeightKernel {
   }
 
   void compile() const override {
-    WeightKernel::compile();
+    TunedGradient::compile();
     for (const Program& copy : plan_.slabs->programs(target())) Module::of(copy, problem().device.index);
   }
 
@@ -124,7 +125,7 @@ class HaloGradient final : public WeightKernel {
               plan_.spare_bytes() + plan_.stages * plan_.stage_bytes()},
              args.context, maps, a);
     }
-    add_up(copies, args.w, sums, args.context);
+    finish(copies, sums, args);
   }
 
  private:
@@ -133,7 +134,7 @@ class HaloGradient final : public WeightKernel {
     const Index4& box = of_x ? plan_.shape.box : plan_.shape.tile;
     const int64_t row_bytes = of_x ? plan_.rows->row_bytes : plan_.y_row_bytes();
     const int first = plan_.shape.images_inner ? 2 : 1;
-    MapShape map(operand.dtype == DType::bfloat16 ? kMapBFloat16 : kMapFloat16, row_bytes);
+    MapShape map(static_cast<Type>(operand.dtype), row_bytes);
     map.set(0, slab.groups * (of_x ? slab.in_channels : slab.out_channels), 2, row_bytes / 2, 1);
     map.set(plan_.shape.images_inner ? 1 : 4, slab.batch, operand.batch_stride * 2, box[0], 1);
     for (int i = 0; i < kAxes; ++i) {

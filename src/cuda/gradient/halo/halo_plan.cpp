@@ -115,7 +115,8 @@ class Search {
       if (like_ != nullptr && roles(plan_) != roles(*like_)) continue;
       const double products = real(p.batch * p.out_pixels()) / 16 *
                               real(plan_.parts() * plan_.consumers * plan_.blocks * plan_.slabs->terms());
-      if (products * tensor_cycles_of(columns) * GradientRates().tensor / target_.workers < cutoff_) over_shapes();
+      if (products * tensor_cycles_of(columns) * chip_of(target_).gradient.tensor / target_.workers < cutoff_)
+        over_shapes();
     }
   }
 
@@ -160,7 +161,8 @@ std::optional<HaloGradientPlan> cheapest_plan(const Problem& problem, const Targ
   std::optional<HaloGradientPlan> best;
   double lowest = std::numeric_limits<double>::infinity();
   for_each_gradient_plan(problem, target, like, [&](const HaloGradientPlan& plan) {
-    if (const double estimate = cycles(plan, target); estimate < lowest) lowest = estimate, best = plan;
+    if (const double estimate = cycles(plan, target, chip_of(target).gradient); estimate < lowest)
+      lowest = estimate, best = plan;
     return lowest;
   });
   return best;
@@ -188,11 +190,12 @@ double cycles(const HaloGradientPlan& plan, const Target& target, const Gradient
   const double block = r.block + real(ceil_div(plan.shape.count, plan.splits) * plan.slabs->terms()) * tile +
                        sums * r.store + sectors * r.store_sector;
   // Parts that run in different waves each read from memory what the L2 cannot hold.
-  constexpr double kCachedBytes = 40e6;
+  constexpr double kUsableL2 = 0.8;
   const double slabs = real(plan.slabs->count()), memory = p.least_bytes() / slabs;
-  const double reads = memory > kCachedBytes ? std::max(1.0, std::sqrt(parts / target.workers)) : 1;
-  const double slab =
-      r.launch + overlapped(std::ceil(grid / target.workers) * block, memory * reads / kMemoryBytesPerCycle * r.memory);
+  const double reads =
+      memory > kUsableL2 * chip_of(target).l2_bytes ? std::max(1.0, std::sqrt(parts / target.workers)) : 1;
+  const double slab = r.launch + overlapped(std::ceil(grid / target.workers) * block,
+                                            memory * reads / chip_of(target).memory_bytes_per_cycle * r.memory);
   const double copying = plan.slabs->bytes() > 0 ? r.launch + real(plan.slabs->bytes()) * r.copied_byte : 0;
   const double adding =
       copies.direct() ? 0 : r.reduce_launch + real(copies.bytes()) * r.reduce_byte + real(plan.splits) * r.split;
@@ -218,7 +221,7 @@ std::optional<HaloGradientPlan> plan_gradient(const Problem& problem, const Targ
 }
 
 WeightGradientOffer plan_halo_gradient(const Problem& problem, const Target& target) {
-  if (target.compute_capability != 90) return cat("needs sm_90, but this GPU is sm_", target.compute_capability);
+  if (!chip_of(target).has(kWgmma)) return lacks_wgmma(target);
   if (const char* reason = beyond_tuned_gradients(problem)) return reason;
   if (problem.precision == Precision::fp32) return kStrictFloat;
   const std::optional<HaloGradientPlan> plan = plan_gradient(problem, target);

@@ -38,18 +38,7 @@ struct HaloGradientPlan {
   }
 };
 
-/// Cycles for one of each thing that a plan asks of the chip, fitted on an H100 by bench/calibrate.
-struct GradientRates {
-  double launch = 993, block = 5250;
-  double tensor = 0.914, shared = 0.783, step = 10.7, stage = 58.6;
-  double byte_when_idle = 0.00451, byte_when_busy = 0.014, row = 1.37, load = 28.8, latency = 393;
-  double store = 5.03, store_sector = 0.307;
-  double memory = 0.999, copied_byte = 0.00178;
-  double reduce_launch = 852, reduce_byte = 0.0013, split = 3.26;
-  double scattered_store = 0.03;
-};
-
-double cycles(const HaloGradientPlan& plan, const Target& target, const GradientRates& rates = {});
+double cycles(const HaloGradientPlan& plan, const Target& target, const GradientRates& rates);
 
 /// Shows each valid plan to `visit`, which returns the cycles above which it wants to see no more. With `like`, only
 /// plans with the same compiled-in choices. The problem must not be strict fp32, and be within

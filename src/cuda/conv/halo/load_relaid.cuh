@@ -1,8 +1,11 @@
-// Copies an input that TMA cannot read into dense channels-last rows of the operand type, with each group padded to
-// whole chunks. A warp takes 32 pixels of one chunk, and turns them in shared memory so that both sides coalesce.
+// The loader of halo.cu for an input that TMA cannot read in place. A first kernel transforms it into dense
+// channels-last rows of the operand type, with each group padded to whole chunks. A warp takes 32 pixels of one chunk,
+// and turns them in shared memory so that both sides coalesce.
 #pragma once
 
-#include "cuda/device/gather.cuh"
+#include "cuda/conv/halo/load_tma.cuh"
+
+using RelaidLoader = Either<X_ZERO_POINT, PatchingLoader<0>, CopyingLoader<0>>::Type;
 
 KERNEL __launch_bounds__(128) ENTRY(relayout)(const __grid_constant__ RelayoutArguments a) {
   constexpr int PITCH = ROW_BYTES + 16, ROW_CHUNKS = GROUPS * CHUNKS, STEP = 32 / ROW_UNITS;

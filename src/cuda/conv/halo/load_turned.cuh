@@ -1,4 +1,4 @@
-// The producers of halo.cu for a channels-first input. TMA loads each box as it lies, into a ring of raw stages
+// The loader of halo.cu for a channels-first input. TMA loads each box as it lies, into a ring of raw stages
 // [line][channel][x], widened to whole 16 bytes along x. TURN_WARPS warps then turn it into rows of channels.
 // Unlike loads by threads, this has no limit in the L1 cache on what can be in flight.
 #pragma once
@@ -6,7 +6,7 @@
 #include "cuda/conv/halo/halo_work.cuh"
 #include "cuda/device/warp.cuh"
 
-constexpr int RAW_UNIT = 16 / SIZE;
+constexpr int RAW_UNIT = 16 / SIZE, TURN_WARPS = INPUT_WARPS - 1;
 
 // One thread.
 DEV void load_raw_input(const HaloArguments& a, const TensorMap* map, Ring raw) {
@@ -20,13 +20,6 @@ DEV void load_raw_input(const HaloArguments& a, const TensorMap* map, Ring raw) 
       raw.next();
     });
   }
-}
-
-DEV u32 activate_pair(u32 pair, float slope) {
-  if constexpr (INPUT_ACTIVATION == kNone) return pair;
-  const Bits<4> bits = {pair};
-  return narrow_pair<TYPE, false>(activate<INPUT_ACTIVATION>(widen<TYPE>(bits, 0), slope),
-                                  activate<INPUT_ACTIVATION>(widen<TYPE>(bits, 1), slope));
 }
 
 // A turn takes a few units of 8 raw pixels of one line, as 8 x 8 matrices. Pixels that the box lacks go to the warp's
@@ -52,7 +45,7 @@ DEV void turn_halves(const HaloArguments& a, u32 from, u32 to, u32 bin, int lead
     for (int i = 0; i < PARTS * kUnitsInTurn; ++i) {
       u32* r = held[i / kUnitsInTurn][i % kUnitsInTurn];
 #pragma unroll
-      for (int m = 0; m < MATRICES; ++m) r[m] = activate_pair(r[m], a.tensors.input_slope);
+      for (int m = 0; m < MATRICES; ++m) r[m] = transform_pair(a.tensors, r[m]);
       const u32 place = (first + i % kUnitsInTurn) * 8 + lane % 8 - lead;
       const bool kept = place % IN_STEP_X == 0 && place < width * IN_STEP_X;
       const u32 at =
@@ -87,7 +80,7 @@ DEV void turn_floats(const HaloArguments& a, u32 from, u32 to, int lead, int war
 #pragma unroll
       for (int u = 0; u < BATCH; ++u) {
 #pragma unroll
-        for (float& value : values[u]) value = activate<INPUT_ACTIVATION>(value, a.tensors.input_slope);
+        for (float& value : values[u]) value = transform(a.tensors, value);
         store_shared(swizzled<ROW_BYTES>(to + row * ROW_BYTES + (first + u) * 16), narrow<OPERAND>(values[u]));
       }
     }
@@ -105,6 +98,7 @@ DEV void turn_input(const HaloArguments& a, Shared shared, int warp) {
       } else {
         turn_floats(a, raw.data(), input.data(), start.x & (RAW_UNIT - 1), warp);
       }
+      if constexpr (MASKS) mask_stage<TURN_WARPS>(a, input.data(), start, warp);
       fence_async();
       barrier_arrive_each(raw.empty());
       barrier_arrive_each(input.full());
@@ -113,3 +107,18 @@ DEV void turn_input(const HaloArguments& a, Shared shared, int warp) {
     });
   }
 }
+
+struct TurningLoader {
+  static constexpr int REGISTERS = PRODUCERS == 1 ? 40 : 56, FILLERS = TURN_WARPS * 32;
+  static constexpr bool RAW_STAGES = true, READS_MAP = true;
+
+  static DEV void init(const Shared& shared) {
+    barrier_init(shared.raw.full() + threadIdx.x * 16, 1);
+    barrier_init(shared.raw.empty() + threadIdx.x * 16, FILLERS);
+  }
+
+  static DEV void produce(const HaloArguments& a, const TensorMap* map, const Shared& shared, int warp) {
+    if (warp == 0 && elect()) load_raw_input(a, map, shared.raw);
+    if (warp > 0 && warp <= TURN_WARPS) turn_input(a, shared, warp - 1);
+  }
+};
