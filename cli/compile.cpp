@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "arch/gpu.hpp"
 #include "commands.hpp"
 #include "core/process.hpp"
 #include "cuda/runtime/device.hpp"
@@ -11,25 +12,11 @@
 namespace tilefold::cli {
 namespace {
 
-struct Architecture {
-  int capability;
-  int shared_kib;                    // that a block may have, from CUDA's table of compute capabilities
-  std::vector<int> multiprocessors;  // of its common GPUs; they sway the choice of tiles
-};
-
-const std::vector<Architecture> kArchitectures{{75, 64, {40}},            // T4
-                                               {80, 163, {108}},          // A100
-                                               {86, 99, {72, 82, 84}},    // A10, RTX 3090, A40
-                                               {89, 99, {58, 128, 142}},  // L4, RTX 4090, L40
-                                               {90, 227, {114, 132}},     // H100 PCIe, H100 SXM and H200
-                                               {100, 227, {148}},         // B200
-                                               {120, 99, {170, 188}}};    // RTX 5090, RTX PRO 6000
-
 void add_targets(std::vector<Target>& targets, const std::string& typed) {
   constexpr int kMostMultiprocessors = 1024;
   const std::string text = lower_case(typed), name = text.substr(0, text.find(':'));
   std::string names;
-  for (Architecture known : kArchitectures) {
+  for (cuda::GpuArch known : cuda::kGpuArchs) {
     const std::string own = cat("sm_", known.capability);
     names.append(own).append(", ");
     if (name != own && name != own + "a" && name != own.substr(3)) continue;
@@ -39,9 +26,11 @@ void add_targets(std::vector<Target>& targets, const std::string& typed) {
       require(std::from_chars(text.data() + name.size() + 1, end, count).ptr == end && count >= 1 &&
                   count <= kMostMultiprocessors,
               "--arch is \"", typed, "\", but its multiprocessors must be from 1 to ", kMostMultiprocessors);
-      known.multiprocessors = {count};
+      known.usual_multiprocessors = {count};
     }
-    for (const int count : known.multiprocessors) targets.push_back({count, known.capability, known.shared_kib << 10});
+    for (const int count : known.usual_multiprocessors) {
+      if (count > 0) targets.push_back({count, known.capability, known.shared_kib << 10});
+    }
     return;
   }
   fail(ErrorCode::invalid_argument, "--arch is \"", typed, "\", but must be ", names,

@@ -1,4 +1,4 @@
-// Times many tilings of each layer on a GPU, and fits the halo kernels' cost models to those times.
+// Times many tilings of each layer on a GPU, and lets fit.py fit the halo kernels' cost models to those times.
 #pragma once
 
 #include <memory>
@@ -34,7 +34,8 @@ void measure(const std::vector<NamedWorkload>& workloads, const std::string& alg
 /// Compiles each layer's first candidate with no GPU, prints its resources, and writes its cubin into `folder`.
 void inspect(const std::vector<NamedWorkload>& workloads, const std::string& algorithm, const std::string& folder);
 
-/// Reads the lines of `measure` from standard input, and prints the rates that fit them.
-void fit(const std::vector<NamedWorkload>& workloads, const std::string& algorithm);
+/// `times` is a file of the lines of `measure`. Prints three lines of numbers: the present rates, and each time's layer
+/// and its cycles. Then, for each line of rates on standard input, prints the cycles that the model estimates.
+void serve_model(const std::vector<NamedWorkload>& workloads, const std::string& algorithm, const std::string& times);
 
 }  // namespace tilefold::calibrate

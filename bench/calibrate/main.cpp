@@ -54,12 +54,12 @@ int run(const std::vector<std::string>& words) {
     measure(workloads_of(words[1], words[2], words[3], words[4]), words[4], std::stoul(words[5]));
   } else if (words.size() == 6 && words[0] == "inspect") {
     inspect(workloads_of(words[1], words[2], words[3], words[4]), words[4], words[5]);
-  } else if (words.size() == 5 && words[0] == "fit") {
-    fit(workloads_of(words[1], words[2], words[3], words[4]), words[4]);
+  } else if (words.size() == 6 && words[0] == "model") {
+    serve_model(workloads_of(words[1], words[2], words[3], words[4]), words[4], words[5]);
   } else {
     std::cerr << "usage: tilefold_calibrate measure SUITES MODES LAYERS ALGORITHM COUNT > times.tsv\n"
                  "       tilefold_calibrate inspect SUITES MODES LAYERS ALGORITHM FOLDER\n"
-                 "       tilefold_calibrate fit SUITES MODES LAYERS ALGORITHM < times.tsv\n"
+                 "       tilefold_calibrate model SUITES MODES LAYERS ALGORITHM TIMES, which fit.py runs\n"
                  "The first three are lists with commas. MODES: fp16, bf16, tf32, mixed, fp32, and in fp16 first "
                  "(channels-first), blocked and leaky (an input activation).\n"
                  "LAYERS: parts of names, or all.\n";

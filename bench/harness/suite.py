@@ -14,6 +14,8 @@ LAYOUTS = ("channels-last", "channels-first")
 # The keys of a suite's line that are followed, and those that do not change the layer.
 KEYS = {"name", "op", "x", "w", "stride", "padding", "dilation", "output_padding", "groups", "upsample"}
 KEYS |= {"kernel_size", "scale_factor", "logits", "version", "pass", "dtype", "large", "must"}
+# The limits of the command's own reader.
+MOST_BYTES, MOST_LINES, MOST_LINE_BYTES = 64 << 20, 100_000, 1 << 20
 # For each precision mode: how tensors are stored, and the bound on the relative error.
 PRECISIONS = {
     "fp32": ("float32", 1e-5),
@@ -187,21 +189,33 @@ def _carafe_layer(entry: dict[str, Any]) -> CarafeLayer:
     x = _integers(entry, "x", 1)
     if len(x) != 4:
         raise ValueError(f"x is {list(x)}, but needs 4 axes")
-    if entry.get("logits") or entry.get("pass", "forward") != "forward":
-        raise ValueError("logits or pass is given, but only `tilefold bench` times those")
+    if entry.get("logits"):
+        raise ValueError("logits is given, but only `tilefold bench` times that")
     defaults = {"kernel_size": 5, "groups": 1, "scale_factor": 2}
     size, groups, scale = (_integers(entry, key, 1, 1, default)[0] for key, default in defaults.items())
     return CarafeLayer(str(entry["name"]), x, size, groups, scale)
 
 
+def _lines_of(path: Path) -> list[bytes]:
+    with path.open("rb") as file:
+        text = file.read(MOST_BYTES + 1)
+    if len(text) > MOST_BYTES:
+        raise ValueError(f"{path} has more than {MOST_BYTES} bytes, which is the most that a suite may have")
+    if max(text.count(end, 0, -1) for end in (b"\n", b"\r")) > MOST_LINES:
+        raise ValueError(f"{path} has more than {MOST_LINES} lines, which is the most that a suite may have")
+    return text.splitlines()
+
+
 def read_suite(path: Path, patterns: Sequence[str] = ()) -> list[Layer | CarafeLayer]:
     """The layers whose name or operator matches."""
     layers: dict[str, Layer | CarafeLayer] = {}
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+    for number, line in enumerate(_lines_of(path), 1):
         line = line.removeprefix(codecs.BOM_UTF8).strip()
         if not line or line.startswith((b"#", b"//")):
             continue
         try:
+            if len(line) > MOST_LINE_BYTES:
+                raise ValueError(f"the line has {len(line)} bytes, but may have at most {MOST_LINE_BYTES}")
             entry = json.loads(line)
             if not isinstance(entry, dict):
                 raise ValueError("a line must be a JSON object")
@@ -215,12 +229,14 @@ def read_suite(path: Path, patterns: Sequence[str] = ()) -> list[Layer | CarafeL
                 continue
             if others := sorted(entry.keys() - KEYS):
                 raise ValueError(f"{others[0]} is given, but is not a key that compare.py follows")
+            if str(entry.get("pass", "forward")).lower() != "forward":
+                raise ValueError("pass is given, but compare.py takes the pass from its own options")
             if name in layers:
                 raise ValueError(f"name is {name!r}, but an earlier layer has that name")
             layers[name] = _carafe_layer(entry) if op == "carafe" else _layer(entry | {"op": op})
         except KeyError as error:
             raise ValueError(f"{path}:{number}: {error} is missing") from None
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{path}:{number}: {error}") from None
     if not layers:
         raise ValueError(f"{path} has no layer" + (f" that matches {' or '.join(patterns)}" if patterns else ""))

@@ -110,6 +110,7 @@ def test_layer_filter():
         (json.dumps(LINES[1] | {"stride": [1, 0]}), "stride is"),
         (json.dumps(LINES[1] | {"residual": True}), "residual is given"),
         (json.dumps(LINES[1] | {"version": 2}), "version is 2"),
+        (json.dumps(LINES[1] | {"pass": "input_gradient"}), "pass is given"),
         (json.dumps(LINES[0]), "name is 'up'"),
     ],
 )
@@ -117,6 +118,18 @@ def test_bad_suite(tmp_path, line, message):
     (tmp_path / "bad.jsonl").write_text(json.dumps(LINES[0]) + "\n" + line)
     with pytest.raises(ValueError, match=f"bad.jsonl:2: {message}"):
         read_suite(tmp_path / "bad.jsonl")
+
+
+def test_a_suite_past_a_limit_is_refused(tmp_path):
+    path = tmp_path / "large.jsonl"
+    for text, message in [("\n" * 100_002, "more than 100000 lines"), ("1" * (2**20 + 1), "at most 1048576")]:
+        path.write_text(text)
+        with pytest.raises(ValueError, match=message):
+            read_suite(path)
+    with path.open("w") as file:
+        file.truncate(4 << 30)
+    with pytest.raises(ValueError, match="more than 67108864 bytes"):
+        read_suite(path)
 
 
 def test_results_of_version_1_open(capsys):
