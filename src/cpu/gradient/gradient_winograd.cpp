@@ -150,7 +150,7 @@ class WinogradKernel final : public DenseKernel {
   // A tap's products over one tile are summed in `sums`, and then added to the result.
   void sum_plainly(const Sources& sources, const Block& block, int64_t first, int64_t end, float* sums,
                    char* scratch) const {
-    const auto& [z, y, x] = c_.axes;
+    const Index3 pixels{c_.axes[0].pixels, c_.axes[1].pixels, c_.axes[2].pixels};
     float* result = result_.in(scratch);
     std::fill_n(result, c_.work.result_floats, 0.F);
     for (int64_t tile = first; tile < end; ++tile) {
@@ -159,7 +159,7 @@ class WinogradKernel final : public DenseKernel {
         for (int64_t column = 0; column < pitch_; column += panel_) {
           const int64_t width = round_up(std::min(panel_, block.out.count - column), isa_.lanes);
           if (width <= 0) break;
-          for_each_index({z.pixels, y.pixels, x.pixels}, [&](const Index3& pixel) {
+          for_each_index(pixels, [&](const Index3& pixel) {
             const int64_t point = point_at(pixel);
             isa_.dot.multiply_panel(
                 {cells_.x_tile.in(scratch) + (point + point_at(at)) * cells_.x_point + piece * cells_.piece_pitch,

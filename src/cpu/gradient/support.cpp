@@ -1,6 +1,6 @@
 #include "cpu/gradient/support.hpp"
 
-#include <bit>
+#include <algorithm>
 #include <cstring>
 
 #include "cpu/tile/lowering.hpp"
@@ -9,17 +9,19 @@ namespace tilefold::cpu::gradient {
 namespace {
 
 bool is_zero(const float* pixel, int64_t channels) {
-  // Nearly every pixel is settled by its first few channels, even after a relu.
-  constexpr int64_t kFirst = 8;
+  // Nearly every pixel is settled by its first run of channels, even after a relu.
+  constexpr int64_t kRun = 8;
   constexpr uint64_t kTwoMagnitudes = 0x7fffffff7fffffff;
-  if (channels >= kFirst) {
-    std::array<uint64_t, kFirst / 2> bits;  // NOLINT(*-member-init): filled at once
-    std::memcpy(bits.data(), pixel, sizeof bits);
-    if (((bits[0] | bits[1] | bits[2] | bits[3]) & kTwoMagnitudes) != 0) return false;
+  const auto pair_at = [&](int64_t channel) {
+    uint64_t bits = 0;
+    std::memcpy(&bits, pixel + channel, sizeof bits);
+    return bits;
+  };
+  int64_t i = 0;
+  for (; i + kRun <= channels; i += kRun) {
+    if (((pair_at(i) | pair_at(i + 2) | pair_at(i + 4) | pair_at(i + 6)) & kTwoMagnitudes) != 0) return false;
   }
-  uint32_t all = 0;
-  for (int64_t i = 0; i < channels; ++i) all |= std::bit_cast<uint32_t>(pixel[i]);
-  return all << 1 == 0;
+  return std::all_of(pixel + i, pixel + channels, [](float value) { return value == 0; });
 }
 
 }  // namespace

@@ -37,7 +37,7 @@ void Guard::measure(int64_t z, int64_t y, int64_t first_pixel, PeakArgs pixels) 
 }
 
 void Guard::close_piece(int z_taps, int y_taps) const {
-  const auto& [z, y, x] = covers_;
+  const Cover &z = covers_[0], &y = covers_[1];
   std::array<int64_t, size_t{kMostTaps} * kMostTaps> offsets;  // NOLINT(*-member-init): filled as far as it is read
   int64_t taps = 0;
   for_each_index({z_taps, y_taps, 1}, [&](const Index3& at) { offsets[taps++] = (at[0] * y.points + at[1]) * pitch_; });

@@ -25,7 +25,7 @@ class PlainProduct {
 
   void compute() {
     const Tiling& tiling = arrangement_.tiling;
-    const auto& [z, y, x] = covers_;
+    const Cover &z = covers_[0], &y = covers_[1], &x = covers_[2];
     const int64_t padded = arrangement_.layout.panels.padded(columns_), plane = odd_lines(work_.tiles * padded);
     // Batches are as even as can be, since each reads all the weights.
     const int64_t batch = Pieces::even(work_.tiles * z.outputs * y.outputs * x.outputs, kPlainRows, 1).size;
