@@ -46,7 +46,9 @@ def main() -> None:
     cpus = parser.parse_args().cpus
     for name, flags in SOURCES.items():
         command = ["aarch64-linux-gnu-g++", "-std=c++20", "-O2", "-Wno-psabi", "-Iinclude", "-Isrc", "-S", "-o", "-"]
-        for instruction, form, loop in inner_loops(output_of([*command, *flags, f"src/cpu/microkernels/int8/{name}.cpp"])):
+        for instruction, form, loop in inner_loops(
+            output_of([*command, *flags, f"src/cpu/microkernels/int8/{name}.cpp"])
+        ):
             products = sum(bool(PRODUCT.match(line)) for line in loop)
             terms = products * (4 if instruction == "smlal" else 16)
             rates = ", ".join(f"{terms / cycles(loop, cpu):.1f} on {cpu}" for cpu in cpus)

@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "dispatch/memory.hpp"
+#include "operators/packed_weights.hpp"
 #include "tilefold/conv.hpp"
 
 namespace tilefold::python {
@@ -58,17 +59,27 @@ std::optional<ConstTensorView> optional_view(const OptionalLayout& layout, const
 
 nb::tuple tuple_of(const Dims& dims);
 
+/// A `_core.PackedWeights`.
+struct Watched {
+  explicit Watched(bool borrows_memory) : borrows_memory(borrows_memory) {}
+
+  PackedWeights packed{PackedWeights::Source::watched};
+  bool borrows_memory;  // from the framework, and not from the library
+};
+
 /// What a `_core.Layer` holds.
 Layer layer_of(nb::handle prepared);
 
 void bind_backward(nb::module_& module);
 void bind_call(nb::module_& module);
 void bind_carafe(nb::module_& module);
+void bind_graph(nb::module_& module);
 void bind_layout(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_norm(nb::module_& module);
 void bind_options(nb::module_& module);
 void bind_streamer(nb::module_& module);
+void bind_tape(nb::module_& module);
 void bind_tensors(nb::module_& module);
 
 }  // namespace tilefold::python

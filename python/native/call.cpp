@@ -210,13 +210,6 @@ struct Prepared {
 };
 
 // The packed form of weights that stay the caller's.
-struct Watched {
-  explicit Watched(bool borrows_memory) : borrows_memory(borrows_memory) {}
-
-  PackedWeights packed{PackedWeights::Source::watched};
-  bool borrows_memory;  // from the framework, and not from the library
-};
-
 nb::object run(const Options& layer, nb::handle framework, nb::handle x, nb::handle w, nb::handle bias,
                nb::handle w_scale, nb::handle w_zero_point, nb::handle residual, nb::handle out, Watched* kept,
                uint64_t version) {

@@ -49,11 +49,13 @@ void bind(nb::module_& module) {
   bind_backward(module);
   bind_call(module);
   bind_carafe(module);
+  bind_graph(module);
   bind_layout(module);
   bind_memory(module);
   bind_norm(module);
   bind_options(module);
   bind_streamer(module);
+  bind_tape(module);
   bind_tensors(module);
 }
 

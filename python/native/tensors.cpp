@@ -110,6 +110,8 @@ nb::dlpack::dtype dlpack_type(DType dtype) {
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * element_bytes(dtype)), 1};
 }
 
+bool is_parameter(nb::handle tensor) { return pytorch != nullptr && tensor.type().is(pytorch->parameter); }
+
 std::optional<TensorView> read_plain(nb::handle tensor) {
   if (pytorch == nullptr || !(tensor.type().is(pytorch->tensor) || tensor.type().is(pytorch->parameter))) return {};
   std::optional<TensorView> view(std::in_place);

@@ -55,4 +55,7 @@ nb::dlpack::dtype dlpack_type(DType dtype);
 /// Nothing unless this is an ordinary PyTorch tensor on the CPU or CUDA, whose memory holds its values.
 std::optional<TensorView> read_plain(nb::handle tensor);
 
+/// Of PyTorch's own class `Parameter`.
+bool is_parameter(nb::handle tensor);
+
 }  // namespace tilefold::python

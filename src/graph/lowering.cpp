@@ -148,7 +148,7 @@ int Lowering::row_statistic(Id id, Position at, int guard) {
   const int axis = std::countr_zero(node.as<Statistic>()->axes);
   unsigned varies = indexer_.varies(guard);
   for (const Linear& index : at) varies |= indexer_.varies(index);
-  if ((varies & kWithLane) != 0 || graph_[node.args[0]].shape[axis] != pass_.lanes())
+  if (pass_.moments || (varies & kWithLane) != 0 || graph_[node.args[0]].shape[axis] != pass_.lanes())
     return load(storage_.fetch(id), at, guard);
   at[axis] = indexer_.coordinate(pass_.lane_axis());
   const auto mean_of = [&](int x) {

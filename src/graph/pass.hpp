@@ -80,7 +80,7 @@ struct Store {
 };
 
 /// A value's mean and variance over all rows and each `group` lanes, as float32 [outer][lane]. If `pooled`, there is
-/// one group, and it has one result.
+/// one group, and it has one result. A pass with moments has no row means.
 struct Moments {
   int value;
   int64_t group;

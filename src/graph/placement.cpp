@@ -192,8 +192,10 @@ class Placer {
     }
     // Reading it back is cheaper than reading its sources again. An upsampled source counts at the size that it is read
     // at.
+    const bool is_vector = node.shape.empty() || node.elements() == node.shape[placements_[id].lane_axis];
     const bool costly = 4 * source_bytes > 5 * node.bytes() || (facts.sources.size() > 1 && facts.work > kMostWork / 4);
-    if (facts.free_output || (facts.computed && (facts.operand || (forks && costly)))) store(id, Need::soon);
+    if (facts.free_output || (facts.computed && (facts.operand || (forks && costly && !is_vector))))
+      store(id, Need::soon);
   }
 
   const Fused& fused_;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
+#include <tuple>
 #include <utility>
 
 #include "core/text.hpp"
@@ -32,7 +34,7 @@ class Scheduler final : Storage {
     for (const Output& output : outputs) {
       if (!house(output)) copies.emplace(output.node, schedule_.outputs.back());
     }
-    for (const Id id : fused_.order) note_parts(id);
+    for (auto id = fused_.order.rbegin(); id != fused_.order.rend(); ++id) note_parts(*id);
     for (const Id id : fused_.order) {
       visit(id);
       for (auto [copy, end] = copies.equal_range(id); copy != end; ++copy) write(id, copy->second);
@@ -101,6 +103,15 @@ class Scheduler final : Storage {
     if (!node.as<Concat>() || placements_[id].need == Need::none) return;
     const int axis = node.as<Concat>()->axis, lane = placements_[id].lane_axis;
     const auto aligned = [&](int64_t lanes) { return axis != lane || lanes * element_bytes(node.dtype) % 16 == 0; };
+    // So is one that the next begins with, as in a dense block.
+    const auto [longer, is_first] = longest_from_.emplace(std::pair(node.args[0], axis), id);
+    const Node& whole = graph_[longer->second];
+    if (!is_first && !homes_[id] && !within_[id] && whole.dtype == node.dtype &&
+        placements_[longer->second].lane_axis == lane && aligned(whole.shape[axis]) &&
+        std::mismatch(node.args.begin(), node.args.end(), whole.args.begin(), whole.args.end()).first ==
+            node.args.end()) {
+      within_[id] = {longer->second, 0};
+    }
     int64_t first = 0;
     for (const Id part : node.args) {
       if (placements_[part].need != Need::none && !homes_[part] && !within_[part] && !graph_[part].as<Statistic>() &&
@@ -181,11 +192,13 @@ class Scheduler final : Storage {
   void join(Id id) {
     int64_t first = 0;
     for (const Id part : graph_[id].args) {
-      if (within_[part] == std::pair(id, first)) {
-        fetch(part);
-      } else {
-        write(part, part_of(id, part, first));
-      }
+      const Place place = part_of(id, part, first);
+      const auto is_there = [&](const Place& other) {
+        return other.buffer == place.buffer && other.offset == place.offset;
+      };
+      if (within_[part]) fetch(part);
+      if (!(within_[part] && is_there(home(part))) && copied_.emplace(place.buffer, place.offset, part).second)
+        write(part, place);
       first += graph_[part].shape[graph_[id].as<Concat>()->axis];
     }
   }
@@ -214,8 +227,8 @@ class Scheduler final : Storage {
     const Dims strides = kept.empty() ? Dims{} : dense_strides(kept, lane);
     const Place mean = allocate(DType::float32, kept, strides), variance = allocate(DType::float32, kept, strides);
     Lowering lowering(graph_, *this, shape, ~statistic.axes, lane);
-    lowering.pass().moments = {lowering.read(x), pooled ? shape[lane] : statistic.group, pooled, mean.buffer,
-                               variance.buffer};
+    lowering.pass().moments = {kNone, pooled ? shape[lane] : statistic.group, pooled, mean.buffer, variance.buffer};
+    lowering.pass().moments->value = lowering.read(x);
     finish(lowering);
     // A norm's other moment is the next node.
     for (Id each = id; each < std::min(id + 2, graph_.size()); ++each) {
@@ -298,6 +311,7 @@ class Scheduler final : Storage {
     }
     const Place whole = std::exchange(step.y, allocate(dtype, step.y.shape, own_strides(id)));
     homes_[id] = step.y, done_[id] = true;
+    copied_.emplace(whole.buffer, whole.offset, id);
     schedule_.steps.emplace_back(std::move(step));
     write(id, whole);
   }
@@ -307,6 +321,8 @@ class Scheduler final : Storage {
   std::vector<Placement> placements_;
   std::vector<std::optional<Place>> homes_;
   std::vector<std::optional<std::pair<Id, int64_t>>> within_;  // the concatenation that it is made in, and where
+  std::map<std::pair<Id, int>, Id> longest_from_;              // the last concatenation with this first part and axis
+  std::set<std::tuple<int, int64_t, Id>> copied_;  // parts, by the buffer and the offset that they were copied to
   std::vector<bool> done_;
   Id waiting_ = kNone;
   Schedule schedule_;

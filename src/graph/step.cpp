@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/text.hpp"
+#include "core/upsampling.hpp"
 
 namespace tilefold::graph {
 namespace {
@@ -13,7 +14,7 @@ void note(std::vector<std::string>& words, bool holds, std::string word) {
 
 void describe_block(const ConvStep& step, std::vector<std::string>& words) {
   const ConvOptions& options = step.options;
-  note(words, !options.upsample.empty(), "upsampling");
+  note(words, upsamples(options), "upsampling");
   note(words, options.input_activation.kind != ActivationKind::none, cat(options.input_activation.kind, " before"));
   note(words, step.scale || options.output_scale != 1, "scale");
   note(words, step.residual.has_value(), "residual");

@@ -42,6 +42,10 @@ Runner::Runner(graph::Schedule schedule, Device device, const Context& context, 
     }
     scratch_bytes_.push_back(static_cast<int64_t>(scratch));
     buffers_of_step_.push_back(graph::buffers_of(step));
+    size_t& inputs = inputs_of_step_.emplace_back();
+    for (const int buffer : buffers_of_step_.back()) {
+      if (buffer < schedule_.inputs) inputs = std::max<size_t>(inputs, buffer + 1);
+    }
   }
   memory_ = graph::plan_memory(schedule_, scratch_bytes_);
 }
@@ -100,14 +104,16 @@ void Runner::convolve(const graph::ConvStep& step, const Layer& layer, std::span
   kept.packed->run(layer.plan, tensors, context, {*layer.kept_as, kept.version, kept.allocator}, scratch);
 }
 
-void Runner::run(std::span<const void* const> inputs, RunHost& host, const Context& given) const {
-  require(std::cmp_equal(inputs.size(), schedule_.inputs), "a graph has ", schedule_.inputs, " inputs, but got ",
+void Runner::run(std::span<const void* const> inputs, RunHost& host, const Context& given, Progress& progress) const {
+  require(std::cmp_less_equal(inputs.size(), schedule_.inputs), "a graph has ", schedule_.inputs, " inputs, but got ",
           inputs.size());
   const Context context = complete(given, device_);
-  std::vector<void*> blocks(memory_.block_bytes.size()), buffers(memory_.block_of_buffer.size());
+  auto& [step, blocks, buffers] = progress;
+  blocks.resize(memory_.block_bytes.size());
+  buffers.resize(memory_.block_of_buffer.size());
   std::transform(inputs.begin(), inputs.end(), blocks.begin(),
                  [](const void* input) { return const_cast<void*>(input); });
-  for (size_t step = 0; step < steps_.size(); ++step) {
+  for (; step < steps_.size() && inputs_of_step_[step] <= inputs.size(); ++step) {
     const graph::MemoryPlan::Turn& turn = memory_.turns[step];
     for (const int block : turn.taken) blocks[block] = host.take(block);
     for (const int buffer : buffers_of_step_[step]) buffers[buffer] = blocks[memory_.block_of_buffer[buffer]];

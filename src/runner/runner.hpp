@@ -32,6 +32,7 @@ class Runner {
   /// `frozen` lists the inputs whose packed weights the host keeps. All other weights are packed by each run.
   Runner(graph::Schedule schedule, Device device, const Context& context, std::span<const int> frozen = {});
 
+  [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] const graph::Schedule& schedule() const { return schedule_; }
   [[nodiscard]] const graph::MemoryPlan& memory() const { return memory_; }
   /// The algorithm of a step that is a convolution, or null.
@@ -39,7 +40,15 @@ class Runner {
 
   /// Compiles what the steps need, side by side.
   void compile() const;
-  void run(std::span<const void* const> inputs, RunHost& host, const Context& context) const;
+
+  /// Where a run has come to.
+  struct Progress {
+    size_t step = 0;
+    std::vector<void*> blocks, buffers;
+  };
+
+  /// Goes on for as long as the steps need no more than these first inputs: to the end, if they are all.
+  void run(std::span<const void* const> inputs, RunHost& host, const Context& context, Progress& progress) const;
 
  private:
   struct Layer {
@@ -47,7 +56,7 @@ class Runner {
     Plan plan;
     std::optional<std::string> kept_as;  // the variant of its kept weights
   };
-  using Prepared = std::variant<Layer, std::unique_ptr<const graph::PassKernel>>;
+  using Prepared = std::variant<Layer, std::shared_ptr<const graph::PassKernel>>;
 
   [[nodiscard]] Layer prepare(const graph::ConvStep& step, const Context& context, std::span<const int> frozen) const;
   static void convolve(const graph::ConvStep& step, const Layer& layer, std::span<void* const> buffers, Buffer scratch,
@@ -58,6 +67,7 @@ class Runner {
   std::vector<Prepared> steps_;
   std::vector<int64_t> scratch_bytes_;
   std::vector<std::vector<int>> buffers_of_step_;
+  std::vector<size_t> inputs_of_step_;  // how many must be there
   graph::MemoryPlan memory_;
 };
 

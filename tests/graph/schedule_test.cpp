@@ -95,6 +95,12 @@ TEST_F(GraphSchedule, ConvolutionsWriteStraightIntoASkipConnectionsConcatenation
   EXPECT_EQ(steps({conv(g_.concat({conv(skip, 24), skip}, 1), 8)}), Words(3, "conv: "));
 }
 
+TEST_F(GraphSchedule, ADenseBlockGrowsInOneBuffer) {
+  std::vector<Id> parts{conv(tensor({1, 8, 20, 20}), 16)};
+  for (int i = 0; i < 4; ++i) parts.push_back(conv(g_.concat(parts, 1), 8));
+  EXPECT_EQ(steps({parts.back()}), Words(5, "conv: "));
+}
+
 TEST_F(GraphSchedule, FramesFoldedIntoTheBatchAreStrides) {
   const Id x = conv(tensor({2, 16, 3, 8, 8}), 16);
   const Dims dense = graph::dense_strides(g_[x].shape);

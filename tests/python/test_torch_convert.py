@@ -198,7 +198,7 @@ def test_layers_left_to_pytorch_are_reported():
     )
     before = [type(module) for module in model.modules()]
     with pytest.warns(UserWarning, match="(?s)own: OwnCode does.*complex: .*complex64.*lazy: .*not run yet"):
-        convert(model)
+        convert(model, fuse=False)
     assert [type(module) for module in model.modules()] == before
 
 

@@ -149,6 +149,9 @@ class GraphDealer {
       const Id other = partner(x);
       parts.push_back(g_[other].shape == g_[x].shape ? other : pointwise(x));
     }
+    // As in a dense block: the same parts again, and what was made of them.
+    if (axis == 1 && below(3) == 0)
+      parts.push_back(pointwise(convolves_ ? convolve(g_.concat(parts, 1), true) : g_.concat(parts, 1)));
     return g_.concat(parts, axis);
   }
 
@@ -164,13 +167,13 @@ class GraphDealer {
     return graph::standardize(g_, x, axes, group, 0.5F, affine, dtype_);
   }
 
-  Id convolve(Id x) {
+  Id convolve(Id x, bool keeps_extents = false) {
     const Dims shape = g_[x].shape;
     const bool transposed = below(4) == 0;
     const int64_t channels = below(2) == 0 ? shape[1] : any({1, 8, 16}), kernel = any({1, 3});
     Dims w = transposed ? Dims{shape[1], channels} : Dims{channels, shape[1]};
     while (w.size() < shape.size()) w.push_back(w.size() + 2 < shape.size() ? 1 : kernel);
-    ConvOptions options{.stride = {any({1, 1, 2})}};
+    ConvOptions options{.stride = {keeps_extents ? 1 : any({1, 1, 2})}};
     for (int axis = 2; axis < w.size(); ++axis) options.padding.push_back(w[axis] / 2);
     const std::optional<Id> bias = below(2) == 0 ? std::optional(input({channels})) : std::nullopt;
     const Id y =
@@ -267,7 +270,9 @@ GraphCase random_graph(uint64_t seed, DType dtype, bool convolves) {
   }
   const Runner runner(graph::make_schedule(c.graph, c.outputs), device, {});
   GuardedHost host(runner, device);
-  runner.run(on_device, host, {});
+  // As if the inputs came one by one.
+  Runner::Progress progress;
+  for (size_t count = 1; count <= on_device.size(); ++count) runner.run({on_device.data(), count}, host, {}, progress);
   const std::vector<std::vector<double>> wanted = reference::evaluate(c.graph, on_host);
   for (size_t i = 0; i < c.outputs.size(); ++i) {
     if (!host.outputs[i]->fetch() || !host.intact) return ::testing::AssertionFailure() << "wrote outside its memory";

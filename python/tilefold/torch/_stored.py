@@ -13,10 +13,11 @@ from .._core import version as release
 from ._model.convert import class_for
 from ._model.findings import LayerReport, ModelReport, Report
 from ._modules.classes import Converted, original_class
+from ._modules.fused import Fused, Fusion, fused_class
 from ._modules.layers import Settings
 from ._ops.int8 import Levels
 
-VERSION = 1
+VERSION = 2  # which adds fused modules
 
 _REPORTS: dict[str, tuple[type, tuple[str, ...]]] = {
     "report": (Report, ("layers", "pytorch", "tilefold", "error")),
@@ -38,6 +39,10 @@ def load(version: int, *stored: Any) -> Any:
     kind, data = stored
     if kind == "converted module":  # pickle fills its attributes in afterwards, since they may refer to it
         return object.__new__(class_for(data["class"]))
+    if kind == "fused module":
+        return object.__new__(fused_class(data["class"]))
+    if kind == "fusion":
+        return Fusion(data["frozen"], tuple(data["left"]))
     if kind == "layer settings":
         levels = data["levels"] and Levels(data["levels"]["scale"], data["levels"]["zero_point"])
         return Settings(data["frozen"], data["channels_last"], levels)
@@ -45,7 +50,12 @@ def load(version: int, *stored: Any) -> Any:
 
 
 def _reduce_module(module: nn.Module, protocol: Any) -> Any:
-    return load, (VERSION, "converted module", {"class": original_class(module)}), module.__getstate__()
+    kind = "fused module" if isinstance(module, Fused) else "converted module"
+    return load, (VERSION, kind, {"class": original_class(module)}), module.__getstate__()
+
+
+def _reduce_fusion(fusion: Fusion) -> Any:
+    return load, (VERSION, "fusion", {"frozen": fusion.frozen, "left": list(fusion.left)})
 
 
 def _reduce_settings(settings: Settings) -> Any:
@@ -61,6 +71,7 @@ def _reduce_report(report: Any) -> Any:
 
 
 Converted.__reduce_ex__ = _reduce_module  # type: ignore[method-assign]
+copyreg.pickle(Fusion, _reduce_fusion)
 copyreg.pickle(Settings, _reduce_settings)
 for _class, _ in _REPORTS.values():
     copyreg.pickle(_class, _reduce_report)

@@ -118,7 +118,7 @@ struct Total {
 
 DEV void store_moments(const PassGrid& g, const Deviations& mine, int row_thread, int lane_thread, int lane_block,
                        i64 part, int rows) {
-  __shared__ float2 found[MOMENTS ? kPassThreads * N : 1];
+  extern __shared__ float2 found[];  // N for each thread
   const int width = g.lane_threads.value * N;
   if (row_thread < g.row_threads && mine.count > 0) {
     EACH {

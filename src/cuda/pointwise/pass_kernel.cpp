@@ -81,6 +81,7 @@ class GeneratedPass final : public WithProgram<graph::PassKernel> {
     program_.set("QUICK", finest_type(pass) != DType::float32 ? 1 : 0);
     program_.define("MOMENTS", moments_ ? "1" : "0");
     if (moments_) program_.entries.push_back(Entry::finish);
+    if (moments_) shared_bytes_ = kPassThreads * vector * parts * 2 * int64_t{sizeof(float)};
     slots_ = write_pass(pass, vector, program_);
   }
 
@@ -94,7 +95,7 @@ class GeneratedPass final : public WithProgram<graph::PassKernel> {
     std::copy(slots_.values.begin(), slots_.values.end(), a.slots);
     for (const auto& [slot, buffer] : slots_.addresses) a.slots[slot] = reinterpret_cast<i64>(buffers[buffer]);
     a.grid.parts = static_cast<float*>(workspace);
-    module().launch(Entry::run, {blocks_, kPassThreads}, context, a);
+    module().launch(Entry::run, {blocks_, kPassThreads, shared_bytes_}, context, a);
     if (!moments_) return;
     a.grid.means = static_cast<float*>(buffers[moments_->mean_buffer]);
     a.grid.variances = static_cast<float*>(buffers[moments_->variance_buffer]);
@@ -136,7 +137,7 @@ class GeneratedPass final : public WithProgram<graph::PassKernel> {
   Program program_;
   PassGrid grid_{};
   PassSlots slots_;
-  int64_t blocks_ = 0;
+  int64_t blocks_ = 0, shared_bytes_ = 0;
   size_t workspace_bytes_ = 0;
   LazyModule module_;
 };

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .._modules import classes, hooks, layers, norms, sequential
+from .._modules import classes, fused, hooks, layers, norms, sequential
 from .findings import Report, is_slower
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -27,6 +27,7 @@ _MIXINS: dict[type, type] = {
     **_NORMS,
     nn.Sequential: sequential.Sequential,
 }
+_OWN_CODE = "does the convolution in its own code"  # which a fused graph takes
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _CHANNELS_LAST = {
     None: None,
@@ -76,7 +77,7 @@ def _reason_to_leave(module: nn.Module, base: type) -> str | None:
         if _is_replaced(module, base, method):
             return f"its {method} has been replaced"
     if not _passes_on(kind, base):
-        return f"{kind.__name__} does the convolution in its own code"
+        return f"{kind.__name__} {_OWN_CODE}"
     for parameter in parameters:
         if parameter.dtype not in _DTYPES:
             return f"its parameters are {parameter.dtype}"
@@ -114,6 +115,7 @@ def _slower_layers(report: Any, names: set[str]) -> set[str]:
 def convert(
     model: Model,
     *,
+    fuse: bool = True,
     frozen: bool = False,
     memory_format: torch.memory_format | None = None,
     report: Report | None = None,
@@ -124,6 +126,8 @@ def convert(
     Quantised layers stay so.
 
     Args:
+        fuse: with autograd off, records what the model does around its convolutions, and runs it as fused graphs.
+            False converts layer by layer.
         frozen: keeps the weights packed between calls, and packs them again when they are seen to have changed.
         memory_format: `torch.channels_last` makes every converted layer give channels-last, in any rank; on CUDA,
             group norm and instance norm then keep that layout too. `torch.contiguous_format` gives channels-first. By
@@ -131,14 +135,22 @@ def convert(
         report: what `report` returned for this model. The layers that PyTorch ran faster then stay PyTorch's.
     """
     check_model(model)
-    if not isinstance(frozen, bool):
-        raise TypeError(f"frozen is {frozen!r}, but must be True or False")
+    for name, value in (("fuse", fuse), ("frozen", frozen)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} is {value!r}, but must be True or False")
     if memory_format is not None and not isinstance(memory_format, torch.memory_format):
         raise TypeError(f"memory_format is {memory_format!r}, but must be a torch.memory_format or None")
     found = list(convolutions_of(model))
     slower = _slower_layers(report, {name for name, *_ in found})
     chosen = [module for name, module, reason in found if not reason and name not in slower]
-    left = [f"\n  {name or 'the model'}: {reason}" for name, _, reason in found if reason]
+    quantized = any(isinstance(module, layers.Layer) and module._tilefold.levels for _, module, _ in found)
+    to_fuse = list(fused.modules_to_fuse(model)) if fuse and not quantized else []
+    recorded = {each for module in to_fuse for each in module.modules()}
+    left = [
+        f"\n  {name or 'the model'}: {reason}"
+        for name, module, reason in found
+        if reason and not (module in recorded and reason.endswith(_OWN_CODE))
+    ]
     if left:  # before any change, since a warning can be made an error
         warnings.warn("tilefold leaves these layers to PyTorch:" + "".join(left), stacklevel=2)
 
@@ -147,12 +159,17 @@ def convert(
     revert(model)
     for module in chosen:
         _mix_in(module)
-        quantized = levels.get(module)
-        module._tilefold = layers.Settings(frozen or bool(quantized), _CHANNELS_LAST[memory_format], quantized)
+        own = levels.get(module)
+        module._tilefold = layers.Settings(frozen or bool(own), _CHANNELS_LAST[memory_format], own)
     for module in model.modules() if chosen and _CHANNELS_LAST[memory_format] else ():
         if isinstance(module, tuple(_NORMS)):
             _mix_in(module)
     fold_into_quantized_layers(model)
+    fusion = fused.Fusion(frozen, tuple(module for name, module, _ in found if name in slower))
+    for module in to_fuse:
+        if not isinstance(module, classes.Converted):
+            classes.set_class(module, fused.fused_class(classes.original_class(module)))
+            module._tilefold = fusion
     return model
 
 

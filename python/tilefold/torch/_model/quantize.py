@@ -98,7 +98,7 @@ def quantize(
         raise TypeError(f"calibration_batches is a {kind}, but must be an iterable of batches, such as [x]")
     layers = _chosen(model, skip)
     levels = _calibrate(model, layers, calibration_batches)
-    convert(model, frozen=True, memory_format=memory_format)
+    convert(model, fuse=False, frozen=True, memory_format=memory_format)
     for module in model.modules():
         if isinstance(module, Layer):
             module._tilefold.levels = None  # of an earlier call

@@ -1,0 +1,187 @@
+"""Times plain `convert(model)` on other libraries' models, beside eager PyTorch. See docs/performance/models.md."""
+
+import argparse
+import copy
+import json
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.profiler import ProfilerActivity, profile
+
+from zoo import turns
+from zoo.real import DECODERS, MODELS
+
+Call = Callable[[], Tensor]
+_LAP_SECONDS, _LAPS = 0.05, 5
+# The kernels that count as convolutions, attention and matrix products. Packing weights does not.
+_PRODUCTS = ("halo_run", "halo_reduce", "tiled_run", "direct_run", "fmha", "flash", "sdpa", "gemm", "nvjet", "cutlass")
+
+
+def _seconds(call: Call, on_gpu: bool) -> float:
+    """One call alone, from its start to its result."""
+    if on_gpu:
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    call()
+    if on_gpu:
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _medians(calls: dict[str, Call], on_gpu: bool) -> dict[str, float]:
+    """The variants run in turn."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(_LAPS):
+        for name, call in calls.items():
+            lap = [_seconds(call, on_gpu)]
+            while sum(lap) < _LAP_SECONDS:
+                lap.append(_seconds(call, on_gpu))
+            times[name].append(statistics.median(lap))
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def _peak_bytes(call: Call) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return int(torch.cuda.max_memory_allocated() - before)
+
+
+def _kernels(call: Call) -> dict[str, float]:
+    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+        _seconds(call, True)
+    # A kernel may start before the one ahead of it ends, so each is charged from the end of that one.
+    spans = sorted(
+        (each.time_range.end, each.time_range.start, each.name)
+        for each in recorded.events()
+        if each.device_type.name == "CUDA"
+    )
+    seconds: dict[str, float] = {}
+    for (last, *_), (end, start, name) in zip([(0, 0, ""), *spans], spans, strict=False):
+        seconds[name[:60]] = seconds.get(name[:60], 0) + (end - max(start, last)) / 1e6
+    return dict(sorted(seconds.items(), key=lambda each: -each[1]))
+
+
+def _channels_last(model: nn.Module, x: Tensor) -> tuple[nn.Module, Tensor]:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    model = copy.deepcopy(model)
+    for parameter in model.parameters():
+        if parameter.dim() in formats:
+            parameter.data = parameter.data.contiguous(memory_format=formats[parameter.dim()])
+    return model, x.contiguous(memory_format=formats.get(x.dim(), torch.contiguous_format))
+
+
+def _error(y: Tensor, exact: Tensor) -> float:
+    return float((y.double() - exact).norm() / exact.double().norm())
+
+
+@torch.no_grad()
+def measure(job: tuple[str, argparse.Namespace], channel: turns.Channel) -> None:
+    import tilefold.torch
+
+    name, args = job
+    real, on_gpu = MODELS[name], args.device == "cuda"
+    torch.manual_seed(0)
+    with torch.device(args.device):
+        model = real.build().eval().to(real.dtype if on_gpu else torch.float32)
+        x, small = (torch.randn(real.shapes[i]).to(next(model.parameters()).dtype) for i in (0 if on_gpu else 1, 2))
+    ours, (last, x_last) = tilefold.torch.convert(copy.deepcopy(model)), _channels_last(model, x)
+
+    def variants(x: Tensor, x_last: Tensor) -> dict[str, Call]:
+        calls: dict[str, Call] = {"eager": lambda: real.call(model, x), "convert": lambda: real.call(ours, x)}
+        if any(parameter.dim() > 3 for parameter in model.parameters()):
+            calls["eager/last"] = lambda: real.call(last, x_last)
+        return calls
+
+    row: dict[str, Any] = {"model": name}
+    calls, on_small = variants(x, x_last), variants(small, _channels_last(nn.Identity(), small)[1])
+    if args.compile:
+        compiled = torch.compile(lambda: real.call(model, x), dynamic=False)
+        calls["compile"] = compiled
+    if args.first_call:
+        with channel.turn():
+            row["first_seconds"] = _seconds(calls["convert"], on_gpu)
+    results = {variant: call() for variant, call in calls.items()}
+    torch.backends.cudnn.allow_tf32 = False
+    exact = real.call(copy.deepcopy(model).float(), x.float()) if on_gpu else results["eager"]
+    row["errors"] = {variant: _error(y, exact) for variant, y in results.items()}
+    del results, exact
+    for call in on_small.values() if on_gpu else ():
+        call()
+    if on_gpu:
+        torch.cuda.empty_cache()
+        _kernels(on_small["convert"])  # the profiler's own start
+    with channel.turn():
+        row["seconds"] = _medians(calls, on_gpu)
+        if on_gpu:
+            row["small_seconds"] = _medians(on_small, on_gpu)
+            row["peak_bytes"] = {variant: _peak_bytes(call) for variant, call in calls.items()}
+            row["kernels"] = _kernels(calls["convert"])
+        channel.send(row)
+
+
+def _eager(figures: dict[str, float]) -> float:
+    return min(value for variant, value in figures.items() if variant.startswith("eager"))
+
+
+def speed_up(row: dict[str, Any], key: str = "seconds") -> float:
+    return float(_eager(row[key]) / row[key]["convert"])
+
+
+def show(rows: list[dict[str, Any]]) -> None:
+    print("| Model | Eager, ms | `convert`, ms | Speed-up | Error | Eager's | Small input | Memory | Outside | More |")
+    print("|---|" + "--:|" * 9)
+    for row in rows:
+        seconds, errors = row["seconds"], row["errors"]
+        cells = [
+            row["model"],
+            f"{_eager(seconds) * 1e3:.1f}",
+            f"{seconds['convert'] * 1e3:.1f}",
+            f"{speed_up(row):.2f}x",
+        ]
+        cells += [f"{errors['convert']:.1e}", f"{errors['eager']:.1e}"]
+        if kernels := row.get("kernels"):
+            outside = sum(time for name, time in kernels.items() if not any(part in name for part in _PRODUCTS))
+            memory = row["peak_bytes"]["convert"] / _eager(row["peak_bytes"])
+            cells += [
+                f"{speed_up(row, 'small_seconds'):.2f}x",
+                f"{memory:.0%}",
+                f"{outside / sum(kernels.values()):.0%}",
+            ]
+        more = [f"first call {row['first_seconds']:.1f} s"] if "first_seconds" in row else []
+        more += [f"compile {seconds['compile'] * 1e3:.1f} ms"] if "compile" in seconds else []
+        print("| " + " | ".join([*cells, *[""] * (9 - len(cells)), ", ".join(more)]) + " |")
+    for title, group in (("decoders", True), ("others", False)):
+        if ratios := [speed_up(row) for row in rows if (row["model"] in DECODERS) == group]:
+            mean = statistics.geometric_mean(ratios)
+            print(f"{len(ratios)} {title}: geometric mean {mean:.2f}x, worst {min(ratios):.2f}x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="MODEL")
+    parser.add_argument("--compile", action="store_true", help="time torch.compile too")
+    parser.add_argument("--first-call", action="store_true", help="time the first call, with the machine to itself")
+    parser.add_argument("--at-once", type=int, default=1, help="models that prepare side by side; each is timed alone")
+    parser.add_argument("--json", type=Path, default=Path(tempfile.gettempdir()) / "one_line.json")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="drop the models that are not done by then")
+    args = parser.parse_args()
+    rows: list[dict[str, Any]] = []
+    turns.run(
+        measure, [(name, args) for name in args.models], rows.append, "spawn", args.at_once, min(args.seconds, 1e6)
+    )
+    rows.sort(key=lambda row: list(MODELS).index(row["model"]))
+    args.json.write_text(json.dumps(rows, indent=1))
+    show(rows)
+
+
+if __name__ == "__main__":
+    main()

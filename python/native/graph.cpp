@@ -1,0 +1,212 @@
+// Graphs and their runners, for tilefold.torch._capture. The builders keep their C++ names.
+#include <algorithm>
+#include <utility>
+
+#include "bindings.hpp"
+#include "core/text.hpp"
+#include "graph/compose.hpp"
+#include "openmp.hpp"
+#include "reference/graph.hpp"
+#include "runner/runner.hpp"
+#include "tensors.hpp"
+
+namespace nanobind::detail {
+
+template <>
+struct type_caster<tilefold::Dims> {
+  NB_TYPE_CASTER(tilefold::Dims, const_name("Sequence[int]"))
+
+  bool from_python(handle source, uint32_t flags, cleanup_list* cleanup) noexcept {
+    make_caster<tilefold::python::Integers> list;
+    if (!list.from_python(source, flags, cleanup) || list.value.size() > tilefold::Dims::kCapacity) return false;
+    value = tilefold::Dims(list.value);
+    return true;
+  }
+
+  static handle from_cpp(const tilefold::Dims& dims, rv_policy /*policy*/, cleanup_list* /*cleanup*/) noexcept {
+    PyObject* tuple = PyTuple_New(dims.size());
+    for (int i = 0; tuple != nullptr && i < dims.size(); ++i) PyTuple_SetItem(tuple, i, PyLong_FromLongLong(dims[i]));
+    return tuple;
+  }
+};
+
+}  // namespace nanobind::detail
+
+namespace tilefold::python {
+namespace {
+
+using graph::Graph;
+using graph::Id;
+using LineTuple = std::tuple<int64_t, int64_t, int64_t>;
+using OutputTuple = std::tuple<Id, DType, std::optional<Dims>>;
+
+graph::Line line_of(const LineTuple& line) { return std::make_from_tuple<graph::Line>(line); }
+
+std::vector<const void*> pointers(const std::vector<Address>& addresses) {
+  std::vector<const void*> all;
+  all.reserve(addresses.size());
+  for (const Address address : addresses) all.push_back(pointer(address));
+  return all;
+}
+
+// `held` has the tensor of each block that is in use. It is touched only under the GIL, which the run does not hold.
+class TensorHost final : public RunHost {
+ public:
+  TensorHost(nb::list held, nb::callable make, nb::callable keep, Allocator allocator)
+      : held_(std::move(held)), make_(std::move(make)), keep_(std::move(keep)), allocator_(std::move(allocator)) {}
+
+  void* take(int block) override {
+    const nb::gil_scoped_acquire locked;
+    drop_returned();
+    const nb::object tensor = make_(block);
+    held_[block] = tensor;
+    return pointer(nb::cast<Address>(tensor.attr("data_ptr")()));
+  }
+
+  void give_back(int block) override { returned_.push_back(block); }
+
+  void drop_returned() {
+    for (const int returned : std::exchange(returned_, {})) held_[returned] = nb::none();
+  }
+
+  Kept kept(int weights, int bias) override {
+    const nb::gil_scoped_acquire locked;
+    const nb::tuple found = nb::cast<nb::tuple>(keep_(weights, bias));
+    return {&nb::cast<Watched&>(found[0]).packed, nb::cast<uint64_t>(found[1]), allocator_};
+  }
+
+ private:
+  nb::list held_;
+  nb::callable make_, keep_;
+  Allocator allocator_;
+  std::vector<int> returned_;
+};
+
+Context context_of(OpenMP& openmp, Address stream) {
+  return {openmp.concurrency() > 0 ? &openmp : nullptr, pointer(stream)};
+}
+
+void make_runner(Runner* self, const Graph& graph, const std::vector<OutputTuple>& outputs, int device, int threads,
+                 const std::vector<int>& frozen) {
+  std::vector<graph::Output> wanted;
+  wanted.reserve(outputs.size());
+  for (const OutputTuple& output : outputs) wanted.push_back(std::make_from_tuple<graph::Output>(output));
+  OpenMP openmp(threads);
+  Runner runner(graph::make_schedule(graph, wanted), device_of(device), context_of(openmp, 0), frozen);
+  runner.compile();
+  new (self) Runner(std::move(runner));
+}
+
+// For each step: the algorithm or an empty name, what else it does in words, and the shape that it covers.
+std::vector<std::tuple<std::string, std::string, Dims>> describe(const Runner& runner) {
+  std::vector<std::tuple<std::string, std::string, Dims>> steps;
+  for (const graph::Step& step : runner.schedule().steps) {
+    const AlgorithmInfo* info = runner.algorithm(steps.size());
+    const auto* conv = std::get_if<graph::ConvStep>(&step);
+    steps.emplace_back(info != nullptr ? info->name : "", graph::describe(step),
+                       conv != nullptr ? conv->y.shape : std::get<graph::Pass>(step).extents);
+  }
+  return steps;
+}
+
+void bind_enums(nb::module_& module) {
+  using graph::Edge;
+  using graph::Function;
+  nb::enum_<DType>(module, "NodeType")
+      .value("float32", DType::float32)
+      .value("float16", DType::float16)
+      .value("bfloat16", DType::bfloat16);
+  nb::enum_<Edge>(module, "Edge")
+      .value("constant", Edge::fill)
+      .value("replicate", Edge::replicate)
+      .value("reflect", Edge::reflect)
+      .value("circular", Edge::wrap);
+  nb::enum_<Function> functions(module, "Function");
+  for (size_t i = 0; i < graph::kFunctionNames.size(); ++i)
+    functions.value(graph::kFunctionNames[i], static_cast<Function>(i));
+}
+
+void bind_builders(nb::class_<Graph>& builder) {
+  using Optional = std::optional<Id>;
+  builder.def("input", &Graph::input)
+      .def("constant", &Graph::constant)
+      .def("apply", &Graph::apply)
+      .def("cast", &Graph::cast)
+      .def("view", &Graph::view)
+      .def("reshape", &Graph::reshape)
+      .def("concat", &Graph::concat)
+      .def("per_channel", &graph::per_channel)
+      .def("mean_square", &graph::mean_square)
+      .def("pad", &graph::pad)
+      .def("append", [](Graph& self, const Graph& part, const std::vector<Id>& args,
+                        Id result) { return self.append(part, args, result); })
+      .def("activate",
+           [](Graph& self, Id x, const std::string& kind, float alpha, float beta, DType dtype) {
+             return self.activate(x, {parse_activation(kind, "activation"), alpha, beta}, dtype);
+           })
+      .def("remap", [](Graph& self, Id x, int axis, int64_t extent, const LineTuple& line,
+                       graph::Edge edge) { return self.remap(x, axis, extent, line_of(line), edge); })
+      .def("statistic",
+           [](Graph& self, Id x, bool variance, unsigned axes) {
+             return self.statistic(x, variance ? graph::Moment::variance : graph::Moment::mean, axes);
+           })
+      .def("normalize",
+           [](Graph& self, Id x, Optional mean, Id variance, float eps, Optional weight, Optional bias, DType dtype) {
+             return graph::normalize(self, x, mean, variance, eps, {weight, bias}, dtype);
+           })
+      .def("standardize",
+           [](Graph& self, Id x, unsigned axes, int64_t group, float eps, Optional weight, Optional bias, DType dtype) {
+             return graph::standardize(self, x, axes, group, eps, {weight, bias}, dtype);
+           })
+      .def("interpolate",
+           [](Graph& self, Id x, const Dims& extents, const std::vector<LineTuple>& given, DType dtype) {
+             std::vector<graph::Line> lines(given.size());
+             std::transform(given.begin(), given.end(), lines.begin(), line_of);
+             return graph::interpolate(self, x, extents, lines, dtype);
+           })
+      .def("pool",
+           [](Graph& self, Id x, const Dims& kernel, const Dims& stride, const Dims& padding, const Dims& dilation,
+              bool average, DType dtype) {
+             return graph::pool(self, x, {kernel, stride, padding, dilation, average}, dtype);
+           })
+      .def("convolve", [](Graph& self, const Options& layer, Id x, Id w, Optional bias, DType dtype) {
+        return self.convolve(layer.op, x, w, bias, layer.options, dtype);
+      });
+}
+
+}  // namespace
+
+void bind_graph(nb::module_& module) {
+  bind_enums(module);
+  nb::class_<Graph> builder(module, "Graph");
+  bind_builders(builder);
+  builder.def(nb::init<>())
+      .def("shape", [](const Graph& self, Id id) { return self.at(id).shape; })
+      .def("reference", [](const Graph& self, const std::vector<Address>& inputs, Id id) {
+        require(std::cmp_equal(inputs.size(), self.inputs()), "a graph has ", self.inputs(), " inputs, but got ",
+                inputs.size());
+        return reference::evaluate(self, pointers(inputs)).at(id);
+      });
+
+  nb::class_<Runner::Progress>(module, "Progress").def(nb::init<>());
+  nb::class_<Runner>(module, "Runner")
+      .def("__init__", &make_runner, nb::call_guard<nb::gil_scoped_release>())
+      .def("block_bytes", [](const Runner& self) { return self.memory().block_bytes; })
+      .def("peak_bytes", [](const Runner& self) { return self.memory().peak_bytes; })
+      .def("output_strides",
+           [](const Runner& self, size_t output) { return self.schedule().outputs.at(output).strides; })
+      .def("describe", &describe)
+      .def("run", [](const Runner& self, nb::handle framework, const std::vector<Address>& inputs, nb::list held,
+                     nb::callable make, nb::callable keep, Address stream, int threads, Runner::Progress& progress) {
+        TensorHost host(std::move(held), std::move(make), std::move(keep),
+                        Framework(framework).allocator(self.device()));
+        OpenMP openmp(threads);
+        {
+          const nb::gil_scoped_release unlocked;
+          self.run(pointers(inputs), host, context_of(openmp, stream), progress);
+        }
+        host.drop_returned();
+      });
+}
+
+}  // namespace tilefold::python

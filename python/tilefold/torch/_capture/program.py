@@ -1,0 +1,92 @@
+"""A record's steps as a planned and compiled graph, which serves every later record that has the same steps."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _core
+from ..._frameworks.torch import TORCH
+from .meta import NODE_TYPES, Meta
+from .operation import Operation
+
+# A step is one of these, where the numbers are earlier steps:
+#   (None, meta, address % 16, frozen)       a tensor that exists; `frozen` is None unless it is a parameter
+#   (cell's meta, view's meta, number)       a view of that step's memory
+#   (Operation, numbers...)
+Step = tuple[Any, ...]
+# A step, its meta, and whether it must lie as that says.
+Wanted = tuple[int, Meta, bool]
+
+_MOST_PROGRAMS = 256
+_SMALL_BYTES = 8 << 20
+
+
+def _build(steps: tuple[Step, ...]) -> tuple[_core.Graph, list[int]]:
+    graph = _core.Graph()
+    nodes: list[int] = []
+    for head, *rest in steps:
+        if isinstance(head, Operation):
+            nodes.append(graph.append(head.graph, [nodes[step] for step in rest], head.node))
+        elif head is None:
+            meta, past, _ = rest
+            nodes.append(graph.input(NODE_TYPES[meta.dtype], meta.shape, meta.strides, past & -past or 16))
+        else:
+            view, step = rest
+            nodes.append(graph.view(nodes[step], head.strides, view.shape, view.strides, view.offset))
+    return graph, nodes
+
+
+class Program:
+    def __init__(self, steps: tuple[Step, ...], wanted: tuple[Wanted, ...], device: torch.device, threads: int) -> None:
+        graph, nodes = _build(steps)
+        self.steps = list(steps)
+        leaves = [step for step in steps if step[0] is None]
+        frozen = [step[3] for step in leaves]
+        outputs = [
+            (nodes[step], NODE_TYPES[meta.dtype], meta.strides if fixed else None) for step, meta, fixed in wanted
+        ]
+        index = device.index if device.type == "cuda" else -1
+        self.runner = _core.Runner(graph, outputs, index, threads, [i for i, each in enumerate(frozen) if each])
+        self.threads, self.inputs, self.outputs = threads, len(frozen), len(wanted)
+        self.blocks: list[Any] = [((size,), (1,), torch.uint8) for size in self.runner.block_bytes()]
+        for i, (_, meta, _) in enumerate(wanted):
+            self.blocks[self.inputs + i] = tuple(meta.shape), self.runner.output_strides(i), meta.dtype
+        guards = torch._C._dynamo.guards  # as Inductor's code allocates, in half the usual time
+        self.empty = guards._empty_strided_cpu if index < 0 else guards._empty_strided_cuda
+        # A run that starts early cannot free its inputs, so it goes only so far into those that take memory.
+        sizes = [0 if step[3] is not None else step[1].shape.numel() * step[1].dtype.itemsize for step in leaves]
+        room = max(self.runner.peak_bytes() // 8, _SMALL_BYTES)
+        self.early_inputs = sum(total <= room for total in itertools.accumulate(sizes))
+
+
+class Run:
+    """One run of a program, which may begin before all of its inputs are known. The device must be the current one."""
+
+    def __init__(self, program: Program, keep: Callable[[int, int], Any], stream: int) -> None:
+        self.program, self.keep, self.stream, self.progress = program, keep, stream, _core.Progress()
+        self.held: list[Any] = [True] * len(program.blocks)  # a block's tensor, and None once it is given back
+
+    def advance(self, addresses: list[int]) -> None:
+        program = self.program
+        blocks, empty = program.blocks, program.empty
+        arguments = self.held, lambda block: empty(*blocks[block]), self.keep, self.stream, program.threads
+        program.runner.run(TORCH, addresses, *arguments, self.progress)
+
+    def finish(self, leaves: list[Tensor], addresses: list[int]) -> list[Tensor]:
+        """`leaves` becomes the list of blocks, from which each input goes when the run is done with it."""
+        inputs = self.program.inputs
+        leaves[:] = [waits and leaf for waits, leaf in zip(self.held, leaves, strict=False)] + self.held[inputs:]
+        self.held = leaves
+        self.advance(addresses)
+        return self.held[inputs : inputs + self.program.outputs]
+
+
+_remembered = functools.lru_cache(maxsize=_MOST_PROGRAMS)(Program)
+
+
+def program_for(steps: list[Step], wanted: list[Wanted], device: torch.device) -> Program:
+    return _remembered(tuple(steps), tuple(wanted), device, TORCH.threads() if device.type == "cpu" else 0)

@@ -1,0 +1,110 @@
+"""The modules whose calls are recorded and run as fused graphs.
+
+Such a module gets a subclass that wraps `forward` and its class's other public methods, such as `decode`. The outermost
+of these calls holds the record, and the others pass straight through.
+"""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._capture import session
+from .._ops.kept import Kept
+from .classes import Converted, original_class
+
+# Recording costs a little on every call, which a module made mostly of linear layers would not win back.
+_LEAST_SHARE_OF_FILTERS = 0.25
+
+
+@dataclass
+class Fusion:
+    """_stored.py says what a copy or a pickle takes of it."""
+
+    frozen: bool
+    left: tuple[nn.Module, ...] = ()  # the layers that PyTorch is to run
+    kept: dict[int, Kept] = field(default_factory=dict)
+
+
+class Fused(Converted):
+    _tilefold = Fusion(False)  # for a module made by calling a converted one's class
+
+    def _load_from_state_dict(self: Any, *args: Any, **kwargs: Any) -> None:
+        """Parameters that were made in inference mode keep no count of their changes."""
+        for kept in self._tilefold.kept.values():
+            kept.release()
+        super()._load_from_state_dict(*args, **kwargs)  # type: ignore[misc]
+
+
+def _recording(original: type, name: str) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        theirs = getattr(original, name)
+        # A bound method may have been kept past `revert`.
+        if torch.compiler.is_compiling() or not (isinstance(self, Fused) and session.should_record(args, kwargs)):
+            return theirs(self, *args, **kwargs)
+        fusion = self._tilefold
+        left = {id(layer.weight) for layer in fusion.left}
+        return session.record(lambda: theirs(self, *args, **kwargs), fusion.kept if fusion.frozen else None, left)
+
+    method.__code__ = method.__code__.replace(co_name=name)  # torch.compile limits its graphs for each code object
+    return functools.wraps(getattr(original, name))(method)
+
+
+def _methods_of(kind: type) -> Iterator[str]:
+    for name in dir(kind):
+        found = inspect.getattr_static(kind, name)
+        if name == "forward" or not (name.startswith("_") or hasattr(nn.Module, name) or hasattr(nn.Sequential, name)):
+            waits = inspect.isgeneratorfunction(found) or inspect.iscoroutinefunction(found)
+            if inspect.isfunction(found) and not waits:
+                yield name
+
+
+@functools.cache
+def fused_class(original: type) -> type:
+    """It has the original's names, since libraries keep tables by those."""
+    attributes = {name: _recording(original, name) for name in _methods_of(original)}
+    attributes |= {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    return type(original)(original.__name__, (Fused, original), {**attributes, "_tilefold_original": original})
+
+
+def _may_be_fused(module: nn.Module) -> bool:
+    """Not a lone layer, nor a module that is scripted, compiled, or pickled in a way of its own."""
+    kind = original_class(module)
+    if isinstance(module, (torch.jit.ScriptModule, nn.modules.lazy.LazyModuleMixin)):
+        return False
+    if kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__:
+        return False
+    is_pytorchs = kind.__module__.startswith("torch.nn.") and not isinstance(module, nn.Sequential)
+    return not is_pytorchs and any(getattr(kind, name) is not nn.Module.forward for name in _methods_of(kind))
+
+
+def _is_convolutional(module: nn.Module) -> bool:
+    tensors = [each for each in (*module.parameters(), *module.buffers()) if not nn.parameter.is_lazy(each)]
+    filters = sum(each.numel() for each in tensors if each.dim() > 2)
+    return filters > 0 and filters >= _LEAST_SHARE_OF_FILTERS * sum(each.numel() for each in tensors if each.dim() > 1)
+
+
+def _asks_for_classes(module: nn.Module) -> bool:
+    """Code such as `type(block) is Block` would not know a converted part."""
+    kind = original_class(module)
+    if kind.__module__.startswith("torch.nn."):
+        return False
+    methods = [
+        inspect.unwrap(each) for name, each in vars(kind).items() if name != "__init__" and inspect.isfunction(each)
+    ]
+    return any({"type", "__class__"} & set(each.__code__.co_names) for each in methods if inspect.isfunction(each))
+
+
+def modules_to_fuse(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost convolutional modules, and their parts, such as a decoder, which may be called alone."""
+    if _may_be_fused(module) and _is_convolutional(module):
+        yield module
+        if not (isinstance(module, nn.Sequential) or _asks_for_classes(module)):
+            yield from (part for part in module.children() if _may_be_fused(part) and _is_convolutional(part))
+    elif not isinstance(module, torch.jit.ScriptModule) and not _asks_for_classes(module):
+        for part in module.children():
+            yield from modules_to_fuse(part)

@@ -1,0 +1,330 @@
+"""A converted model with autograd off is recorded and fused. Nothing that the model can see may change."""
+
+import copy
+import ctypes
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import programs
+import tilefold.torch as tt
+from tilefold import _core
+from tilefold.torch._capture import session
+
+SEEDS = int(os.environ.get("TILEFOLD_TEST_SEEDS", "0"))
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+@pytest.fixture(autouse=True)
+def _strict_and_without_autograd():
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        torch.manual_seed(0)
+        yield
+
+
+class Steps:
+    """What a call ran: the words for each step, and the calls that made a record run early."""
+
+    def __init__(self, call):
+        self.steps, self.breaks = [], []
+        token = session.WATCHER.set(self)
+        try:
+            self.result = call()
+        finally:
+            session.WATCHER.reset(token)
+
+    def run(self, program, launch):
+        self.steps += [(algorithm and "conv: ") + words for algorithm, words, _ in program.runner.describe()]
+        return launch()
+
+    def broke(self, function):
+        self.breaks.append(function.__name__)
+
+
+class Net(nn.Module):
+    """Two convolutions around whatever a test does."""
+
+    def __init__(self, middle=lambda self, x: x):
+        super().__init__()
+        self.a, self.norm, self.b = nn.Conv2d(4, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.Conv2d(8, 4, 3, padding=1)
+        self.middle = middle
+
+    def forward(self, x):
+        return self.b(self.middle(self, F.silu(self.norm(self.a(x))))) + x
+
+    def decode(self, x, *, scale=1.0):
+        return {"sample": self.b(self.a(x * scale).relu_())}
+
+
+def pair(middle=lambda self, x: x, device="cpu", **options):
+    plain = Net(middle).to(device)
+    return plain, tt.convert(copy.deepcopy(plain), **options), torch.randn(2, 4, 9, 10, device=device)
+
+
+def assert_same(got, want):
+    assert type(got) is torch.Tensor
+    torch.testing.assert_close(got, want, check_stride=True, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("share", range(8))
+def test_random_programs_do_as_in_pytorch(share):
+    for seed in range(share, SEEDS or 400, 8):
+        programs.check(seed, tt.convert, inference=seed % 5 == 0)
+
+
+@needs_gpu
+@pytest.mark.parametrize("share", range(16))
+def test_random_programs_do_as_in_pytorch_on_cuda(share):
+    for seed in range(share, SEEDS or 160, 16):
+        programs.check(seed, tt.convert, "cuda", convolves=seed % 5 == 0)
+
+
+def test_the_graphs_reference_agrees_with_pytorch():
+    x, w, scale = torch.randn(2, 8, 5, 6), torch.randn(4, 16, 3, 3), torch.randn(8)
+    g, f32 = _core.Graph(), _core.NodeType.float32
+    gx, gw, gscale = (g.input(f32, each.shape, each.stride(), 16) for each in (x, w, scale))
+    normed = g.standardize(gx, 12, 4, 1e-2, g.per_channel(gscale, 4), None, f32)
+    flipped = g.apply(_core.Function.sin, [g.view(gx, x.stride(), (2, 8, 5, 6), (0, 30, 1, 5), 240)], f32)
+    y = g.pad(g.pad(g.concat([normed, flipped], 1), 3, 2, 1, _core.Edge.reflect, 0), 2, 1, 3, _core.Edge.circular, 0)
+    y = g.convolve(tt._capture.rules.convolution.make_options(False), y, gw, None, f32)
+    y = g.pool(g.interpolate(y, (14, 10), [(2, -1, 4), (2, 0, 3)], f32), (3, 2), (2, 1), (1, 1), (1, 1), False, f32)
+
+    parts = (
+        F.group_norm(x.double(), 2, scale.double(), eps=1e-2),
+        x.double().as_strided((2, 8, 5, 6), (0, 30, 1, 5), 240).sin(),
+    )
+    want = F.conv2d(F.pad(F.pad(torch.cat(parts, 1), (2, 1, 0, 0), "reflect"), (0, 0, 1, 3), "circular"), w.double())
+    want = F.interpolate(F.interpolate(want, (14, 7), mode="bilinear"), (14, 10), mode="bilinear", align_corners=True)
+    want = F.max_pool2d(want, (3, 2), (2, 1), 1)
+    got = torch.tensor(g.reference([each.data_ptr() for each in (x, w, scale)], y), dtype=torch.float64)
+    torch.testing.assert_close(got.view(g.shape(y)), want, rtol=1e-7, atol=1e-7)  # eps is a float32
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_block_is_fused_and_a_method_too(device):
+    plain, ours, x = pair(device=device)
+    ran = Steps(lambda: ours(x))
+    assert_same(ran.result, plain(x))
+    assert (ran.steps, ran.breaks) == (["conv: ", "statistics", "arithmetic, silu", "conv: residual"], [])
+    ran = Steps(lambda: ours.decode(x, scale=2.0)["sample"])
+    assert_same(ran.result, plain.decode(x, scale=2.0)["sample"])
+    assert ran.steps == ["conv: relu", "conv: "]
+
+
+def test_nothing_is_recorded_with_autograd_on_or_without_fuse():
+    _, ours, x = pair()
+    with torch.enable_grad():
+        assert not Steps(lambda: ours(x)).steps
+    assert not Steps(lambda: tt.convert(ours, fuse=False)(x)).steps
+    assert type(ours) is Net
+    with pytest.raises(TypeError, match="fuse is 'no', but must be True or False"):
+        tt.convert(ours, fuse="no")
+
+
+def test_a_models_own_calls_and_subclasses_are_taken_without_a_warning(recwarn):
+    class Standardized(nn.Conv2d):
+        def forward(self, x):
+            return F.conv2d(x, self.weight - self.weight.mean(), self.bias)
+
+    model, x = nn.Sequential(Standardized(4, 4, 3), nn.ReLU(), Standardized(4, 4, 3)), torch.randn(1, 4, 9, 9)
+    want = model(x)
+    ran = Steps(lambda: tt.convert(model)(x))
+    assert_same(ran.result, want)
+    assert (ran.steps, recwarn.list) == (["conv: relu", "conv: "], [])
+
+
+def test_hooks_see_and_change_values_and_keep_ordinary_tensors():
+    kept = []
+    plain, ours, x = pair()
+    for model in (plain, ours):
+        model.norm.register_forward_hook(lambda _, args, y: kept.append(args[0]) or y * float(y.max()))
+    assert_same(ours(x), plain(x))
+    assert_same(*kept)
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_exception_ends_the_record_and_leaves_real_values(error):
+    def fail(self, x):
+        self.last = x
+        raise error
+
+    plain, ours, x = pair(fail)
+    for model in (plain, ours):
+        with pytest.raises(error):
+            model(x)
+    assert_same(ours.last, plain.last)
+    assert torch._C._len_torch_function_stack() == 0
+
+
+def test_native_code_gets_values_or_an_error_that_names_the_way_out():
+    def by_address(self, x):
+        ctypes.memset(x.data_ptr(), 0, 40)
+        return x
+
+    plain, ours, x = pair(by_address)
+    assert_same(ours(x), plain(x))
+
+    def behind_pytorchs_back(self, x):
+        return torch.from_dlpack(torch._C._to_dlpack(x))
+
+    with pytest.raises(RuntimeError, match="fuse=False"):
+        pair(behind_pytorchs_back)[1](x)
+
+    class Native(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return behind_pytorchs_back(None, x.contiguous()) * 2
+
+    plain, ours, x = pair(lambda self, x: Native.apply(x))
+    assert_same(ours(x), plain(x))
+
+
+def test_an_input_that_native_code_changes_after_its_use_was_read_in_time():
+    def overwrite(self, y):
+        ctypes.memset(self.address, 0, 80)
+        return y
+
+    plain, ours, x = pair(overwrite)
+    results = []
+    for model in (plain, ours):
+        given = x.clone()
+        model.address = given.data_ptr()
+        results.append(model(given))
+    assert_same(results[1], results[0])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_weights_that_are_freed_or_swapped_after_their_use_were_read_in_time(device):
+    def offload(self, x):
+        self.a.weight.untyped_storage().resize_(0)
+        self.norm.weight.data = torch.zeros_like(self.norm.weight)
+        return x
+
+    plain, ours, x = pair(offload, device)
+    assert_same(ours(x), plain(x))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_changed_weights_are_seen(device, frozen):
+    plain, ours, x = pair(device=device, frozen=frozen)
+    ours(x)
+    for model in (plain, ours):
+        model.a.weight.data.mul_(-2)
+        model.b.bias[0] = 3
+    assert_same(ours(x), plain(x))
+    assert bool(ours._tilefold.kept) is frozen
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_gives_pytorchs_types_and_no_more_error(device, dtype):
+    seen = []
+    plain, ours, x = pair(lambda self, x: seen.append(x.dtype) or F.interpolate(x, scale_factor=1.0), device)
+    exact = plain(x)
+    with torch.autocast(device, dtype):
+        want, got = plain(x), ours(x)
+    assert (got.dtype, seen[2]) == (want.dtype, seen[1])
+    assert (got - exact).norm() <= (want - exact).norm()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_statistics_are_stable_and_reproducible_and_nan_stays_in_its_window(device):
+    model = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.GroupNorm(2, 8)).to(device)
+    model[0].weight.copy_(torch.eye(8)[..., None, None])
+    x = 50 + 0.02 * torch.randn(2, 8, 90, 90, device=device)
+    want, y = copy.deepcopy(model).double()(x.double()), tt.convert(model)(x)
+    assert (y - want).norm() < 2e-4 * want.norm()
+    assert torch.equal(y, model(x))
+
+    model = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect"), nn.ELU())
+    model = nn.Sequential(model, nn.Upsample(scale_factor=2), nn.Conv2d(8, 8, 3)).to(device)
+    x = torch.randn(1, 8, 12, 12, device=device)
+    x[0, 0, 1, 5] = torch.nan
+    want = copy.deepcopy(model).cpu().double()(x.cpu().double())
+    assert torch.equal(tt.convert(model)(x).isnan().cpu(), want.isnan())
+
+
+def test_many_threads_call_one_model():
+    plain, ours, _ = pair()
+    inputs = [torch.randn(1, 4, 8 + i % 3, 8) for i in range(24)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(torch.no_grad()(ours), inputs))
+    for x, y in zip(inputs, results, strict=True):
+        assert_same(y, plain(x))
+
+
+@pytest.mark.parametrize("where", ["around", "inside"])
+def test_torch_compile_works(where):
+    inner = torch.compile(lambda x: x.sin() * 2, backend="aot_eager") if where == "inside" else torch.sin
+    plain, ours, x = pair(lambda self, x: inner(x))
+    run = torch.compile(ours, backend="aot_eager", fullgraph=True) if where == "around" else ours
+    for _ in range(2):
+        assert_same(run(x), plain(x))
+
+
+def test_memory_format_keeps_its_meaning():
+    plain, ours, x = pair(memory_format=torch.channels_last)
+    y = ours.decode(x)["sample"]
+    assert_same(y, plain.decode(x)["sample"].contiguous(memory_format=torch.channels_last))
+
+
+def test_a_copy_and_a_pickle_are_fused_and_revert_undoes_it():
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU()), torch.randn(1, 4, 8, 8)
+    want = model(x)
+    tt.convert(model, frozen=True)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model[:]):
+        ran = Steps(lambda twin=twin: twin(x))
+        assert_same(ran.result, want)
+        assert ran.steps == ["conv: relu"]
+    assert type(tt.revert(model)) is nn.Sequential
+    assert not hasattr(model, "_tilefold")
+
+
+def test_a_model_that_asks_for_its_parts_classes_finds_them():
+    class Picky(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.part = Net()
+
+        def forward(self, x):
+            return self.part(x) if type(self.part) is Net else None
+
+    assert tt.convert(Picky())(torch.randn(1, 4, 8, 8)) is not None
+
+
+@needs_gpu
+def test_work_on_other_streams_keeps_its_order():
+    side = torch.cuda.Stream()
+
+    def detour(self, x):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(20_000_000)
+            y = F.conv2d(x, self.a.weight.new_ones(8, 8, 1, 1)).tanh()
+        torch.cuda.current_stream().wait_stream(side)
+        return y + x
+
+    plain, ours, x = pair(detour, "cuda")
+    for scale in (1, 2, 3):
+        torch.cuda._sleep(20_000_000)
+        assert_same(ours(x * scale), plain(x * scale))
+
+
+@needs_gpu
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_cuda_graph_captures_it(frozen):
+    plain, ours, x = pair(device="cuda", frozen=frozen)
+    ours(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = ours(x)
+    x.normal_()
+    graph.replay()
+    assert_same(y, plain(x))
