@@ -1,4 +1,4 @@
-"""Times whole models on tilefold's kernels beside PyTorch's, eager and compiled. See docs/performance-models.md."""
+"""Times whole models on tilefold's kernels beside PyTorch's, eager and compiled. See docs/performance/models.md."""
 
 import argparse
 import fnmatch

@@ -14,10 +14,14 @@ import tilefold
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(tilefold.__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 SNIPPET = re.compile(r"^(?:<!-- given:\s((?:(?!-->).)*)-->\n)?```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 needs_build = pytest.mark.skipif(not (BUILD / "tilefold").is_file(), reason="needs the library and the command")
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def snippets(page, *languages):
@@ -25,7 +29,7 @@ def snippets(page, *languages):
 
 
 def pages_with(*languages):
-    return [pytest.param(page, id=page.name) for page in PAGES if snippets(page, *languages)]
+    return [pytest.param(page, id=name_of(page)) for page in PAGES if snippets(page, *languages)]
 
 
 @pytest.fixture(autouse=True)
@@ -88,7 +92,7 @@ def test_command(command):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
     prose = re.sub(r"`[^`]*`", "", SNIPPET.sub("", page.read_text()))
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
