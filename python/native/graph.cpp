@@ -1,10 +1,11 @@
-// Graphs and their runners, for tilefold.torch._capture. The builders keep their C++ names.
+// Graphs and their runners, for tilefold.torch._capture and _compiler. The builders keep their C++ names.
 #include <algorithm>
 #include <utility>
 
 #include "bindings.hpp"
 #include "core/text.hpp"
 #include "graph/compose.hpp"
+#include "graph/fusion.hpp"
 #include "openmp.hpp"
 #include "reference/graph.hpp"
 #include "runner/runner.hpp"
@@ -174,12 +175,43 @@ void bind_builders(nb::class_<Graph>& builder) {
       });
 }
 
+// For the compile back end, which asks what a block takes and emits that itself.
+void bind_fusion(nb::module_& module, nb::class_<Graph>& builder) {
+  using graph::Block;
+  nb::class_<Block>(module, "Block")
+      .def_ro("x", &Block::x)
+      .def_ro("bias", &Block::bias)
+      .def_ro("scale", &Block::scale)
+      .def_ro("residual", &Block::residual)
+      .def_prop_ro("output_scale", [](const Block& self) { return self.options.output_scale; })
+      .def_prop_ro("padding", [](const Block& self) { return self.options.padding; })
+      .def_prop_ro("padding_end", [](const Block& self) { return self.options.padding_end; })
+      .def_prop_ro("upsample", [](const Block& self) { return self.options.upsample; });
+  builder
+      .def("fuse",
+           [](const Graph& self, const std::vector<Id>& ids) {
+             std::vector<graph::Output> outputs;
+             outputs.reserve(ids.size());
+             for (const Id id : ids) outputs.push_back({id, self.at(id).dtype});
+             graph::Fused fused = graph::fuse(self, outputs);
+             return std::make_tuple(std::move(fused.graph), std::move(fused.blocks));
+           })
+      .def("term", [](const Graph& self, Id id) {
+        const graph::Node& node = self.at(id);
+        const auto* pointwise = node.as<graph::Pointwise>();
+        const auto* constant = node.as<graph::Constant>();
+        return std::make_tuple(pointwise != nullptr ? std::optional(pointwise->function) : std::nullopt, node.args,
+                               constant != nullptr ? std::optional(constant->value) : std::nullopt);
+      });
+}
+
 }  // namespace
 
 void bind_graph(nb::module_& module) {
   bind_enums(module);
   nb::class_<Graph> builder(module, "Graph");
   bind_builders(builder);
+  bind_fusion(module, builder);
   builder.def(nb::init<>())
       .def("shape", [](const Graph& self, Id id) { return self.at(id).shape; })
       .def("reference", [](const Graph& self, const std::vector<Address>& inputs, Id id) {

@@ -65,6 +65,8 @@ def residual_in_place(x, w):
 FUSED = {
     "bias": lambda x, w: w[:, 0, :1, :1] + conv(x, w, w[0, :, 0, 0]),
     "frozen batch norm by hand": lambda x, w: conv(x, w) * w[:1, :, :1, :1] + w[1:2, :, :1, :1],
+    "batch norm, scale, residual": lambda x, w: F.batch_norm(conv(x, w), *STATISTICS) * 0.5 + x,
+    "differences": lambda x, w: (conv(x, w, w[0, :, 0, 0]) - w[:, 0, :1, :1] - 0.25) * 1,
     "batch norm, residual, relu": residual_in_place,
     "grouped transposed, batch norm": lambda x, w: F.batch_norm(
         F.conv_transpose2d(x, w[:, :4], stride=2, groups=2), *STATISTICS
@@ -105,6 +107,16 @@ def test_a_batch_norm_of_large_values_loses_nothing_in_float16(training, device)
         y = torch.compile(model, backend=backend, fullgraph=True)(x)
     assert_close(y, copy.deepcopy(model).double()(x.double()), 1e-3)
     assert ("batch_norm" in backend.calls) == training
+
+
+def test_a_layer_does_not_move_past_a_change_to_a_factor_that_it_took():
+    def function(x, w):
+        factor = w[:, 0, :1, :1] * 2
+        y = conv(x, w) * factor
+        factor.zero_()
+        return y.relu()
+
+    assert check(function, X, W, grad=False)[-2:] == ["zero", "relu"]
 
 
 def test_an_input_activation_is_fused_where_it_would_be_a_pass_of_its_own():
@@ -174,6 +186,11 @@ KEPT = {
     "a term for each column": lambda x, w: conv(x[..., :1].expand(-1, -1, -1, 8), w) + w[0, :, 0, 0],
     "reciprocal": lambda x, w: torch.div(2, conv(x, w).sigmoid()),
     "sum after scale": lambda x, w: conv(x, w) * 0.5 + x,
+    "a number for a bias": lambda x, w: conv(x, w) + 1,
+    "difference from a number": lambda x, w: 1 - conv(x, w, w[0, :, 0, 0]),
+    "padding and cropping": lambda x, w: conv(F.pad(x, (-1, 0, 1, 1)), w),
+    "padding of the channels": lambda x, w: conv(F.pad(x[:, :6], (1, 1, 0, 0, 2, 0)), w),
+    "padding, then upsampling": lambda x, w: conv(F.interpolate(F.pad(x, (1, 0, 0, 1)), scale_factor=(2, 1)), w),
     "sum after activation": lambda x, w: conv(x, w).relu() + x,
     "batch norm after sum": lambda x, w: F.batch_norm(conv(x, w) + x, *STATISTICS),
     "batch statistics": lambda x, w: F.batch_norm(conv(x, w), None, None, training=True),

@@ -1,10 +1,10 @@
 """Replaces each convolution by tilefold's operator, and moves its neighbours into it.
 
-A layer takes the calls that follow it for as long as its value has one user, and moves down to their place. It then
-takes the calls that lead to it, which stay if they have other users.
+The library's fusion rules say which calls a layer takes. This file finds the calls that may move at all, given aliases
+and autograd, and rewrites the graph: a layer moves down to the last call that it took, and the calls that led to it
+stay if they have other users.
 """
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -19,25 +19,24 @@ from .nodes import (
     aliases,
     arguments,
     first_argument,
+    hint,
     is_constant,
     is_in_place,
     is_known,
     may_change_after,
     mode_may_change,
     name_of,
-    plain_name,
     same_shape,
     value_of,
 )
+from .sketch import Sketch, activation_of
 
 _CONVOLUTIONS = {f"conv{kind}{rank}d": bool(kind) for kind in ("", "_transpose") for rank in (1, 2, 3)}
 _PARAMETERS = [argument.name for argument in CONVOLVE_SCALED._schema.arguments]
-_LARGEST_UPSAMPLING = 8  # up to here, PyTorch's float32 reciprocal of the factor picks the right pixel
-
-Changes = dict[str, Any] | None
+_MOST_NEIGHBOURS = 12  # on one side of a layer, which bounds the time to compile
 
 
-def _convolution(node: fx.Node) -> Changes:
+def _convolution(node: fx.Node) -> dict[str, Any] | None:
     """The operator's arguments, if it can take this node's place."""
     name, y = name_of(node), value_of(node)
     if y is None or y.dtype not in DTYPES or y.device.type not in ("cpu", "cuda"):
@@ -75,187 +74,113 @@ def _replace(node: fx.Node, given: dict[str, Any]) -> fx.Node | None:
     return None
 
 
-def _activation(node: fx.Node) -> tuple[Any, ...] | None:
-    name = plain_name(node)
-    if name in ("relu", "relu6", "sigmoid", "tanh", "silu", "hardswish"):
-        return (name,)
-    if name == "gelu":
-        return (name,) if arguments(node, "input", approximate="none")["approximate"] == "none" else None
-    if name == "leaky_relu":
-        found = name, arguments(node, "input", negative_slope=0.01)["negative_slope"]
-    elif name == "hardtanh":
-        given = arguments(node, "input", min_val=-1.0, max_val=1.0)
-        bounds = given["min_val"], given["max_val"]
-        return ("relu6",) if bounds == (0, 6) else ("clamp", *bounds) if is_constant(bounds) else None
-    else:
-        return None
-    return found if is_constant(found) else None
+def _followers(layer: fx.Node) -> list[fx.Node]:
+    """The calls after the layer, each the only user of the one before, to whose place the layer could move."""
+    found: list[fx.Node] = []
+    last, y, read = layer, layer.meta["example_value"], list(layer.all_input_nodes)
+    while len(last.users) == 1 and len(found) < _MOST_NEIGHBOURS:
+        node = next(iter(last.users))
+        after = value_of(node)
+        if after is None or not is_known(node) or after.dtype != y.dtype or not same_shape(after.shape, y.shape):
+            break
+        if mode_may_change(last, node) or any(may_change_after(each, last, node) for each in read):
+            break
+        if after.requires_grad and activation_of(node) and may_change_after(node, node):
+            break  # the backward pass would read the output
+        read += [each for each in node.all_input_nodes if each is not last]
+        found.append(last := node)
+    return found
 
 
-def _other_operand(layer: fx.Node, node: fx.Node) -> Any:
-    """Of a sum, a product or a quotient whose result may be the layer's. Otherwise None."""
-    if len(node.args) != 2 or node.kwargs or node.args[0] is node.args[1]:
-        return None
-    if node.args[0] is layer:
-        return node.args[1]
-    return None if is_in_place(node) or plain_name(node) == "div" else node.args[0]
+def _may_scale_weights(layer: fx.Node, y: torch.Tensor) -> bool:
+    """In inference a factor multiplies the sums. In training it goes into the weights, on every call: that pays only if
+    they are the smaller tensor, and is safe only if they are not rounded a second time or to float16's narrow range."""
+    shape, dtype = layer.meta["tilefold_weights"]
+    return hint(shape.numel()) <= hint(y.numel()) and dtype is torch.float32 and y.dtype is not torch.float16
 
 
-def _is_per_channel(operand: Any, y: torch.Tensor) -> bool:
-    value, shape = value_of(operand), [1, y.shape[1], *[1] * (y.dim() - 2)]
-    return value is not None and value.is_floating_point() and same_shape(value.shape, shape[value.dim() < y.dim() :])
+def _activation(nodes: list[fx.Node], prefix: str = "") -> dict[str, Any]:
+    found = next(filter(None, map(activation_of, nodes)), None)
+    return {f"{prefix}activation": found[0], f"{prefix}parameters": list(found[1:])} if found else {}
 
 
-def _hint(size: Any) -> int:
-    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
-
-
-def _is_trained(layer: fx.Node) -> bool:
-    """Whether autograd follows the layer, or the one call that uses it."""
-    return next(iter(layer.users)).meta["example_value"].requires_grad
-
-
-def _affine(layer: fx.Node, scale: fx.Node | None, shift: fx.Node | None) -> Changes:
-    call, given = layer.graph.call_function, layer.kwargs
-    bias = shift if given["bias"] is None else call(operators.multiply_add, (given["bias"], scale, shift))
-    if scale is None:
-        return {"bias": bias}
-    if not _is_trained(layer):
-        product = scale if given["scale"] is None else call(operators.multiply_add, (given["scale"], scale, None))
-        return {"bias": bias, "scale": product}
-    return {"bias": bias, "w": call(operators.scale_outputs, (given["w"], scale, given["transposed"], given["groups"]))}
-
-
-def _epilogue(layer: fx.Node, node: fx.Node) -> Callable[[], Changes] | None:
-    """What makes the layer's new arguments, if it can do the work of this node, its only user."""
-    given, name, y, call = layer.kwargs, plain_name(node), node.meta["example_value"], layer.graph.call_function
-    if given["activation"]:
-        return None
-    if activation := _activation(node):
-        if y.requires_grad and may_change_after(node, node):  # the backward pass would read the output
-            return None
-        return lambda: {"activation": activation[0], "parameters": [float(each) for each in activation[1:]]}
-    other: Any = _other_operand(layer, node) if name in ("add", "mul", "div") else None
-    if name in ("mul", "div") and type(other) in (int, float) and 1e-30 < abs(other) < 1e30:
-        scale = given["output_scale"] * (other if name == "mul" else 1 / other)
-        return (lambda: {"output_scale": scale}) if 1e-30 < abs(scale) < 1e30 else None
-    if given["output_scale"] != 1:
-        return None
-    if name == "add" and _is_per_channel(other, y):
-        return lambda: _affine(layer, None, call(operators.per_channel, (other,)))
-    if given["residual"] is not None:
-        return None
-    if name == "add" and (value := value_of(other)) is not None:
-        fits = value.dtype == y.dtype and same_shape(value.shape, y.shape)
-        return (lambda: {"residual": other}) if fits else None
-    # In inference a factor multiplies the sums. In training it goes into the weights, on every call: that pays only if
-    # they are the smaller tensor, and is safe only if they are not rounded a second time or to float16's narrow range.
-    if y.requires_grad:
-        shape, dtype = layer.meta["tilefold_weights"]
-        if _hint(shape.numel()) > _hint(y.numel()) or dtype is not torch.float32 or y.dtype is torch.float16:
-            return None
-    if name == "mul" and _is_per_channel(other, y):
-        return lambda: _affine(layer, call(operators.per_channel, (other,)), None)
-    if name == "batch_norm" and node.target is torch.nn.functional.batch_norm and first_argument(node) is layer:
-        names = ("running_mean", "running_var")
-        norm = arguments(node, "input", *names, weight=None, bias=None, training=False, momentum=0.1, eps=1e-5)
-        if norm["training"] is False:
-
-            def fold() -> Changes:
-                pair = call(operators.norm_as_affine, tuple(norm[key] for key in (*names, "weight", "bias", "eps")))
-                return _affine(layer, call(operator.getitem, (pair, 0)), call(operator.getitem, (pair, 1)))
-
-            return fold
-    return None
-
-
-def _take_follower(layer: fx.Node) -> bool:
-    node = next(iter(layer.users)) if len(layer.users) == 1 else None
-    before, after = value_of(layer), value_of(node)
-    if node is None or before is None or after is None or not is_known(node):
+def _take_followers(layer: fx.Node, nodes: list[fx.Node]) -> bool:
+    sketch, given, y = Sketch(layer), layer.kwargs, nodes[-1].meta["example_value"]
+    block = sketch.ask_after(nodes)
+    if block is None or any(each is not None and sketch.is_number(each) for each in (block.bias, block.scale)):
         return False
-    if before.dtype != after.dtype or not same_shape(before.shape, after.shape) or mode_may_change(layer, node):
+    scales_weights = block.scale is not None and y.requires_grad
+    if scales_weights and not _may_scale_weights(layer, y):
         return False
-    changes = _epilogue(layer, node)
-    if changes is None or any(may_change_after(each, layer, node) for each in layer.all_input_nodes):
-        return False
-    with layer.graph.inserting_before(node):
-        layer.kwargs = dict(layer.kwargs) | (changes() or {})
-    node.prepend(layer)
-    layer.meta["example_value"] = after
-    node.replace_all_uses_with(layer)
-    layer.graph.erase_node(node)
-    return True
-
-
-def _padding(layer: fx.Node, node: fx.Node) -> Changes:
-    given, pad = layer.kwargs, arguments(node, "input", "pad", mode="constant", value=None)
-    sides, rank = pad["pad"], len(given["stride"])
-    if given["transposed"] or pad["mode"] != "constant" or pad["value"] not in (None, 0) or not is_constant(sides):
-        return None
-    if len(sides) > 2 * rank or min(sides, default=0) < 0:
-        return None
-    sides = [*sides, *[0] * (2 * rank - len(sides))]  # from the last axis
-    return {
-        key: [own + more for own, more in zip(given[key], sides[side::2][::-1], strict=True)]
-        for side, key in enumerate(("padding", "padding_end"))
-    }
-
-
-def _upsampling(layer: fx.Node, node: fx.Node) -> Changes:
-    given, resize = layer.kwargs, arguments(node, "input", size=None, scale_factor=None, mode="nearest")
-    kernel = list(layer.meta["tilefold_weights"][0][2:])
-    if resize["mode"] not in ("nearest", "nearest-exact") or given["transposed"]:
-        return None
-    if {*given["stride"], *given["dilation"]} != {1} or not all(type(each) is int for each in kernel):
-        return None
-    small, large = resize["input"].meta["example_value"].shape[2:], node.meta["example_value"].shape[2:]
-    factors = [_hint(after) // max(_hint(before), 1) for before, after in zip(small, large, strict=True)]
-    if (scales := resize["scale_factor"]) is None:
-        whole = same_shape(large, [extent * factor for extent, factor in zip(small, factors, strict=True)])
-    else:
-        whole = factors == (list(scales) if isinstance(scales, (list, tuple)) else [scales] * len(factors))
-    cuts = {
-        key: [extent - 1 - pad for extent, pad in zip(kernel, given[key], strict=True)]
-        for key in ("padding", "padding_end")
-    }
-    if not whole or max(factors) > _LARGEST_UPSAMPLING or min(map(min, cuts.values())) < 0:
-        return None
-    taps = layer.graph.call_function(operators.upsampling_taps, (given["w"], factors, given["groups"]))
-    return {"w": taps, "transposed": True, "stride": factors} | cuts
-
-
-def _input_activation(layer: fx.Node, node: fx.Node) -> Changes:
-    """Only where Inductor would need a pass of its own for it, and no weight gradient needs its result."""
-    activation, source = _activation(node), first_argument(node)
-    if not activation or layer.kwargs["input_activation"] or layer.meta["example_value"].requires_grad:
-        return None
-    stored = source.op == "placeholder" or source.target is CONVOLVE_SCALED
-    if not stored or not all(user.target is CONVOLVE_SCALED and user.kwargs["x"] is node for user in node.users):
-        return None
-    return {"input_activation": activation[0], "input_parameters": [float(each) for each in activation[1:]]}
-
-
-_PROLOGUES = {"pad": _padding, "interpolate": _upsampling, "relu": _input_activation, "leaky_relu": _input_activation}
-
-
-def _take_leader(layer: fx.Node) -> bool:
-    node = layer.kwargs["x"]
-    prologue = _PROLOGUES.get(name_of(node))
-    if prologue is None or not is_known(node) or is_in_place(node) or mode_may_change(node, layer):
-        return False
-    source = first_argument(node)
-    end = None if layer.meta["example_value"].requires_grad else layer  # the backward pass reads the source too
-    if value_of(source) is None or may_change_after(source, node, end) or may_change_after(node, node, layer):
-        return False
-    with layer.graph.inserting_before(layer):
-        changes = prologue(layer, node)
-    if changes is None:
-        return False
-    layer.kwargs = dict(layer.kwargs) | changes | {"x": source}
-    if not node.users:
+    with layer.graph.inserting_before(nodes[-1]):
+        changes = {key: sketch.emit(getattr(block, key)) for key in ("bias", "scale", "residual")}
+        if scales_weights:
+            factors = changes.pop("scale"), given["transposed"], given["groups"]
+            changes["w"] = layer.graph.call_function(operators.scale_outputs, (given["w"], *factors))
+    nodes[-1].prepend(layer)
+    layer.kwargs = dict(given) | changes | _activation(nodes) | {"output_scale": block.output_scale}
+    layer.meta["example_value"] = y
+    nodes[-1].replace_all_uses_with(layer)
+    for node in reversed(nodes):
         layer.graph.erase_node(node)
     return True
+
+
+def _leaders(layer: fx.Node) -> list[fx.Node]:
+    """The calls before the layer, nearest first, whose input the layer could read in place of their result."""
+    found: list[fx.Node] = []
+    node, trained = layer.kwargs["x"], layer.meta["example_value"].requires_grad
+    while name_of(node) and is_known(node) and len(found) < _MOST_NEIGHBOURS:
+        source = first_argument(node)
+        if value_of(source) is None or value_of(node) is None or is_in_place(node) or mode_may_change(node, layer):
+            break
+        if trained and activation_of(node):  # the weight gradient needs its result
+            break
+        # The backward pass reads the source too.
+        if may_change_after(source, node, None if trained else layer) or may_change_after(node, node, layer):
+            break
+        found.append(node)
+        node = source
+    return found
+
+
+def _only_leads_to_layers(node: fx.Node) -> bool:
+    def convolves(user: fx.Node) -> bool:
+        if user.target is CONVOLVE_SCALED:
+            return user.kwargs["x"] is node
+        return name_of(user) in ("pad", "interpolate") and _only_leads_to_layers(user)
+
+    return all(map(convolves, node.users))
+
+
+def _take_leaders(layer: fx.Node, nodes: list[fx.Node]) -> bool:
+    given, source = layer.kwargs, first_argument(nodes[-1])
+    stored = source.op == "placeholder" or source.target is CONVOLVE_SCALED
+    block = Sketch(layer).ask_before(nodes, stored, {node for node in nodes if not _only_leads_to_layers(node)})
+    if block is None:
+        return False
+    changes: dict[str, Any] = {key: list(getattr(block, key)) or given[key] for key in ("padding", "padding_end")}
+    if max(factors := list(block.upsample), default=1) > 1:  # as a transposed layer, which has a backward pass
+        kernel = layer.meta["tilefold_weights"][0][2:]
+        if not all(type(each) is int for each in kernel):
+            return False
+        for key, sides in changes.items():
+            changes[key] = [extent - 1 - side for extent, side in zip(kernel, sides, strict=True)]
+        if min(map(min, changes.values())) < 0:
+            return False
+        with layer.graph.inserting_before(layer):
+            taps = layer.graph.call_function(operators.upsampling_taps, (given["w"], factors, given["groups"]))
+        changes |= {"w": taps, "transposed": True, "stride": factors}
+    layer.kwargs = dict(given) | changes | _activation(nodes, "input_") | {"x": source}
+    for node in nodes:
+        if not node.users:
+            layer.graph.erase_node(node)
+    return True
+
+
+def _take_most(take: Callable[[fx.Node, list[fx.Node]], bool], layer: fx.Node, nodes: list[fx.Node]) -> None:
+    while nodes and not take(layer, nodes):
+        nodes.pop()
 
 
 def _drop_idle_dropout(graph: fx.Graph) -> None:
@@ -275,8 +200,9 @@ def fuse(graph: fx.Graph) -> None:
     replaced = [_replace(node, given) for node in list(graph.nodes) if (given := _convolution(node))]
     layers = [layer for layer in replaced if layer is not None]
     for layer in layers:
-        while _take_follower(layer):
-            pass
+        given = layer.kwargs
+        if not (given["activation"] or given["residual"] or given["scale"]) and given["output_scale"] == 1:
+            _take_most(_take_followers, layer, _followers(layer))
     for layer in layers:
-        while _take_leader(layer):
-            pass
+        if not layer.kwargs["input_activation"]:
+            _take_most(_take_leaders, layer, _leaders(layer))

@@ -28,7 +28,7 @@ _FRESH = """
     batch_norm instance_norm group_norm layer_norm normalize interpolate pad cat concat concatenate stack linear
     pixel_shuffle pixel_unshuffle mean sum var std var_mean amax amin softmax log_softmax glu prelu dropout
     relu6 leaky_relu hardtanh hardswish hardsigmoid elu selu gelu silu mish softplus
-    _convolve _carafe _per_channel _multiply_add _norm_as_affine _scale_outputs _upsampling_taps
+    _convolve _carafe _combine _norm_as_affine _scale_outputs _upsampling_taps
 """
 _KNOWN = {name.format(rank) for name in (_VIEWS + _FRESH).split() for rank in (1, 2, 3)}
 
@@ -88,6 +88,10 @@ def storage_of(node: Any) -> int | None:
 
 def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and statically_known_true(sym_eq(tuple(a), tuple(b)))
+
+
+def hint(size: Any) -> int:
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
 def is_known(node: fx.Node) -> bool:

@@ -1,5 +1,6 @@
 """The operators that the rewritten graph uses beside the convolution. Each is traced into PyTorch's own."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,17 +11,13 @@ from torch._inductor.inductor_prims import force_stride_order
 from .._ops import folding
 from .._ops.composite import composite
 
-
-@composite
-def per_channel(values: Tensor) -> Tensor:
-    return values.reshape(-1).to(torch.float32, copy=True)
+ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 
 
 @composite
-def multiply_add(bias: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
-    """At least one of `scale` and `shift` is given."""
-    scaled = bias if scale is None else bias * scale
-    return scaled if shift is None else scaled + shift
+def combine(function: str, a: Tensor | None, b: Tensor | None, number: float) -> Tensor:
+    """Of values for each channel, in float32. None stands for the number."""
+    return ARITHMETIC[function](*(number if each is None else each.reshape(-1).float() for each in (a, b)))
 
 
 norm_as_affine = composite(folding.norm_as_affine)
