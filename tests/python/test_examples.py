@@ -1,6 +1,7 @@
 """The examples' logic, on small models with random weights."""
 
 import shutil
+import types
 import wave
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import classify
+import decode
 import speak
 import tilefold
 import upsample
@@ -92,6 +94,26 @@ def test_classify_lists_pytorchs_top_five(capsys):
     assert classify.compare(model, x, "class {}".format)
     listed = [int(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if "class" in line]
     assert listed == model(x)[0].topk(5).indices.tolist()
+
+
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.decoder = nn.Sequential(
+            nn.Conv2d(4, 8, 3), nn.GroupNorm(2, 8), nn.SiLU(), nn.Upsample(scale_factor=2), nn.Conv2d(8, 3, 3)
+        )
+
+    def decode(self, latents):
+        return types.SimpleNamespace(sample=self.decoder(latents))
+
+
+def test_decode_gives_pytorchs_picture_and_both_times(capsys, no_grad):
+    vae, latents = Autoencoder(), torch.randn(1, 4, 6, 5)
+    picture, difference = decode.compare(vae, latents, 1)
+    assert_close(picture, vae.decode(latents).sample)
+    assert 0 < difference < 1e-5
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["PyTorch", "tilefold", "relative"]
+    assert [decode.fitted(*sides, 256) for sides in ((640, 427), (3, 900))] == [(256, 168), (8, 256)]
 
 
 def test_the_guided_mask_keeps_an_edge_that_crosses_source_pixels():
