@@ -2,6 +2,7 @@
 
 The files in stored/ were written by the release that began their version, with PyTorch 2.11, and are never written
 again. A new version adds its own. models-v1.pt has the models, and an input and an output for each model and program.
+fused-v2.pt has the same for fused models, and a report.
 """
 
 import copy
@@ -59,6 +60,28 @@ def test_converted_norms_open():
     assert [type(each) for each in revert(model)] == [nn.Conv1d, nn.GroupNorm, nn.InstanceNorm1d]
 
 
+@pytest.mark.parametrize("name", ["fused", "frozen", "handed back", "guarded"])
+def test_a_fused_model_opens_as_it_was(name, no_grad):
+    model, x, expected = torch.load(STORED / "fused-v2.pt", weights_only=False)[name]
+    y, operators = operators_in(lambda: model(x))
+    assert_close(y, expected)
+    assert is_channels_last(y) == (name == "guarded")
+    assert ("tilefold.graph" in operators) == (name != "guarded")
+    assert ("aten::conv2d" in operators) == (name == "handed back")
+    assert bool(model._tilefold.kept) == (name == "frozen")
+    assert names_in(model) == {"tilefold.torch._stored.load"}
+    assert type(revert(model)) is nn.Sequential
+    assert_close(model(x), expected)
+
+
+def test_a_report_on_graphs_opens_whole():
+    found = torch.load(STORED / "fused-v2.pt", weights_only=False)["report"]
+    graphs = ((2, 0.5, (("direct", "relu", (1, 4, 3, 3)), ("", "statistics", (1, 4)))),)
+    breaks, costs = (("item", "a.py:3", 1),), (("aten::mm", 2, 0.125),)
+    assert dataclasses.astuple(found)[3:] == (3e-7, graphs, 0.25, breaks, costs, ("0",))
+    assert names_in(found) == {"tilefold.torch._stored.load"}
+
+
 def test_carafe_modules_and_checkpoints_open(stored):
     for name in ("CARAFE", "CARAFEPack"):
         module, inputs, expected = stored[name]
@@ -72,7 +95,7 @@ def test_carafe_modules_and_checkpoints_open(stored):
 def test_a_report_opens_and_is_followed(stored):
     found = stored["report"]
     layers = ("0", 2.0, 1.0, 1e-7, "direct", ""), ("3", 1.0, 2.0, 2e-7, "direct", "")
-    assert dataclasses.astuple(found) == (layers, (3.0, 4.0, 5), (6.0, 7.0, 8), 3e-7)
+    assert dataclasses.astuple(found) == (layers, (3.0, 4.0, 5), (6.0, 7.0, 8), 3e-7, (), None, (), (), ())
     model = convert(stored["converted"][0], report=found)
     assert type(model[0]) is not nn.Conv2d
     assert type(model[3]) is nn.ConvTranspose2d

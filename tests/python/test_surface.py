@@ -53,7 +53,7 @@ SURFACE = {
     "set_num_threads": "n",
     "torch.convert": "model, *, fuse=True, frozen=False, memory_format=None, report=None",
     "torch.revert": "model",
-    "torch.report": "model, *inputs, frozen=False, memory_format=None, backward=False",
+    "torch.report": "model, *inputs, fuse=True, frozen=False, memory_format=None, backward=False, **keywords",
     "torch.quantize": "model, calibration_batches, *, skip=(), memory_format=None",
     "torch.carafe": "features, masks, kernel_size, group_size, scale_factor",
     "torch.CARAFE": "kernel_size, group_size, scale_factor",
@@ -124,7 +124,8 @@ def test_the_attributes_of_what_calls_return():
     before = public_names(layer)
     assert public_names(tilefold.torch.convert(layer, frozen=True)) == before
     found = tilefold.torch.report(layer, torch.from_numpy(w))
-    assert public_names(found) == {"layers", "pytorch", "tilefold", "error"}
+    of_graphs = {"graphs", "outside_seconds", "breaks", "costs", "handed_back"}
+    assert public_names(found) == {"layers", "pytorch", "tilefold", "error", *of_graphs}
     assert public_names(found.layers[0]) == {"name", "pytorch_seconds", "seconds", "error", "algorithm", "reason"}
     assert public_names(found.tilefold) == {"seconds", "first_call_seconds", "peak_bytes"}
 

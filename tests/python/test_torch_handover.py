@@ -4,12 +4,14 @@ import copy
 import functools
 import itertools
 import os
+import pickle
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
@@ -128,6 +130,55 @@ def test_a_use_of_the_model_gives_the_same(name, options, device):
     assert_close(USES[name](ours, x), USES[name](model, x), 1e-4)  # derivatives through a norm cancel
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.last = network(), nn.Conv2d(2, 2, 1)
+
+    def forward(self, x):
+        return self.last(self.body(x) + x).relu()
+
+
+def forward_flops(model, x):
+    with FlopCounterMode(display=False) as counter:
+        model(x)
+    return torch.tensor(counter.get_total_flops())
+
+
+def with_other_weights(model, x):
+    model(x)
+    return torch.func.functional_call(model, {name: 2 * each for name, each in model.named_parameters()}, x)
+
+
+INFERENCE = {name: USES[name] for name in ("symbolic trace", "subclass", "float64", "negated view", "under_a_mode")} | {
+    "export": lambda model, x: torch.export.export(model, (x,)).module()(x + 1),
+    "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module()(x + 1),
+    "trace": lambda model, x: torch.jit.trace(model, x)(x + 1),
+    "script": lambda model, x: torch.jit.script(model)(x),
+    "make_fx": lambda model, x: make_fx(model)(x)(x + 1),
+    "compile": lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True)(x),
+    "vmap": lambda model, x: torch.vmap(model)(x[:, None]),
+    "meta": lambda model, x: torch.tensor(model.to("meta")(x.to("meta")).shape),
+    "pickle": lambda model, x: pickle.loads(pickle.dumps(model))(x),
+    "flops": forward_flops,
+    "other weights": with_other_weights,
+}
+
+
+@devices
+@pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("options", [{}, {"frozen": True, "memory_format": torch.channels_last}], ids=["plain", "fast"])
+@pytest.mark.parametrize("name", INFERENCE)
+def test_a_use_of_a_fused_model_gives_the_same(name, options, device, no_grad):
+    if name in ("trace", "script") and not hasattr(torch.jit, name):
+        pytest.skip("this PyTorch has no TorchScript")
+    torch._dynamo.reset()
+    model, x = Block().to(device), torch.randn(2, 2, 4, 4, device=device)
+    ours = convert(copy.deepcopy(model), **options)
+    assert "tilefold.graph" in operators_in(lambda: ours(x))[1]
+    assert_close(INFERENCE[name](ours, x), INFERENCE[name](model, x))
+
+
 def test_a_zero_gradient_through_carafe_and_a_zero_tensor_as_input():
     x = torch.randn(2, 3, 6, 6, requires_grad=True)
     torch.cat([x, tilefold.torch.carafe(x, torch.rand(2, 9, 6, 6), 3, 1, 1)], 1).sgn().sum().backward()
@@ -221,6 +272,19 @@ def test_wrappers_around_forward_in_any_order(kind, hook):
             converted = step is convert or (converted and step is not revert)
             assert_close(layer(x), expected)
         assert runs_on_the_kernels(layer, x) == converted
+
+
+@pytest.mark.parametrize("hook", [hook, hook_in_a_closure, hook_in_a_registry])
+def test_wrappers_around_a_fused_models_forward_in_any_order(hook, no_grad):
+    for steps in itertools.permutations((convert, revert, hook, unhook)):
+        model, x, converted = nn.Sequential(nn.Conv1d(2, 2, 3), nn.Tanh()), torch.randn(1, 2, 5), False
+        expected = model(x)
+        for step in steps:
+            step(model)
+            converted = step is convert or (converted and step is not revert)
+        y, operators = operators_in(functools.partial(model, x))
+        assert_close(y, expected)
+        assert ("tilefold.graph" in operators) == converted
 
 
 def test_bound_methods_outlive_revert():

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -144,6 +145,36 @@ class OwnCall(nn.GroupNorm):
 def test_a_large_mean_costs_no_accuracy_on_the_cpu(norm):
     x = 50 + 0.02 * torch.randn(2, 8, 64, 64)
     assert torch.equal(converted(copy.deepcopy(norm))(channels_last(x)), norm(x))
+
+
+BARE = {
+    "group": lambda y: F.group_norm(y, 2),
+    "group, by keyword": lambda y: torch.group_norm(input=y, num_groups=2),
+    "batch": lambda y: F.batch_norm(y, None, None, training=True),
+    "batch, by torch": lambda y: torch.batch_norm(y, None, None, None, None, True, 0.1, 1e-5, False),
+}
+
+
+class Bare(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.name, self.conv = name, nn.Conv2d(8, 8, 1, bias=False)
+        nn.init.dirac_(self.conv.weight)
+
+    def forward(self, x):
+        return BARE[self.name](self.conv(x))
+
+
+@pytest.mark.parametrize(("fuse", "grad"), [(True, True), (True, False), (False, False)])
+@pytest.mark.parametrize("name", BARE)
+def test_a_large_mean_costs_no_accuracy_in_a_models_own_call(name, fuse, grad):
+    model, x = Bare(name), 50 + 0.02 * torch.randn(2, 8, 64, 64)
+    ours = pickle.loads(pickle.dumps(convert(copy.deepcopy(model), fuse=fuse, memory_format=torch.channels_last)))
+    with torch.set_grad_enabled(grad):
+        y, operators = operators_in(lambda: ours(x))
+    assert "aten::conv" not in operators
+    assert_close(y, model.double()(x.double()), 3e-4)
+    assert not torch._C._len_torch_function_stack()
 
 
 def test_batch_norm_of_ordinary_values_stays_channels_last():

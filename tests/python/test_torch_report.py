@@ -2,16 +2,20 @@
 
 import copy
 import dataclasses
+import linecache
+import pickle
 import random
 
 import pytest
 import torch
 from torch import nn
 
+from helpers import assert_close, operators_in
 from test_torch_convert import Causal, OwnCode
 from test_torch_training import devices
 from tilefold.torch import convert, report
 from tilefold.torch._model import report as _report
+from tilefold.torch._model.findings import LayerReport, ModelReport, Report
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +38,9 @@ class Mixed(nn.Module):
 
 @devices
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("options", [{}, {"frozen": True, "memory_format": torch.channels_last}, {"backward": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"fuse": False}, {"frozen": True, "memory_format": torch.channels_last}, {"backward": True}]
+)
 def test_it_measures_each_layer_and_leaves_no_trace(device, options, capsys):
     model, x = Mixed().to(device), torch.randn(2, 2, 100, device=device)
     model.body[3].train("memory_format" not in options)  # the mask depends on the layout
@@ -45,7 +51,7 @@ def test_it_measures_each_layer_and_leaves_no_trace(device, options, capsys):
         return [each.tolist() for each in tensors], modules, random.getstate(), [p.grad for p in model.parameters()]
 
     before = state()
-    found = report(model, x, 1.5, **options)
+    found = report(model, x, gain=1.5, **options)
     assert state() == before
     assert capsys.readouterr().out == f"{found}\n"
 
@@ -53,9 +59,12 @@ def test_it_measures_each_layer_and_leaves_no_trace(device, options, capsys):
     for layer in (first, twice):
         assert layer.seconds > 0 < layer.pytorch_seconds
         assert layer.error < 1e-5
-        assert f"{layer.error:.1e}  {layer.algorithm}\n" in str(found)
+        assert f"{layer.error:.1e}  {layer.algorithm}" in str(found)
     assert first.error + twice.error > 0  # one of them may match PyTorch to the bit
-    assert (own.name, own.seconds, own.reason) == ("own", None, "OwnCode does the convolution in its own code")
+    recorded = options.get("fuse", True) and "backward" not in options
+    assert bool(found.graphs) == recorded
+    note = ("in a graph", "") if recorded else ("", "OwnCode does the convolution in its own code")
+    assert (own.name, own.seconds, own.algorithm, own.reason) == ("own", None, *note)
     assert own.pytorch_seconds > 0
     assert (idle.pytorch_seconds, idle.reason) == (None, "the model did not call it")
     assert 0 < found.error < 1e-5
@@ -75,3 +84,84 @@ def test_convert_leaves_the_layers_that_pytorch_ran_faster():
         convert(model[:2], report=found)
     with pytest.raises(TypeError, match="report is of type str"):
         convert(model, report=str(found))
+
+
+def nameless(method):
+    return lambda *args, **kwargs: method(*args, **kwargs)
+
+
+class Codec(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv1d(4, 4, 3, padding=1), nn.Conv1d(4, 4, 1)
+
+    @nameless
+    def decode(self, z, *, skip):
+        y = (self.first(z) + skip).relu()
+        return self.second(y.cumsum(-1)).tanh()
+
+
+@devices
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_method_shows_its_graphs_its_breaks_and_its_time(converted, device):
+    model, z = Codec().to(device), torch.randn(1, 4, 50, device=device)
+    found = report((convert(model) if converted else model).decode, z, skip=z)
+    assert found.error < 1e-5
+    fused = [[work for algorithm, work, _ in graph.steps if algorithm] for graph in found.graphs]
+    assert fused == [["residual, relu"], ["tanh"]]
+    assert all(graph.runs == 1 and graph.seconds > 0 for graph in found.graphs)
+    assert found.outside_seconds > 0
+    ((call, place, count),) = map(dataclasses.astuple, found.breaks)
+    assert (call, count) == ("cumsum", 1)
+    assert "y.cumsum" in linecache.getline(__file__, int(place.removeprefix(f"{__file__}:")))
+    assert found.costs[0].seconds > 0
+    assert device == "cuda" or "aten::cumsum" in [each.name for each in found.costs]
+    for text in ("residual, relu", place, "Graph 2", "Outside the graphs"):
+        assert text in str(found)
+    assert pickle.loads(pickle.dumps(found)) == found
+
+
+def test_what_is_no_modules_method_is_refused():
+    with pytest.raises(TypeError, match=r"model is of type function, but must be a torch\.nn\.Module or one of its"):
+        report(lambda x: x, torch.ones(1))
+
+
+def test_frozen_weights_count_towards_the_peak():
+    model, x = nn.Sequential(nn.Conv1d(64, 64, 3), nn.ReLU()), torch.ones(1, 64, 3)
+    for fuse in (False, True):
+        assert report(model, x, fuse=fuse, frozen=True).tilefold.peak_bytes >= model[0].weight.nbytes
+
+
+def made_up(*seconds):
+    """PyTorch takes a second for each layer."""
+    layers = tuple(LayerReport(str(i), 1.0, each, 0.0, "direct", "") for i, each in enumerate(seconds))
+    return Report(layers, ModelReport(len(seconds), 9, 9), ModelReport(sum(seconds), 9, 9), 0.0)
+
+
+def test_a_name_stays_on_its_line():
+    found = made_up(1.0)
+    odd = dataclasses.replace(found.layers[0], name="a\nb", reason="\x1b[2J has its own")
+    text = str(dataclasses.replace(found, layers=(odd,)))
+    assert all(line.isprintable() for line in text.split("\n"))
+    assert text.count("\n") == str(found).count("\n")
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"), [((9, 9.5, 10), ()), ((9, 8.8, 10), ()), ((9, 7, 8), ("2",)), ((9, 8, 7), ("2", "0"))]
+)
+def test_a_layer_is_handed_back_only_if_the_whole_model_gains(times, expected):
+    assert _report._worth_handing_back(made_up(2.0, 0.5, 3.0), lambda names: times[len(names)]) == expected
+
+
+def test_no_time_goes_on_layers_that_lose_too_little():
+    assert _report._worth_handing_back(made_up(1.06, *[0.9] * 9), pytest.fail) == ()
+
+
+@pytest.mark.parametrize("handed_back", [(), ("1",)])
+def test_a_graph_is_broken_only_for_a_layer_that_is_handed_back(handed_back, no_grad):
+    model, x = nn.Sequential(*[nn.Conv1d(2, 2, 1) for _ in range(3)]), torch.randn(1, 2, 4)
+    found = dataclasses.replace(made_up(0.5, 2.0, 2.0), handed_back=handed_back)
+    ours = convert(copy.deepcopy(model), report=found)
+    y, operators = operators_in(lambda: ours(x))
+    assert_close(y, model(x))
+    assert operators.split().count("aten::conv1d") == len(handed_back)

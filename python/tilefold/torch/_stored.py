@@ -11,18 +11,24 @@ from torch import nn
 
 from .._core import version as release
 from ._model.convert import class_for
-from ._model.findings import LayerReport, ModelReport, Report
+from ._model.findings import BreakReport, CostReport, GraphReport, LayerReport, ModelReport, Report
 from ._modules.classes import Converted, original_class
 from ._modules.fused import Fused, Fusion, fused_class
 from ._modules.layers import Settings
 from ._ops.int8 import Levels
 
-VERSION = 2  # which adds fused modules
+VERSION = 2  # which adds fused modules, and their graphs to a report
 
 _REPORTS: dict[str, tuple[type, tuple[str, ...]]] = {
-    "report": (Report, ("layers", "pytorch", "tilefold", "error")),
+    "report": (
+        Report,
+        ("layers", "pytorch", "tilefold", "error", "graphs", "outside_seconds", "breaks", "costs", "handed_back"),
+    ),
     "layer report": (LayerReport, ("name", "pytorch_seconds", "seconds", "error", "algorithm", "reason")),
     "model report": (ModelReport, ("seconds", "first_call_seconds", "peak_bytes")),
+    "graph report": (GraphReport, ("runs", "seconds", "steps")),
+    "break report": (BreakReport, ("call", "place", "count")),
+    "cost report": (CostReport, ("name", "count", "seconds")),
 }
 
 
@@ -42,7 +48,7 @@ def load(version: int, *stored: Any) -> Any:
     if kind == "fused module":
         return object.__new__(fused_class(data["class"]))
     if kind == "fusion":
-        return Fusion(data["frozen"], tuple(data["left"]))
+        return Fusion(data["frozen"], tuple(data["left"]), data["records"], data["guards"])
     if kind == "layer settings":
         levels = data["levels"] and Levels(data["levels"]["scale"], data["levels"]["zero_point"])
         return Settings(data["frozen"], data["channels_last"], levels)
@@ -55,7 +61,8 @@ def _reduce_module(module: nn.Module, protocol: Any) -> Any:
 
 
 def _reduce_fusion(fusion: Fusion) -> Any:
-    return load, (VERSION, "fusion", {"frozen": fusion.frozen, "left": list(fusion.left)})
+    data = {"frozen": fusion.frozen, "left": list(fusion.left), "records": fusion.records, "guards": fusion.guards}
+    return load, (VERSION, "fusion", data)
 
 
 def _reduce_settings(settings: Settings) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._profiler import _RecordFunctionFast
 
 from ... import _core
 from ..._frameworks.torch import TORCH
@@ -74,7 +75,8 @@ class Run:
         program = self.program
         blocks, empty = program.blocks, program.empty
         arguments = self.held, lambda block: empty(*blocks[block]), self.keep, self.stream, program.threads
-        program.runner.run(TORCH, addresses, *arguments, self.progress)
+        with _RecordFunctionFast("tilefold.graph"):
+            program.runner.run(TORCH, addresses, *arguments, self.progress)
 
     def finish(self, leaves: list[Tensor], addresses: list[int]) -> list[Tensor]:
         """`leaves` becomes the list of blocks, from which each input goes when the run is done with it."""

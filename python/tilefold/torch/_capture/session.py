@@ -7,11 +7,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from .._ops.kept import Kept
-from .._ops.routing import PLAIN
+from .._ops.routing import PLAIN, function_modes
 from . import unseen
 from .mode import Recorder, active, tensors_in
 from .program import Program
@@ -36,7 +35,7 @@ def should_record(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return False
     if get_eval_frame_callback():  # in a part of a compiled function that the compiler has given up on
         return False
-    if any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack()):
+    if function_modes() - {DeviceContext}:
         return False
     tensors: list[Tensor] = list(tensors_in((args, kwargs)))
     return bool(tensors) and all(type(each) in PLAIN for each in tensors)

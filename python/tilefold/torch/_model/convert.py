@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -102,6 +102,15 @@ def convolutions_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | No
             yield name, module, "it is compiled to TorchScript"
 
 
+def recorded_in(fused_modules: Iterable[nn.Module]) -> set[nn.Module]:
+    return {each for module in fused_modules for each in module.modules()}
+
+
+def is_taken_by_graphs(layer: nn.Module, reason: str, recorded: set[nn.Module]) -> bool:
+    """Despite this reason to leave it."""
+    return layer in recorded and reason.endswith(_OWN_CODE)
+
+
 def _slower_layers(report: Any, names: set[str]) -> set[str]:
     if report is None:
         return set()
@@ -133,6 +142,7 @@ def convert(
             group norm and instance norm then keep that layout too. `torch.contiguous_format` gives channels-first. By
             default a layer's output is laid out as PyTorch's is.
         report: what `report` returned for this model. The layers that PyTorch ran faster then stay PyTorch's.
+            A graph is broken for one only where the report found that to make the whole model faster.
     """
     check_model(model)
     for name, value in (("fuse", fuse), ("frozen", frozen)):
@@ -145,11 +155,11 @@ def convert(
     chosen = [module for name, module, reason in found if not reason and name not in slower]
     quantized = any(isinstance(module, layers.Layer) and module._tilefold.levels for _, module, _ in found)
     to_fuse = list(fused.modules_to_fuse(model)) if fuse and not quantized else []
-    recorded = {each for module in to_fuse for each in module.modules()}
+    recorded = recorded_in(to_fuse)
     left = [
         f"\n  {name or 'the model'}: {reason}"
         for name, module, reason in found
-        if reason and not (module in recorded and reason.endswith(_OWN_CODE))
+        if reason and not is_taken_by_graphs(module, reason, recorded)
     ]
     if left:  # before any change, since a warning can be made an error
         warnings.warn("tilefold leaves these layers to PyTorch:" + "".join(left), stacklevel=2)
@@ -165,11 +175,14 @@ def convert(
         if isinstance(module, tuple(_NORMS)):
             _mix_in(module)
     fold_into_quantized_layers(model)
-    fusion = fused.Fusion(frozen, tuple(module for name, module, _ in found if name in slower))
-    for module in to_fuse:
-        if not isinstance(module, classes.Converted):
-            classes.set_class(module, fused.fused_class(classes.original_class(module)))
-            module._tilefold = fusion
+    left_by_graphs = tuple(module for name, module, _ in found if report and name in report.handed_back)
+    guards = bool(chosen and _CHANNELS_LAST[memory_format])
+    for modules, records in ((to_fuse, True), (fused.modules_to_guard(model) if guards else (), False)):
+        fusion = fused.Fusion(frozen, left_by_graphs, records, guards)
+        for module in modules:
+            if not isinstance(module, classes.Converted):
+                classes.set_class(module, fused.fused_class(classes.original_class(module)))
+                module._tilefold = fusion
     return model
 
 

@@ -2,20 +2,26 @@
 
 Such a module gets a subclass that wraps `forward` and its class's other public methods, such as `decode`. The outermost
 of these calls holds the record, and the others pass straight through.
+In a channels-last model it also guards the norms.
 """
 
 import functools
 import inspect
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import _get_current_function_mode_stack
 
 from .._capture import session
+from .._capture.mode import active, tensors_in
 from .._ops.kept import Kept
 from .classes import Converted, original_class
+from .layers import Layer
+from .norms import Guard
 
 # Recording costs a little on every call, which a module made mostly of linear layers would not win back.
 _LEAST_SHARE_OF_FILTERS = 0.25
@@ -27,6 +33,8 @@ class Fusion:
 
     frozen: bool
     left: tuple[nn.Module, ...] = ()  # the layers that PyTorch is to run
+    records: bool = True
+    guards: bool = False
     kept: dict[int, Kept] = field(default_factory=dict)
 
 
@@ -40,13 +48,29 @@ class Fused(Converted):
         super()._load_from_state_dict(*args, **kwargs)  # type: ignore[misc]
 
 
+def is_recorded(module: nn.Module) -> bool:
+    return isinstance(module, Fused) and module._tilefold.records
+
+
+def _needs_guard(module: nn.Module, args: Any, kwargs: Any) -> bool:
+    if active.recorder is not None or any(type(mode) is Guard for mode in _get_current_function_mode_stack()):
+        return False
+    first = next(itertools.chain(module.parameters(), tensors_in((args, kwargs))), None)
+    return first is None or not first.is_cuda
+
+
 def _recording(original: type, name: str) -> Any:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         theirs = getattr(original, name)
         # A bound method may have been kept past `revert`.
-        if torch.compiler.is_compiling() or not (isinstance(self, Fused) and session.should_record(args, kwargs)):
+        if torch.compiler.is_compiling() or not isinstance(self, Fused):
             return theirs(self, *args, **kwargs)
         fusion = self._tilefold
+        if fusion.guards and _needs_guard(self, args, kwargs):
+            with Guard():
+                return method(self, *args, **kwargs)
+        if not (fusion.records and session.should_record(args, kwargs)):
+            return theirs(self, *args, **kwargs)
         left = {id(layer.weight) for layer in fusion.left}
         return session.record(lambda: theirs(self, *args, **kwargs), fusion.kept if fusion.frozen else None, left)
 
@@ -99,12 +123,16 @@ def _asks_for_classes(module: nn.Module) -> bool:
     return any({"type", "__class__"} & set(each.__code__.co_names) for each in methods if inspect.isfunction(each))
 
 
-def modules_to_fuse(module: nn.Module) -> Iterator[nn.Module]:
+def modules_to_fuse(module: nn.Module, suits: Callable[[nn.Module], bool] = _is_convolutional) -> Iterator[nn.Module]:
     """The outermost convolutional modules, and their parts, such as a decoder, which may be called alone."""
-    if _may_be_fused(module) and _is_convolutional(module):
+    if _may_be_fused(module) and suits(module):
         yield module
         if not (isinstance(module, nn.Sequential) or _asks_for_classes(module)):
-            yield from (part for part in module.children() if _may_be_fused(part) and _is_convolutional(part))
+            yield from (part for part in module.children() if _may_be_fused(part) and suits(part))
     elif not isinstance(module, torch.jit.ScriptModule) and not _asks_for_classes(module):
         for part in module.children():
-            yield from modules_to_fuse(part)
+            yield from modules_to_fuse(part, suits)
+
+
+def modules_to_guard(module: nn.Module) -> Iterator[nn.Module]:
+    return modules_to_fuse(module, lambda each: any(isinstance(part, Layer) for part in each.modules()))

@@ -8,15 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from .._ops.casts import autocast_dtype
 from .._ops.norm import normalize
-from .._ops.routing import Route, is_direct, route
+from .._ops.routing import Bystander, Route, is_direct, route
 from .classes import Converted, pytorchs_class
 
 INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _HOMES = {base.__module__ for base in (nn.GroupNorm, *INSTANCE_NORMS)}
+_GROUP_NORMS = (F.group_norm, torch.group_norm)
+_BATCH_NORMS = (F.batch_norm, torch.batch_norm, torch.native_batch_norm)
+_TRAINING = 5  # its place among the arguments of each of those
 _OURS = (Route.DIRECT, Route.PAST_DEVICE_CONTEXT)
 
 # Channels-last batch norm sums in float32, and is off by about 1e-6 of a channel's mean.
@@ -78,9 +82,27 @@ def _has_large_mean(x: Tensor) -> bool:
     return bool((mean.abs() > _LARGEST_MEAN_IN_DEVIATIONS * deviation).any())
 
 
+def _for_batch_statistics(x: Any) -> Any:
+    return x.contiguous() if _is_on_cpu(x) and x.dim() > 2 and not x.is_contiguous() and _has_large_mean(x) else x
+
+
 class BatchNorm(Converted):
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        x: Any = args[0] if args and (self.training or self.running_mean is None) else None
-        if _is_on_cpu(x) and x.dim() > 2 and not x.is_contiguous() and _has_large_mean(x):
-            args = x.contiguous(), *args[1:]
+        if args and (self.training or self.running_mean is None):
+            args = _for_batch_statistics(args[0]), *args[1:]
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
+
+
+class Guard(Bystander):
+    """Does the same for the norms that a model calls as functions. Beneath a record, it sees what that passes on."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in _GROUP_NORMS or function in _BATCH_NORMS:
+            x = args[0] if args else kwargs.get("input")
+            if function in _GROUP_NORMS:
+                x = x.contiguous() if _is_on_cpu(x) else x
+            elif args[_TRAINING] if len(args) > _TRAINING else kwargs.get("training"):
+                x = _for_batch_statistics(x)
+            args, kwargs = ((x, *args[1:]), kwargs) if args else (args, kwargs | {"input": x})
+        return function(*args, **kwargs)

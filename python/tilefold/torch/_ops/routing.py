@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
-from torch.overrides import _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
@@ -23,13 +23,22 @@ _TRACED = (*PLAIN, FakeTensor, FunctionalTensor)
 
 class Route(enum.Enum):
     DIRECT = enum.auto()  # around the dispatcher, which would cost more than the call
-    PAST_DEVICE_CONTEXT = enum.auto()  # the same, under `torch.device(...)`, which concerns only new tensors
+    PAST_DEVICE_CONTEXT = enum.auto()  # the same, under `torch.device(...)` or a Bystander
     UNDER_SUBCLASS = enum.auto()  # the same, once the input's `__torch_function__` has passed the call on
     TRACED = enum.auto()  # through a registered operator, which a tracer or a compiler records
     PYTORCH = enum.auto()
 
 
 DIRECT, PYTORCH = Route.DIRECT, Route.PYTORCH  # an enum is slow to give its members
+
+
+class Bystander(TorchFunctionMode):
+    """A mode of tilefold's that has no need to see a convolution."""
+
+
+def function_modes() -> set[type]:
+    """The classes of the modes that are at work, but for bystanders."""
+    return {type(mode) for mode in _get_current_function_mode_stack() if not isinstance(mode, Bystander)}
 
 
 def is_transforming() -> bool:
@@ -44,9 +53,11 @@ def route(x: Any, w: Any, bias: Any) -> Route:
     if type(w) not in PLAIN or not (bias is None or type(bias) in PLAIN) or is_transforming():
         return PYTORCH
     if _len_torch_function_stack():
-        if type(x) not in PLAIN or any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack()):
+        modes = function_modes()
+        if type(x) in PLAIN and modes <= {DeviceContext}:
+            return Route.PAST_DEVICE_CONTEXT if x.dtype in DTYPES else PYTORCH
+        if modes:
             return PYTORCH
-        return Route.PAST_DEVICE_CONTEXT if x.dtype in DTYPES else PYTORCH
     if type(x) in PLAIN:
         return DIRECT if x.dtype in DTYPES else PYTORCH
     has_memory = isinstance(x, Tensor) and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
