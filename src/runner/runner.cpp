@@ -4,6 +4,7 @@
 #include <atomic>
 #include <future>
 #include <thread>
+#include <utility>
 
 #include "cpu/backend.hpp"
 #include "cpu/pointwise/pass_kernel.hpp"

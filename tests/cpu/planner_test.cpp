@@ -4,8 +4,8 @@
 #include <set>
 
 #include "cpu/backend.hpp"
-#include "cpu/runtime/grid.hpp"
 #include "cpu/harness.hpp"
+#include "cpu/runtime/grid.hpp"
 #include "cpu/runtime/tasks.hpp"
 
 namespace tilefold::testing {
