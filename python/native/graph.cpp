@@ -93,9 +93,7 @@ void make_runner(Runner* self, const Graph& graph, const std::vector<OutputTuple
   wanted.reserve(outputs.size());
   for (const OutputTuple& output : outputs) wanted.push_back(std::make_from_tuple<graph::Output>(output));
   OpenMP openmp(threads);
-  Runner runner(graph::make_schedule(graph, wanted), device_of(device), context_of(openmp, 0), frozen);
-  runner.compile();
-  new (self) Runner(std::move(runner));
+  new (self) Runner(graph::make_schedule(graph, wanted), device_of(device), context_of(openmp, 0), frozen);
 }
 
 // For each step: the algorithm or an empty name, what else it does in words, and the shape that it covers.
@@ -224,6 +222,7 @@ void bind_graph(nb::module_& module) {
   nb::class_<Runner>(module, "Runner")
       .def("__init__", &make_runner, nb::call_guard<nb::gil_scoped_release>())
       .def("block_bytes", [](const Runner& self) { return self.memory().block_bytes; })
+      .def("arena_bytes", [](const Runner& self) { return self.memory().arena_bytes; })
       .def("peak_bytes", [](const Runner& self) { return self.memory().peak_bytes; })
       .def("output_strides",
            [](const Runner& self, size_t output) { return self.schedule().outputs.at(output).strides; })

@@ -29,7 +29,7 @@ struct Capture {
   nb::dict numbers;          // for the values of `plain_types`
   Name cell_of{"_cell"}, meta_of{"_meta"}, meta{"meta"}, owner{"owner"}, value{"value"}, metas{"metas"},
       container{"container"}, target{"target"}, starts{"starts"}, arguments{"arguments"}, stream_index{"stream_index"},
-      place{"place"};
+      place{"place"}, version{"_version"}, is_inference{"is_inference"};
 
   struct Known {
     nb::object found;
@@ -144,6 +144,12 @@ struct Tape {
     return metas.is_none() ? tape.add(self, found, signature) : tape.add_views(found, metas, signature.tensors[0]);
   }
 
+  /// A tensor that was made in inference mode has no version.
+  void borrow(nb::handle tensor) {
+    const bool counts = tensor.attr(capture->is_inference)().is(Py_False);
+    borrowed.append(nb::make_tuple(tensor, counts ? nb::getattr(tensor, capture->version) : nb::none()));
+  }
+
   nb::list steps, leaves, addresses, borrowed, tensors;
   nb::object place = nb::none();
   Address stream = 0;
@@ -151,6 +157,9 @@ struct Tape {
 
  private:
   static bool is_lazy(nb::handle tensor) { return tensor.type().is(capture->lazy); }
+
+  // Such as a running mean, which is too small to count as memory held.
+  static bool is_vector(nb::handle meta) { return nb::len(PyTuple_GetItem(meta.ptr(), 0)) == 1; }
 
   static nb::object look_up(Signature& signature, nb::handle function, nb::handle args, nb::handle kwargs) {
     if (const auto known = capture->known.find(signature.key); known != capture->known.end())
@@ -216,9 +225,10 @@ struct Tape {
       const auto address = reinterpret_cast<Address>(signature.addresses[index]);
       if (is_lazy(tensor)) {
         step.append(value_of(self, tensor));
-      } else if (is_parameter(tensor)) {
-        leaves.append(tensor), borrowed.append(tensor), addresses.append(address);
-        step.append(append(nb::make_tuple(nb::none(), meta, address % 16, freezes)));
+      } else if (const bool parameter = is_parameter(tensor); parameter || (is_weight && address != 0 && is_vector(meta))) {
+        borrow(tensor), leaves.append(tensor), addresses.append(address);
+        step.append(append(
+            nb::make_tuple(nb::none(), meta, address % 16, parameter ? nb::object(nb::bool_(freezes)) : nb::none())));
       } else {
         step.append(self.attr("take")(tensor, is_weight));
       }
@@ -253,6 +263,7 @@ void bind_tape(nb::module_& module) {
   nb::class_<Tape>(module, "Tape")
       .def(nb::init<>())
       .def("record", &Tape::record, nb::arg(), nb::arg(), nb::arg().none())
+      .def("borrow", &Tape::borrow)
       .def_rw("steps", &Tape::steps)
       .def_rw("leaves", &Tape::leaves)
       .def_rw("addresses", &Tape::addresses)

@@ -53,7 +53,7 @@ Memory Memory::scratch(Device device, size_t bytes, const Context& context) {
   Memory memory;
   if (device.kind == DeviceKind::cpu) {
     Memory* spare = spare_block();
-    if (spare == nullptr || bytes < kLeastLentBytes || bytes > kMostLentBytes) return {device, bytes};
+    if (spare == nullptr || bytes < kLeastLentBytes || bytes > kMostLentBytes) return lasting(device, bytes);
     // The block leaves its place while it is lent, since an executor may start another call on this thread meanwhile.
     const auto block = std::make_shared<Memory>(std::exchange(*spare, {}));
     if (block->bytes_ < bytes) {

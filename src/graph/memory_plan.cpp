@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/integer.hpp"
+
 namespace tilefold::graph {
 namespace {
 
@@ -61,9 +63,30 @@ class Blocks {
   std::vector<Life> lives_;
 };
 
+// The largest first, each at the lowest offset that is free for all of its life. Returns the arena's size.
+int64_t lay_out(const std::vector<Life>& lives, std::vector<int> buffers, std::vector<MemoryPlan::Spot>& spots) {
+  constexpr int64_t kAlignment = 128;
+  std::stable_sort(buffers.begin(), buffers.end(), [&](int a, int b) { return lives[a].bytes > lives[b].bytes; });
+  std::vector<int> by_offset;
+  int64_t size = 0;
+  for (const int buffer : buffers) {
+    const Life& life = lives[buffer];
+    int64_t& offset = spots[buffer].offset;
+    for (const int other : by_offset) {
+      if (lives[other].last < life.first || lives[other].first > life.last) continue;
+      if (spots[other].offset >= offset + life.bytes) break;
+      offset = std::max(offset, round_up(spots[other].offset + lives[other].bytes, kAlignment));
+    }
+    const auto later = [&](int other) { return spots[other].offset > offset; };
+    by_offset.insert(std::find_if(by_offset.begin(), by_offset.end(), later), buffer);
+    size = std::max(size, offset + life.bytes);
+  }
+  return size;
+}
+
 }  // namespace
 
-MemoryPlan plan_memory(const Schedule& schedule, std::span<const int64_t> scratch_bytes) {
+MemoryPlan plan_memory(const Schedule& schedule, std::span<const int64_t> scratch_bytes, DeviceKind device) {
   const int steps = static_cast<int>(schedule.steps.size()), buffers = static_cast<int>(schedule.buffer_bytes.size());
   const int fixed = schedule.inputs + static_cast<int>(schedule.outputs.size());
   std::vector<Life> lives;
@@ -81,11 +104,16 @@ MemoryPlan plan_memory(const Schedule& schedule, std::span<const int64_t> scratc
   }
 
   Blocks blocks(lives, steps);
-  MemoryPlan plan{{}, std::vector<int>(lives.size(), kNone), std::vector<MemoryPlan::Turn>(steps), blocks.peak()};
-  for (int buffer = 0; buffer < fixed; ++buffer) plan.block_of_buffer[buffer] = blocks.add(lives[buffer]);
-  for (const int buffer : by_start) plan.block_of_buffer[buffer] = blocks.reuse(lives[buffer], fixed);
-  for (int step = 0; step < steps; ++step) plan.turns[step].scratch = plan.block_of_buffer[buffers + step];
-  plan.block_of_buffer.resize(buffers);
+  MemoryPlan plan{
+      {}, std::vector<MemoryPlan::Spot>(lives.size()), std::vector<MemoryPlan::Turn>(steps), 0, blocks.peak()};
+  for (int buffer = 0; buffer < fixed; ++buffer) plan.buffers[buffer].block = blocks.add(lives[buffer]);
+  if (device == DeviceKind::cpu) {
+    plan.arena_bytes = lay_out(lives, by_start, plan.buffers);
+  } else {
+    for (const int buffer : by_start) plan.buffers[buffer].block = blocks.reuse(lives[buffer], fixed);
+  }
+  for (int step = 0; step < steps; ++step) plan.turns[step].scratch = plan.buffers[buffers + step];
+  plan.buffers.resize(buffers);
   for (const Life& life : blocks.lives()) {
     const int block = static_cast<int>(plan.block_bytes.size());
     plan.block_bytes.push_back(life.bytes);

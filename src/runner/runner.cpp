@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 #include <future>
 #include <thread>
 #include <utility>
@@ -22,36 +23,59 @@ std::string variant_of(const graph::ConvStep& step) {
              ' ', o.precision, ' ', step.x.dtype);
 }
 
+// Neighbours often share a program, and would wait for each other. So threads take indices that lie far apart.
+void side_by_side(size_t count, size_t threads, const std::function<void(size_t)>& visit) {
+  const size_t share = (count + threads - 1) / threads;
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t turn = next++; turn < threads * share; turn = next++) {
+      if (const size_t index = turn % threads * share + turn / threads; index < count) visit(index);
+    }
+  };
+  std::vector<std::future<void>> others;
+  // Where no thread can be started, its work is done when it is waited for.
+  while (others.size() + 1 < std::min(threads, count)) others.push_back(std::async(work));
+  work();
+  for (std::future<void>& other : others) other.get();
+}
+
 }  // namespace
 
 Runner::Runner(graph::Schedule schedule, Device device, const Context& context, std::span<const int> frozen)
-    : schedule_(std::move(schedule)), device_(device) {
-  const Target target = target_for(device, context);
-  for (const graph::Step& step : schedule_.steps) {
-    size_t scratch = 0;
-    if (const auto* conv = std::get_if<graph::ConvStep>(&step)) {
-      Layer layer = prepare(*conv, context, frozen);
-      scratch = layer.plan.info().workspace_bytes + (layer.kept_as ? 0 : layer.plan.info().packed_bytes);
-      steps_.emplace_back(std::move(layer));
-    } else {
-      const auto& pass = std::get<graph::Pass>(step);
-      std::unique_ptr<const graph::PassKernel> kernel =
-          device.kind == DeviceKind::cuda ? cuda::make_pass_kernel(pass, device.index, target)
-                                          : cpu::make_pass_kernel(pass, cpu::active_isa().pointwise, target.workers);
-      if (kernel->workspace_bytes() > 0) scratch = kernel->workspace_bytes() + kBufferAlignment - 1;
-      steps_.emplace_back(std::move(kernel));
-    }
-    scratch_bytes_.push_back(static_cast<int64_t>(scratch));
-    buffers_of_step_.push_back(graph::buffers_of(step));
-    size_t& inputs = inputs_of_step_.emplace_back();
-    for (const int buffer : buffers_of_step_.back()) {
-      if (buffer < schedule_.inputs) inputs = std::max<size_t>(inputs, buffer + 1);
-    }
-  }
-  memory_ = graph::plan_memory(schedule_, scratch_bytes_);
+    : schedule_(std::move(schedule)), device_(device), steps_(schedule_.steps.size()) {
+  const size_t threads = device.kind == DeviceKind::cuda ? std::max(std::thread::hardware_concurrency(), 1U) : 1;
+  side_by_side(steps_.size(), threads,
+               [&](size_t step) { steps_[step] = prepare(schedule_.steps[step], context, frozen); });
+  std::vector<int64_t> scratch_bytes;
+  scratch_bytes.reserve(steps_.size());
+  for (const Prepared& step : steps_) scratch_bytes.push_back(static_cast<int64_t>(step.scratch_bytes));
+  memory_ = graph::plan_memory(schedule_, scratch_bytes, device.kind);
 }
 
-Runner::Layer Runner::prepare(const graph::ConvStep& step, const Context& context, std::span<const int> frozen) const {
+Runner::Prepared Runner::prepare(const graph::Step& step, const Context& context, std::span<const int> frozen) const {
+  Prepared made;
+  if (const auto* conv = std::get_if<graph::ConvStep>(&step)) {
+    const Layer& layer = made.layer.emplace(plan_layer(*conv, context, frozen));
+    layer.plan.compile();
+    made.scratch_bytes = layer.plan.info().workspace_bytes + (layer.kept_as ? 0 : layer.plan.info().packed_bytes);
+  } else {
+    const auto& pass = std::get<graph::Pass>(step);
+    const Target target = target_for(device_, context);
+    made.pass = device_.kind == DeviceKind::cuda
+                    ? cuda::make_pass_kernel(pass, device_.index, target)
+                    : cpu::make_pass_kernel(pass, cpu::active_isa().pointwise, target.workers);
+    made.pass->compile();
+    if (made.pass->workspace_bytes() > 0) made.scratch_bytes = made.pass->workspace_bytes() + kBufferAlignment - 1;
+  }
+  made.buffers = graph::buffers_of(step);
+  for (const int buffer : made.buffers) {
+    if (buffer < schedule_.inputs) made.inputs = std::max<size_t>(made.inputs, buffer + 1);
+  }
+  return made;
+}
+
+Runner::Layer Runner::plan_layer(const graph::ConvStep& step, const Context& context,
+                                 std::span<const int> frozen) const {
   ConvTensors tensors{stand_in(step.x, device_), stand_in(step.w, device_), stand_in(step.y, device_)};
   if (step.bias) tensors.bias = stand_in(*step.bias, device_);
   if (step.residual) tensors.residual = stand_in(*step.residual, device_);
@@ -65,29 +89,8 @@ Runner::Layer Runner::prepare(const graph::ConvStep& step, const Context& contex
 }
 
 const AlgorithmInfo* Runner::algorithm(size_t step) const {
-  const auto* layer = std::get_if<Layer>(&steps_.at(step));
-  return layer != nullptr ? &layer->plan.info() : nullptr;
-}
-
-void Runner::compile() const {
-  if (device_.kind != DeviceKind::cuda) return;
-  // Neighbours often share a program, and would wait for each other. So threads take steps that lie far apart.
-  const size_t threads = std::clamp<size_t>(std::thread::hardware_concurrency(), 1, std::max<size_t>(steps_.size(), 1));
-  const size_t share = (steps_.size() + threads - 1) / threads;
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t turn = next++; turn < threads * share; turn = next++) {
-      const size_t step = turn % threads * share + turn / threads;
-      if (step >= steps_.size()) continue;
-      if (const auto* layer = std::get_if<Layer>(&steps_[step])) layer->plan.compile();
-      if (const auto* kernel = std::get_if<1>(&steps_[step])) (*kernel)->compile();
-    }
-  };
-  std::vector<std::future<void>> others;
-  // Where no thread can be started, its work is done when it is waited for.
-  while (others.size() + 1 < threads) others.push_back(std::async(work));
-  work();
-  for (std::future<void>& other : others) other.get();
+  const std::optional<Layer>& layer = steps_.at(step).layer;
+  return layer ? &layer->plan.info() : nullptr;
 }
 
 void Runner::convolve(const graph::ConvStep& step, const Layer& layer, std::span<void* const> buffers, Buffer scratch,
@@ -109,21 +112,27 @@ void Runner::run(std::span<const void* const> inputs, RunHost& host, const Conte
   require(std::cmp_less_equal(inputs.size(), schedule_.inputs), "a graph has ", schedule_.inputs, " inputs, but got ",
           inputs.size());
   const Context context = complete(given, device_);
-  auto& [step, blocks, buffers] = progress;
+  std::vector<void*>&blocks = progress.blocks, &buffers = progress.buffers;
+  if (progress.arena.data() == nullptr)
+    progress.arena = Memory::scratch({}, static_cast<size_t>(memory_.arena_bytes), {});
   blocks.resize(memory_.block_bytes.size());
-  buffers.resize(memory_.block_of_buffer.size());
+  buffers.resize(memory_.buffers.size());
   std::transform(inputs.begin(), inputs.end(), blocks.begin(),
                  [](const void* input) { return const_cast<void*>(input); });
-  for (; step < steps_.size() && inputs_of_step_[step] <= inputs.size(); ++step) {
-    const graph::MemoryPlan::Turn& turn = memory_.turns[step];
+  const auto locate = [&](const graph::MemoryPlan::Spot& spot) -> void* {
+    return spot.block == graph::MemoryPlan::kArena ? static_cast<char*>(progress.arena.data()) + spot.offset
+                                                   : blocks[spot.block];
+  };
+  for (size_t& at = progress.step; at < steps_.size() && steps_[at].inputs <= inputs.size(); ++at) {
+    const Prepared& step = steps_[at];
+    const graph::MemoryPlan::Turn& turn = memory_.turns[at];
     for (const int block : turn.taken) blocks[block] = host.take(block);
-    for (const int buffer : buffers_of_step_[step]) buffers[buffer] = blocks[memory_.block_of_buffer[buffer]];
-    const Buffer scratch{turn.scratch == graph::kNone ? nullptr : blocks[turn.scratch],
-                         static_cast<size_t>(scratch_bytes_[step])};
-    if (const auto* layer = std::get_if<Layer>(&steps_[step])) {
-      convolve(std::get<graph::ConvStep>(schedule_.steps[step]), *layer, buffers, scratch, host, context);
+    for (const int buffer : step.buffers) buffers[buffer] = locate(memory_.buffers[buffer]);
+    const Buffer scratch{step.scratch_bytes > 0 ? locate(turn.scratch) : nullptr, step.scratch_bytes};
+    if (step.layer) {
+      convolve(std::get<graph::ConvStep>(schedule_.steps[at]), *step.layer, buffers, scratch, host, context);
     } else {
-      std::get<1>(steps_[step])->run(buffers, aligned_start(scratch, scratch.bytes, "workspace"), context);
+      step.pass->run(buffers, aligned_start(scratch, scratch.bytes, "workspace"), context);
     }
     for (const int block : turn.returned) host.give_back(block);
   }

@@ -29,7 +29,8 @@ class RunHost {
 /// Has no mutable state: many threads may run it at once.
 class Runner {
  public:
-  /// `frozen` lists the inputs whose packed weights the host keeps. All other weights are packed by each run.
+  /// `frozen` lists the inputs whose packed weights the host keeps. All other weights are packed by each run. On CUDA
+  /// the steps are planned and compiled side by side.
   Runner(graph::Schedule schedule, Device device, const Context& context, std::span<const int> frozen = {});
 
   [[nodiscard]] Device device() const { return device_; }
@@ -38,13 +39,11 @@ class Runner {
   /// The algorithm of a step that is a convolution, or null.
   [[nodiscard]] const AlgorithmInfo* algorithm(size_t step) const;
 
-  /// Compiles what the steps need, side by side.
-  void compile() const;
-
   /// Where a run has come to.
   struct Progress {
     size_t step = 0;
-    std::vector<void*> blocks, buffers;
+    std::vector<void*> blocks{}, buffers{};
+    Memory arena{};  ///< the library's, unless the caller puts one here
   };
 
   /// Goes on for as long as the steps need no more than these first inputs: to the end, if they are all.
@@ -56,18 +55,23 @@ class Runner {
     Plan plan;
     std::optional<std::string> kept_as;  // the variant of its kept weights
   };
-  using Prepared = std::variant<Layer, std::shared_ptr<const graph::PassKernel>>;
+  struct Prepared {
+    std::optional<Layer> layer;
+    std::shared_ptr<const graph::PassKernel> pass;
+    size_t scratch_bytes = 0;
+    std::vector<int> buffers;
+    size_t inputs = 0;  // how many must be there
+  };
 
-  [[nodiscard]] Layer prepare(const graph::ConvStep& step, const Context& context, std::span<const int> frozen) const;
+  [[nodiscard]] Layer plan_layer(const graph::ConvStep& step, const Context& context,
+                                 std::span<const int> frozen) const;
+  [[nodiscard]] Prepared prepare(const graph::Step& step, const Context& context, std::span<const int> frozen) const;
   static void convolve(const graph::ConvStep& step, const Layer& layer, std::span<void* const> buffers, Buffer scratch,
                        RunHost& host, const Context& context);
 
   graph::Schedule schedule_;
   Device device_;
   std::vector<Prepared> steps_;
-  std::vector<int64_t> scratch_bytes_;
-  std::vector<std::vector<int>> buffers_of_step_;
-  std::vector<size_t> inputs_of_step_;  // how many must be there
   graph::MemoryPlan memory_;
 };
 

@@ -5,6 +5,7 @@ not it is converted. Values stay near 1, and depend smoothly on the input.
 """
 
 import contextlib
+import math
 import random
 import threading
 
@@ -97,18 +98,13 @@ class Program(nn.Module):
         rank, inputs, kernel = x.dim() - 2, x.shape[1], self.any(1, 3)
         outputs, kernels = self.any(inputs, inputs, 4, 8), (1, kernel, kernel)[-rank:]
         bias, padding = self.any(None, self.weights(outputs)), tuple(k // 2 for k in kernels)
+        groups, dilation = self.any(1, 1, math.gcd(inputs, outputs)), self.any(1, 1, 1, 2)
         if self.dice.random() < 0.2:
-            y = getattr(F, f"conv_transpose{rank}d")(
-                x, self.weights(inputs, outputs, *kernels), bias, self.any(1, 2), padding
-            )
+            w, function = self.weights(inputs, outputs // groups, *kernels), getattr(F, f"conv_transpose{rank}d")
+            y = function(x, w, bias, self.any(1, 2), padding, self.any(0, 0, 1), groups, dilation)
         else:
-            y = getattr(F, f"conv{rank}d")(
-                x,
-                self.weights(outputs, inputs, *kernels),
-                bias,
-                self.any(1, 1, 2),
-                self.any(padding, padding, "same", 0),
-            )
+            w, function = self.weights(outputs, inputs // groups, *kernels), getattr(F, f"conv{rank}d")
+            y = function(x, w, bias, self.any(1, 1, 2), self.any(padding, padding, "same", 0, 3), dilation, groups)
         return y / (inputs * kernel**2) ** 0.5
 
     def arithmetic(self, x):
@@ -304,13 +300,13 @@ def memory_groups(tensors):
     return [first.setdefault(each.untyped_storage().data_ptr(), i) for i, each in enumerate(tensors)]
 
 
-def check(seed, convert, device="cpu", convolves=True, inference=False):
-    """Two calls, since a program keeps values from one to the next."""
-    runs = []
+def check(seed, convert, device="cpu", convolves=True, inference=False, half=None, autocast=False):
+    """Two calls, since a program keeps values from one to the next. `half` is the model's type, or autocast's."""
+    runs, bound = [], 64 * torch.finfo(half).eps if half else 5e-5
     for prepare in (lambda model: model, convert):
-        model = prepare(Program(seed, convolves).to(device))
+        model = prepare(Program(seed, convolves).to(device, None if autocast else half))
         torch.manual_seed(seed)
-        with torch.inference_mode() if inference else torch.no_grad():
+        with torch.inference_mode() if inference else torch.no_grad(), torch.autocast(device, half, autocast):
             runs.append([model(model.example()) for _ in range(2)])
     for (wanted, expected), (got, seen) in zip(*runs, strict=True):
         for step, pytorchs in zip(seen, expected, strict=True):
@@ -318,4 +314,4 @@ def check(seed, convert, device="cpu", convolves=True, inference=False):
         assert [type(each) for each in got] == [torch.Tensor] * len(wanted), f"seed {seed}"
         assert memory_groups(got) == memory_groups(wanted), f"seed {seed}"
         for a, b in zip(got, wanted, strict=True):
-            assert (a - b).abs().max() <= 5e-5 * max(1, b.abs().max()), f"seed {seed}"
+            assert (a - b).abs().max() <= bound * max(1, b.abs().max()), f"seed {seed}"

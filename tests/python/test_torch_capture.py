@@ -78,6 +78,13 @@ def test_random_programs_do_as_in_pytorch(share):
         programs.check(seed, tt.convert, inference=seed % 5 == 0)
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("device", DEVICES)
+def test_random_programs_in_16_bits(device, autocast):
+    for seed in range(40):
+        programs.check(seed, tt.convert, device, device == "cpu" or seed % 8 == 0, half=torch.bfloat16, autocast=autocast)
+
+
 @needs_gpu
 @pytest.mark.parametrize("share", range(16))
 def test_random_programs_do_as_in_pytorch_on_cuda(share):
@@ -185,6 +192,47 @@ def test_native_code_gets_values_or_an_error_that_names_the_way_out():
     assert_same(ours(x), plain(x))
 
 
+def test_weights_that_torchscript_changes_after_their_use_give_an_error_and_no_wrong_result():
+    rectify = torch.jit.script(nn.ReLU(inplace=True))
+    _, ours, x = pair(lambda self, x: (rectify(self.a.weight), x)[1])
+    with pytest.raises(RuntimeError, match="fuse=False"):
+        ours(x)
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+def through_data(self, x):
+    holder = nn.Parameter(torch.zeros(1))
+    holder.data = x
+    return holder + 1
+
+
+def with_a_gradient(self, x):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(self.b(x).square().sum(), x)[0]
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda self, x: x.as_subclass(Marked).as_subclass(torch.Tensor),
+        lambda self, x: pickle.loads(pickle.dumps(copy.deepcopy(x))),
+        lambda self, x: torch.vmap(torch.sin)(x),
+        lambda self, x: torch.stack([each * 2 for each in x]),
+        lambda self, x: torch.ops.aten.add.Tensor(x, x),
+        lambda self, x: torch.from_dlpack(x),
+        through_data,
+        with_a_gradient,
+    ],
+)
+def test_other_ways_to_a_tensors_values(middle):
+    plain, ours, x = pair(middle)
+    assert_same(ours(x), plain(x))
+
+
 def test_an_input_that_native_code_changes_after_its_use_was_read_in_time():
     def overwrite(self, y):
         ctypes.memset(self.address, 0, 80)
@@ -287,7 +335,7 @@ def test_a_copy_and_a_pickle_are_fused_and_revert_undoes_it():
     assert not hasattr(model, "_tilefold")
 
 
-def test_a_model_that_asks_for_its_parts_classes_finds_them():
+def test_a_model_that_asks_for_exact_classes_finds_them():
     class Picky(nn.Module):
         def __init__(self):
             super().__init__()
@@ -296,7 +344,15 @@ def test_a_model_that_asks_for_its_parts_classes_finds_them():
         def forward(self, x):
             return self.part(x) if type(self.part) is Net else None
 
-    assert tt.convert(Picky())(torch.randn(1, 4, 8, 8)) is not None
+    class Exact(nn.Module):
+        def forward(self, x):
+            return x if type(x) is torch.Tensor else None
+
+    x = torch.randn(1, 4, 8, 8)
+    assert tt.convert(Picky())(x) is not None
+    ran = Steps(lambda: tt.convert(nn.Sequential(Net(), Exact()))(x))
+    assert ran.result is not None
+    assert ran.steps
 
 
 @needs_gpu

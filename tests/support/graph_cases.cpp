@@ -6,6 +6,7 @@
 #include <numeric>
 #include <random>
 
+#include "core/integer.hpp"
 #include "graph/compose.hpp"
 #include "reference/graph.hpp"
 #include "runner/runner.hpp"
@@ -270,8 +271,9 @@ GraphCase random_graph(uint64_t seed, DType dtype, bool convolves) {
   }
   const Runner runner(graph::make_schedule(c.graph, c.outputs), device, {});
   GuardedHost host(runner, device);
+  const GuardedBytes arena(Device{}, round_up(runner.memory().arena_bytes, 16), Edge::end);
+  Runner::Progress progress{.arena = Memory(arena.buffer(), [](void*) {})};
   // As if the inputs came one by one.
-  Runner::Progress progress;
   for (size_t count = 1; count <= on_device.size(); ++count) runner.run({on_device.data(), count}, host, {}, progress);
   const std::vector<std::vector<double>> wanted = reference::evaluate(c.graph, on_host);
   for (size_t i = 0; i < c.outputs.size(); ++i) {

@@ -80,6 +80,11 @@ class Lazy(Tensor):
     def dim(self) -> int:
         return len(self._meta.shape)
 
+    def as_subclass(self, cls: type) -> Tensor:
+        """PyTorch's own asks neither a mode nor `__torch_function__`."""
+        settle_within([self], None)
+        return Tensor.as_subclass(self, cls)
+
 
 def stand_in(meta: Meta) -> Tensor:
     """An ordinary tensor, whose values must not be read."""

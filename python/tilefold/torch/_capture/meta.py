@@ -53,7 +53,7 @@ def is_dense(meta: Meta) -> bool:
 def suggests_channels_last(meta: Meta) -> bool:
     """What `Tensor::suggest_memory_format` says, which Python cannot ask."""
     shape, strides = meta.shape, meta.strides
-    if len(shape) not in (4, 5) or strides[1] == 0:
+    if len(shape) not in (4, 5) or strides[1] == 0 or 0 in shape:
         return False
     least = 0
     for axis in (1, *range(len(shape) - 1, 1, -1), 0):

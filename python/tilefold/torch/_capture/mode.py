@@ -85,13 +85,13 @@ class Recorder(TorchFunctionMode):
         if waits and function in _MAKERS and args and type(args[0]) is Lazy:
             args = stand_in(args[0]._meta), *args[1:]
         if self.record.tensors:
-            self._prepare(function, args, kwargs, waits)
+            self._prepare(function, args, kwargs)
         return function(*args, **kwargs or {})
 
-    def _prepare(self, function: Any, args: Any, kwargs: Any, waits: bool) -> None:
+    def _prepare(self, function: Any, args: Any, kwargs: Any) -> None:
         """A call that PyTorch makes may read a recorded value, or change what the record has yet to read."""
         record = self.record
-        needed = lazies_in((args, kwargs), []) if waits else []
+        needed = lazies_in((args, kwargs), [])
         if not (needed or (record.steps and record.reads(tensors_in((args, kwargs))))):
             return
         if self.on_break is not None and record.steps:

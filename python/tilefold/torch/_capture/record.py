@@ -24,6 +24,10 @@ from .program import Program, Run, program_for
 # Copies and computed weights are kept until the record runs, which eager PyTorch would have freed.
 _MOST_HELD_BYTES = 32 << 20
 _MOST_KEPT = 4096
+_CHANGED_UNSEEN = (
+    "TorchScript or native code has changed a layer's weights between its call and the running of tilefold's graph. "
+    "Convert the model with tilefold.torch.convert(model, fuse=False)"
+)
 
 Watch = Callable[[Program, Callable[[], Any]], Any]
 
@@ -34,7 +38,7 @@ def _stream_of(device: torch.device) -> int:
 
 class Record(_core.Tape):
     """Tape.record writes each call into `steps`, and its inputs into `leaves` and `addresses`. `borrowed` has the
-    leaves that are the caller's own, and `tensors` a weak reference to each tensor that waits."""
+    leaves that are the caller's own, with their versions, and `tensors` a weak reference to each tensor that waits."""
 
     def __init__(self, kept: dict[int, Kept] | None, left: set[int], watch: Watch | None) -> None:
         """With `kept`, parameters stay packed in it. `left` has the ids of the weights whose layers PyTorch is to run.
@@ -48,7 +52,8 @@ class Record(_core.Tape):
 
     def _start(self) -> None:
         self.steps, self.leaves, self.addresses, self.borrowed = [], [], [], []
-        self.storages: set[int] = set()  # of the leaves that have left `borrowed`
+        self.storages: set[int] = set()  # of the leaves that are borrowed
+        self.storages_known = 0
         self.held_bytes = 0
         self.convolves = False
         self.guess: Guess | None = None
@@ -68,9 +73,11 @@ class Record(_core.Tape):
         if self.held_bytes > _MOST_HELD_BYTES and self.convolves:
             self.run(())
         self.convolves |= operation.convolves
+        if operation.stream_index is None or self.watch or operation.stream_index != torch._C._cuda_getDevice():
+            return True
         if self.guess is not None:
             self.guess.follow(self.steps, self.addresses, self._begin)
-        elif operation.stream_index is not None and self.watch is None and self._is_in_its_place():
+        else:
             self.guess = Guess((operation, self.runs, id(tensors[operation.weights[0]]) if operation.weights else 0))
         return True
 
@@ -90,7 +97,7 @@ class Record(_core.Tape):
         """For an ordinary tensor that is no parameter. A layer's weights are read where they lie. Anything else is
         copied now, since NumPy or native code could change it unseen before the record runs."""
         if is_weight or type(tensor._base) is Parameter:
-            self.borrowed.append(tensor)
+            self.borrow(tensor)
         else:
             tensor = tensor.clone()
         self.held_bytes += tensor.nbytes
@@ -105,8 +112,8 @@ class Record(_core.Tape):
 
     def reads(self, tensors: Iterable[Tensor]) -> bool:
         """Whether a recorded call has yet to read the memory of any of these."""
-        self.storages.update(map(_storage_id, self.borrowed))
-        self.borrowed.clear()
+        self.storages.update(_storage_id(tensor) for tensor, _ in self.borrowed[self.storages_known :])
+        self.storages_known = len(self.borrowed)
         return any(not torch._C._has_storage(each) or _storage_id(each) in self.storages for each in tensors)
 
     def settle(self, tensors: list[Lazy]) -> None:
@@ -155,6 +162,9 @@ class Record(_core.Tape):
             (self.reload(cell) if cell.value is None else cell.value, cell.meta, cell in settled) for cell in cells
         ]
         try:
+            if any(version is not None and tensor._version != version for tensor, version in self.borrowed):
+                raise RuntimeError(_CHANGED_UNSEEN)
+            self.borrowed = []
             if cells:
                 program = program_for(self.steps, wanted, self.place.device)
                 run = (self.guess and self.guess.conclude(program)) or self._begin(program)
