@@ -4,6 +4,8 @@ import argparse
 import copy
 import json
 import math
+import multiprocessing
+import os
 import statistics
 import tempfile
 import time
@@ -16,7 +18,7 @@ from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
 from zoo import turns
-from zoo.real import DECODERS, MODELS
+from zoo.real import DECODERS, MODELS, NEW_SHAPES
 
 Call = Callable[[], Tensor]
 _LAP_SECONDS, _LAPS = 0.05, 5
@@ -78,15 +80,21 @@ def _channels_last(model: nn.Module, x: Tensor) -> tuple[nn.Module, Tensor]:
     return model, x.contiguous(memory_format=formats.get(x.dim(), torch.contiguous_format))
 
 
+def _cached_kernels() -> int:
+    return len(list(Path(os.environ["TILEFOLD_CACHE_DIR"]).rglob("*.bin")))
+
+
 def _error(y: Tensor, exact: Tensor) -> float:
     return float((y.double() - exact).norm() / exact.double().norm())
 
 
 @torch.no_grad()
 def measure(job: tuple[str, argparse.Namespace], channel: turns.Channel) -> None:
+    name, args = job
+    if args.first_call:  # each model compiles all of its own kernels
+        os.environ["TILEFOLD_CACHE_DIR"] = str(args.first_call / name)
     import tilefold.torch
 
-    name, args = job
     real, on_gpu = MODELS[name], args.device == "cuda"
     torch.manual_seed(0)
     with torch.device(args.device):
@@ -100,7 +108,8 @@ def measure(job: tuple[str, argparse.Namespace], channel: turns.Channel) -> None
             calls["eager/last"] = lambda: real.call(last, x_last)
         return calls
 
-    row: dict[str, Any] = {"model": name}
+    machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    row: dict[str, Any] = {"model": name, "machine": f"{machine}, PyTorch {torch.__version__}"}
     calls, on_small = variants(x, x_last), variants(small, _channels_last(nn.Identity(), small)[1])
     if args.compile:
         compiled = torch.compile(lambda: real.call(model, x), dynamic=False)
@@ -108,6 +117,10 @@ def measure(job: tuple[str, argparse.Namespace], channel: turns.Channel) -> None
     if args.first_call:
         with channel.turn():
             row["first_seconds"] = _seconds(calls["convert"], on_gpu)
+            if name in NEW_SHAPES and on_gpu:
+                other, kernels = torch.randn(NEW_SHAPES[name], device=x.device).to(x), _cached_kernels()
+                first, later = (_seconds(lambda: real.call(ours, other), on_gpu) for _ in range(2))
+                row["new_size"] = {"seconds": first - later, "kernels": _cached_kernels() - kernels}
     results = {variant: call() for variant, call in calls.items()}
     torch.backends.cudnn.allow_tf32 = False
     exact = real.call(copy.deepcopy(model).float(), x.float()) if on_gpu else results["eager"]
@@ -156,6 +169,8 @@ def show(rows: list[dict[str, Any]]) -> None:
                 f"{outside / sum(kernels.values()):.0%}",
             ]
         more = [f"first call {row['first_seconds']:.1f} s"] if "first_seconds" in row else []
+        if new := row.get("new_size"):
+            more.append(f"new size {new['seconds'] * 1e3:.0f} ms and {new['kernels']} kernels")
         more += [f"compile {seconds['compile'] * 1e3:.1f} ms"] if "compile" in seconds else []
         print("| " + " | ".join([*cells, *[""] * (9 - len(cells)), ", ".join(more)]) + " |")
     for title, group in (("decoders", True), ("others", False)):
@@ -164,23 +179,54 @@ def show(rows: list[dict[str, Any]]) -> None:
             print(f"{len(ratios)} {title}: geometric mean {mean:.2f}x, worst {min(ratios):.2f}x")
 
 
+def draw(rows: list[dict[str, Any]], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    from harness.chart import STYLE, WIN
+
+    rows = sorted([row for row in rows if row["model"] in DECODERS] or rows, key=speed_up)
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((7.5, 0.3 * len(rows) + 1), layout="constrained")
+        axes = figure.subplots()
+        bars = axes.barh([row["model"] for row in rows], [speed_up(row) for row in rows], 0.7, color=WIN)
+        times = [(_eager(row["seconds"]) * 1e3, row["seconds"]["convert"] * 1e3) for row in rows]
+        axes.bar_label(bars, [f" {theirs / ours:.1f}x: {theirs:.1f} to {ours:.1f} ms" for theirs, ours in times])
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_xlim(0, 1.35 * speed_up(rows[-1]))
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        axes.tick_params(axis="y", length=0)
+        axes.set_title(f"convert(model) against eager PyTorch in its faster layout\n{rows[0]['machine']}", loc="left")
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="MODEL")
     parser.add_argument("--compile", action="store_true", help="time torch.compile too")
-    parser.add_argument("--first-call", action="store_true", help="time the first call, with the machine to itself")
+    parser.add_argument("--first-call", type=Path, metavar="FOLDER", help="time first calls, with kernel caches here")
     parser.add_argument("--at-once", type=int, default=1, help="models that prepare side by side; each is timed alone")
     parser.add_argument("--json", type=Path, default=Path(tempfile.gettempdir()) / "one_line.json")
     parser.add_argument("--seconds", type=float, default=math.inf, help="drop the models that are not done by then")
+    parser.add_argument("--chart", type=Path, help="draw the decoders' speed-ups")
+    parser.add_argument("--redraw", action="store_true", help="measure nothing, and show the results in --json")
     args = parser.parse_args()
-    rows: list[dict[str, Any]] = []
-    turns.run(
-        measure, [(name, args) for name in args.models], rows.append, "spawn", args.at_once, min(args.seconds, 1e6)
-    )
+    rows: list[dict[str, Any]] = json.loads(args.json.read_text()) if args.redraw else []
+
+    def receive(row: dict[str, Any]) -> None:
+        rows.append(row)
+        args.json.write_text(json.dumps(rows, indent=1))
+
+    if not args.redraw:
+        multiprocessing.set_forkserver_preload(["torch", "torch.profiler"])
+        turns.run(
+            measure, [(name, args) for name in args.models], receive, "forkserver", args.at_once, min(args.seconds, 1e6)
+        )
     rows.sort(key=lambda row: list(MODELS).index(row["model"]))
-    args.json.write_text(json.dumps(rows, indent=1))
     show(rows)
+    if args.chart:
+        draw(rows, args.chart)
 
 
 if __name__ == "__main__":

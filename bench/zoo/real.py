@@ -119,3 +119,16 @@ OTHERS = {
 }
 
 MODELS = DECODERS | OTHERS
+
+# What a decoder is given after its usual input, to time a new size.
+NEW_SHAPES = {
+    "flux_vae": (1, 16, 104, 152),
+    "wan_vae": (1, 16, 4, 68, 90),
+    "hunyuan_vae": (1, 16, 4, 30, 38),
+    "ltx_vae": (1, 128, 7, 15, 22),
+    "taesd": (4, 4, 104, 152),
+    "dac": (4, 1024, 777),
+    "mimi": (16, 512, 213),
+    "hifigan": (8, 731, 80),
+    "segresnet": (1, 4, 144, 176, 120),
+}

@@ -225,7 +225,8 @@ struct Tape {
       const auto address = reinterpret_cast<Address>(signature.addresses[index]);
       if (is_lazy(tensor)) {
         step.append(value_of(self, tensor));
-      } else if (const bool parameter = is_parameter(tensor); parameter || (is_weight && address != 0 && is_vector(meta))) {
+      } else if (const bool parameter = is_parameter(tensor);
+                 parameter || (is_weight && address != 0 && is_vector(meta))) {
         borrow(tensor), leaves.append(tensor), addresses.append(address);
         step.append(append(
             nb::make_tuple(nb::none(), meta, address % 16, parameter ? nb::object(nb::bool_(freezes)) : nb::none())));

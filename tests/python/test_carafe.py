@@ -197,5 +197,6 @@ def test_onnx_export_runs_in_onnx_runtime_at_another_size(dynamo):
         proto = onnx.load_from_string(file.getvalue())
     assert {node.domain for node in proto.graph.node} == {""}
     x, mask, _ = inputs(3, 1, 2, channels=8, size=(6, 13))
+    mask[:, 0, 0] = torch.nan  # a tap above the image
     (y,) = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": x.numpy(), "mask": mask.numpy()})
     assert_close(torch.from_numpy(y), model(x, mask).double(), 1e-5)

@@ -82,7 +82,9 @@ def test_random_programs_do_as_in_pytorch(share):
 @pytest.mark.parametrize("device", DEVICES)
 def test_random_programs_in_16_bits(device, autocast):
     for seed in range(40):
-        programs.check(seed, tt.convert, device, device == "cpu" or seed % 8 == 0, half=torch.bfloat16, autocast=autocast)
+        programs.check(
+            seed, tt.convert, device, device == "cpu" or seed % 8 == 0, half=torch.bfloat16, autocast=autocast
+        )
 
 
 @needs_gpu

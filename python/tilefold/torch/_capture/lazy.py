@@ -65,7 +65,7 @@ class Lazy(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        settle_within(args, kwargs)
+        settle_within((args, kwargs))
         args, kwargs = tree_map_only(Lazy, _real, (args, kwargs or {}))
         return function(*args, **kwargs)
 
@@ -82,7 +82,7 @@ class Lazy(Tensor):
 
     def as_subclass(self, cls: type) -> Tensor:
         """PyTorch's own asks neither a mode nor `__torch_function__`."""
-        settle_within([self], None)
+        settle_within([self])
         return Tensor.as_subclass(self, cls)
 
 
@@ -105,18 +105,18 @@ def _real(tensor: Lazy) -> Tensor:
     return owner.real
 
 
-def lazies_in(values: Any, found: list[Lazy]) -> list[Lazy]:
+def tensors_in(values: Any, found: list[Tensor]) -> list[Tensor]:
     for value in values:
-        if type(value) is Lazy:
+        if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, (list, tuple)):
-            lazies_in(value, found)
+            tensors_in(value, found)
         elif isinstance(value, dict):
-            lazies_in(value.values(), found)
+            tensors_in(value.values(), found)
     return found
 
 
-def settle_within(args: Any, kwargs: Any) -> None:
-    for tensor in lazies_in((args, kwargs), []):
-        if cell := vars(tensor).get("_cell"):  # it may have been settled beside an earlier one
-            cell.owner.settle([tensor])
+def settle_within(values: Any) -> None:
+    for tensor in tensors_in(values, []):
+        if type(tensor) is Lazy:  # it may have been settled beside an earlier one
+            tensor._cell.owner.settle([tensor])

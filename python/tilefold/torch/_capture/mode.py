@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 
-from .lazy import Lazy, lazies_in, settle_within, stand_in
+from .lazy import Lazy, settle_within, stand_in, tensors_in
 from .operation import RULES
 from .record import Record
 from .translate import CONVOLUTIONS, with_plain_numbers
@@ -37,14 +37,6 @@ class _Active(threading.local):
 
 
 active = _Active()
-
-
-def tensors_in(values: Any) -> Any:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, (list, tuple, dict)):
-            yield from tensors_in(value.values() if isinstance(value, dict) else value)
 
 
 class Recorder(TorchFunctionMode):
@@ -90,12 +82,12 @@ class Recorder(TorchFunctionMode):
 
     def _prepare(self, function: Any, args: Any, kwargs: Any) -> None:
         """A call that PyTorch makes may read a recorded value, or change what the record has yet to read."""
-        record = self.record
-        needed = lazies_in((args, kwargs), [])
-        if not (needed or (record.steps and record.reads(tensors_in((args, kwargs))))):
+        record, tensors = self.record, tensors_in((args, kwargs) if kwargs else args, [])
+        needed = [each for each in tensors if type(each) is Lazy]
+        if not (needed or (record.borrowed and record.reads(tensors))):
             return
         if self.on_break is not None and record.steps:
             self.on_break(function)
         with record.lock:
             record.settle([each for each in needed if each._cell.owner is record])
-        settle_within(needed, None)
+        settle_within(needed)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -110,11 +110,12 @@ class Record(_core.Tape):
         cell.value, cell.stored = len(self.steps) - 1, None
         return target
 
-    def reads(self, tensors: Iterable[Tensor]) -> bool:
+    def reads(self, tensors: list[Tensor]) -> bool:
         """Whether a recorded call has yet to read the memory of any of these."""
-        self.storages.update(_storage_id(tensor) for tensor, _ in self.borrowed[self.storages_known :])
-        self.storages_known = len(self.borrowed)
-        return any(not torch._C._has_storage(each) or _storage_id(each) in self.storages for each in tensors)
+        if self.storages_known < len(self.borrowed):
+            self.storages.update([_storage_id(tensor) for tensor, _ in self.borrowed[self.storages_known :]])
+            self.storages_known = len(self.borrowed)
+        return not all(map(torch._C._has_storage, tensors)) or not self.storages.isdisjoint(map(_storage_id, tensors))
 
     def settle(self, tensors: list[Lazy]) -> None:
         """Runs the record, and makes these ordinary tensors, with their views."""

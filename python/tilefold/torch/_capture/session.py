@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.utils._device import DeviceContext
 
 from .._ops.kept import Kept
 from .._ops.routing import PLAIN, function_modes
 from . import unseen
-from .mode import Recorder, active, tensors_in
+from .lazy import tensors_in
+from .mode import Recorder, active
 from .program import Program
 from .record import Record
 from .translate import may_record
@@ -37,7 +37,7 @@ def should_record(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return False
     if function_modes() - {DeviceContext}:
         return False
-    tensors: list[Tensor] = list(tensors_in((args, kwargs)))
+    tensors = tensors_in((args, kwargs), [])
     return bool(tensors) and all(type(each) in PLAIN for each in tensors)
 
 

@@ -5,11 +5,13 @@ of these calls holds the record, and the others pass straight through.
 In a channels-last model it also guards the norms.
 """
 
+import dis
 import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
@@ -25,6 +27,7 @@ from .norms import Guard
 
 # Recording costs a little on every call, which a module made mostly of linear layers would not win back.
 _LEAST_SHARE_OF_FILTERS = 0.25
+_COMPARISONS, _STEPS_OF_A_COMPARISON = ("IS_OP", "COMPARE_OP", "CONTAINS_OP"), 12
 
 
 @dataclass
@@ -112,20 +115,44 @@ def _is_convolutional(module: nn.Module) -> bool:
     return filters > 0 and filters >= _LEAST_SHARE_OF_FILTERS * sum(each.numel() for each in tensors if each.dim() > 1)
 
 
+@functools.cache
+def _names_beside_type(kind: type) -> frozenset[str]:
+    """The names in each of the class's methods that compares what `type` or `__class__` gives."""
+    names: set[str] = set()
+    for ancestor in kind.__mro__[: kind.__mro__.index(nn.Module)]:
+        for name, method in () if ancestor.__module__.startswith("torch.nn.") else vars(ancestor).items():
+            code = getattr(inspect.unwrap(method), "__code__", None) if inspect.isfunction(method) else None
+            # A library's base class has such code for loading and saving, which no forward pass runs.
+            runs = name == "forward" or (ancestor is kind and name != "__init__")
+            if code and runs and _compares_classes(code):
+                names.update(code.co_names)
+    return frozenset(names)
+
+
+def _compares_classes(code: CodeType) -> bool:
+    if not {"type", "__class__"} & set(code.co_names):
+        return False
+    steps = list(dis.get_instructions(code))
+    for at, step in enumerate(steps):
+        asks = (step.opname, step.argval) in (("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__"))
+        if asks and any(later.opname in _COMPARISONS for later in steps[at : at + _STEPS_OF_A_COMPARISON]):
+            return True
+    return False
+
+
 def _asks_for_classes(module: nn.Module) -> bool:
     """Code such as `type(block) is Block` would not know a converted part."""
-    kind = original_class(module)
-    if kind.__module__.startswith("torch.nn."):
-        return False
-    methods = [
-        inspect.unwrap(each) for name, each in vars(kind).items() if name != "__init__" and inspect.isfunction(each)
-    ]
-    return any({"type", "__class__"} & set(each.__code__.co_names) for each in methods if inspect.isfunction(each))
+    return bool(_names_beside_type(original_class(module)))
+
+
+def _asks_for_exact_tensors(module: nn.Module) -> bool:
+    """Nor would `type(x) is torch.Tensor` know a recorded tensor."""
+    return any("Tensor" in _names_beside_type(original_class(each)) for each in module.modules())
 
 
 def modules_to_fuse(module: nn.Module, suits: Callable[[nn.Module], bool] = _is_convolutional) -> Iterator[nn.Module]:
     """The outermost convolutional modules, and their parts, such as a decoder, which may be called alone."""
-    if _may_be_fused(module) and suits(module):
+    if _may_be_fused(module) and suits(module) and not _asks_for_exact_tensors(module):
         yield module
         if not (isinstance(module, nn.Sequential) or _asks_for_classes(module)):
             yield from (part for part in module.children() if _may_be_fused(part) and suits(part))

@@ -80,10 +80,13 @@ def _in_standard_operators(x: Tensor, mask: Tensor, size: int, groups: int, scal
         weights = mask.reshape(n, groups, size * size, height, scale, width, scale).permute(0, 1, 2, 4, 6, 3, 5)
     padded = torch.nn.functional.pad(x, [size // 2] * 4)
     padded = padded.reshape(n, groups, channels // groups, 1, 1, height + size - 1, width + size - 1)
-    total = weights[:, :, :1] * padded[..., :height, :width]
-    for tap in range(1, size * size):
-        a, b = divmod(tap, size)
-        total = total + weights[:, :, tap : tap + 1] * padded[..., a : a + height, b : b + width]
+    inside = torch.nn.functional.pad(torch.ones_like(x[0, 0]), [size // 2] * 4) > 0
+    terms = []
+    for tap in range(size * size):
+        window = ..., *(slice(at, at + extent) for at, extent in zip(divmod(tap, size), (height, width), strict=True))
+        # A tap outside the image is skipped, whatever its mask holds.
+        terms.append(torch.where(inside[window], weights[:, :, tap : tap + 1] * padded[window], 0))
+    total = sum(terms[1:], terms[0])
     return total.permute(0, 1, 2, 5, 3, 6, 4).reshape(n, channels, height * scale, width * scale)
 
 
