@@ -79,13 +79,17 @@ class Epilogue {
   }
 
   bool shift(Function function, Id other) {
-    if (stage_ == Stage::activated || block_.residual) return false;
+    if (stage_ == Stage::activated) return false;
+    if (block_.residual && (stage_ != Stage::summed || !per_channel(other))) return false;
     if (!per_channel(other) && (function != Function::add || (*graph_)[other].dtype != dtype_)) return false;
     // The output's scale would apply to this term too.
     if (stage_ == Stage::scaled) fold_scale(graph_->constant(std::exchange(block_.options.output_scale, 1.F)));
-    stage_ = per_channel(other) ? Stage::affine : Stage::summed;
-    if (stage_ == Stage::affine) block_.bias = combine(function, block_.bias, 0, other);
-    if (stage_ == Stage::summed) block_.residual = other;
+    if (per_channel(other)) {
+      block_.bias = combine(function, block_.bias, 0, other);
+    } else {
+      block_.residual = other;
+    }
+    stage_ = block_.residual ? Stage::summed : Stage::affine;
     return true;
   }
 

@@ -19,7 +19,8 @@ from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 
 from .._capture import session
-from .._capture.mode import active, tensors_in
+from .._capture.lazy import tensors_in
+from .._capture.mode import active
 from .._ops.kept import Kept
 from .classes import Converted, original_class
 from .layers import Layer
@@ -58,7 +59,7 @@ def is_recorded(module: nn.Module) -> bool:
 def _needs_guard(module: nn.Module, args: Any, kwargs: Any) -> bool:
     if active.recorder is not None or any(type(mode) is Guard for mode in _get_current_function_mode_stack()):
         return False
-    first = next(itertools.chain(module.parameters(), tensors_in((args, kwargs))), None)
+    first = next(itertools.chain(module.parameters(), tensors_in((args, kwargs), [])), None)
     return first is None or not first.is_cuda
 
 
@@ -117,15 +118,15 @@ def _is_convolutional(module: nn.Module) -> bool:
 
 @functools.cache
 def _names_beside_type(kind: type) -> frozenset[str]:
-    """The names in each of the class's methods that compares what `type` or `__class__` gives."""
+    """The names in `forward`, and in the methods that it leads to, where those compare a class."""
     names: set[str] = set()
-    for ancestor in kind.__mro__[: kind.__mro__.index(nn.Module)]:
-        for name, method in () if ancestor.__module__.startswith("torch.nn.") else vars(ancestor).items():
-            code = getattr(inspect.unwrap(method), "__code__", None) if inspect.isfunction(method) else None
-            # A library's base class has such code for loading and saving, which no forward pass runs.
-            runs = name == "forward" or (ancestor is kind and name != "__init__")
-            if code and runs and _compares_classes(code):
-                names.update(code.co_names)
+    waiting, seen = ["forward"], set()
+    while waiting:
+        seen.add(name := waiting.pop())
+        for method in (vars(each).get(name) for each in kind.__mro__ if not each.__module__.startswith("torch.nn.")):
+            if inspect.isfunction(method) and (code := getattr(inspect.unwrap(method), "__code__", None)):
+                waiting += set(code.co_names) - seen
+                names.update(code.co_names if _compares_classes(code) else ())
     return frozenset(names)
 
 
