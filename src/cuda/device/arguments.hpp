@@ -51,8 +51,9 @@ struct Sampled {
   i64 stride_bytes[6];
 };
 
-/// Behind a fingerprint, a kernel runs in at most kGatedBlocks blocks of kGatedThreads threads.
-constexpr int kGatedBlocks = 16, kGatedThreads = 512;
+/// Behind a fingerprint, a kernel runs in at most kGatedBlocks blocks of kGatedThreads threads. More would
+/// repack sooner, but each keeps a multiprocessor from starting on the convolution.
+constexpr int kGatedBlocks = 4, kGatedThreads = 512;
 
 /// What fingerprint.cuh needs to tell whether weights have changed.
 struct Gate {
