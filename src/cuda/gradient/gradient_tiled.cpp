@@ -50,7 +50,8 @@ struct Tiling {
       const int64_t loads = 16 / size() / reading.run;
       return width * depth * size() / kGradientThreads / std::min<int64_t>(4, reading.run * size()) + 2 * loads;
     };
-    const int64_t registers = warp_rows + held(x, rows()) + held(y, columns()) + 40;
+    const int64_t totals = operand == kFloat32 ? warp_rows : 0;
+    const int64_t registers = warp_rows + totals + held(x, rows()) + held(y, columns()) + 40;
     return std::clamp<int64_t>(std::min(chip_of(target).registers / kGradientThreads / round_up(registers, 8),
                                         target.shared_bytes / (shared_bytes() + 1024)),
                                1, 3);

@@ -13,6 +13,9 @@ using XLines = Lines<TILE_ROWS, ROWS, CIN, X_RUN, X_ALONG>;
 using YLines = Lines<TILE_COLUMNS, COUT, COUT, Y_RUN, Y_ALONG>;
 constexpr int STAGE_BYTES = XLines::BYTES + YLines::BYTES;
 using Sums = float[M_TILES][4][4];
+// The CUDA cores carry their sums into totals after this many stages.
+constexpr int TOTALS = OPERAND == kFloat32 ? M_TILES * 16 : 0,
+              RUNNING_STEPS = TOTALS > 0 ? most(RUNNING_TERMS / WARP_DEPTH, 1) : ROUND_STEPS;
 
 // Where sums[m][n][2 * h + e] lies in the warp's tile. 32-bit operands are permuted so that a thread reads four at
 // once.
@@ -146,26 +149,31 @@ KERNEL __launch_bounds__(kGradientThreads, RESIDENT) ENTRY(run)(const __grid_con
   for (int first = 0; first < steps; first += ROUND_STEPS) {
     const int end = least(first + ROUND_STEPS, steps);
     Sums sums = {};
-    using Earlier = Totals<OPERAND == kFloat32 ? M_TILES * 16 : 0>;
-    Earlier::Room room;
-    Earlier totals(room);
+    Sums totals = {};  // in registers, which the planner allows for
     describe(first);
     __syncthreads();
     load(first);
     describe(first + 1);
 #pragma unroll 1
-    for (int step = first; step < end; ++step) {
-      const u32 stage = stages + step % 2 * STAGE_BYTES;
-      x.store(stage), y.store(stage + XLines::BYTES);
-      __syncthreads();
-      if (step + 1 < end) load(step + 1);
-      describe(step + 2);
-      if (first_row + warp_row >= ROWS || first_column + warp_column >= COUT) continue;
-      multiply(stage + share * WARP_DEPTH * XLines::PITCH + warp_row * SIZE,
-               stage + XLines::BYTES + share * WARP_DEPTH * YLines::PITCH + warp_column * SIZE, sums);
-      if (u32(step + 1) % most(RUNNING_TERMS / WARP_DEPTH, 1) == 0) totals.take_from(sums);
+    for (int step = first; step < end;) {
+      if (step > first) {
+#pragma unroll
+        for (int i = 0; i < TOTALS; ++i) carry(totals[i / 16][i / 4 % 4][i % 4], sums[i / 16][i / 4 % 4][i % 4]);
+      }
+#pragma unroll 1
+      for (const int pause = least(step + RUNNING_STEPS, end); step < pause; ++step) {
+        const u32 stage = stages + step % 2 * STAGE_BYTES;
+        x.store(stage), y.store(stage + XLines::BYTES);
+        __syncthreads();
+        if (step + 1 < end) load(step + 1);
+        describe(step + 2);
+        if (first_row + warp_row >= ROWS || first_column + warp_column >= COUT) continue;
+        multiply(stage + share * WARP_DEPTH * XLines::PITCH + warp_row * SIZE,
+                 stage + XLines::BYTES + share * WARP_DEPTH * YLines::PITCH + warp_column * SIZE, sums);
+      }
     }
-    totals.add_to(sums);
+#pragma unroll
+    for (int i = 0; i < TOTALS; ++i) sums[i / 16][i / 4 % 4][i % 4] += totals[i / 16][i / 4 % 4][i % 4];
     add_shares(stages, share, sums);
     if (share > 0) continue;
     with_mode(a.to, first > 0, [&](auto mode) {
