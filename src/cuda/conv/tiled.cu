@@ -248,15 +248,18 @@ KERNEL __launch_bounds__(THREADS, LONG_SUMS&& ASYNC&& PANEL <= 64 ? 3 : 2)
       fragment(i).store(sums[i]);
     }
   }
+  const char* weights = a.tensors.packed + columns.weights;
 #pragma unroll 1
   for (; spoilt != 0; spoilt &= spoilt - 1) {
     const int i = __ffs(spoilt) - 1;
-    mend<WARP_COLUMNS>(a.tensors, columns, warp_column, {position(i, 0), position(i, 1)}, [&](int, auto visit) {
-      const Slot* slots = a.table.slots + a.table.first[columns.tile_class];
+    mend<WARP_COLUMNS>(a.tensors, columns, weights, warp_column, {position(i, 0), position(i, 1)},
+                       [&](int, auto visit) {
+                         const Slot* slots = a.table.slots + a.table.first[columns.tile_class];
 #pragma unroll 1
-      for (int slot = 0; slot < steps / CHUNKS; ++slot) {
-        if (!visit(slot, {0, slots[slot].offset[0], slots[slot].offset[1], slots[slot].offset[2]})) return;
-      }
-    });
+                         for (int slot = 0; slot < steps / CHUNKS; ++slot) {
+                           if (!visit(slot, {0, slots[slot].offset[0], slots[slot].offset[1], slots[slot].offset[2]}))
+                             return;
+                         }
+                       });
   }
 }

@@ -1,7 +1,7 @@
 // Keeps an infinity or a NaN within its window on tensor cores, where it also meets the holes of holes.cuh.
 //
 // Such an input spoils its row in every column of a panel, so one look at each panel finds it, and ordinary data pays
-// no more than that. A warp that finds one stores nothing, and computes its fragment again from global memory by
+// no more than that. A warp that finds one stores nothing, and computes its fragment again from memory by
 // mma.sync: once with those inputs as zeros, and twice more to count, in each sum, the ones that meet a real weight and
 // the signs that they give. It shares nothing with other warps, so it serves any loader and any product.
 #pragma once
@@ -31,6 +31,26 @@ DEV void multiply_units(Sum* sums, const Bits<16> (&x)[2], const Bits<16>& w) {
     warp_multiply<OPERAND>(sums, {x[0].word[k], x[1].word[k], x[0].word[k + 1], x[1].word[k + 1]},
                            {w.word[k], w.word[k + 1]});
   }
+}
+
+// From global or shared memory; zeros unless `ok`.
+DEV Bits<16> load_anywhere(bool ok, const char* at) {
+  Bits<16> bits = {};
+  u32* w = bits.word;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.v4.u32 {%0,%1,%2,%3}, [%4];}"
+               : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+               : "l"(at), "r"(u32(ok)));
+  return bits;
+}
+
+// The same for the whole warp.
+template <int STEPS>
+DEV bool any_wild(const Bits<16> (&x)[STEPS][2]) {
+  u32 carries = 0;
+#pragma unroll
+  for (int i = 0; i < STEPS * 8; ++i)
+    carries |= (x[i / 8][i / 4 % 2].word[i % 4] | LANE_SIGNS) - format_of(OPERAND).infinity * LANE_ONES;
+  return __any_sync(~0u, carries & LANE_SIGNS);
 }
 
 template <class Sum, int OCTETS>
@@ -72,11 +92,12 @@ DEV void add_exactly(Sum* sums, Bits<16> (&x)[2], const Bits<16> (&w)[OCTETS]) {
 }
 
 // Computes and stores WIDTH columns from `offset` in the tile, which are part of one panel or else whole panels.
+// `tile_weights` may lie in shared memory.
 // Every branch is the same for the whole warp: one that is not costs the caller's products their uniform registers.
 // for_each_tap(panel, visit) calls visit(the slot within the tile, its input offset) until that returns false.
 template <int WIDTH, class ForEachTap>
-DEV void mend(const Tensors& t, const ColumnTile& columns, u32 offset, const Point (&positions)[2],
-              ForEachTap for_each_tap) {
+DEV void mend(const Tensors& t, const ColumnTile& columns, const char* tile_weights, u32 offset,
+              const Point (&positions)[2], ForEachTap for_each_tap) {
   if constexpr (MENDS) {
     constexpr int PART = least(WIDTH, PANEL), OCTETS = PART / 8, BATCH = gcd(OCTETS, 8), UNITS = CHUNKS * ROW_UNITS;
     const u32 first = columns.tile * TILE_COLUMNS + offset, quad = threadIdx.x % 4;
@@ -92,27 +113,44 @@ DEV void mend(const Tensors& t, const ColumnTile& columns, u32 offset, const Poi
     static_for<WIDTH / PART>([&](auto part) {
       auto* const own = sums + part.value * PART / 2;
       for_each_tap(offset / PANEL + part.value, [&](int slot, const Point& tap) {
+        // The loads of this many steps are in flight together.
+        constexpr int STEPS = UNITS > 4 && OCTETS <= 8 && Piece<1>::REGISTERS <= 4 ? 2 : 1;
 #pragma unroll 1
-        for (int step = 0; step < UNITS; step += 4) {
-          const int unit = step + quad;
-          Piece<1> pieces[2];
+        for (int step = 0; step < UNITS; step += 4 * STEPS) {
+          Piece<1> pieces[STEPS][2];
 #pragma unroll
-          for (int h = 0; h < 2; ++h) {
-            const Point& q = positions[h];
-            pieces[h].load(
+          for (int i = 0; i < STEPS * 2; ++i) {
+            const Point& q = positions[i % 2];
+            const int unit = step + i / 2 * 4 + quad;
+            pieces[i / 2][i % 2].load(
                 t, {unit < UNITS ? q.n : -1, q.z * IN_STEP_Z + tap.z, q.y * IN_STEP_Y + tap.y, q.x * IN_STEP_X + tap.x},
                 columns.group, unit * UNIT);
           }
-          const char* weights = t.packed + columns.weights +
-                                ((i64(slot) * UNITS + unit) * PANEL + offset % PANEL + threadIdx.x % 32 / 4) * 16;
+          const char* weights =
+              tile_weights + ((i64(slot) * UNITS + step + quad) * PANEL + offset % PANEL + threadIdx.x % 32 / 4) * 16;
+          bool wild = false;
 #pragma unroll
           for (int j = 0; j < OCTETS; j += BATCH) {
-            Bits<16> w[BATCH];
+            Bits<16> w[STEPS][BATCH], x[STEPS][2];
 #pragma unroll
-            for (int i = 0; i < BATCH; ++i) w[i] = load_if<16>(unit < UNITS, weights + (j + i) * 128);
-            Bits<16> x[2] = {pieces[0].unit(t, 0), pieces[1].unit(t, 0)};
-            add_exactly(own + 4 * j, x, w);
+            for (int i = 0; i < STEPS * BATCH; ++i) {
+              const int ahead = i / BATCH * 4;
+              w[i / BATCH][i % BATCH] =
+                  load_anywhere(step + ahead + quad < UNITS, weights + ahead * PANEL * 16 + (j + i % BATCH) * 128);
+            }
+#pragma unroll
+            for (int i = 0; i < STEPS * 2; ++i) x[i / 2][i % 2] = pieces[i / 2][i % 2].unit(t, 0);
+            wild = any_wild(x);
+            if (wild) {
+#pragma unroll
+              for (int s = 0; s < STEPS; ++s) add_exactly(own + 4 * j, x[s], w[s]);
+            } else {
+#pragma unroll
+              for (int i = 0; i < STEPS * BATCH; ++i)
+                multiply_units(own + 4 * (j + i % BATCH), x[i / BATCH], w[i / BATCH][i % BATCH]);
+            }
           }
+          if (!wild) continue;
           bool open = false;
 #pragma unroll
           for (int i = 0; i < PART / 2; ++i) open |= own[i] == own[i];

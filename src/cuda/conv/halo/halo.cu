@@ -51,9 +51,9 @@ DEV Fragment<WIDTH> fragment_of(const HaloArguments& a, const Item& item, const 
 
 // Computes the warp's rows of a block again, for WIDTH columns from `offset`.
 template <int WIDTH>
-DEV void mend_block(const HaloArguments& a, const Item& item, int block, u32 offset) {
+DEV void mend_block(const HaloArguments& a, const Item& item, const char* weights, int block, u32 offset) {
   const Point positions[2] = {position_of(item, place_of(a, block, 0)), position_of(item, place_of(a, block, 1))};
-  mend<WIDTH>(a.tensors, item.columns, offset, positions,
+  mend<WIDTH>(a.tensors, item.columns, weights, offset, positions,
               [&](int panel, auto visit) { for_each_tap(a, item, panel, visit); });
 }
 
@@ -155,11 +155,13 @@ DEV void consume(const HaloArguments& a, Shared shared, int consumer) {
     });
     // Only now, when the sums have left their registers.
     constexpr int MENDED = ACROSS ? TILE_COLUMNS : gcd(PANEL, 64);
+    const char* weights = STREAM ? a.tensors.packed + item.columns.weights
+                                 : static_cast<const char*>(__cvta_shared_to_generic(shared.weights.start));
 #pragma unroll 1
     for (; spoilt != 0; spoilt &= spoilt - 1) {
 #pragma unroll 1
       for (int offset = 0; offset < TILE_COLUMNS; offset += MENDED)
-        mend_block<MENDED>(a, item, first_block + __ffs(spoilt) - 1, offset);
+        mend_block<MENDED>(a, item, weights, first_block + __ffs(spoilt) - 1, offset);
     }
   }
 }
@@ -216,7 +218,8 @@ KERNEL __launch_bounds__(128) ENTRY(reduce)(const __grid_constant__ HaloArgument
       sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
     }
   }
-  if (is_spoilt(sums, places[0] != ~0u, places[1] != ~0u)) return mend_block<SLICE>(a, item, block, slice * SLICE);
+  if (is_spoilt(sums, places[0] != ~0u, places[1] != ~0u))
+    return mend_block<SLICE>(a, item, a.tensors.packed + item.columns.weights, block, slice * SLICE);
   fragment_of<SLICE>(a, item, places, slice * SLICE).store(sums);
 }
 #endif
