@@ -57,21 +57,23 @@ struct GeneralGradientArguments {
   i64 batch, groups, in_channels, out_channels, in[3], out[3], kernel[3], stride[3], dilation[3], pad[3];
 };
 
-/// gradient_mend.cu takes the weights of one tap in tiles of at most kMendedSide channels of each tensor.
-constexpr int kMendedSide = 16;
+/// gradient_mend.cu takes the weights of one tap in tiles of at most kMendedSide channels of each tensor, and sums a
+/// quarter of a tile at a time.
+constexpr int kMendedSide = 16, kMendedPart = kMendedSide / 2;
+static_assert(kMendedSide * kMendedSide == kGradientThreads);
 
 struct MendArguments {
   GeneralGradientArguments layer;
   Divisor in_tiles, out_tiles, kernel[3];
+  Divisor side;  ///< the most channels that one group has in a tile
+  int merged;    ///< groups in a tile
   u32 tiles;
 };
 
-/// Its shared memory. A thread stands for a weight of the tile.
+/// Its shared memory.
 struct MendScratch {
-  static_assert(kMendedSide * kMendedSide == kGradientThreads);
-  double shares[kGradientThreads];
-  u32 strays[2 * kMendedSide];  ///< x's channels, then y's
-  u32 wanted_in_warp[kGradientThreads / 32], listed[kGradientThreads], is_nan[kGradientThreads];
+  float shares[kGradientThreads / 32][4][kMendedPart * kMendedPart];  ///< of each warp, for each lane of a quad
+  u32 suspects[kGradientThreads / kMendedSide], found;
 };
 
 struct HalvesArguments {

@@ -1,5 +1,6 @@
 // The host's side of gradient_general.cu and gradient_mend.cu, which follow the definition.
 #include <algorithm>
+#include <numeric>
 
 #include "cuda/gradient/algorithms.hpp"
 
@@ -36,6 +37,17 @@ bool has_unpaired_pixels(const Problem& p) {
       p.axes, [](const Axis& a) { return a.kernel > 1 || a.pad != 0 || ceil_div(a.in, a.stride) != a.out; });
 }
 
+int64_t mended_side(const Problem& p) {
+  return std::min<int64_t>(std::max(p.in_channels, p.out_channels), kMendedSide);
+}
+int64_t mended_groups(const Problem& p) { return kMendedSide / mended_side(p); }
+
+int64_t mended_run(const Problem& p, const Operand& operand, int64_t channels) {
+  int64_t run = 16 / static_cast<int64_t>(element_bytes(operand.dtype));
+  while (std::gcd(mended_groups(p), p.groups) * channels % run != 0 || !has_channel_runs(operand, run)) run /= 2;
+  return run;
+}
+
 class GeneralGradient final : public WeightKernel {
  public:
   using WeightKernel::WeightKernel;
@@ -68,6 +80,8 @@ class GeneralGradient final : public WeightKernel {
 Program mend_program(const Problem& problem, const Target& target) {
   Program program("cuda/gradient/gradient_mend.cu", problem.x.dtype, target);
   program.set("SUM_TYPE", static_cast<int>(problem.w.dtype));
+  program.set("X_RUN", mended_run(problem, problem.x, problem.in_channels));
+  program.set("Y_RUN", mended_run(problem, problem.y, problem.out_channels));
   return program;
 }
 
@@ -90,8 +104,9 @@ void TunedGradient::finish(const Copies& copies, const void* sums, const WeightG
                         divisor(in_tiles),
                         divisor(out_tiles),
                         {divisor(p.axes[0].kernel), divisor(p.axes[1].kernel), divisor(p.axes[2].kernel)},
-
-                        static_cast<u32>(p.groups * p.taps() * in_tiles * out_tiles)};
+                        divisor(mended_side(p)),
+                        static_cast<int>(mended_groups(p)),
+                        static_cast<u32>(ceil_div(p.groups, mended_groups(p)) * p.taps() * in_tiles * out_tiles)};
   mender().launch(Entry::run,
                   {std::min<int64_t>(a.tiles, kBlocksEach * target().workers), kGradientThreads, sizeof(MendScratch)},
                   args.context, a);

@@ -1,178 +1,169 @@
 // Keeps an infinity or a NaN out of the taps that do not read it. It runs after a tuned weight gradient.
 //
-// Those kernels pair a pixel that has no partner for a tap with a zero, which makes a NaN of either. That spoils a
-// whole row or column of the tap's weights, so the diagonal of a tile shows it, and ordinary data pays for no more
-// than reading those. A tile with a NaN is searched for such a pixel, along the borders alone. Only the NaNs of a
-// channel that has one are summed again, over the pairs of the definition, until each is a NaN of its own or complete.
+// Those kernels pair a pixel that has no partner for a tap with a zero, which makes a NaN of either. Such a stray
+// spoils a whole row or column of the tap's weights, so the diagonal of a tile shows it, and ordinary data pays for no
+// more than reading those. A channel that is also wild, that is not finite, at a pixel with a partner has no finite
+// sum by the definition either, and stays as it is. Only what a stray alone has spoilt is summed again.
 // Constants: SUM_TYPE.
-#include "cuda/device/real.cuh"
-#include "cuda/gradient/gradient_sum.cuh"
+#include "cuda/gradient/gradient_mend_tile.cuh"
 
-constexpr int SEGMENT = 32;
+constexpr int PART = kMendedPart;
 
-// Positions of y, which may lie outside it.
-struct Range {
-  i64 first[3], end[3];
-
-  DEV i64 extent(int axis) const { return end[axis] > first[axis] ? end[axis] - first[axis] : 0; }
-};
-
-// A tensor as one tap sees it from the positions of y, at the tile's first channel.
-struct Seen {
-  const void* data;
-  i64 start, channel_stride, batch_stride, stride[3];
-  Range range;
-  int channels;
-
-  // Of the index-th line of `part`, at its first position.
-  DEV i64 line_offset(const Range& part, i64 index) const {
-    const i64 plane = index / part.extent(1);
-    return start + plane / part.extent(0) * batch_stride + (part.first[0] + plane % part.extent(0)) * stride[0] +
-           (part.first[1] + index % part.extent(1)) * stride[1] + part.first[2] * stride[2];
-  }
-};
-
-struct Tile {
-  int group, in, out, in_count, out_count, tap[3];
-
-  DEV Tile(const MendArguments& a, u32 index) {
-    in = peel(index, a.in_tiles) * kMendedSide, out = peel(index, a.out_tiles) * kMendedSide;
-    const Point p = unflatten(index, a.kernel);
-    group = p.n, tap[0] = p.z, tap[1] = p.y, tap[2] = p.x;
-    in_count = least(kMendedSide, a.layer.in_channels - in), out_count = least(kMendedSide, a.layer.out_channels - out);
-  }
-
-  DEV i64 offset(const Destination& to, int i, int o) const {
-    return group * to.group + (in + i) * to.in + (out + o) * to.out + tap_offset(to, tap[0], tap[1], tap[2]);
-  }
-  DEV bool is_nan(const Destination& to, int i, int o) const {
-    return isnan(load_any(SUM_TYPE, to.data, offset(to, i, o)));
-  }
-
-  DEV Seen x(const GeneralGradientArguments& a) const {
-    const Strides& s = a.x_strides;
-    Seen seen = {a.x, (group * a.in_channels + in) * s.c, s.c, s.n, {s.z, s.y, s.x}, {}, in_count};
+// Whether the tensor's channel is wild at any of a few pixels spread over `range`.
+template <int RUN>
+DEV bool looks_wild(const Seen<RUN>& tensor, const Range& range, int channel) {
+  constexpr u32 SAMPLES = 16;
+  const Walk walk(range);
+  Bits<SIZE> values[SAMPLES];
 #pragma unroll
-    for (int axis = 0; axis < 3; ++axis) {
-      const i64 shift = tap[axis] * a.dilation[axis] - a.pad[axis], step = a.stride[axis];
-      const auto reaching = [&](i64 pixel) { return (pixel - shift + (pixel > shift ? step - 1 : 0)) / step; };
-      seen.start += shift * seen.stride[axis], seen.stride[axis] *= step;
-      seen.range.first[axis] = reaching(0), seen.range.end[axis] = reaching(a.in[axis]);
+  for (u32 k = 0; k < SAMPLES; ++k) {
+    const Point p = walk.at(__umulhi((k + 1) * 0x9e3779b9, walk.pixels));
+    values[k] = load_if<SIZE>(walk.pixels > 0, tensor.address(p, least(channel, tensor.channels - 1)));
+  }
+  bool wild = false;
+#pragma unroll
+  for (const auto& value : values) wild |= !isfinite(widen<TYPE>(value, 0));
+  return wild;
+}
+
+// Whether the half warp's tile needs a closer look. After an overflow most have a tensor that is wild throughout.
+DEV bool is_suspect(const MendArguments& a, u32 index) {
+  const Tile tile(a, index);
+  const int step = threadIdx.x % kMendedSide;
+  const auto in_half = [](bool vote) { return __ballot_sync(~0u, vote) >> (threadIdx.x & 16) & 0xffff; };
+  const bool has_nan = in_half(index < a.tiles && tile.is_nan_on_diagonal(step)) != 0;
+  if (!__any_sync(~0u, has_nan)) return false;
+  bool x_wild = false, y_wild = false;
+  if (has_nan) {
+    const auto x = tile.x();
+    const auto y = tile.y();
+    const Range paired = x.range.within(y.range);
+    x_wild = looks_wild(x, paired, step), y_wild = looks_wild(y, paired, step);
+  }
+  return has_nan & (in_half(x_wild) != 0xffff) & (in_half(y_wild) != 0xffff);
+}
+
+// Returns a bit for each channel that is wild in `range`, but may stop once it has those that any thread `needs`.
+// Two threads share a pixel.
+template <int RUN>
+DEV u32 find_wild(const Seen<RUN>& tensor, const Range& range, u32 needs, u32& found) {
+  constexpr int RUNS = PART / RUN, TOGETHER = RUNS == 1 ? 12 : 6, PIXELS = kGradientThreads / 2;
+  const int channel = threadIdx.x % 2 * PART;
+  const Walk walk(range);
+  if (walk.pixels == 0) return 0;
+  __syncthreads();
+  if (threadIdx.x == 0) found = 0;
+#pragma unroll 1
+  for (u32 first = 0; __syncthreads_or(needs != 0) && first < walk.pixels; first += TOGETHER * PIXELS) {
+    Bits<RUN * SIZE> runs[TOGETHER][RUNS];
+#pragma unroll
+    for (int k = 0; k < TOGETHER; ++k) tensor.load(runs[k], walk, first + k * PIXELS + threadIdx.x / 2, channel);
+    u32 wild = 0;
+#pragma unroll
+    for (int c = 0; c < PART; ++c) {
+      float zero = 0;
+#pragma unroll
+      for (int k = 0; k < TOGETHER; ++k) zero = __fmaf_rn(widen<TYPE>(runs[k][c / RUN], c % RUN), 0, zero);
+      wild |= u32(isnan(zero)) << c;
     }
-    return seen;
+    if (wild != 0) atomicOr(&found, wild << channel);
+    __syncthreads();
+    needs &= ~found;
   }
+  return found;
+}
 
-  DEV Seen y(const GeneralGradientArguments& a) const {
-    const Strides& s = a.y_strides;
-    return {
-        a.y,      (group * a.out_channels + out) * s.c, s.c, s.n, {s.z, s.y, s.x}, {{}, {a.out[0], a.out[1], a.out[2]}},
-        out_count};
+// Whether the thread's channel is wild at a pixel with no partner. If so, `wanted` ends if it is at one with a partner.
+template <int RUN>
+DEV bool has_stray(const Seen<RUN>& tensor, const Range& paired, int channel, bool& wanted, u32& found) {
+  constexpr int SIDES = 6;
+  bool stray = false;
+#pragma unroll 1
+  for (int side = 0; side <= SIDES; ++side) {
+    const Range range = side < SIDES ? tensor.range.beside(paired, side / 2, side % 2) : paired;
+    const bool needed = wanted && stray == (side == SIDES);
+    const bool wild = find_wild(tensor, range, u32(needed) << channel, found) >> channel & 1;
+    if (side < SIDES) stray |= wild || range.is_too_large();
+    if (side == SIDES) wanted &= !wild;
   }
-};
+  return stray;
+}
 
-// Sets strays[c] if the tile's channel c has an infinity or a NaN outside `paired`.
-DEV void find_strays(const Seen& tensor, const Range& paired, i64 batch, u32* strays) {
-  constexpr int TOGETHER = 8;
-  const int workers = kGradientThreads / tensor.channels, worker = threadIdx.x / tensor.channels,
-            channel = threadIdx.x % tensor.channels;
-  bool found = false;
+// Sums again each quarter of the tile that has a `wanted` weight, and returns the thread's own. Adjacent lanes take
+// those quarters of the same pixel, so that they read the same sectors.
+DEV float sum_again(const Seen<X_RUN>& x, const Seen<Y_RUN>& y, const Walk& walk, int in, int out, bool wanted,
+                    MendScratch& s) {
+  constexpr int TOGETHER = X_RUN == PART && Y_RUN == PART ? 3 : 2, RUNNING_TERMS = 128;
+  const int own_part = out / PART * 2 + in / PART, lane = threadIdx.x % 32;
+  u32 parts = 0;
+#pragma unroll
+  for (int part = 0; part < 4; ++part) parts |= __syncthreads_or(wanted && part == own_part) ? 1 << part : 0;
+  if (__popc(parts) == 3) parts = 15;
+  const u32 ways = __popc(parts), step = kGradientThreads / ways, mine = threadIdx.x / ways;
+  const int part = __fns(parts, 0, lane % ways + 1);
+  double total = 0;
 #pragma unroll 1
-  for (int side = 0; side < 6 && worker < workers; ++side) {
-    Range strip = tensor.range;
-    const int axis = side / 2;
-    if (side % 2 == 0) strip.end[axis] = min(strip.end[axis], paired.first[axis]);
-    if (side % 2 == 1) strip.first[axis] = max(strip.first[axis], paired.end[axis]);
-    const i64 width = strip.extent(2), pixels = batch * strip.extent(0) * strip.extent(1) * width;
+  for (u32 first = 0; first < walk.pixels;) {
+    float sums[PART * PART] = {};
 #pragma unroll 1
-    for (i64 first = worker; first < pixels && !found; first += TOGETHER * workers) {
-      Bits<SIZE> values[TOGETHER];
+    for (int n = 0; n < RUNNING_TERMS && first < walk.pixels; n += TOGETHER, first += TOGETHER * step) {
+      Bits<X_RUN * SIZE> xs[TOGETHER][PART / X_RUN];
+      Bits<Y_RUN * SIZE> ys[TOGETHER][PART / Y_RUN];
 #pragma unroll
       for (int k = 0; k < TOGETHER; ++k) {
-        const i64 i = first + k * workers;
-        values[k] = load_if<SIZE>(
-            i < pixels, advance(tensor.data, tensor.line_offset(strip, i / width) + i % width * tensor.stride[2] +
-                                                 channel * tensor.channel_stride));
+        const u32 pixel = first + k * step + mine;
+        x.load(xs[k], walk, pixel, part % 2 * PART), y.load(ys[k], walk, pixel, part / 2 * PART);
       }
 #pragma unroll
-      for (const auto& value : values) found |= !isfinite(widen<TYPE>(value, 0));
+      for (int j = 0; j < TOGETHER * PART * PART; ++j) {
+        const int k = j / (PART * PART), o = j / PART % PART, i = j % PART;
+        sums[o * PART + i] += widen<TYPE>(xs[k][i / X_RUN], i % X_RUN) * widen<TYPE>(ys[k][o / Y_RUN], o % Y_RUN);
+      }
+    }
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; j < PART * PART; ++j) {
+#pragma unroll
+      for (int apart = 16; apart >= 4; apart /= 2) sums[j] += __shfl_xor_sync(~0u, sums[j], apart);
+      if (lane < 4) s.shares[threadIdx.x / 32][lane][j] = sums[j];
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int way = __popc(parts & ((1 << own_part) - 1)); way < 4; way += ways) {
+      for (const auto& shares : s.shares) total += shares[way][out % PART * PART + in % PART];
     }
   }
-  if (found) atomicOr(strays + channel, 1);
+  return total;
 }
 
-// The sum of one segment of a line, for channels i and o of the tile.
-DEV float sum_segment(const Seen& x, const Seen& y, const Range& paired, u32 segment, int i, int o) {
-  const u32 width = paired.extent(2), in_line = (width + SEGMENT - 1) / SEGMENT, first = segment % in_line * SEGMENT;
-  const i64 x_at = x.line_offset(paired, segment / in_line) + i * x.channel_stride + first * x.stride[2],
-            y_at = y.line_offset(paired, segment / in_line) + o * y.channel_stride + first * y.stride[2];
-  float sum = 0;
-#pragma unroll
-  for (int k = 0; k < SEGMENT; ++k) {
-    sum += widen<TYPE>(load_if<SIZE>(first + k < width, advance(x.data, x_at + k * x.stride[2])), 0) *
-           widen<TYPE>(load_if<SIZE>(first + k < width, advance(y.data, y_at + k * y.stride[2])), 0);
-  }
-  return sum;
-}
-
-// The weights that need it are listed in order, and all threads share them out, taking turns at the segments of each.
-DEV void mend_tile(const MendArguments& a, const Tile& tile) {
-  extern __shared__ MendScratch scratch[];
-  MendScratch& s = scratch[0];
-  const int own_in = threadIdx.x % kMendedSide, own_out = threadIdx.x / kMendedSide;
-  bool wanted = own_in < tile.in_count && own_out < tile.out_count && tile.is_nan(a.layer.to, own_in, own_out);
-  if (threadIdx.x < 2 * kMendedSide) s.strays[threadIdx.x] = 0;
+// A thread stands for a weight of the tile.
+DEV void mend_tile(const Tile& tile, MendScratch& s) {
+  const int in = threadIdx.x % kMendedSide, out = threadIdx.x / kMendedSide;
+  bool wanted = tile.has(in, out) && tile.is_nan(in, out);
+  const auto x = tile.x();
+  const auto y = tile.y();
+  const Range paired = x.range.within(y.range);
+  bool stray = has_stray(x, paired, in, wanted, s.found);
+  stray |= has_stray(y, paired, out, wanted, s.found);
+  wanted &= stray;
   if (!__syncthreads_or(wanted)) return;
-  const Seen x = tile.x(a.layer), y = tile.y(a.layer);
-  Range paired;
-#pragma unroll
-  for (int axis = 0; axis < 3; ++axis) {
-    paired.first[axis] = max(x.range.first[axis], y.range.first[axis]);
-    paired.end[axis] = min(x.range.end[axis], y.range.end[axis]);
-  }
-#pragma unroll 1
-  for (int which = 0; which < 2; ++which)
-    find_strays(which == 0 ? x : y, paired, a.layer.batch, s.strays + which * kMendedSide);
-  __syncthreads();
-  wanted = wanted && (s.strays[own_in] || s.strays[kMendedSide + own_out]);
-  const u32 in_warp = __ballot_sync(~0u, wanted);
-  if (threadIdx.x % 32 == 0) s.wanted_in_warp[threadIdx.x / 32] = __popc(in_warp);
-  s.is_nan[threadIdx.x] = 0;
-  const int count = __syncthreads_count(wanted);
-  if (count == 0) return;
-  int place = __popc(in_warp & ((1u << threadIdx.x % 32) - 1));
-  for (int warp = 0; warp < threadIdx.x / 32; ++warp) place += s.wanted_in_warp[warp];
-  if (wanted) s.listed[place] = threadIdx.x;
-  __syncthreads();
-
-  const int weight = threadIdx.x % count, worker = threadIdx.x / count, workers = kGradientThreads / count;
-  const int i = s.listed[weight] % kMendedSide, o = s.listed[weight] / kMendedSide;
-  const u32 segments =
-      a.layer.batch * paired.extent(0) * paired.extent(1) * ((paired.extent(2) + SEGMENT - 1) / SEGMENT);
-  double sum = 0;
-  bool open = worker < workers;
-  for (u32 round = 0; round < segments && __syncthreads_or(open); round += workers) {
-    if (open && round + worker < segments) sum += sum_segment(x, y, paired, round + worker, i, o);
-    if (isnan(sum)) atomicOr(s.is_nan + weight, 1);
-    __syncthreads();
-    open = open && !s.is_nan[weight];
-  }
-  s.shares[threadIdx.x] = sum;
-  __syncthreads();
-  if (worker > 0) return;
-  for (int other = 1; other < workers; ++other) sum += s.shares[other * count + weight];
-  store_real<SUM_TYPE>(a.layer.to.data, tile.offset(a.layer.to, i, o), sum);
+  const float sum = sum_again(x, y, Walk(paired), in, out, wanted, s);
+  if (wanted) tile.store(in, out, sum);
 }
 
 KERNEL __launch_bounds__(kGradientThreads, 2) ENTRY(run)(const __grid_constant__ MendArguments a) {
   constexpr int TOGETHER = kGradientThreads / kMendedSide;
+  extern __shared__ MendScratch scratch[];
+  MendScratch& s = scratch[0];
   follow_previous_kernel();
   for (u32 first = blockIdx.x; first < a.tiles; first += TOGETHER * gridDim.x) {
-    const u32 mine = first + threadIdx.x / kMendedSide * gridDim.x, step = threadIdx.x % kMendedSide;
-    const Tile tile(a, mine);
-    if (!__syncthreads_or(mine < a.tiles &&
-                          tile.is_nan(a.layer.to, least(step, tile.in_count - 1), least(step, tile.out_count - 1))))
-      continue;
+    const bool suspect = is_suspect(a, first + threadIdx.x / kMendedSide * gridDim.x);
+    if (!__syncthreads_or(suspect)) continue;
+    if (threadIdx.x % kMendedSide == 0) s.suspects[threadIdx.x / kMendedSide] = suspect;
+    __syncthreads();
 #pragma unroll 1
-    for (u32 i = 0; i < TOGETHER && first + i * gridDim.x < a.tiles; ++i) mend_tile(a, Tile(a, first + i * gridDim.x));
+    for (u32 i = 0; i < TOGETHER; ++i) {
+      if (s.suspects[i]) mend_tile(Tile(a, first + i * gridDim.x), s);
+    }
   }
 }
