@@ -35,7 +35,7 @@ std::vector<int32_t> values_on_host(const ConstTensorView& tensor, const Context
 void check_sums(const Quantized& quant, const ConvTensors& tensors, const Context& context) {
   const DType w = tensors.w.dtype;
   const Device device = tensors.w.device;
-  const bool has_bias = tensors.bias && tensors.bias->dtype == DType::int32;
+  const bool has_bias = device.kind == DeviceKind::cpu && tensors.bias && tensors.bias->dtype == DType::int32;
   std::vector<int32_t> zero_points{0}, biases{0};
   // Until they are read, zero points stand at the ends of their range, where the sums are largest.
   if (tensors.w_zero_point) zero_points = {lowest_of(w), highest_of(w)};

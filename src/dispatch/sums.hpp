@@ -5,8 +5,9 @@
 
 namespace tilefold {
 
-/// Throws if a channel's int32 bias or zero point lets its sum pass int32. On CUDA it waits to read those that could.
-/// A stream that is being captured cannot be waited for: there the worst zero points count, and the bias does not.
+/// Throws if a channel's zero point, or on the CPU its int32 bias, lets its sum pass int32. CUDA's kernels add the bias
+/// in more bits. There it waits only for the zero points of a sum so long that some could wrap it; a stream that is
+/// being captured cannot be waited for, so the worst ones count.
 void check_sums(const Quantized& quant, const ConvTensors& tensors, const Context& context);
 
 }  // namespace tilefold

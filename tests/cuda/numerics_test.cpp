@@ -7,6 +7,7 @@
 #include "cuda/support.hpp"
 #include "support/backward_trial.hpp"
 #include "support/locality.hpp"
+#include "tilefold/conv.hpp"
 
 namespace tilefold::testing {
 namespace {
@@ -152,6 +153,84 @@ TEST(CudaLocality, ANanAtABorderReachesOnlyTheTapsThatReadIt) {
                                             : std::abs(values[i] - expected[i]) <= expected[i] / 100)
             << name << " gives " << values[i] << " for " << expected[i] << " at " << i << "; " << c;
       }
+    }
+  });
+}
+
+TEST(CudaLocality, ScatteredInfinitiesSpoilTheSameWeightsAsInTheDefinition) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  const std::array<Case, 4> layers{
+      {{.x = {20, 24, 47, 45}, .w = {20, 24, 3, 3}, .options = {.padding = {1}}},
+       {.x = {30, 40, 6, 5}, .w = {40, 1, 3, 3}, .options = {.padding = {1}, .groups = 40}},
+       {.x = {9, 21, 9, 8}, .w = {35, 3, 3, 2}, .options = {.stride = {2}, .groups = 7}},
+       {.x = {2, 32, 3, 5, 4}, .w = {48, 32, 3, 3, 3}, .options = {.padding = {1}}}}};
+  side_by_side(layers.size() * 4, [&](uint64_t i) {
+    Case c = without_epilogue(layers[i / 4]);
+    c.dtype = i % 2 == 0 ? DType::float16 : DType::float32;
+    c.x_layout = c.y_layout = i / 2 % 2 == 0 ? Layout::channels_first : Layout::channels_last;
+    const Trial trial(c, kGpu);
+    std::mt19937_64 random(i);
+    for (const double per_channel : {0.5, 2.0, 100.0}) {
+      for (const GuardedTensor* tensor : {&trial.x(), &trial.y()}) {
+        const int64_t pixels = tensor->view().elements() / tensor->view().shape[1];
+        const double share = (tensor == &trial.x() ? 0.5 : per_channel) / static_cast<double>(pixels);
+        // The first pixel is a corner, which every other channel or so has wild.
+        tensor->fill([&, n = int64_t{-1}]() mutable {
+          const bool corner =
+              ++n < tensor->view().elements() / tensor->view().shape[0] && n % (pixels / tensor->view().shape[0]) == 0;
+          const bool wild = std::generate_canonical<double, 53>(random) < (corner ? 0.3 : share);
+          return wild ? INFINITY : 0.125 * static_cast<double>(1 + random() % 5);
+        });
+      }
+      const auto results = weight_gradients(c, trial);
+      const std::vector<double>& expected = results.at("wgrad:general");
+      for (const auto& [name, values] : results) {
+        for (size_t k = 0; k < values.size(); ++k) {
+          ASSERT_TRUE(std::isfinite(expected[k]) ? std::abs(values[k] - expected[k]) <= expected[k] / 500
+                                                 : !std::isfinite(values[k]))
+              << name << " gives " << values[k] << " for " << expected[k] << " at " << k << "; " << c;
+        }
+      }
+    }
+  });
+}
+
+TEST(CudaSums, NoInt32BiasWrapsASum) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  const std::array names{"halo:wgmma", "tiled:mma", "direct:cuda", "general:cuda"};
+  side_by_side(names.size() * 4, [&](uint64_t i) {
+    constexpr int64_t kChannels = 96, kIn = 4;
+    const DType y_type = i % 2 == 0 ? DType::int32 : DType::float32;
+    const auto tensor = [](DType dtype, const Dims& shape) {
+      const MemoryFormat format = shape.size() > 1 ? MemoryFormat::channels_last : MemoryFormat::channels_first;
+      return GuardedTensor({dtype, shape, format, kGpu}, Edge::start);
+    };
+    const GuardedTensor x = tensor(DType::uint8, {1, kIn, 9, 9}), w = tensor(DType::int8, {kChannels, kIn, 3, 3}),
+                        bias = tensor(DType::int32, {kChannels}), y = tensor(y_type, {1, kChannels, 7, 7});
+    ConvOptions options;
+    options.quantization.x_zero_point = i / 2 % 2 == 0 ? 0 : 7;
+    // Most channels have a small bias, and each end of the range meets sums of either sign.
+    const auto weight_of = [](int64_t c) { return c % 2 == 0 ? 127.0 : -127.0; };
+    const auto bias_of = [](int64_t c) {
+      return static_cast<double>(c % 19 > 1 ? 3 * c - 99 : c % 57 < 19 ? INT32_MAX - c : INT32_MIN + c);
+    };
+    x.fill([] { return 255; });
+    w.fill([&, n = int64_t{0}]() mutable { return weight_of(n++ / (kIn * 9)); });
+    bias.fill([&, n = int64_t{0}]() mutable { return bias_of(n++); });
+    ConvTensors t{.x = x.view(), .w = w.view(), .y = y.view(), .bias = bias.view()};
+    const GuardedTensor scale = tensor(DType::float32, {1});
+    scale.fill([] { return 1; });
+    if (y_type != DType::int32) t.w_scale = scale.view(), options.quantization.x_scale = 1;
+    options.algorithm = names[i / 4];
+    if (i < 4 && !has_wgmma(this_gpu())) return;
+    conv(t, options);
+    EXPECT_TRUE(y.fetch());
+    const std::vector<double> values = y.values();
+    for (int64_t k = 0; k < std::ssize(values); ++k) {
+      const double sum = kIn * 9 * (255 - options.quantization.x_zero_point) * weight_of(k / 49) + bias_of(k / 49);
+      ASSERT_EQ(values[k], y_type == DType::int32 ? std::clamp<double>(sum, INT32_MIN, INT32_MAX)
+                                                  : static_cast<double>(static_cast<float>(sum)))
+          << options.algorithm << " at " << k;
     }
   });
 }

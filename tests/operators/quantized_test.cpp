@@ -101,8 +101,10 @@ void check_long_sums(Device device) {
   is_limit(131071, with([](LongSum& s) { s.x_type = s.w_type = DType::int8, s.x = s.w = -128; }), 16384);
   is_limit(131071, with([](LongSum& s) { s.x = s.w = 0, s.x_zero_point = 128, s.w_zero_point = 128; }), 16384);
   is_limit(33025, with([](LongSum& s) { s.w = 0, s.w_zero_point = 255; }), -65025);
-  is_limit(2, with([](LongSum& s) { s.bias = INT32_MAX - 2 * 65025; }), 65025);
-  is_limit(2, with([](LongSum& s) { s.x = 0, s.x_zero_point = 255, s.bias = INT32_MIN + 2 * 65025; }), -65025);
+  if (device.kind == DeviceKind::cpu) {  // CUDA's kernels take any bias
+    is_limit(2, with([](LongSum& s) { s.bias = INT32_MAX - 2 * 65025; }), 65025);
+    is_limit(2, with([](LongSum& s) { s.x = 0, s.x_zero_point = 255, s.bias = INT32_MIN + 2 * 65025; }), -65025);
+  }
 
   gives({.x_shape = {1, 2048, 3, 3}, .w_shape = {1, 2048, 3, 3}}, int64_t{18432} * 65025);
   refused({.x_shape = {1, 4096, 3, 3}, .w_shape = {1, 4096, 3, 3}});

@@ -110,7 +110,7 @@ DEV void complete(Sums& sums, const Tensors& t, const Point& p, int channel, con
                                0);
     }
     if constexpr (QUANTIZED) {
-      sum = __uint_as_float(dequantize_with_bias(t, int(sum), biases[e], multipliers[e], residual));
+      sum = __uint_as_float(dequantize_with_bias(t, sum, biases[e], multipliers[e], residual));
     } else {
       if constexpr (W_SCALE) sum = __fmaf_rn(sum, multipliers[e], biases[e]);
       if constexpr (RESIDUAL) sum += residual;

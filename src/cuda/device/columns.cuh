@@ -28,7 +28,7 @@ constexpr int ROW_UNITS = ROW_BYTES / 16, CHUNK = ROW_UNITS * UNIT, CHUNKS = (DE
 // Packed weights: [group][tile][slot][chunk] of blocks [unit][column][16 bytes], which is wgmma's unswizzled layout.
 // Then arrays [group][tile][column] of 32 bits: what the sums start from and, if MULTIPLIED, the multipliers and a
 // float bias. The input is padded with its zero point, so a quantised sum starts from the bias less that times all
-// weights.
+// weights. An int32 bias that could make its sum wrap stands in the float bias's place as well.
 enum { kStarts, kMultipliers, kBiases };
 constexpr int BLOCK_BYTES = PANEL * ROW_BYTES;
 constexpr i64 WEIGHT_BYTES = i64(GROUPS) * SLOTS * CHUNKS * BLOCK_BYTES;
@@ -98,6 +98,7 @@ class Fragment {
     const Point pair = odd ? Point{pixel[1].n, pixel[1].z, pixel[1].y, pixel[1].x - 1} : pixel[0];
     float multipliers[RUN];
     if constexpr (QUANTIZED) load_constants(multipliers, kMultipliers, 0);
+    if constexpr (INT_BIAS) make_totals(sums);
 #pragma unroll
     for (int i = 0; i < WIDTH / 4; i += RUN) {
       const Column c = column(4 * i, 0);
@@ -176,6 +177,27 @@ class Fragment {
     add_residual(sums, true);
   }
 
+  // Sums are exact modulo 2^32, so a bias that may have wrapped one can be taken off and added again.
+  template <int COUNT>
+  DEV void make_totals(u32 (&sums)[COUNT]) const {
+    u32 large = 0;
+#pragma unroll
+    for (int column = 0; column < WIDTH; column += 32) {
+      const int lane = threadIdx.x % 32;
+      large |= load_if<4>(column + lane < WIDTH, constants(kBiases) - lane % 4 * 2 + column + lane).word[0];
+    }
+    if (__any_sync(~0u, large)) {
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) {
+        const u32 bias = load_if<4>(true, constants(kBiases) + i / 4 * 8 + i % 2).word[0];
+        sums[i] = total_of(sums[i] - bias, bias);
+      }
+    } else {
+#pragma unroll
+      for (u32& sum : sums) sum = total_of(sum);
+    }
+  }
+
   // The run from the thread's i-th column in both rows, ready for `round`.
   DEV void take_runs(Sum (&runs)[2][RUN], const Sum (&sums)[WIDTH / 2], int i, const float (&multipliers)[RUN]) const {
 #pragma unroll
@@ -187,7 +209,8 @@ class Fragment {
 #pragma unroll
       for (int e = 0; e < RUN; ++e) {
         runs[h][e] = sums[slot(i + e, h)];
-        if constexpr (QUANTIZED) runs[h][e] = dequantize(t, runs[h][e], multipliers[e], addends[e]);
+        if constexpr (QUANTIZED)
+          runs[h][e] = dequantize(t, INT_BIAS ? runs[h][e] : total_of(runs[h][e]), multipliers[e], addends[e]);
       }
     }
   }

@@ -36,6 +36,7 @@ KERNEL __launch_bounds__(kGatedThreads) ENTRY(pack)(const __grid_constant__ Weig
 }
 
 // `dequantize` for a sum that has no bias yet. `bias` and `multiplier` are the channel's entries in the leading rows.
-DEV u32 dequantize_with_bias(const Tensors& t, u32 sum, float bias, float multiplier, float residual) {
-  return dequantize(t, sum + (FLOAT_BIAS ? 0 : __float_as_uint(bias)), multiplier, (FLOAT_BIAS ? bias : 0) + residual);
+template <class Exact>
+DEV u32 dequantize_with_bias(const Tensors& t, Exact sum, float bias, float multiplier, float residual) {
+  return dequantize(t, total_of(sum, __float_as_uint(bias)), multiplier, (FLOAT_BIAS ? bias : 0) + residual);
 }

@@ -73,8 +73,11 @@ DEV void pack_column(const WeightSource& s, u32 index) {
                      : s.bias  ? load_any(s.bias_type, s.bias, channel * s.bias_stride)
                                : 0;
   if constexpr (!X_ZERO_POINT) to[kStarts * ALL_COLUMNS] = FLOAT_BIAS || W_SCALE ? 0 : bias;
-  if constexpr (MULTIPLIED)
-    to[kMultipliers * ALL_COLUMNS] = multiplier_of(s, channel), to[kBiases * ALL_COLUMNS] = bias;
+  if constexpr (MULTIPLIED) {
+    constexpr i64 SAFE_BIAS = 0x7fffffff - i64(MOST_SLOTS) * DEPTH * 255 * 255;
+    to[kMultipliers * ALL_COLUMNS] = multiplier_of(s, channel);
+    to[kBiases * ALL_COLUMNS] = INT_BIAS && llabs(__float_as_int(bias)) <= SAFE_BIAS ? 0 : bias;
+  }
 }
 
 DEV void pack_unit(const PackArguments& a, u32 thread) {

@@ -1,5 +1,5 @@
 // The two ends of a quantised layer: 8-bit elements in, and exact sums out to any output type.
-// Constants: W_TYPE, Y_TYPE, HALF_AWAY (else halves round to even), FLOAT_BIAS, W_ZERO_POINT (the layer has one).
+// Constants: W_TYPE, Y_TYPE, HALF_AWAY (else halves round to even), FLOAT_BIAS, INT_BIAS, W_ZERO_POINT (it has one).
 // A floating-point layer with W_SCALE shares the multipliers.
 #pragma once
 
@@ -32,12 +32,28 @@ DEV u32 bias_bits(const WeightSource& s, i64 channel) {
   return s.bias ? static_cast<const u32*>(s.bias)[channel * s.bias_stride] : 0;
 }
 
-// `sum` holds an int32 bias already; `addend` is a float bias plus the residual. Gives the element, or if y is
-// floating-point the bits of the float that is still to be scaled and activated.
-DEV u32 dequantize(const Tensors& t, u32 sum, float multiplier, float addend) {
+// A total is a sum with its int32 bias: itself for an int32 output, and else the bits of the nearest float.
+DEV u32 total_of(u32 sum) { return Y_TYPE == kInt32 ? sum : __float_as_uint(float(int(sum))); }
+
+// The host sees to it that the products fit in int32, but cannot read the bias. An int32 output saturates.
+DEV u32 total_of(u32 sum, u32 bias) {
+  if constexpr (!INT_BIAS) return total_of(sum);
+  const i64 total = i64(int(sum)) + int(bias);
+  return Y_TYPE == kInt32 ? u32(max(min(total, 0x7fffffffLL), -0x80000000LL)) : __float_as_uint(float(total));
+}
+
+// The same for at most 258 products, whose sum a float holds exactly even with the bias's low byte added.
+DEV u32 total_of(float sum, u32 bias) {
+  if constexpr (Y_TYPE == kInt32) return total_of(u32(int(sum)), bias);
+  return __float_as_uint(INT_BIAS ? __fadd_rn(sum + float(bias & 255), float(int(bias & ~255))) : sum);
+}
+
+// `addend` is a float bias plus the residual. Gives the element, or if y is floating-point the bits of the float that
+// is still to be scaled and activated.
+DEV u32 dequantize(const Tensors& t, u32 total, float multiplier, float addend) {
   // The zero point of an int32 output is 0. Adding it keeps ptxas from moving the sums, as SCALED does for floats.
-  if constexpr (Y_TYPE == kInt32) return sum + t.y_zero_point;
-  const float value = __fmul_rn(float(int(sum)), multiplier);
+  if constexpr (Y_TYPE == kInt32) return total + t.y_zero_point;
+  const float value = __fmul_rn(__uint_as_float(total), multiplier);
   if constexpr (!INTEGER_OUTPUT) return __float_as_uint(value + addend);
   // Adding 1.5 * 2^23 rounds to even and leaves the integer in the low bits; larger values give larger bits.
   const float shifted = fmaxf(HALF_AWAY ? roundf(value) : value, t.low) + 12582912.0f;

@@ -26,6 +26,7 @@ Program::Program(std::string source, const Problem& problem, const Target& targe
   set("Y_BLOCK", problem.y.block);
   set("HALF_AWAY", problem.quant.rounding != Rounding::half_even);
   set("FLOAT_BIAS", problem.quantized() && problem.w.has_bias && problem.w.bias_dtype != DType::int32);
+  set("INT_BIAS", problem.quantized() && problem.w.has_bias && problem.w.bias_dtype == DType::int32);
   set("W_SCALE", !problem.quantized() && problem.w.has_scale);
   set("W_ZERO_POINT", problem.quant.has_w_zero_point);
   set("TRANSPOSED", problem.transposed);
