@@ -90,7 +90,7 @@ class BoundBackward {
   }
 
  private:
-  Context context(Address stream) { return {openmp_.concurrency() > 0 ? &openmp_ : nullptr, pointer(stream)}; }
+  Context context(Address stream) { return openmp_.context(pointer(stream)); }
 
   const BackwardTensors tensors_;
   OpenMP openmp_;

@@ -61,8 +61,6 @@ class Key {
   size_t size_ = 0;
 };
 
-Context context_of(OpenMP& openmp, void* stream) { return {openmp.concurrency() > 0 ? &openmp : nullptr, stream}; }
-
 class Call {
  public:
   Call(const Options& layer, nb::handle framework) : layer_(layer), framework_(framework) {}
@@ -122,7 +120,7 @@ class Call {
     const Device device = tensors_.x.device;
     const AlgorithmInfo& info = planned->plan.info();
     OpenMP openmp(planned->openmp_threads);
-    const Context context = context_of(openmp, framework_.stream(device));
+    const Context context = openmp.context(framework_.stream(device));
     const Memory scratch =
         framework_.scratch(device, info.workspace_bytes + (packed != nullptr ? 0 : info.packed_bytes), context.stream);
     if (lends_memory) use.allocator = framework_.allocator(device);
@@ -162,7 +160,7 @@ class Call {
     options.packs_every_call = packs_every_call;
     OpenMP openmp(threads);
     return std::make_shared<Planned>(Planned{layer_.op, layer_.options, tensors, threads,
-                                             Plan(layer_.op, tensors, options, context_of(openmp, nullptr)),
+                                             Plan(layer_.op, tensors, options, openmp.context()),
                                              Output(tensors.y, framework_.is_pytorch())});
   }
 
@@ -231,8 +229,7 @@ std::vector<std::tuple<std::string, double>> tune(const Planned& self) {
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
     };
     OpenMP openmp(self.openmp_threads);
-    const TuneResult result =
-        tune_with_pauses(self.op, self.tensors, self.options, context_of(openmp, nullptr), 0, heed_ctrl_c);
+    const TuneResult result = tune_with_pauses(self.op, self.tensors, self.options, openmp.context(), 0, heed_ctrl_c);
     for (const Timing& timing : result.all) {
       if (timing.failure.empty()) times.emplace_back(timing.algorithm, timing.seconds);
     }

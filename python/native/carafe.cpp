@@ -49,7 +49,7 @@ class BoundCarafe {
   }
 
  private:
-  Context context(Address stream) { return {openmp_.concurrency() > 0 ? &openmp_ : nullptr, pointer(stream)}; }
+  Context context(Address stream) { return openmp_.context(pointer(stream)); }
 
   const CarafeOptions options_;
   const TensorDesc x_, mask_, y_, dx_, dmask_, dy_;

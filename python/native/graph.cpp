@@ -41,7 +41,7 @@ using graph::Id;
 using LineTuple = std::tuple<int64_t, int64_t, int64_t>;
 using OutputTuple = std::tuple<Id, DType, std::optional<Dims>>;
 
-graph::Line line_of(const LineTuple& line) { return std::make_from_tuple<graph::Line>(line); }
+graph::Line line_of(const LineTuple& line) { return {std::get<0>(line), std::get<1>(line), std::get<2>(line)}; }
 
 std::vector<const void*> pointers(const std::vector<Address>& addresses) {
   std::vector<const void*> all;
@@ -83,17 +83,13 @@ class TensorHost final : public RunHost {
   std::vector<int> returned_;
 };
 
-Context context_of(OpenMP& openmp, Address stream) {
-  return {openmp.concurrency() > 0 ? &openmp : nullptr, pointer(stream)};
-}
-
 void make_runner(Runner* self, const Graph& graph, const std::vector<OutputTuple>& outputs, int device, int threads,
                  const std::vector<int>& frozen) {
   std::vector<graph::Output> wanted;
   wanted.reserve(outputs.size());
-  for (const OutputTuple& output : outputs) wanted.push_back(std::make_from_tuple<graph::Output>(output));
+  for (const auto& [id, dtype, strides] : outputs) wanted.push_back({id, dtype, strides});
   OpenMP openmp(threads);
-  new (self) Runner(graph::make_schedule(graph, wanted), device_of(device), context_of(openmp, 0), frozen);
+  new (self) Runner(graph::make_schedule(graph, wanted), device_of(device), openmp.context(), frozen);
 }
 
 // For each step: the algorithm or an empty name, what else it does in words, and the shape that it covers.
@@ -234,7 +230,7 @@ void bind_graph(nb::module_& module) {
         OpenMP openmp(threads);
         {
           const nb::gil_scoped_release unlocked;
-          self.run(pointers(inputs), host, context_of(openmp, stream), progress);
+          self.run(pointers(inputs), host, openmp.context(pointer(stream)), progress);
         }
         host.drop_returned();
       });

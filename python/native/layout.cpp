@@ -44,7 +44,7 @@ class Conversion {
 
   void run(Address a, Address out, Address stream) {
     (unblocks_ ? from_layout : to_layout)({pointer(a), from_}, {pointer(out), to_}, layout_, groups_,
-                                          {openmp_.concurrency() > 0 ? &openmp_ : nullptr, pointer(stream)});
+                                          openmp_.context(pointer(stream)));
   }
 
  private:

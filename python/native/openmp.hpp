@@ -16,6 +16,8 @@ class OpenMP final : public Executor {
   explicit OpenMP(int threads) : threads_(threads) {}
   [[nodiscard]] int concurrency() const override { return threads_; }
   void run(int count, Job job, void* state) override;
+  /// With no threads, the context is that of tilefold's own pool.
+  Context context(void* stream = nullptr) { return {threads_ > 0 ? this : nullptr, stream}; }
 
  private:
   int threads_;

@@ -166,7 +166,7 @@ struct Tape {
       return known->second.found;
     nb::object found = capture->translate(function, args, kwargs);
     if (capture->known.size() >= kMostSignatures) std::exchange(capture->known, {});
-    capture->known.insert({std::move(signature.key), {found, std::move(signature.metas)}});
+    capture->known.emplace(std::move(signature.key), Capture::Known{found, std::move(signature.metas)});
     return found;
   }
 

@@ -1,6 +1,7 @@
 // to_layout and from_layout against the layouts' offset formulas, written out for one element at a time.
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "core/blocked.hpp"
 #include "core/integer.hpp"
