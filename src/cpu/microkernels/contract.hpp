@@ -213,6 +213,7 @@ struct Microkernels {
   void (*spread)(const SpreadArgs&);
   void (*accumulate)(const AccumulateArgs&);
   void (*row_peaks)(const PeakArgs&);
+  void (*row_squares)(const PeakArgs&);  ///< adds the sum of squares instead, unscaled
   void (*column_peaks)(const PeakArgs&);
   void (*window_peaks)(const WindowPeakArgs&);
   void (*survey)(const SurveyArgs&);

@@ -14,7 +14,7 @@ int64_t peak_pitch(const Tiling& tiling, int64_t bundles) { return round_up(tili
 }  // namespace
 
 int64_t Guard::scratch_peaks(const Tiling& tiling) {
-  return (tiling.staged_rows + tiling.output_rows() + 2) * peak_pitch(tiling, tiling.strip_bundles);
+  return (tiling.staged_rows + tiling.output_rows() + 2) * 2 * peak_pitch(tiling, tiling.strip_bundles);
 }
 
 Guard::Guard(const Arrangement& arrangement, Work& work, int64_t product, const Strip& strip)
@@ -24,7 +24,8 @@ Guard::Guard(const Arrangement& arrangement, Work& work, int64_t product, const 
       covers_(arrangement.layout.products[product].covers),
       strip_(strip),
       work_(work),
-      pitch_(peak_pitch(tiling_, strip.bundles)),
+      norms_(work.limits.wants_norms() ? peak_pitch(tiling_, strip.bundles) : 0),
+      pitch_(peak_pitch(tiling_, strip.bundles) + norms_),
       pixels_(arrangement.peaks.in(work.scratch)),
       columns_(pixels_ + tiling_.staged_rows * pitch_),
       extremes_(columns_ + tiling_.output_rows() * pitch_) {
@@ -34,6 +35,9 @@ Guard::Guard(const Arrangement& arrangement, Work& work, int64_t product, const 
 void Guard::measure(int64_t z, int64_t y, int64_t first_pixel, PeakArgs pixels) const {
   pixels.peaks = pixels_ + (z * covers_[1].points + y) * pitch_ + first_pixel;
   isa_.row_peaks(pixels);
+  if (norms_ == 0) return;
+  pixels.peaks += norms_;
+  isa_.row_squares(pixels);
 }
 
 void Guard::close_piece(int z_taps, int y_taps) const {
@@ -52,6 +56,8 @@ void Guard::close_piece(int z_taps, int y_taps) const {
 void Guard::judge() const {
   const auto& axes = tiling_.scheme.axes;
   const int64_t width = tiling_.interleaved, outputs = axes[2].outputs, step = tiling_.bundle_step / outputs;
+  const int64_t length = (strip_.bundles * outputs - 1) * step + width;
+  const std::vector<int64_t>& taps = tables_.x_taps;
   Peak *highest = extremes_, *lowest = extremes_ + pitch_;
   std::fill_n(lowest, pitch_, kHighestPeak);
   // A position outside y is transformed with the others, but its own window does not matter.
@@ -59,8 +65,9 @@ void Guard::judge() const {
   for_each_index({axes[0].outputs, axes[1].outputs, 1}, [&](const Index3& at) {
     const bool wanted = tables_.wanted[0].has(strip_.position[0] + at[0] * axes[0].gap) &&
                         tables_.wanted[1].has(strip_.position[1] + at[1] * axes[1].gap);
-    isa_.window_peaks({from, tables_.x_taps.data(), std::ssize(tables_.x_taps),
-                       (strip_.bundles * outputs - 1) * step + width, highest, wanted ? lowest : nullptr});
+    isa_.window_peaks({from, taps.data(), std::ssize(taps), length, highest, wanted ? lowest : nullptr});
+    if (norms_ != 0)
+      isa_.window_peaks({from + norms_, taps.data(), std::ssize(taps), length, highest + norms_, nullptr});
     from += pitch_;
   });
   const Limits limits = work_.limits;
@@ -74,7 +81,11 @@ void Guard::judge() const {
         tile = std::max(tile, highest[pixel]);
         if (wanted.has(position)) window = std::min(window, lowest[pixel]);
       }
-      if (!limits.allow(tile, std::min(window, tile))) plain[bundle] = true;
+      window = std::min(window, tile);
+      if (limits.allow(tile, window)) continue;
+      Peak norm = 0;
+      for (int64_t i = 1; i <= outputs; ++i) norm = std::max(norm, highest[norms_ + pixel - i * step]);
+      if (norms_ == 0 || !limits.allow_sparse(tile, norm, window)) plain[bundle] = true;
     }
   }
 }

@@ -29,6 +29,7 @@ class Guard {
   const std::array<Cover, kAxes>& covers_;
   const Strip& strip_;
   Work& work_;
+  int64_t norms_;   // where in each row its peaks are followed by as many squared norms; 0 if they are not
   int64_t pitch_;   // of every row below
   Peak* pixels_;    // [z point][y point]: over the channels
   Peak* columns_;   // [z output][y output]: over the z and y taps too

@@ -18,7 +18,7 @@ class Inputs {
         work_(work) {}
 
   void transform(const Column& column) {
-    const bool guarded = !arrangement_.arithmetic.exact, hopeless = guarded && work_.limits.ratio < 1;
+    const bool guarded = !arrangement_.arithmetic.exact, hopeless = guarded && work_.limits.sparse_ratio < 1;
     std::fill_n(work_.plain, work_.bundles, hopeless);
     if (!hopeless) {
       work_.plain_turn = false;

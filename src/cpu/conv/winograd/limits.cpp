@@ -3,7 +3,12 @@
 // An output may be off by bound * sum|w| * max|x| over its own window. The transforms mix all inputs of a tile, so its
 // rounding error follows the filter's Euclidean norm times the largest input of the whole tile. A tile is therefore
 // safe while that input is within some ratio of every window's largest, and the ratio is a property of the weights.
+//
+// Trained layers have a few filters whose weights mostly share a sign. Their partial sums grow with the number of loud
+// channels, but never past the filter's norm times a pixel's, so a second pair of limits serves pixels with few of
+// them.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -21,28 +26,63 @@ constexpr double kLowPrecisionBudget = 4e-4;
 // The transforms of three axes enlarge no sum by more than this.
 constexpr double kMostGrowth = 0x1p30;
 constexpr float kLargestFloat = std::numeric_limits<float>::max();
-constexpr Limits kNoLimits{kLargestFloat, kLargestFloat / kMostGrowth}, kNoTile{0, 0};
+constexpr Limits kNoLimits{kLargestFloat, kLargestFloat, kLargestFloat, kLargestFloat / kMostGrowth}, kNoTile{};
+// The square of a tap's sum over the inputs, relative to the sum of their squares, that noise may reach.
+constexpr double kChanceAgreement = 3;
+// A filter whose partial sums grow by less than this keeps one ratio for all tiles.
+constexpr double kLeastSparseGrowth = 1.5;
 
-Limits tighter(Limits a, Limits b) { return {std::min(a.ratio, b.ratio), std::min(a.largest, b.largest)}; }
-
-// What a filter's rounding errors are proportional to.
-double error_norm(const FilterSurvey& filter, double ins, double most_gain) {
-  constexpr float kLeastSquarable = 1e-15F, kMostSquarable = 1e15F;
-  if (filter.largest < kLeastSquarable || filter.largest > kMostSquarable)
-    return std::sqrt(most_gain * filter.magnitudes * filter.largest);
-  // Where a tap's weights agree in sign, partial sums are larger. Where they are nearly equal, all round the same way.
-  constexpr double kChanceAgreement = 3;
-  const double agreement = filter.tap_squares / filter.squares;
-  return std::sqrt(filter.gained_squares) *
-         std::max({1.0, std::sqrt(agreement / kChanceAgreement), agreement * agreement / ins});
+Limits tighter(Limits a, Limits b) {
+  return {std::min(a.ratio, b.ratio), std::min(a.sparse_ratio, b.sparse_ratio), std::min(a.norm_ratio, b.norm_ratio),
+          std::min(a.largest, b.largest)};
 }
 
-Limits limits_of(const FilterSurvey& filter, double ins, double most_gain, double ratio_per_norm) {
-  if (filter.magnitudes == 0) return kNoLimits;
+// One column of a panel that lies as [in][tap][column].
+struct Filter {
+  const float* weights;
+  int64_t ins, taps, width;
+  const FilterSurvey& survey;
+};
+
+// How many others of its tap a weight nearly equals, as a mean by their squares. A hash counts them, and errs upwards.
+double mean_repeats(const Filter& filter) {
+  constexpr int kIgnoredBits = 12;  // weights that differ in more round independently in any block of a sum
+  constexpr uint64_t kSlotsPerWeight = 4, kGoldenRatio = 0x9e3779b97f4a7c15;
+  std::vector<uint16_t> counts(std::bit_ceil(kSlotsPerWeight * filter.ins));
+  const int shift = std::countl_zero(uint64_t{counts.size()}) + 1;
+  float pairs = 0;
+  for (int64_t tap = 0; tap < filter.taps; ++tap) {
+    std::ranges::fill(counts, 0);
+    for (int64_t in = 0; in < filter.ins; ++in) {
+      const float weight = filter.weights[(in * filter.taps + tap) * filter.width];
+      const uint64_t slot = (std::bit_cast<uint32_t>(weight) >> kIgnoredBits) * kGoldenRatio >> shift;
+      pairs += weight * weight / filter.survey.squares * static_cast<float>(counts[slot]++);
+    }
+  }
+  return 2 * pairs;
+}
+
+Limits limits_of(const Filter& filter, double most_gain, double ratio_per_norm) {
+  const FilterSurvey& survey = filter.survey;
+  if (survey.magnitudes == 0) return kNoLimits;
   // Only plain sums keep the sign of a non-negative filter's results, and the reach of a non-finite weight.
-  if (filter.least == 0 || !(filter.magnitudes < kNoLimits.largest)) return kNoTile;
-  return {static_cast<float>(ratio_per_norm * filter.magnitudes / error_norm(filter, ins, most_gain)),
-          kNoLimits.largest / std::max(filter.magnitudes, 1.F)};
+  if (survey.least == 0 || !(survey.magnitudes < kNoLimits.largest)) return kNoTile;
+  const float largest = kNoLimits.largest / std::max(survey.magnitudes, 1.F);
+  const auto ratio_for = [&](double norm) { return static_cast<float>(ratio_per_norm * survey.magnitudes / norm); };
+  const auto for_all_tiles = [&](double norm) {
+    return Limits{ratio_for(norm), ratio_for(norm), kLargestFloat, largest};
+  };
+  if (survey.largest < kLeastSquarable || survey.largest > kMostSquarable)
+    return for_all_tiles(std::sqrt(most_gain * survey.magnitudes * survey.largest));
+  // Where a tap's weights agree in sign, partial sums are larger. Where they are nearly equal, all round the same way.
+  const double norm = std::sqrt(survey.gained_squares), agreement = survey.tap_squares / survey.squares;
+  const double growth = std::sqrt(std::max(agreement / kChanceAgreement, 1.0));
+  const double most_drift = std::max(agreement * agreement / real(filter.ins) / growth, 1.0);
+  const double drift =
+      most_drift == 1 ? 1 : std::clamp(std::sqrt(kChanceAgreement * mean_repeats(filter)), 1.0, most_drift);
+  if (growth < kLeastSparseGrowth) return for_all_tiles(norm * growth * drift);
+  return {ratio_for(norm * growth * drift), ratio_for(norm * drift),
+          ratio_for(norm * drift / std::sqrt(kChanceAgreement)), largest};
 }
 
 }  // namespace
@@ -69,16 +109,20 @@ Limits find_limits(const Arrangement& arrangement, const PackArgs& args) {
     Limits limits = kNoLimits;
     layout.panels.for_each(columns, [&](int64_t first, int64_t count, int64_t width) {
       std::array<FilterSurvey, kWidestPanel> filters;  // NOLINT(*-member-init): filled as far as it is read
-      arrangement.isa.survey({weights + first * problem.in_channels * product.taps, problem.in_channels, product.taps,
-                              width, gains.data(), filters.data()});
-      for (int64_t i = 0; i < count; ++i)
-        limits = tighter(
-            limits, limits_of(filters[i], real(problem.in_channels), most_gain, budget / kDeviations / expected_error));
+      const float* panel = weights + first * problem.in_channels * product.taps;
+      arrangement.isa.survey({panel, problem.in_channels, product.taps, width, gains.data(), filters.data()});
+      for (int64_t i = 0; i < count; ++i) {
+        const Filter filter{panel + i, problem.in_channels, product.taps, width, filters[i]};
+        limits = tighter(limits, limits_of(filter, most_gain, budget / kDeviations / expected_error));
+      }
     });
     std::memcpy(start_of(task), &limits, sizeof limits);
   });
   Limits all = kNoLimits;
-  for (int64_t task = 0; task < tasks; ++task) all = tighter(all, {start_of(task)[0], start_of(task)[1]});
+  for (int64_t task = 0; task < tasks; ++task) {
+    const float* own = start_of(task);
+    all = tighter(all, {own[0], own[1], own[2], own[3]});
+  }
   return all;
 }
 

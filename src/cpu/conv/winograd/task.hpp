@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "cpu/conv/winograd/arithmetic.hpp"
 #include "cpu/conv/winograd/tiling.hpp"
@@ -20,6 +21,9 @@ namespace tilefold::cpu::winograd {
 /// The rows and the terms of one plain product: enough to repay reading the weights, few enough to stay in the cache.
 constexpr int64_t kPlainRows = 192, kPlainDepth = 512;
 
+/// The magnitudes whose squares can be summed in float.
+constexpr float kLeastSquarable = 1e-15F, kMostSquarable = 1e15F;
+
 struct Positions {
   int64_t first, end;
   [[nodiscard]] bool has(int64_t position) const { return position >= first && position < end; }
@@ -27,12 +31,24 @@ struct Positions {
 
 /// On which tiles a layer's filters can be trusted to the transforms: see limits.cpp.
 struct Limits {
-  float ratio;    ///< of a tile's largest magnitude to that of any of its windows; below 1 if no tile is safe
-  float largest;  ///< magnitude at which no transform overflows
+  float ratio;         ///< of a tile's largest magnitude to that of any of its windows
+  float sparse_ratio;  ///< replaces it for a tile that keeps `norm_ratio`; below 1 if no tile is safe
+  float norm_ratio;    ///< of the largest Euclidean norm of a pixel's channels, to the same
+  float largest;       ///< magnitude at which no transform overflows
 
+  /// Whether pixels' norms may save enough tiles to repay measuring them.
+  [[nodiscard]] bool wants_norms() const {
+    constexpr float kAmpleRatio = 8;
+    return ratio < kAmpleRatio && ratio < sparse_ratio;
+  }
   [[nodiscard]] bool allow(Peak tile, Peak window) const {
     const auto peak = std::bit_cast<float>(tile);
     return peak <= largest && peak <= ratio * std::bit_cast<float>(window);
+  }
+  [[nodiscard]] bool allow_sparse(Peak tile, Peak squared_norm, Peak window) const {
+    const auto peak = std::bit_cast<float>(tile), quiet = std::bit_cast<float>(window);
+    return peak <= largest && peak <= sparse_ratio * quiet && quiet >= kLeastSquarable &&
+           std::sqrt(std::bit_cast<float>(squared_norm)) <= norm_ratio * quiet;
   }
 };
 

@@ -20,7 +20,7 @@ constexpr int64_t kStripFloats = 32 << 10;
 constexpr int64_t kLongestDepth = 512, kShortestDepth = 64;
 
 // Shorter filters are allowed less error, or their Limits would leave many tiles of ordinary data to plain sums.
-constexpr double kTermsForFullError = 450;
+constexpr double kTermsForFullError = 1500;
 
 // Null unless the chunks of channels are whole blocks, and blocks whole vectors.
 const ProductKernels* reader_of_blocks(int64_t block, Pieces chunks, const ProductKernels& dot) {

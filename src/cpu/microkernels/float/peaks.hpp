@@ -27,35 +27,48 @@ TILEFOLD_INLINE void raise_peaks(Peak* to, typename Isa::Ints peaks, float scale
   Isa::put(to, larger(Isa::template fetch<Ints>(to), wanted ? peaks : Ints{}));
 }
 
-/// Leaves the largest lane of `rows[i]` in lane i of `rows[0]`: a transposition that keeps the larger of each pair.
-template <class Isa, int kBlock, int... kLane>
+/// Joins two measures: peaks, or the bits of sums of squares.
+template <class Isa, bool kSquares>
+TILEFOLD_INLINE typename Isa::Ints join(typename Isa::Ints a, typename Isa::Ints b) {
+  using Vec = typename Isa::Vec;
+  if constexpr (!kSquares) return larger(a, b);
+  return Isa::template as<typename Isa::Ints>(Isa::template as<Vec>(a) + Isa::template as<Vec>(b));
+}
+
+/// Joins the lanes of `rows[i]` in lane i of `rows[0]`, by the steps of a transposition.
+template <class Isa, bool kSquares, int kBlock, int... kLane>
 TILEFOLD_INLINE void fold_rows(typename Isa::Ints* rows, std::integer_sequence<int, kLane...> lanes) {
   constexpr int kLanes = Isa::kLanes;
   TILEFOLD_UNROLL
   for (int i = 0; i < kBlock; ++i) {
     const auto a = rows[i], b = rows[i + kBlock];
-    rows[i] = larger(__builtin_shufflevector(a, b, ((kLane & kBlock) != 0 ? kLanes + kLane - kBlock : kLane)...),
-                     __builtin_shufflevector(a, b, ((kLane & kBlock) != 0 ? kLanes + kLane : kLane + kBlock)...));
+    rows[i] = join<Isa, kSquares>(
+        __builtin_shufflevector(a, b, ((kLane & kBlock) != 0 ? kLanes + kLane - kBlock : kLane)...),
+        __builtin_shufflevector(a, b, ((kLane & kBlock) != 0 ? kLanes + kLane : kLane + kBlock)...));
   }
-  if constexpr (kBlock > 1) fold_rows<Isa, kBlock / 2>(rows, lanes);
+  if constexpr (kBlock > 1) fold_rows<Isa, kSquares, kBlock / 2>(rows, lanes);
 }
 
-template <class Isa>
-void row_peaks(const PeakArgs& given) {
+template <class Isa, bool kSquares>
+void measure_rows(const PeakArgs& given) {
+  using Ints = typename Isa::Ints;
+  using Vec = typename Isa::Vec;
   constexpr int kLanes = Isa::kLanes;
   const PeakArgs args = given;
   const int64_t rest = args.columns % kLanes, whole = args.columns - rest;
   for (int64_t row = 0; row < args.rows; row += kLanes) {
     const int64_t height = args.rows - row;
-    typename Isa::Ints peaks[kLanes];
+    Ints measures[kLanes];
     TILEFOLD_UNROLL
-    for (int i = 0; i < kLanes; ++i) peaks[i] = typename Isa::Ints{};
+    for (int i = 0; i < kLanes; ++i) measures[i] = Ints{};
     const auto take = [&](const float* from, auto read) __attribute__((always_inline)) {
       TILEFOLD_UNROLL
       for (int i = 0; i < kLanes; ++i, from += args.step) {
         if (i >= height) break;
         __asm__("" : "+r"(from));  // one moving pointer, rather than a register for each multiple of the step
-        peaks[i] = larger(peaks[i], peak_of<Isa>(read(from)));
+        const Vec value = read(from);
+        measures[i] = kSquares ? Isa::template as<Ints>(Isa::fma(value, value, Isa::template as<Vec>(measures[i])))
+                               : larger(measures[i], peak_of<Isa>(value));
       }
     };
     for (int64_t block = 0; block < args.blocks; ++block) {
@@ -63,8 +76,13 @@ void row_peaks(const PeakArgs& given) {
       for (int64_t j = 0; j < whole; j += kLanes) take(from + j, [](const float* at) { return Isa::load(at); });
       if (rest > 0) take(from + whole, [rest](const float* at) { return Isa::load_first(at, rest); });
     }
-    fold_rows<Isa, kLanes / 2>(peaks, std::make_integer_sequence<int, kLanes>());
-    raise_peaks<Isa>(args.peaks + row, peaks[0], args.scale, height);
+    fold_rows<Isa, kSquares, kLanes / 2>(measures, std::make_integer_sequence<int, kLanes>());
+    Peak* to = args.peaks + row;
+    if constexpr (kSquares) {
+      Isa::put(to, join<Isa, true>(Isa::template fetch<Ints>(to), measures[0]));
+    } else {
+      raise_peaks<Isa>(to, measures[0], args.scale, height);
+    }
   }
 }
 
