@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <random>
+#include <utility>
 
 #include "cpu/harness.hpp"
 #include "tilefold/conv.hpp"
@@ -21,6 +22,19 @@ CaseSpace dense_layers() {
           .kernels = {3, 3, 3, 4, 5, 7},
           .strides = {1, 1, 1, 2},
           .most_flops = 4e6};
+}
+
+// Output i of an unpadded 3x3 convolution of a square picture, and the sum of its filter's magnitudes.
+std::pair<double, double> sums_at(const std::vector<float>& x, const std::vector<float>& w, int64_t ins, int64_t side,
+                                  int64_t i) {
+  const int64_t out = side - 2, row = i / out % out, column = i % out;
+  double sum = 0, weights = 0;
+  for (int64_t k = 0; k < ins * 9; ++k) {
+    const double weight = w[i / (out * out) * ins * 9 + k];
+    sum += weight * x[(k / 9 * side + row + k % 9 / 3) * side + column + k % 3];
+    weights += std::abs(weight);
+  }
+  return {sum, weights};
 }
 
 TEST(CpuLocality, RandomLayersKeepItOnEveryAlgorithm) {
@@ -63,17 +77,68 @@ TEST(CpuLocality, WinogradKeepsItOnTilesAtTheirLimit) {
         for (int64_t i = 0; i < std::ssize(y); ++i) {
           const int64_t row = i / kOut % kOut, column = i % kOut;
           if (row % kPeriod != 0 || column % kPeriod != 0) continue;
-          double sum = 0, weights = 0;
-          for (int64_t k = 0; k < ins * 9; ++k) {
-            const double weight = w[i / (kOut * kOut) * ins * 9 + k];
-            sum += weight * x[(k / 9 * kSide + row + k % 9 / 3) * kSide + column + k % 3];
-            weights += std::abs(weight);
-          }
+          const auto [sum, weights] = sums_at(x, w, ins, kSide, i);
           ASSERT_NEAR(y[i], sum, 1e-5 * weights * 1.431) << algorithm << ", turn " << turn << ", factor " << factor;
         }
       }
     }
   }
+}
+
+// Trained layers have filters whose weights mostly share a sign. Few loud channels are safe with them, and many are
+// not.
+TEST(CpuLocality, WinogradKeepsItWithFiltersOfMostlyOneSign) {
+  constexpr int64_t kSide = 38, kOut = kSide - 2, kIns = 192, kOuts = 8, kPeriod = 11;
+  std::mt19937 random(2);
+  std::normal_distribution<float> normal;
+  std::vector<float> w(kOuts * kIns * 9), x(kIns * kSide * kSide), y(kOuts * kOut * kOut), pixels(kSide * kSide);
+  for (const int64_t loud : {6, 24, 192}) {
+    for (int64_t i = 0; i < std::ssize(w); ++i) w[i] = normal(random) + (i / 9 % kIns < loud ? 2.F : 0.3F);
+    for (const float factor : {1.F, 2.F, 3.F, 5.F, 8.F, 12.F, 20.F, 40.F}) {
+      for (int64_t i = 0; i < std::ssize(pixels); ++i)
+        pixels[i] = std::copysign(i % kSide % kPeriod < 3 && i / kSide % kPeriod < 3 ? 1 : factor, normal(random));
+      for (int64_t i = 0; i < std::ssize(x); ++i)
+        x[i] = pixels[i % std::ssize(pixels)] * (i / std::ssize(pixels) < loud ? 1.431F : 0.01F);
+      for (const char* algorithm : {"winograd:4", "winograd:6"}) {
+        conv({.x = {x.data(), {DType::float32, {1, kIns, kSide, kSide}}},
+              .w = {w.data(), {DType::float32, {kOuts, kIns, 3, 3}}},
+              .y = {y.data(), {DType::float32, {1, kOuts, kOut, kOut}}}},
+             {.algorithm = algorithm});
+        for (int64_t i = 0; i < std::ssize(y); ++i) {
+          if (i / kOut % kOut % kPeriod != 0 || i % kOut % kPeriod != 0) continue;
+          const auto [sum, weights] = sums_at(x, w, kIns, kSide, i);
+          ASSERT_NEAR(y[i], sum, 1e-5 * weights * 1.431) << algorithm << ", " << loud << " loud, factor " << factor;
+        }
+      }
+    }
+  }
+}
+
+TEST(CpuLocality, LateWeightsKeepItWithTheSameBitsOnAnyThreads) {
+  CaseSpace space = dense_layers();
+  space.in_channels = {64, 70, 130};
+  space.most_flops = 1e7;
+  int late = 0;
+  for (uint64_t seed = 0; seed < seed_count(24); ++seed) {
+    const LocalityTrial trial(random_case(seed, space), LocalPass::forward, static_cast<Damage>(seed % kDamages));
+    for (const Subject& subject : subjects()) {
+      std::vector<double> first;
+      for (const int threads : {1, 7}) {
+        Request request = request_for(trial.tried(), threads);
+        request.target.packs_every_call = true;
+        const Candidate candidate = ask(subject.algorithm, request);
+        if (candidate.info.detail.find("late weights") == std::string::npos) break;
+        ++late;
+        ASSERT_TRUE(testing::execute(*candidate.kernel, trial.tensors(), threads));
+        ASSERT_TRUE(trial.verify()) << subject << ": " << candidate.info.detail;
+        const std::vector<double> values = trial.result().values();
+        if (threads == 1) first = values;
+        ASSERT_EQ(std::memcmp(values.data(), first.data(), values.size() * sizeof(double)), 0)
+            << subject << "; " << trial.tried();
+      }
+    }
+  }
+  EXPECT_GT(late, 20);
 }
 
 TEST(CpuLocality, WinogradKeepsItOnEveryInstructionSetWithTheSameBitsOnAnyThreads) {

@@ -124,9 +124,9 @@ class WinogradKernel final : public DenseKernel {
   }
 
   // Raises the peaks of each output channel, and after `pitch_` of those, of each input channel.
-  void measure(const Block& block, const float* from, int64_t step, float scale, Peak* peaks) const {
-    isa_.column_peaks({from, step, block.in.count, block.out.count, peaks, scale});
-    isa_.row_peaks({from, step, block.in.count, block.out.count, peaks + pitch_, scale});
+  void measure(const Block& block, const float* from, int64_t step, int64_t matrices, int64_t matrix_step, float scale,
+               Peak* peaks) const {
+    isa_.row_peaks({from, step, block.in.count, block.out.count, peaks + pitch_, scale, matrices, matrix_step, peaks});
   }
 
   enum class Verdict { sound, inexact, not_finite };
@@ -189,13 +189,10 @@ class WinogradKernel final : public DenseKernel {
     cells_.prepare(block, scratch);
     add_points(sources, block, first, end, sums, scratch);
     std::fill_n(peaks, 2 * channels_, 0);
-    for (const auto& [point, scale] : samples_) {
-      for (int64_t piece = 0; piece < c_.pieces(); ++piece)
-        measure(block, sums + point * sum_point_ + piece * inputs_ * pitch_, pitch_, scale, peaks);
-    }
+    for (const auto& [point, scale] : samples_)
+      measure(block, sums + point * sum_point_, pitch_, c_.pieces(), inputs_ * pitch_, scale, peaks);
     transform_back(sums, result);
-    for (int64_t tap = 0; tap < problem_.taps(); ++tap)
-      measure(block, result + tap * tap_step_, input_step_, 1, peaks + channels_);
+    measure(block, result, input_step_, problem_.taps(), tap_step_, 1, peaks + channels_);
     const Verdict verdict = compare(peaks, peaks + channels_);
     // An input that is not finite leaves its channel so by the definition too.
     for (int64_t tile = first; tile < end && verdict == Verdict::not_finite; ++tile) {

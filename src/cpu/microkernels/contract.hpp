@@ -122,14 +122,15 @@ struct AccumulateArgs {
 /// The bits of a float's magnitude. They order as magnitudes do, with NaN above infinity.
 using Peak = int32_t;
 
-/// Raises each of `peaks` to `scale` times the largest magnitude in one row of a matrix, or in one column. `peaks` has
-/// a vector's slack after it. For the peaks of columns, whole vectors are read and there is one block.
+/// Raises each of `peaks` to `scale` times the largest magnitude in one row of a matrix. `peaks` has a vector's slack
+/// after it.
 struct PeakArgs {
   const float* from;
   int64_t step, rows, columns;
   Peak* peaks = nullptr;
   float scale = 1;
   int64_t blocks = 1, block_step = 0;  ///< a row may go on in further blocks of `columns`
+  Peak* column_peaks = nullptr;        ///< if given, the same for each column, over all blocks
 };
 
 /// With p the largest of `from[offsets[k] + i]`, raises `highest[i]` to p and lowers `lowest[i]` to p, in whole
@@ -153,10 +154,21 @@ struct FilterSurvey {
   float least;                ///< weight, or 0
 };
 
-/// Sums up each column of a panel that lies as [in][tap][column], with whole vectors of columns.
-struct SurveyArgs {
+/// The rows of a tally, which has a column for each filter. From `kTapRows` on, each tap has its sum and its squares.
+enum TallyRow { kMagnitudeRow, kLargestRow, kLeastRow, kTapRows };
+
+/// Adds part of a panel that lies as [in][tap][column], with whole vectors of columns, to a tally that started as
+/// zeros.
+struct TallyArgs {
   const float* from;
   int64_t ins, taps, columns;
+  float* tally;
+};
+
+/// Sums up each column of some tallies that follow each other.
+struct SurveyArgs {
+  const float* from;
+  int64_t tallies, taps, columns;
   const float* gains;  ///< [tap][corner]
   FilterSurvey* filters;
 };
@@ -214,8 +226,8 @@ struct Microkernels {
   void (*accumulate)(const AccumulateArgs&);
   void (*row_peaks)(const PeakArgs&);
   void (*row_squares)(const PeakArgs&);  ///< adds the sum of squares instead, unscaled
-  void (*column_peaks)(const PeakArgs&);
   void (*window_peaks)(const WindowPeakArgs&);
+  void (*tally)(const TallyArgs&);
   void (*survey)(const SurveyArgs&);
   void (*correlate_taps)(const CorrelateArgs&);
   void (*slope)(const SlopeLineArgs&);

@@ -72,7 +72,7 @@ Arrangement::Arrangement(const Arithmetic& arithmetic, Tiling given, int64_t til
       dot(arithmetic.dot),
       tiling(std::move(given)),
       lowering(*tiling.lowering),
-      layout(arithmetic, tiling.scheme, tiling.blocks),
+      layout(arithmetic, tiling.scheme, tiling.blocks, tiling.late),
       row_floats(odd_lines(tiling.row_pixels(tiling.strip_bundles) * tiling.chunks.size)) {
   for (const Unit& unit : lowering.units) {
     for (const Product& product : lowering.products_of(unit)) {
@@ -99,6 +99,7 @@ Arrangement::Arrangement(const Arithmetic& arithmetic, Tiling given, int64_t til
   rows = scratch.add<int64_t>(tiles);
   plain = scratch.add<bool>(tiles / tiling.interleaved);
   if (arithmetic.exact) return;
+  late_weights = scratch.add<float>(tiling.late_floats);
   peaks = scratch.add<Peak>(Guard::scratch_peaks(tiling));
   plain_rows = scratch.add<int64_t>(2 * kPlainRows + kPlainDepth);
   plain_sums = scratch.add<float>(kPlainRows * kWidestPanel);

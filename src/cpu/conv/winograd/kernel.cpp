@@ -31,10 +31,11 @@ class WinogradKernel final : public Kernel {
     return {.estimated_seconds = seconds_,
             .workspace_bytes = schedule_.workspace_bytes(),
             .packed_bytes = static_cast<size_t>(layout_.floats()) * sizeof(float),
-            .packed_format = cat(isa, name, tiling_.scheme.most_taps, lowering_.format(), ':', tiling_.depth),
-            .detail = cat(isa, ", ", name, form, ", ", grid_.tasks(), " tasks of ", tiles_, " tiles by ",
-                          grid_.largest()[kColumns], " blocks of ", lowering_.units[0].phases * tiling_.blocks.size,
-                          " columns")};
+            .packed_format = cat(isa, name, tiling_.scheme.most_taps, lowering_.format(), tiling_.late ? ":late" : ":",
+                                 tiling_.depth),
+            .detail = cat(isa, ", ", name, form, tiling_.late ? ", late weights, " : ", ", grid_.tasks(), " tasks of ",
+                          tiles_, " tiles by ", grid_.largest()[kColumns], " blocks of ",
+                          lowering_.units[0].phases * tiling_.blocks.size, " columns")};
   }
 
   void pack(const PackArgs& args) const override {
@@ -55,20 +56,12 @@ class WinogradKernel final : public Kernel {
     return {index / blocks / units, index / blocks % units, index % blocks};
   }
 
-  // The products of every point, then the output transforms along z and y.
-  void multiply(Work& work, int64_t index, const float* inputs, const float* weights, int64_t columns,
-                float* sums) const {
+  // As `multiply_late`, from transformed weights.
+  void multiply_points(Work& work, int64_t index, ProductArgs call, const float* weights, int64_t columns) const {
     const PointProducts& points = layout_.products[index];
     const Tables& tables = arrangement_.tables[index];
-    const auto& [z, y, x] = points.covers;
-    int64_t* rows = arrangement_.rows.in(work.scratch);
-    ProductArgs call{};
-    call.rows = rows;
-    for (int64_t bundle = 0; bundle < work.bundles; ++bundle) {
-      for (int64_t i = 0; i < tiling_.interleaved && !work.plain[bundle]; ++i)
-        rows[call.row_count++] = (bundle * tiling_.interleaved + i) * tables.tile_pitch * arrangement_.dot.offset_unit;
-    }
-    call.c_step = call.addend_step = layout_.panels.padded(columns);
+    const auto* inputs = static_cast<const float*>(call.a);
+    auto* sums = static_cast<float*>(call.c);
     const int64_t plane = odd_lines(call.row_count * call.c_step);
     for (int64_t point = 0; point < points.point_count(); ++point) {
       const int64_t terms = (points.first_term[point + 1] - points.first_term[point]) * problem_.in_channels;
@@ -88,6 +81,27 @@ class WinogradKernel final : public Kernel {
         }
       });
     }
+  }
+
+  // The products of every point, then the output transforms along z and y.
+  void multiply(Work& work, int64_t index, const float* inputs, const float* weights, int64_t columns,
+                float* sums) const {
+    const PointProducts& points = layout_.products[index];
+    const Tables& tables = arrangement_.tables[index];
+    const auto& [z, y, x] = points.covers;
+    int64_t* rows = arrangement_.rows.in(work.scratch);
+    ProductArgs call{};
+    call.rows = rows;
+    for (int64_t bundle = 0; bundle < work.bundles; ++bundle) {
+      for (int64_t i = 0; i < tiling_.interleaved && !work.plain[bundle]; ++i)
+        rows[call.row_count++] = (bundle * tiling_.interleaved + i) * tables.tile_pitch * arrangement_.dot.offset_unit;
+    }
+    call.c_step = call.addend_step = layout_.panels.padded(columns);
+    const int64_t plane = odd_lines(call.row_count * call.c_step);
+    call.a = inputs;
+    call.c = sums;
+    tiling_.late ? multiply_late(arrangement_, work, index, call, weights, columns)
+                 : multiply_points(work, index, call, weights, columns);
     const int64_t line = x.points * plane, slice = y.points * line;
     if (z.taps > 1)
       in_place(arrangement_.dot.winograd(z.outputs, z.taps).output, z.points, sums, slice, {1, 0, 0}, slice);
@@ -108,11 +122,13 @@ class WinogradKernel final : public Kernel {
     for (int64_t index = unit.first_product; index < unit.first_product + unit.products; ++index) {
       const int64_t columns = lowering_.products[index].phases * channels, padded = layout_.panels.padded(columns);
       const int64_t points = layout_.products[index].point_count();
+      const auto taps = [&] {
+        return packed + layout_.taps_offset() + layout_.taps.offset(column.group, column.block, index) + padded;
+      };
       if (plain) {
-        const float* taps = packed + layout_.taps_offset() + layout_.taps.offset(column.group, column.block, index);
-        multiply_plainly(arrangement_, work, index, inputs, taps + padded, columns, sums);
+        multiply_plainly(arrangement_, work, index, inputs, taps(), columns, sums);
       } else {
-        multiply(work, index, inputs, weights + padded, columns, sums);
+        multiply(work, index, inputs, tiling_.late ? taps() : weights + padded, columns, sums);
       }
       inputs += points * arrangement_.tables[index].plane;
       weights += layout_.product_floats(index, columns);
@@ -140,7 +156,7 @@ class WinogradKernel final : public Kernel {
           (current.block == 0 && (current.unit == 0 || !tiling_.same_input(*unit, unit[-1]))))
         transform_inputs(arrangement_, work, current);
       work.queue.restart(layout_.block_floats(current.unit));
-      if (is_worth_prefetching(arithmetic_->given)) {
+      if (!tiling_.late && is_worth_prefetching(arithmetic_->given)) {
         expect_outputs(arrangement_, work, current);
         if (index == end - 1 && task + 1 < grid_.tasks()) {
           const Box next = grid_.box(task + 1);

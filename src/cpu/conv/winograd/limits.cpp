@@ -12,6 +12,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <span>
 
 #include "cpu/conv/winograd/task.hpp"
 #include "reference/check.hpp"
@@ -47,8 +48,9 @@ struct Filter {
 // How many others of its tap a weight nearly equals, as a mean by their squares. A hash counts them, and errs upwards.
 double mean_repeats(const Filter& filter) {
   constexpr int kIgnoredBits = 12;  // weights that differ in more round independently in any block of a sum
-  constexpr uint64_t kSlotsPerWeight = 4, kGoldenRatio = 0x9e3779b97f4a7c15;
-  std::vector<uint16_t> counts(std::bit_ceil(kSlotsPerWeight * filter.ins));
+  constexpr uint64_t kSlotsPerWeight = 4, kMostSlots = 8192, kGoldenRatio = 0x9e3779b97f4a7c15;
+  std::array<uint16_t, kMostSlots> slots;  // NOLINT(*-member-init): filled as far as it is read
+  const std::span counts(slots.data(), std::min(std::bit_ceil(kSlotsPerWeight * filter.ins), kMostSlots));
   const int shift = std::countl_zero(uint64_t{counts.size()}) + 1;
   float pairs = 0;
   for (int64_t tap = 0; tap < filter.taps; ++tap) {
@@ -100,7 +102,7 @@ Limits find_limits(const Arrangement& arrangement, const PackArgs& args) {
   const auto start_of = [&](int64_t task) {
     return taps + layout.offset(task / products / blocks, task / products % blocks, task % products);
   };
-  run_evenly(*args.context.executor, tasks, real(layout.floats()) / 2, [&](int64_t task) {
+  run_evenly(*args.context.executor, tasks, real(layout.floats()) / 16, [&](int64_t task) {
     const Product& product = lowering.products[task % products];
     const int64_t columns = product.phases * layout.blocks.size_of(task / products % blocks);
     const float* weights = start_of(task) + layout.panels.padded(columns);
@@ -110,7 +112,11 @@ Limits find_limits(const Arrangement& arrangement, const PackArgs& args) {
     layout.panels.for_each(columns, [&](int64_t first, int64_t count, int64_t width) {
       std::array<FilterSurvey, kWidestPanel> filters;  // NOLINT(*-member-init): filled as far as it is read
       const float* panel = weights + first * problem.in_channels * product.taps;
-      arrangement.isa.survey({panel, problem.in_channels, product.taps, width, gains.data(), filters.data()});
+      const float* tallies =
+          static_cast<const float*>(args.packed) +
+          arrangement.layout.tallies_offset(task / products / blocks, task / products % blocks, task % products, first);
+      arrangement.isa.survey(
+          {tallies, arrangement.layout.slabs.count(), product.taps, width, gains.data(), filters.data()});
       for (int64_t i = 0; i < count; ++i) {
         const Filter filter{panel + i, problem.in_channels, product.taps, width, filters[i]};
         limits = tighter(limits, limits_of(filter, most_gain, budget / kDeviations / expected_error));

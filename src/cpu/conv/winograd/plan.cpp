@@ -67,18 +67,26 @@ Offer plan(std::unique_ptr<const Arithmetic> arithmetic, const Target& target, i
   const Problem& problem = arithmetic->problem;
   const Pieces blocks = output_blocks(problem, arithmetic->dot.lanes);
   const int longest = arithmetic->most_points < kMostPoints ? arithmetic->most_points + 1 - outputs : kMostTaps;
+  const bool may_be_late = target.packs_every_call && !arithmetic->exact;
+  const auto cycles = [&](const Tiling& tiling) {
+    return tiling.grid.cycles + (may_be_late ? pack_cycles(problem, target, tiling.packed_floats) : 0);
+  };
   std::optional<Tiling> best;
   for (const PhaseForm form : phase_forms(problem)) {
     const auto lowering = std::make_shared<const Lowering>(problem, form, kUnitColumns / blocks.size, true);
-    for (const auto& shape : tile_shapes(problem, outputs)) {
+    const auto try_tiles = [&](const std::array<int, kAxes>& shape, bool late) {
       // Longer pieces take fewer products but round worse, so shorter ones are tried only where those fail.
       for (int most_taps = longest; most_taps >= 2; --most_taps) {
-        Tiling tiling(problem, arithmetic->dot, lowering, Scheme(problem, *lowering, shape, most_taps), blocks,
-                      std::min(best ? best->grid.cycles : kDoesNotFit, cycles_to_beat(target)));
+        Tiling tiling(problem, arithmetic->dot, lowering, Scheme(problem, *lowering, shape, most_taps), blocks, late,
+                      std::min(best ? cycles(*best) : kDoesNotFit, cycles_to_beat(target)));
         if (tiling.grid.cycles == kDoesNotFit) continue;
-        if (!best || tiling.grid.cycles < best->grid.cycles) best = std::move(tiling);
-        break;
+        if (!best || cycles(tiling) < cycles(*best)) best = std::move(tiling);
+        return;
       }
+    };
+    for (const auto& shape : tile_shapes(problem, outputs)) {
+      try_tiles(shape, false);
+      if (may_be_late) try_tiles(shape, true);
     }
   }
   if (!best) return "its tiles would not fit in a thread's scratch memory";

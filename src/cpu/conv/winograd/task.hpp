@@ -79,7 +79,7 @@ struct Arrangement {
   int64_t row_floats;          ///< of a staged row
   ScratchLayout scratch;
   ScratchLayout::Part<const char*> lines;
-  ScratchLayout::Part<float> staged, inputs, sums, plain_sums;
+  ScratchLayout::Part<float> staged, inputs, sums, plain_sums, late_weights;
   ScratchLayout::Part<int64_t> rows, plain_rows;
   ScratchLayout::Part<Peak> peaks;
   ScratchLayout::Part<bool> plain;
@@ -146,6 +146,11 @@ void expect_inputs(const Arrangement& arrangement, Work& work, const Column& col
 /// One product's sums for the plain bundles, from its untransformed weights.
 void multiply_plainly(const Arrangement& arrangement, Work& work, int64_t product, const float* inputs,
                       const float* weights, int64_t columns, float* sums);
+
+/// One product's sums at every point, from its untransformed weights. `call` has the rows, and the first point's inputs
+/// and sums.
+void multiply_late(const Arrangement& arrangement, Work& work, int64_t product, const ProductArgs& call,
+                   const float* weights, int64_t columns);
 
 /// From sums that are transformed along z and y already to y. `bias` is the start of the column's packed weights.
 void transform_outputs(const Arrangement& arrangement, Work& work, const Column& column, const float* bias);

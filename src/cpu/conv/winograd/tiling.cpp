@@ -18,6 +18,10 @@ constexpr int64_t kPlanarChunkChannels = 16;
 constexpr int64_t kStripFloats = 32 << 10;
 // Shorter blocks of a sum round less, and cost more.
 constexpr int64_t kLongestDepth = 512, kShortestDepth = 64;
+// The input channels of late weights that are transformed together; half as many if along z too, to stay in the cache.
+constexpr int64_t kLateDepth = 64;
+// For each vector that transforming them leaves.
+constexpr double kLateCycles = 7;
 
 // Shorter filters are allowed less error, or their Limits would leave many tiles of ordinary data to plain sums.
 constexpr double kTermsForFullError = 1500;
@@ -35,20 +39,23 @@ const ProductKernels* reader_of_blocks(int64_t block, Pieces chunks, const Produ
 }  // namespace
 
 Tiling::Tiling(const Problem& problem, const ProductKernels& dot, std::shared_ptr<const Lowering> lowered,
-               const Scheme& given, Pieces blocks, double cycles_to_beat)
+               const Scheme& given, Pieces blocks, bool late, double cycles_to_beat)
     : lowering(std::move(lowered)),
       scheme(given),
       blocks(blocks),
       chunks(Pieces::even(round_up(problem.in_channels, dot.lanes),
                           is_planar(problem.x) ? kPlanarChunkChannels : kChunkChannels, dot.lanes)),
+      late(late),
       piece_pitch(chunks.total),
       problem_(&problem),
       dot_(&dot) {
   grid.cycles = kDoesNotFit;
   const double terms = real(problem.in_channels * lowering->most_taps);
   const double allowed = allowed_error(problem.precision) * std::min(1.0, std::sqrt(terms / kTermsForFullError));
-  for (depth = kLongestDepth; !problem.quantized() && scheme.expected_error(depth) > allowed; depth /= 2) {
-    if (depth == kShortestDepth) return;
+  depth = !late ? kLongestDepth : scheme.axes[0].outputs > 1 ? kLateDepth / 2 : kLateDepth;
+  if (late && problem.in_channels < depth) return;
+  for (; !problem.quantized() && scheme.expected_error(depth) > allowed; depth /= 2) {
+    if (depth <= kShortestDepth) return;
   }
   int64_t bundles = problem.batch;
   for (int i = 0; i < kAxes; ++i) {
@@ -74,6 +81,7 @@ Tiling::Tiling(const Problem& problem, const ProductKernels& dot, std::shared_pt
       real(bundles) *
       (columns * (real(interleaved) * load_.terms * vector_cycles(dot) + bundle_output_cycles_) + bundle_input_cycles_);
   if (!fits_) return;
+  packed_floats = columns * dot.lanes * (load_.tap_vectors + (late ? 0 : load_.terms));
   grid.cycles = least / kRatedWorkers;
   if (grid.cycles < cycles_to_beat) grid = search(kRatedWorkers);
 }
@@ -106,6 +114,12 @@ void Tiling::measure() {
       reach = std::max(reach, (taps.back().offset - taps[0].offset) / along.gap + along.outputs * in_step + 1);
       const int64_t rows = int64_t{z.points} * y.points, points = rows * x.points;
       const int64_t vectors = ceil_div(product.phases * blocks.size, dot.lanes);
+      load_.tap_vectors += real(product.taps * vectors * problem_->in_channels) / units;
+      if (late) {
+        fits_ = fits_ && std::ranges::all_of(covers, [](const Cover& c) { return c.pieces * c.taps == c.tap_count; });
+        const int64_t places = (int64_t{z.points} * y.taps + y.points) * x.taps + x.points;
+        late_floats = std::max(late_floats, places * (depth * dot.lanes * dot.panel_vectors + 2 * odd_lines(1)));
+      }
       staged_rows = std::max(staged_rows, rows);
       unit_points += points;
       inputs += points * spread_pitch(z.pieces * y.pieces * x.pieces * piece_pitch);
@@ -178,25 +192,29 @@ double Tiling::task_cycles(const Index5& size) const {
   const Problem& p = *problem_;
   const double bundles = real(size[kX]), tiles = bundles * real(interleaved), columns = real(size[kColumns]);
   const double input_bytes = tiles * real(input_floats) * kFloat, sum_bytes = tiles * real(sum_floats) * kFloat;
-  if (input_bytes + sum_bytes + kFixedBytes > kMaxScratchBytes) return kDoesNotFit;
+  const double late_bytes = real(late_floats) * kFloat;
+  if (input_bytes + sum_bytes + late_bytes + kFixedBytes > kMaxScratchBytes) return kDoesNotFit;
   const double stagings = std::max(1.0, columns / real(blocks.count()) * load_.stagings);
   const double filled = real(blocks.total) / real(blocks.count() * blocks.size);
   const double terms = load_.terms / load_.vectors, calls = std::ceil(terms / real(depth));
   const double products = load_.panels * calls *
                           product_cycles(*dot_, tiles, load_.vectors / load_.panels, terms / calls) * filled * columns;
-  const double column_bytes = load_.terms * dot_->lanes * kFloat * filled, weights = column_bytes * columns;
+  const double column_bytes = (late ? load_.tap_vectors : load_.terms) * dot_->lanes * kFloat * filled,
+               weights = column_bytes * columns;
   const double share = bundles / real(grid.extent[kX]), all_weights = column_bytes * real(grid.extent[kColumns]);
   const double element = p.x.dtype == DType::float32 ? 4 : 2;
   const double moved = share * element * real(p.batch) *
                        (stagings * real(p.in_pixels() * p.in_channels) +
                         columns * real(p.out_pixels() * blocks.size) / real(std::ssize(lowering->units)));
-  const double held = input_bytes + sum_bytes + kStripFloats * kFloat, footprint = p.least_bytes() + all_weights;
+  const double held = input_bytes + sum_bytes + late_bytes + kStripFloats * kFloat,
+               footprint = p.least_bytes() + all_weights;
   const double memory = fetch_cycles(moved, footprint) +
                         fetch_cycles(overflow(held + weights) * weights, 2 * all_weights) +
                         fetch_cycles(overflow(held) * input_bytes * columns, 0);
   const double spilled = overflow(held) * input_bytes * stagings + overflow(2 * sum_bytes) * 2 * sum_bytes * columns;
   const double strips = std::max(bundles, real(strip_bundles) / 2);
-  return rates().task + overlapped(products, memory) + fetch_cycles(spilled, 0) +
+  const double transforms = late ? kLateCycles * load_.terms * filled * columns : 0;
+  return rates().task + transforms + overlapped(products, memory) + fetch_cycles(spilled, 0) +
          strips * (stagings * bundle_input_cycles_ + columns * bundle_output_cycles_);
 }
 

@@ -25,7 +25,7 @@ class Tiling {
   /// `grid.cycles` is kDoesNotFit if the scheme is too large or too inexact for this problem. If its arithmetic alone
   /// takes `cycles_to_beat`, the grid has that figure and no parts.
   Tiling(const Problem& problem, const ProductKernels& dot, std::shared_ptr<const Lowering> lowering,
-         const Scheme& scheme, Pieces blocks, double cycles_to_beat);
+         const Scheme& scheme, Pieces blocks, bool late, double cycles_to_beat);
 
   /// Only the axes kColumns, which counts (group, unit, block), and kX, which counts bundles, are used.
   [[nodiscard]] Grid search(int workers) const;
@@ -51,7 +51,10 @@ class Tiling {
   Scheme scheme;
   Pieces blocks;
   Pieces chunks;  ///< of input channels, staged and transformed together
+  bool late;      ///< whether each task transforms the weights for itself: see late.cpp
   Grid grid;
+  double packed_floats = 0;   ///< about, and as if the layer kept its untransformed weights
+  int64_t late_floats = 0;    ///< of scratch memory for transforming late weights
   int64_t depth = 0;          ///< terms in a block of a sum
   int64_t interleaved = 1;    ///< tiles in a bundle
   int64_t strip_bundles = 1;  ///< the most in a strip
@@ -72,7 +75,8 @@ class Tiling {
   struct Load {
     double staged_rows = 0, transformed_rows = 0, input_points = 0;
     double panels = 0, vectors = 0, terms = 0, output_vectors = 0;
-    double stagings = 0;  // 1 if every unit has an input of its own
+    double tap_vectors = 0;  // of untransformed weights
+    double stagings = 0;     // 1 if every unit has an input of its own
   };
 
   void measure();

@@ -7,6 +7,8 @@ namespace {
 
 // Input channels in one packing task: enough to write each point's panel in runs of whole pages.
 constexpr int64_t kTaskChannels = 32;
+// Of late weights: enough to read each filter in runs of whole pages.
+constexpr int64_t kLateTaskChannels = 128;
 
 // The z transform expands a piece's taps in place. One z point at a time, the y transform then fills a second part.
 int64_t buffer_rows(const std::array<Cover, kAxes>& covers) {
@@ -15,19 +17,25 @@ int64_t buffer_rows(const std::array<Cover, kAxes>& covers) {
 
 }  // namespace
 
-WeightLayout::WeightLayout(const Arithmetic& arithmetic, const Scheme& scheme, Pieces blocks)
+WeightLayout::WeightLayout(const Arithmetic& arithmetic, const Scheme& scheme, Pieces blocks, bool late)
     : blocks(blocks),
+      slabs(Pieces::even(scheme.in_channels, late ? kLateTaskChannels : kTaskChannels, 1)),
       panels{arithmetic.dot.lanes, arithmetic.dot.panel_vectors},
       taps(arithmetic.problem, *scheme.lowering, blocks, {scheme.in_channels, scheme.in_channels}, panels),
+      late_(late),
       groups_(arithmetic.problem.groups),
       in_channels_(scheme.in_channels),
       header_floats_(arithmetic.header_floats()),
       tap_floats_(arithmetic.exact ? 0 : taps.floats()) {
   unit_offsets_.push_back(0);
+  tally_offsets_.push_back(0);
   for (const Unit& unit : scheme.lowering->units) {
     int64_t whole = 0, last = 0;
     for (const Product& product : scheme.lowering->products_of(unit)) {
       products.emplace_back(scheme, unit, product);
+      tally_rows_.push_back(arithmetic.exact ? 0 : kTapRows + 2 * product.taps);
+      tally_offsets_.push_back(tally_offsets_.back() +
+                               panels.padded(product.phases * blocks.size) * slabs.count() * tally_rows_.back());
       whole += product_floats(std::ssize(products) - 1, product.phases * blocks.size);
       last += product_floats(std::ssize(products) - 1, product.phases * blocks.size_of(blocks.count() - 1));
     }
@@ -63,13 +71,32 @@ class WeightLayout::Packer {
         WeightReader::repeat(source_, outs_, product.phases, to, layout_.panels.padded(product.phases * outs_));
       });
     }
+    if (layout_.late_ && !arithmetic_.problem.transposed) return read_taps(first_in, ins);
     const int64_t step = Pieces::even(ins, WeightReader::kBufferFloats / per_in_, 1).size;
     for (int64_t in = first_in; in < first_in + ins; in += step) {
       const int64_t count = std::min(step, first_in + ins - in);
       arithmetic_.read_weights(args_, first_out_, outs_, in, count, source_);
       for_each_product([&](const Unit& unit, const Product& product, float* to) {
-        place(unit, product, to, in, count);
+        if (!layout_.late_) place(unit, product, to, in, count);
         if (!arithmetic_.exact) keep_taps(unit, product, in, count);
+      });
+    }
+  }
+
+  void tally(int64_t slab) const {
+    // A block of this many floats is read tap by tap, and should stay in the first-level cache meanwhile.
+    constexpr int64_t kTallyFloats = 6144;
+    const int64_t first_in = slab * layout_.slabs.size, end = first_in + layout_.slabs.size_of(slab);
+    for (int64_t index = 0; index < std::ssize(lowering_.products); ++index) {
+      const Product& product = lowering_.products[index];
+      layout_.panels.for_each(product.phases * outs_, [&](int64_t first, int64_t, int64_t width) {
+        const int64_t floats = layout_.tally_rows_[index] * width, per_in = product.taps * width;
+        const int64_t step = std::max<int64_t>(kTallyFloats / per_in, 4);
+        const float* panel = taps_of(product) + first * layout_.in_channels_ * product.taps;
+        float* to = packed_ + layout_.tallies_offset(group_, block_, index, first) + slab * floats;
+        std::fill_n(to, floats, 0.F);
+        for (int64_t in = first_in; in < end; in += step)
+          arithmetic_.isa.tally({panel + in * per_in, std::min(step, end - in), product.taps, width, to});
       });
     }
   }
@@ -109,11 +136,25 @@ class WeightLayout::Packer {
     });
   }
 
+  [[nodiscard]] float* taps_of(const Product& product) const {
+    return packed_ + layout_.taps_offset() + layout_.taps.offset(group_, block_, &product - lowering_.products.data()) +
+           layout_.panels.padded(product.phases * outs_);
+  }
+
+  // A convolution has one product, and each of its panels is a box of the weights.
+  void read_taps(int64_t first_in, int64_t ins) const {
+    const Product& product = lowering_.products[0];
+    layout_.panels.for_each(outs_, [&](int64_t first, int64_t columns, int64_t width) {
+      float* to = taps_of(product) + (first * layout_.in_channels_ + first_in * width) * product.taps;
+      if (columns < width) std::fill_n(to, ins * product.taps * width, 0.F);
+      WeightReader(arithmetic_.given, arithmetic_.isa, args_)
+          .read(first_out_ + first, columns, first_in, ins, {}, kernel_of(arithmetic_.problem), to, width);
+    });
+  }
+
   void keep_taps(const Unit& unit, const Product& product, int64_t first_in, int64_t ins) const {
     const Index3 kernel = kernel_of(arithmetic_.problem);
-    float* start = packed_ + layout_.taps_offset() +
-                   layout_.taps.offset(group_, block_, &product - lowering_.products.data()) +
-                   layout_.panels.padded(product.phases * outs_);
+    float* start = taps_of(product);
     layout_.panels.for_each(product.phases * outs_, [&](int64_t first, int64_t columns, int64_t width) {
       float* to = start + (first * layout_.in_channels_ + first_in * width) * product.taps;
       if (!arithmetic_.problem.transposed)
@@ -194,11 +235,11 @@ class WeightLayout::Packer {
 };
 
 void WeightLayout::pack(const Arithmetic& arithmetic, const Lowering& lowering, const PackArgs& args) const {
-  const Pieces ins = Pieces::even(in_channels_, kTaskChannels, 1);
-  run_evenly(*args.context.executor, groups_ * blocks.count() * ins.count(), real(floats()), [&](int64_t task) {
-    const int64_t block = task / ins.count(), piece = task % ins.count();
-    Packer(*this, arithmetic, lowering, args, block / blocks.count(), block % blocks.count())
-        .pack(piece * ins.size, ins.size_of(piece));
+  run_evenly(*args.context.executor, groups_ * blocks.count() * slabs.count(), real(floats()), [&](int64_t task) {
+    const int64_t block = task / slabs.count(), slab = task % slabs.count();
+    Packer packer(*this, arithmetic, lowering, args, block / blocks.count(), block % blocks.count());
+    packer.pack(slab * slabs.size, slabs.size_of(slab));
+    if (!arithmetic.exact) packer.tally(slab);
   });
 }
 

@@ -49,7 +49,7 @@ TILEFOLD_INLINE void fold_rows(typename Isa::Ints* rows, std::integer_sequence<i
   if constexpr (kBlock > 1) fold_rows<Isa, kSquares, kBlock / 2>(rows, lanes);
 }
 
-template <class Isa, bool kSquares>
+template <class Isa, bool kSquares, bool kColumns>
 void measure_rows(const PeakArgs& given) {
   using Ints = typename Isa::Ints;
   using Vec = typename Isa::Vec;
@@ -61,7 +61,8 @@ void measure_rows(const PeakArgs& given) {
     Ints measures[kLanes];
     TILEFOLD_UNROLL
     for (int i = 0; i < kLanes; ++i) measures[i] = Ints{};
-    const auto take = [&](const float* from, auto read) __attribute__((always_inline)) {
+    const auto take = [&](const float* from, int64_t j, auto read) __attribute__((always_inline)) {
+      Ints column{};
       TILEFOLD_UNROLL
       for (int i = 0; i < kLanes; ++i, from += args.step) {
         if (i >= height) break;
@@ -69,12 +70,14 @@ void measure_rows(const PeakArgs& given) {
         const Vec value = read(from);
         measures[i] = kSquares ? Isa::template as<Ints>(Isa::fma(value, value, Isa::template as<Vec>(measures[i])))
                                : larger(measures[i], peak_of<Isa>(value));
+        if constexpr (kColumns) column = larger(column, peak_of<Isa>(value));
       }
+      if constexpr (kColumns) raise_peaks<Isa>(args.column_peaks + j, column, args.scale, args.columns - j);
     };
     for (int64_t block = 0; block < args.blocks; ++block) {
       const float* from = args.from + row * args.step + block * args.block_step;
-      for (int64_t j = 0; j < whole; j += kLanes) take(from + j, [](const float* at) { return Isa::load(at); });
-      if (rest > 0) take(from + whole, [rest](const float* at) { return Isa::load_first(at, rest); });
+      for (int64_t j = 0; j < whole; j += kLanes) take(from + j, j, [](const float* at) { return Isa::load(at); });
+      if (rest > 0) take(from + whole, whole, [rest](const float* at) { return Isa::load_first(at, rest); });
     }
     fold_rows<Isa, kSquares, kLanes / 2>(measures, std::make_integer_sequence<int, kLanes>());
     Peak* to = args.peaks + row;
@@ -87,14 +90,8 @@ void measure_rows(const PeakArgs& given) {
 }
 
 template <class Isa>
-void column_peaks(const PeakArgs& given) {
-  const PeakArgs args = given;
-  for (int64_t j = 0; j < args.columns; j += Isa::kLanes) {
-    typename Isa::Ints peaks{};
-    for (int64_t row = 0; row < args.rows; ++row)
-      peaks = larger(peaks, peak_of<Isa>(Isa::load(args.from + row * args.step + j)));
-    raise_peaks<Isa>(args.peaks + j, peaks, args.scale, args.columns - j);
-  }
+void row_peaks(const PeakArgs& args) {
+  args.column_peaks != nullptr ? measure_rows<Isa, false, true>(args) : measure_rows<Isa, false, false>(args);
 }
 
 template <class Isa>
@@ -113,21 +110,52 @@ void window_peaks(const WindowPeakArgs& given) {
 }
 
 template <class Isa>
-void survey(const SurveyArgs& given) {
+void tally(const TallyArgs& given) {
   using Vec = typename Isa::Vec;
-  const SurveyArgs args = given;
+  const TallyArgs args = given;
   for (int64_t j = 0; j < args.columns; j += Isa::kLanes) {
-    Vec magnitudes{}, squares{}, gained[kCorners]{}, tap_squares{}, largest{}, least{};
+    const auto row = [&](int64_t index) { return args.tally + index * args.columns + j; };
+    Vec magnitudes = Isa::load(row(kMagnitudeRow)), largest = Isa::load(row(kLargestRow)),
+        least = Isa::load(row(kLeastRow));
     for (int64_t tap = 0; tap < args.taps; ++tap) {
-      Vec sum{}, own_squares{};
+      Vec sum = Isa::load(row(kTapRows + 2 * tap)), squares = Isa::load(row(kTapRows + 2 * tap + 1));
       for (int64_t in = 0; in < args.ins; ++in) {
         const Vec weight = Isa::load(args.from + (in * args.taps + tap) * args.columns + j);
         const auto magnitude = Isa::template as<Vec>(peak_of<Isa>(weight));
         sum += weight;
         magnitudes += magnitude;
-        own_squares = Isa::fma(weight, weight, own_squares);
+        squares = Isa::fma(weight, weight, squares);
         largest = Isa::at_least(largest, magnitude);
         least = Isa::at_most(least, weight);
+      }
+      Isa::store(row(kTapRows + 2 * tap), sum);
+      Isa::store(row(kTapRows + 2 * tap + 1), squares);
+    }
+    Isa::store(row(kMagnitudeRow), magnitudes);
+    Isa::store(row(kLargestRow), largest);
+    Isa::store(row(kLeastRow), least);
+  }
+}
+
+template <class Isa>
+void survey(const SurveyArgs& given) {
+  using Vec = typename Isa::Vec;
+  const SurveyArgs args = given;
+  for (int64_t j = 0; j < args.columns; j += Isa::kLanes) {
+    const auto at = [&](int64_t tally, int64_t row) __attribute__((always_inline)) {
+      return Isa::load(args.from + (tally * (kTapRows + 2 * args.taps) + row) * args.columns + j);
+    };
+    Vec magnitudes{}, squares{}, gained[kCorners]{}, tap_squares{}, largest{}, least{};
+    for (int64_t i = 0; i < args.tallies; ++i) {
+      magnitudes += at(i, kMagnitudeRow);
+      largest = Isa::at_least(largest, at(i, kLargestRow));
+      least = Isa::at_most(least, at(i, kLeastRow));
+    }
+    for (int64_t tap = 0; tap < args.taps; ++tap) {
+      Vec sum{}, own_squares{};
+      for (int64_t i = 0; i < args.tallies; ++i) {
+        sum += at(i, kTapRows + 2 * tap);
+        own_squares += at(i, kTapRows + 2 * tap + 1);
       }
       squares += own_squares;
       TILEFOLD_UNROLL
