@@ -130,26 +130,22 @@ void Cells::load_strip(const Sources& sources, const Block& block, const Strip& 
   float *patches = patches_.in(scratch), *to = x_tile.in(scratch) + strip.place * cell_pitch;
   const Staged y = stage(sources.y, y_patch(block, strip), pitch_, patches + patch_floats_);
   const Support y_support = transformed ? Support(y) : Support();
-  Support y_met;
-  bool all_met = false;
+  Support y_unmet = y_support;
+  bool all_met = !transformed;
   for_each_index(c_.piece_counts(), [&](const Index3& piece) {
     const Staged x = stage(sources.x, x_patch(block, strip, piece), piece_pitch, patches);
     const Index3 taps = c_.taps_of(problem_, piece);
-    all_met = all_met || fills_every_window(x, taps);
-    if (transformed && !(all_met && y_support.is_whole())) {
-      const Support x_support(x);
-      if (!all_met) y_met.add_outputs_of(x_support, y, taps);
-      if (!y_support.is_whole()) {
-        Support x_met;
-        x_met.add_inputs_of(y_support, y, taps);
-        x_met.clear_outside(x_support, x);
-      }
+    all_met = all_met || fills_every_window(x, taps) || !y_unmet.remove_outputs_of(x, y, taps);
+    if (transformed && !y_support.is_whole()) {
+      Support x_met;
+      x_met.add_inputs_of(y_support, y, taps);
+      x_met.clear(x, false);
     }
     if (transformed) transform_rows(x, &Transforms::input);
     deal(x, transformed ? &Transforms::input : nullptr, strip.cells, to, x_point, cell_pitch, piece_pitch);
     to += piece_pitch;
   });
-  if (transformed && !all_met) y_met.clear_outside(y_support, y);
+  if (!all_met) y_unmet.clear(y, true);
   if (transformed) transform_rows(y, &Transforms::weights);
   Staged panel = y;
   for (int64_t first = 0; first < block.out.count; first += panel_, panel.data += panel_) {

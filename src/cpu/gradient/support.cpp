@@ -8,7 +8,7 @@
 namespace tilefold::cpu::gradient {
 namespace {
 
-bool is_zero(const float* pixel, int64_t channels) {
+inline bool is_zero(const float* pixel, int64_t channels) {
   // Nearly every pixel is settled by its first run of channels, even after a relu.
   constexpr int64_t kRun = 8;
   constexpr uint64_t kTwoMagnitudes = 0x7fffffff7fffffff;
@@ -58,20 +58,37 @@ void Support::add_inputs_of(const Support& y, const Staged& y_patch, const Index
   });
 }
 
-void Support::add_outputs_of(const Support& x, const Staged& y_patch, const Index3& taps) {
-  y_patch.for_each_row([&](int z, int row, const float*) {
-    Bits any;
-    for_each_index({taps[0], taps[1], 1}, [&](const Index3& at) { any |= x.rows_[z + at[0]][row + at[1]]; });
-    for (int64_t tap = 0; tap < taps[2]; ++tap) rows_[z][row] |= any >> tap;
+bool Support::remove_outputs_of(const Staged& x, const Staged& y_patch, const Index3& taps) {
+  const auto meets_any = [&](const float* window) {
+    for (int64_t z = 0; z < taps[0]; ++z) {
+      for (int64_t y = 0; y < taps[1]; ++y) {
+        for (int64_t i = 0; i < taps[2]; ++i) {
+          if (!is_zero(window + z * x.plane_step + y * x.row_step + i * x.pixel_step, x.channels)) return true;
+        }
+      }
+    }
+    return false;
+  };
+  bool left = false;
+  y_patch.for_each_row([&](int z, int y, const float*) {
+    Bits& bits = rows_[z][y];
+    const float* row = x.data + z * x.plane_step + y * x.row_step;
+    for (int64_t i = 0, end = bits.any() ? y_patch.pixels : 0; i < end; ++i) {
+      if (bits[i] && meets_any(row + i * x.pixel_step)) bits[i] = false;
+    }
+    left = left || bits.any();
   });
+  return left;
 }
 
-void Support::clear_outside(const Support& own, const Staged& patch) const {
+void Support::clear(const Staged& patch, bool inside) const {
+  const Bits all = ~Bits() >> (Bits().size() - patch.pixels);
   patch.for_each_row([&](int z, int y, float* row) {
-    const Bits outside = own.rows_[z][y] & ~rows_[z][y];
-    for (int64_t i = 0, end = outside.any() ? patch.pixels : 0; i < end; ++i) {
-      for (int64_t channel = 0; channel < (outside[i] ? patch.channels : 0); ++channel)
-        row[i * patch.pixel_step + channel] *= 0;
+    const Bits chosen = inside ? rows_[z][y] : all & ~rows_[z][y];
+    for (int64_t i = 0, end = chosen.any() ? patch.pixels : 0; i < end; ++i) {
+      float* pixel = row + i * patch.pixel_step;
+      if (!chosen[i] || is_zero(pixel, patch.channels)) continue;
+      for (int64_t channel = 0; channel < patch.channels; ++channel) pixel[channel] *= 0;
     }
   });
 }

@@ -40,10 +40,10 @@ class Support {
   [[nodiscard]] bool is_whole() const { return whole_; }
   /// Adds the pixels of an x patch that these taps join to the support of a y patch.
   void add_inputs_of(const Support& y, const Staged& y_patch, const Index3& taps);
-  /// Adds the pixels of a y patch that they join to the support of an x patch.
-  void add_outputs_of(const Support& x, const Staged& y_patch, const Index3& taps);
-  /// Multiplies by zero the pixels of `own` that are not in this support, which keeps only NaN and infinity alive.
-  void clear_outside(const Support& own, const Staged& patch) const;
+  /// Removes the pixels of a y patch that they join to anything but zeros in `x`. Returns whether any are left.
+  bool remove_outputs_of(const Staged& x, const Staged& y_patch, const Index3& taps);
+  /// Multiplies by zero the pixels in this support, or else the others, which keeps only NaN and infinity alive.
+  void clear(const Staged& patch, bool inside) const;
 
  private:
   using Bits = std::bitset<Covering::kMostStripPixels>;
