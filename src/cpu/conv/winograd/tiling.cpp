@@ -25,6 +25,8 @@ constexpr double kLateCycles = 7;
 
 // Shorter filters are allowed less error, or their Limits would leave many tiles of ordinary data to plain sums.
 constexpr double kTermsForFullError = 1500;
+// But enough for any tile that is transformed along one axis only.
+constexpr double kLeastShare = 0.3;
 
 // Null unless the chunks of channels are whole blocks, and blocks whole vectors.
 const ProductKernels* reader_of_blocks(int64_t block, Pieces chunks, const ProductKernels& dot) {
@@ -51,7 +53,8 @@ Tiling::Tiling(const Problem& problem, const ProductKernels& dot, std::shared_pt
       dot_(&dot) {
   grid.cycles = kDoesNotFit;
   const double terms = real(problem.in_channels * lowering->most_taps);
-  const double allowed = allowed_error(problem.precision) * std::min(1.0, std::sqrt(terms / kTermsForFullError));
+  const double allowed =
+      allowed_error(problem.precision) * std::clamp(std::sqrt(terms / kTermsForFullError), kLeastShare, 1.0);
   depth = !late ? kLongestDepth : scheme.axes[0].outputs > 1 ? kLateDepth / 2 : kLateDepth;
   if (late && problem.in_channels < depth) return;
   for (; !problem.quantized() && scheme.expected_error(depth) > allowed; depth /= 2) {
