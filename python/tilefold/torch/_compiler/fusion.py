@@ -29,7 +29,7 @@ from .nodes import (
     same_shape,
     value_of,
 )
-from .sketch import Sketch, activation_of
+from .sketch import Sketch, activation_of, may_follow, may_lead
 
 _CONVOLUTIONS = {f"conv{kind}{rank}d": bool(kind) for kind in ("", "_transpose") for rank in (1, 2, 3)}
 _PARAMETERS = [argument.name for argument in CONVOLVE_SCALED._schema.arguments]
@@ -81,7 +81,9 @@ def _followers(layer: fx.Node) -> list[fx.Node]:
     while len(last.users) == 1 and len(found) < _MOST_NEIGHBOURS:
         node = next(iter(last.users))
         after = value_of(node)
-        if after is None or not is_known(node) or after.dtype != y.dtype or not same_shape(after.shape, y.shape):
+        if after is None or not (may_follow(node) and is_known(node)):
+            break
+        if after.dtype != y.dtype or not same_shape(after.shape, y.shape):
             break
         if mode_may_change(last, node) or any(may_change_after(each, last, node) for each in read):
             break
@@ -130,7 +132,7 @@ def _leaders(layer: fx.Node) -> list[fx.Node]:
     """The calls before the layer, nearest first, whose input the layer could read in place of their result."""
     found: list[fx.Node] = []
     node, trained = layer.kwargs["x"], layer.meta["example_value"].requires_grad
-    while name_of(node) and is_known(node) and len(found) < _MOST_NEIGHBOURS:
+    while may_lead(node) and is_known(node) and len(found) < _MOST_NEIGHBOURS:
         source = first_argument(node)
         if value_of(source) is None or value_of(node) is None or is_in_place(node) or mode_may_change(node, layer):
             break

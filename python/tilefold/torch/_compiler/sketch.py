@@ -41,6 +41,15 @@ def activation_of(node: fx.Node) -> tuple[Any, ...] | None:
     return None
 
 
+def may_follow(node: fx.Node) -> bool:
+    """Whether a sketch has words for this kind of call after a layer."""
+    return bool(activation_of(node)) or plain_name(node) in (*_ARITHMETIC, "batch_norm")
+
+
+def may_lead(node: fx.Node) -> bool:
+    return bool(activation_of(node)) or name_of(node) in ("pad", "interpolate")
+
+
 def _whole_factors(node: fx.Node) -> list[int]:
     """Of nearest upsampling. The list is empty if the call is anything else."""
     given = arguments(node, "input", size=None, scale_factor=None, mode="nearest")
