@@ -67,6 +67,7 @@ FUSED = {
     "frozen batch norm by hand": lambda x, w: conv(x, w) * w[:1, :, :1, :1] + w[1:2, :, :1, :1],
     "batch norm, scale, residual": lambda x, w: F.batch_norm(conv(x, w), *STATISTICS) * 0.5 + x,
     "differences": lambda x, w: (conv(x, w, w[0, :, 0, 0]) - w[:, 0, :1, :1] - 0.25) * 1,
+    "residual, bias": lambda x, w: conv(x, w) + x + w[:, 0, :1, :1],
     "batch norm, residual, relu": residual_in_place,
     "grouped transposed, batch norm": lambda x, w: F.batch_norm(
         F.conv_transpose2d(x, w[:, :4], stride=2, groups=2), *STATISTICS

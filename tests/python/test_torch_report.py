@@ -132,6 +132,12 @@ def test_frozen_weights_count_towards_the_peak():
         assert report(model, x, fuse=fuse, frozen=True).tilefold.peak_bytes >= model[0].weight.nbytes
 
 
+@devices
+def test_a_graphs_inner_tensors_count_towards_the_peak(device):
+    model = nn.Sequential(nn.Conv1d(1, 64, 3), nn.Conv1d(64, 1, 3)).to(device)
+    assert report(model, torch.ones(1, 1, 1002, device=device)).tilefold.peak_bytes >= 64 * 1000 * 4
+
+
 def made_up(*seconds):
     """PyTorch takes a second for each layer."""
     layers = tuple(LayerReport(str(i), 1.0, each, 0.0, "direct", "") for i, each in enumerate(seconds))

@@ -3,7 +3,8 @@
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -36,6 +37,14 @@ class _Watcher:
         self.runs: dict[Program, list[float]] = {}
         self.breaks: Counter[tuple[str, str]] = Counter()
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        token = WATCHER.set(self)
+        try:
+            yield
+        finally:
+            WATCHER.reset(token)
+
     def run(self, program: Program, launch: Callable[[], Any]) -> Any:
         seconds, result = self.timed(launch)
         self.runs.setdefault(program, []).append(seconds)
@@ -48,11 +57,8 @@ class _Watcher:
 def watch(call: Callable[[], Any], timed: Timer) -> tuple[tuple[GraphReport, ...], float, tuple[BreakReport, ...]]:
     """The graphs, the seconds outside them, and the breaks. `timed` waits for the device, so nothing overlaps."""
     watcher = _Watcher(timed)
-    token = WATCHER.set(watcher)
-    try:
+    with watcher.watching():
         seconds = timed(call)[0]
-    finally:
-        WATCHER.reset(token)
     graphs = tuple(
         GraphReport(len(times), sum(times), tuple(program.runner.describe())) for program, times in watcher.runs.items()
     )
@@ -74,12 +80,17 @@ def costs(call: Callable[[], Any], device: torch.device) -> tuple[CostReport, ..
 
 
 def peak_bytes(call: Callable[[], Any], device: torch.device) -> int:
-    """The most that the call holds of PyTorch's allocator. Only the profiler knows that on the CPU too."""
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    """The most that the call holds of PyTorch's allocator, and the largest arena that a graph has beside that.
+
+    Only the profiler knows the first on the CPU too.
+    """
+    watcher = _Watcher(lambda launch: (0.0, launch()))
+    with watcher.watching(), torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
+    arena = max((program.runner.arena_bytes() for program in watcher.runs), default=0)
     events = [
         (event.start_ns(), event.nbytes())
         for event in profile.kineto_results.events()
         if event.name() == "[memory]" and event.device_type().name.lower() == device.type
     ]
-    return max(itertools.accumulate((size for _, size in sorted(events)), initial=0))
+    return arena + max(itertools.accumulate((size for _, size in sorted(events)), initial=0))
