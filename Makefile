@@ -75,7 +75,7 @@ test-shared: everything
 	$(CTEST) --test-dir $(BUILD) --tests-regex '^Package'; status=$$?; \
 	  $(CONFIGURE) -B $(BUILD) -DBUILD_SHARED_LIBS=OFF && exit $$status
 
-# Leaves out the tests whose time is NVRTC's, and four that take minutes unoptimised.
+# Leaves out the tests whose time is NVRTC's, and those that take minutes unoptimised.
 test-asan: clang-tools
 	$(SANITIZE) -B $(BUILD)-asan -DTILEFOLD_SANITIZE=address,undefined -DTILEFOLD_BUILD_TESTS=ON
 	cmake --build $(BUILD)-asan --parallel $(JOBS)

@@ -73,7 +73,7 @@ class Writer {
   string coordinates(string flat, int begin, int end, bool wide) {
     string text;
     for (int axis = end - 1; axis > begin; --axis) {
-      const string rest = "q" + to_string(axis);
+      const string rest = 'q' + to_string(axis);
       text += "const auto " + rest + " = " + quotient(flat, pass_.extents[axis], wide) + ";";
       text += "const int c" + to_string(axis) + " = " + flat + " - " + rest + " * " +
               integer(pass_.extents[axis], wide) + ";";
@@ -96,7 +96,7 @@ class Writer {
   }
 
   string formula(const Index& made) {
-    if (made.op == Index::Op::coordinate) return made.a == pass_.lane_axis() ? "lanes[e]" : "c" + to_string(made.a);
+    if (made.op == Index::Op::coordinate) return made.a == pass_.lane_axis() ? "lanes[e]" : 'c' + to_string(made.a);
     if (made.op == Index::Op::divide) return quotient(index(made.arg), made.a, made.wide);
     const string a = integer(made.a, made.wide);
     if (made.op == Index::Op::sum) {
