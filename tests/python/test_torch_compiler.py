@@ -1,6 +1,7 @@
 """The torch.compile back end. Most tests run the rewritten graph without Inductor, whose compilations are slow."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -265,6 +266,20 @@ def test_dynamic_shapes():
             with torch.compiler.set_stance(stance):
                 assert_close(compiled(x), model(x))
     assert not {"interpolate", "batch_norm", "relu", "tanh"} & set(backend.calls)
+
+
+def test_dynamic_shapes_in_training():
+    def function(x, w):
+        y = F.batch_norm(conv(F.interpolate(x, scale_factor=2), w), *STATISTICS).relu()
+        return F.conv2d(F.pad(y, (2, 0, 2, 0)), w) + y
+
+    backend, w = Rewriting("aot_eager"), nn.Parameter(torch.randn(W))
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
+    for shape, stance in (((2, 8, 6, 7), "default"), ((3, 8, 9, 5), "fail_on_recompile")):
+        tensors = [torch.randn(shape, requires_grad=True), w]
+        with torch.compiler.set_stance(stance):
+            assert_all_close(*(gradients_of(functools.partial(f, *tensors), tensors) for f in (compiled, function)))
+    assert not {"interpolate", "batch_norm", "relu", "pad", "add"} & set(backend.calls)
 
 
 def test_autocast_inside_the_graph():
