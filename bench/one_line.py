@@ -121,15 +121,18 @@ def measure(job: tuple[str, argparse.Namespace], channel: turns.Channel) -> None
                 other, kernels = torch.randn(NEW_SHAPES[name], device=x.device).to(x), _cached_kernels()
                 first, later = (_seconds(lambda: real.call(ours, other), on_gpu) for _ in range(2))
                 row["new_size"] = {"seconds": first - later, "kernels": _cached_kernels() - kernels}
-    results = {variant: call() for variant, call in calls.items()}
+    results = {}
+    for variant, call in calls.items():
+        results[variant] = call()
+        torch.cuda.empty_cache()  # other models share the GPU
     torch.backends.cudnn.allow_tf32 = False
     exact = real.call(copy.deepcopy(model).float(), x.float()) if on_gpu else results["eager"]
     row["errors"] = {variant: _error(y, exact) for variant, y in results.items()}
     del results, exact
+    torch.cuda.empty_cache()
     for call in on_small.values() if on_gpu else ():
         call()
     if on_gpu:
-        torch.cuda.empty_cache()
         _kernels(on_small["convert"])  # the profiler's own start
     with channel.turn():
         row["seconds"] = _medians(calls, on_gpu)
