@@ -63,7 +63,7 @@ def _kernels(call: Call) -> dict[str, float]:
     spans = sorted(
         (each.time_range.end, each.time_range.start, each.name)
         for each in recorded.events()
-        if each.device_type.name == "CUDA"
+        if each.device_type.name == "CUDA" and not each.is_user_annotation
     )
     seconds: dict[str, float] = {}
     for (last, *_), (end, start, name) in zip([(0, 0, ""), *spans], spans, strict=False):
@@ -111,9 +111,6 @@ def measure(job: tuple[str, argparse.Namespace], channel: turns.Channel) -> None
     machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
     row: dict[str, Any] = {"model": name, "machine": f"{machine}, PyTorch {torch.__version__}"}
     calls, on_small = variants(x, x_last), variants(small, _channels_last(nn.Identity(), small)[1])
-    if args.compile:
-        compiled = torch.compile(lambda: real.call(model, x), dynamic=False)
-        calls["compile"] = compiled
     if args.first_call:
         with channel.turn():
             row["first_seconds"] = _seconds(calls["convert"], on_gpu)
@@ -132,15 +129,20 @@ def measure(job: tuple[str, argparse.Namespace], channel: turns.Channel) -> None
     torch.cuda.empty_cache()
     for call in on_small.values() if on_gpu else ():
         call()
-    if on_gpu:
-        _kernels(on_small["convert"])  # the profiler's own start
     with channel.turn():
         row["seconds"] = _medians(calls, on_gpu)
         if on_gpu:
             row["small_seconds"] = _medians(on_small, on_gpu)
             row["peak_bytes"] = {variant: _peak_bytes(call) for variant, call in calls.items()}
-            row["kernels"] = _kernels(calls["convert"])
-        channel.send(row)
+            row["kernels"] = _kernels(calls["convert"])  # last, since the profiler slows later launches
+    channel.send(row)
+    if args.compile and name in DECODERS:  # last, since it may take minutes
+        pair = {"convert": calls["convert"], "compile": torch.compile(lambda: real.call(model, x), dynamic=False)}
+        torch.cuda.empty_cache()
+        pair["compile"]()
+        with channel.turn():
+            seconds = _medians(pair, on_gpu)
+        channel.send({"model": name, "over_compile": seconds["compile"] / seconds["convert"]})
 
 
 def _eager(figures: dict[str, float]) -> float:
@@ -174,7 +176,7 @@ def show(rows: list[dict[str, Any]]) -> None:
         more = [f"first call {row['first_seconds']:.1f} s"] if "first_seconds" in row else []
         if new := row.get("new_size"):
             more.append(f"new size {new['seconds'] * 1e3:.0f} ms and {new['kernels']} kernels")
-        more += [f"compile {seconds['compile'] * 1e3:.1f} ms"] if "compile" in seconds else []
+        more += [f"{row['over_compile']:.2f}x torch.compile"] if "over_compile" in row else []
         print("| " + " | ".join([*cells, *[""] * (9 - len(cells)), ", ".join(more)]) + " |")
     for title, group in (("decoders", True), ("others", False)):
         if ratios := [speed_up(row) for row in rows if (row["model"] in DECODERS) == group]:
@@ -207,7 +209,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="MODEL")
-    parser.add_argument("--compile", action="store_true", help="time torch.compile too")
+    parser.add_argument("--compile", action="store_true", help="time the decoders beside torch.compile too")
     parser.add_argument("--first-call", type=Path, metavar="FOLDER", help="time first calls, with kernel caches here")
     parser.add_argument("--at-once", type=int, default=1, help="models that prepare side by side; each is timed alone")
     parser.add_argument("--json", type=Path, default=Path(tempfile.gettempdir()) / "one_line.json")
@@ -218,7 +220,10 @@ def main() -> None:
     rows: list[dict[str, Any]] = json.loads(args.json.read_text()) if args.redraw else []
 
     def receive(row: dict[str, Any]) -> None:
-        rows.append(row)
+        if earlier := next((each for each in rows if each["model"] == row["model"]), None):
+            earlier.update(row)
+        else:
+            rows.append(row)
         args.json.write_text(json.dumps(rows, indent=1))
 
     if not args.redraw:
