@@ -218,6 +218,14 @@ void bind_graph(nb::module_& module) {
   nb::class_<Runner>(module, "Runner")
       .def("__init__", &make_runner, nb::call_guard<nb::gil_scoped_release>())
       .def("block_bytes", [](const Runner& self) { return self.memory().block_bytes; })
+      .def("estimated_seconds",
+           [](const Runner& self) {
+             double seconds = 0;
+             for (size_t step = 0; step < self.schedule().steps.size(); ++step) {
+               if (const AlgorithmInfo* info = self.algorithm(step)) seconds += info->estimated_seconds;
+             }
+             return seconds;
+           })
       .def("arena_bytes", [](const Runner& self) { return self.memory().arena_bytes; })
       .def("peak_bytes", [](const Runner& self) { return self.memory().peak_bytes; })
       .def("output_strides",

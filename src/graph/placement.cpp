@@ -185,8 +185,9 @@ class Placer {
         (joined != nullptr && (forks || joined->axis == placements_[id].lane_axis))) {
       return store(id, Need::now);
     }
-    // It would be computed for each tap, or would keep more memory in use than it takes itself.
-    if ((facts.taps >= kLeastTaps && node.as<Pointwise>()) ||
+    // It would be computed or gathered for each tap, or would keep more memory in use than it takes itself.
+    const bool shuffles = node.as<View>() && graph_[node.args[0]].as<View>();
+    if ((facts.taps >= kLeastTaps && node.as<Pointwise>()) || (facts.taps > kLeastTaps && shuffles) ||
         (waits && facts.computed && source_bytes > node.bytes() * (node.is(Function::copy) ? 1 : 2))) {
       return store(id, Need::now);
     }

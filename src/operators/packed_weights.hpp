@@ -15,7 +15,7 @@ namespace tilefold {
 /// graph has captured lives as long as this object.
 class PackedWeights {
  public:
-  static constexpr size_t kMostCopies = 12;
+  static constexpr size_t kMostCopies = 10;  // with the workspace and the allocator's slack, about 12
 
   enum class Source {
     /// The weights never change, and are ready for every stream. Packing a new format on CUDA waits for it.

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 import programs
 import tilefold.torch as tt
 from tilefold import _core
-from tilefold.torch._capture import session
+from tilefold.torch._capture import guess, program, session
 
 SEEDS = int(os.environ.get("TILEFOLD_TEST_SEEDS", "0"))
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -373,6 +373,31 @@ def test_work_on_other_streams_keeps_its_order():
     for scale in (1, 2, 3):
         torch.cuda._sleep(20_000_000)
         assert_same(ours(x * scale), plain(x * scale))
+
+
+@needs_gpu
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_program_that_starts_early_gives_the_same_bits_whether_or_not_it_was_the_right_one(frozen, monkeypatch):
+    class Turning(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(Net() for _ in range(6))
+
+        def forward(self, x, turns):
+            for i, block in enumerate(self.blocks):
+                x = block(-x if turns and i == 4 else x)
+            return x
+
+    early, advance = [], program.Run.advance
+    monkeypatch.setattr(guess, "_SECONDS_OF_A_VISIT", 0)
+    monkeypatch.setattr(program.Run, "advance", lambda *args: early.append(1) or advance(*args))
+    plain, x = Turning().cuda(), torch.randn(2, 4, 9, 10, device="cuda")
+    ours, turns = tt.convert(copy.deepcopy(plain), frozen=frozen), [False, False, True, True, True, False]
+    results = [ours(x, each) for each in turns]
+    assert len(early) > len(turns)
+    for each, y in zip(turns, results, strict=True):
+        assert torch.equal(y, results[turns.index(each)])
+        torch.testing.assert_close(y, plain(x, each), rtol=1e-4, atol=1e-4)
 
 
 @needs_gpu

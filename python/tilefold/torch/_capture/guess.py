@@ -11,8 +11,8 @@ from typing import Any
 from .program import Program, Run, Step
 
 _MOST_OPENINGS = 1024
-# A visit to the runner costs about as much as recording one call.
-_STEPS_BETWEEN_VISITS = 12
+# A visit to the runner costs the host as much as recording a few calls, so it must bring the GPU enough work.
+_STEPS_BETWEEN_VISITS, _SECONDS_OF_A_VISIT = 12, 250e-6
 
 # For each opening, the last program that followed it, and whether no other did just before.
 _followers: dict[Any, tuple[Program, bool]] = {}
@@ -27,7 +27,12 @@ class Guess:
         self.agreed = 0
 
     def follow(self, steps: list[Step], addresses: list[int], start: Callable[[Program], Run]) -> None:
-        if self.program is None or len(steps) < self.agreed + _STEPS_BETWEEN_VISITS:
+        fresh = len(steps) - self.agreed
+        if (
+            not self.program
+            or fresh < _STEPS_BETWEEN_VISITS
+            or fresh * self.program.seconds_per_step < _SECONDS_OF_A_VISIT
+        ):
             return
         program, run, self.program, self.run = self.program, self.run, None, None  # unless all goes well
         if steps[self.agreed :] == program.steps[self.agreed : len(steps)]:

@@ -19,7 +19,7 @@ _METHODS = "size dim numel stride is_contiguous is_floating_point is_complex ele
 _QUESTIONS = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
     *(getattr(Tensor, name) for name in _METHODS.split()),
-    *(torch.numel, torch.is_floating_point, torch.is_complex, torch._C._set_grad_enabled),
+    *(torch.numel, torch.is_floating_point, torch.is_complex, torch._C._set_grad_enabled, torch._assert),
 }
 # Nor do these, which make a tensor like another.
 _MAKERS = {

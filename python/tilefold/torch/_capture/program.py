@@ -62,6 +62,7 @@ class Program:
         sizes = [0 if step[3] is not None else step[1].shape.numel() * step[1].dtype.itemsize for step in leaves]
         room = max(self.runner.peak_bytes() // 8, _SMALL_BYTES)
         self.early_inputs = sum(total <= room for total in itertools.accumulate(sizes))
+        self.seconds_per_step = self.runner.estimated_seconds() / len(steps)
 
 
 class Run:

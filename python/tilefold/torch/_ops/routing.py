@@ -52,6 +52,8 @@ def route(x: Any, w: Any, bias: Any) -> Route:
         return Route.TRACED if is_traced(x, w, bias) and x.dtype in DTYPES else PYTORCH
     if type(w) not in PLAIN or not (bias is None or type(bias) in PLAIN) or is_transforming():
         return PYTORCH
+    if type(x) not in PLAIN and getattr(type(x), "__torch_dispatch__", None) is not Tensor.__torch_dispatch__:
+        return PYTORCH  # it has no memory of its own
     if _len_torch_function_stack():
         modes = function_modes()
         if type(x) in PLAIN and modes <= {DeviceContext}:
@@ -60,8 +62,7 @@ def route(x: Any, w: Any, bias: Any) -> Route:
             return PYTORCH
     if type(x) in PLAIN:
         return DIRECT if x.dtype in DTYPES else PYTORCH
-    has_memory = isinstance(x, Tensor) and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return Route.UNDER_SUBCLASS if has_memory and hasattr(x.__torch_function__, "__func__") else PYTORCH
+    return Route.UNDER_SUBCLASS if hasattr(x.__torch_function__, "__func__") else PYTORCH
 
 
 def is_traced(*tensors: Any) -> bool:
