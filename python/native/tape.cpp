@@ -2,6 +2,7 @@
 //
 // A model makes hundreds of calls in a few milliseconds. So all that happens on each of them is here, and what happens
 // once for each kind of call, or seldom, is in Python: the rules, and the methods of `Record`, which derives from Tape.
+#include <array>
 #include <unordered_map>
 #include <utility>
 
@@ -11,7 +12,7 @@
 namespace tilefold::python {
 namespace {
 
-constexpr size_t kMostSignatures = 16384;
+constexpr size_t kMostSignatures = 16384, kMostIdleTensors = 8192;
 // A longer record would gain nothing, and take longer to plan.
 constexpr size_t kMostSteps = 4096;
 
@@ -29,13 +30,21 @@ struct Capture {
   nb::dict numbers;          // for the values of `plain_types`
   Name cell_of{"_cell"}, meta_of{"_meta"}, meta{"meta"}, owner{"owner"}, value{"value"}, metas{"metas"},
       container{"container"}, target{"target"}, starts{"starts"}, arguments{"arguments"}, stream_index{"stream_index"},
-      place{"place"}, version{"_version"}, is_inference{"is_inference"};
+      place{"place"}, version{"_version"}, is_inference{"is_inference"}, attributes{"__dict__"},
+      weak_references{"__weakref__"}, use_count{"_use_count"};
 
   struct Known {
     nb::object found;
     std::vector<nb::object> metas;  // whose addresses are in the signature
   };
   std::unordered_map<std::string, Known> known{};
+
+  // Making a tensor is half of the cost of a call. So those that nothing holds any more serve again, for the same Meta.
+  struct Idle {
+    std::unordered_map<const PyObject*, std::vector<nb::object>> by_meta;
+    size_t count = 0;
+  };
+  std::array<Idle, 2> idle{};  // made outside inference mode, and in it
 };
 
 Capture* capture = nullptr;
@@ -150,7 +159,23 @@ struct Tape {
     borrowed.append(nb::make_tuple(tensor, counts ? nb::getattr(tensor, capture->version) : nb::none()));
   }
 
-  nb::list steps, leaves, addresses, borrowed, tensors;
+  /// Lets go of the tensors that were made since the last call, and adds to `tensors` those that are still held.
+  void sift() {
+    const nb::list made = std::exchange(fresh, nb::list());
+    for (Py_ssize_t i = 0, count = PyList_Size(made.ptr()); i < count; ++i) {
+      const nb::handle tensor = PyList_GetItem(made.ptr(), i);
+      if (!is_idle(tensor)) {
+        tensors.append(nb::weakref(tensor));
+        continue;
+      }
+      nb::setattr(tensor, capture->cell_of, nb::none());
+      if (idle_here().count >= kMostIdleTensors) std::exchange(idle_here(), {});
+      idle_here().by_meta[nb::getattr(tensor, capture->meta_of).ptr()].push_back(nb::borrow(tensor));
+      ++idle_here().count;
+    }
+  }
+
+  nb::list fresh, steps, leaves, addresses, borrowed, tensors;
   nb::object place = nb::none();
   Address stream = 0;
   bool freezes = false;
@@ -175,19 +200,43 @@ struct Tape {
     return nb::int_(steps.size() - 1);
   }
 
-  nb::object make(nb::handle cell, nb::handle meta) {
+  static nb::object make_new(nb::handle meta) {
     const auto field = [&](int i) { return nb::handle(PyTuple_GetItem(meta.ptr(), i)); };
     nb::object tensor = capture->make_wrapper(capture->lazy, field(0), field(1), field(4), nb::none(), field(2),
                                               capture->strided, field(3));
     capture->forbid_memory(tensor, capture->no_memory);
-    nb::setattr(tensor, capture->cell_of, cell);
     nb::setattr(tensor, capture->meta_of, meta);
-    tensors.append(nb::weakref(tensor));
     return tensor;
   }
 
+  nb::object make(nb::handle cell, nb::handle meta) {
+    Capture::Idle& idle = idle_here();
+    nb::object tensor;
+    if (const auto alike = idle.by_meta.find(meta.ptr()); alike != idle.by_meta.end() && !alike->second.empty()) {
+      tensor = std::move(alike->second.back());
+      alike->second.pop_back();
+      --idle.count;
+    } else {
+      tensor = make_new(meta);
+    }
+    nb::setattr(tensor, capture->cell_of, cell);
+    fresh.append(tensor);
+    return tensor;
+  }
+
+  // Whether only `fresh` holds it, and it has nothing of its last user's.
+  static bool is_idle(nb::handle tensor) {
+    return Py_REFCNT(tensor.ptr()) == 1 && nb::len(nb::getattr(tensor, capture->attributes)) == 2 &&
+           nb::getattr(tensor, capture->weak_references).is_none() &&
+           nb::cast<int>(tensor.attr(capture->use_count)()) == 1;
+  }
+
+  [[nodiscard]] Capture::Idle& idle_here() const {
+    return capture->idle.at(PyTuple_GetItem(place.ptr(), 1) == Py_True ? 1 : 0);
+  }
+
   nb::object add_views(nb::handle views, nb::handle metas, nb::handle source) {
-    if (!is_lazy(source)) return nb::none();
+    if (!is_lazy(source) || !nb::getattr(views, capture->place).equal(place)) return nb::none();
     const nb::object cell = nb::getattr(source, capture->cell_of), container = nb::getattr(views, capture->container);
     nb::list made;
     // What is no Meta is None for the source itself, or makes an ordinary tensor.
@@ -265,6 +314,8 @@ void bind_tape(nb::module_& module) {
       .def(nb::init<>())
       .def("record", &Tape::record, nb::arg(), nb::arg(), nb::arg().none())
       .def("borrow", &Tape::borrow)
+      .def("sift", &Tape::sift)
+      .def_ro("fresh", &Tape::fresh)
       .def_rw("steps", &Tape::steps)
       .def_rw("leaves", &Tape::leaves)
       .def_rw("addresses", &Tape::addresses)

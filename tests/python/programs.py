@@ -16,7 +16,7 @@ from torch.nn import functional as F
 MOST_ELEMENTS = 6000
 
 
-@torch.jit.script
+@getattr(torch.jit, "script", lambda function: function)  # later releases of PyTorch have no TorchScript
 def scripted(x: torch.Tensor) -> torch.Tensor:
     return x.transpose(0, -1).tanh().transpose(0, -1) + 1
 

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import os
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -194,6 +195,7 @@ def test_native_code_gets_values_or_an_error_that_names_the_way_out():
     assert_same(ours(x), plain(x))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_weights_that_torchscript_changes_after_their_use_give_an_error_and_no_wrong_result():
     rectify = torch.jit.script(nn.ReLU(inplace=True))
     _, ours, x = pair(lambda self, x: (rectify(self.a.weight), x)[1])
@@ -299,6 +301,21 @@ def test_statistics_are_stable_and_reproducible_and_nan_stays_in_its_window(devi
     x[0, 0, 1, 5] = torch.nan
     want = copy.deepcopy(model).cpu().double()(x.cpu().double())
     assert torch.equal(tt.convert(model)(x).isnan().cpu(), want.isnan())
+
+
+def test_a_dropped_tensor_leaves_nothing_of_itself_to_a_later_one():
+    references = []
+
+    def mark(self, x):
+        assert not hasattr(x, "mark")
+        x.mark = 1
+        references.append(weakref.ref(x + 1))
+        return x
+
+    plain, ours, x = pair(mark)
+    for _ in range(3):
+        assert_same(ours(x), plain(x))
+    assert [each() for each in references] == [None] * 6
 
 
 def test_many_threads_call_one_model():

@@ -76,7 +76,7 @@ class Recorder(TorchFunctionMode):
                 return result
         if waits and function in _MAKERS and args and type(args[0]) is Lazy:
             args = stand_in(args[0]._meta), *args[1:]
-        if self.record.tensors:
+        if self.record.fresh or self.record.tensors:
             self._prepare(function, args, kwargs)
         return function(*args, **kwargs or {})
 

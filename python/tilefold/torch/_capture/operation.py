@@ -68,6 +68,7 @@ class Views:
 
     metas: list[Any]
     container: type | None = None
+    place: Place | None = None
 
 
 @dataclass

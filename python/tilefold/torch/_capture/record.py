@@ -38,7 +38,8 @@ def _stream_of(device: torch.device) -> int:
 
 class Record(_core.Tape):
     """Tape.record writes each call into `steps`, and its inputs into `leaves` and `addresses`. `borrowed` has the
-    leaves that are the caller's own, with their versions, and `tensors` a weak reference to each tensor that waits."""
+    leaves that are the caller's own, with their versions, `fresh` the tensors made since the last run,
+    and `tensors` a weak reference to each older one that waits."""
 
     def __init__(self, kept: dict[int, Kept] | None, left: set[int], watch: Watch | None) -> None:
         """With `kept`, parameters stay packed in it. `left` has the ids of the weights whose layers PyTorch is to run.
@@ -131,8 +132,10 @@ class Record(_core.Tape):
 
         A record with no convolution has gained little, so then all are settled, and what follows is left to PyTorch.
         """
-        if not self.tensors:
+        if not (self.fresh or self.tensors):
             return
+        with torch._C.DisableTorchFunction():
+            self.sift()
         alive: dict[Cell, list[Lazy]] = {}
         for reference in self.tensors:
             if (tensor := reference()) is not None:

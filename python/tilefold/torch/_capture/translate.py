@@ -84,13 +84,14 @@ def _translate(function: Any, args: Any, kwargs: Any) -> Operation | Views | Non
         found = RULES[function](builder, *_map(describe, args), **_map(describe, kwargs or {}))
     except (Decline, ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
         return None  # PyTorch will run the call, or refuse it in its own words
+    found.place = _one_of(Place(device, inference))
     if isinstance(found, Views):
         found.metas = [
             each and (functools.partial(lazy.stand_in, each) if 0 in each.shape else _one_of(each))
             for each in found.metas
         ]
         return found
-    found.meta, found.place, found.stream_index = _one_of(found.meta), _one_of(Place(device, inference)), device.index
+    found.meta, found.stream_index = _one_of(found.meta), device.index
     inputs = [each for each in builder.args if each.node >= 0]
     found.arguments = tuple((each.index, each.meta, each.index in found.weights) for each in inputs)
     return found
