@@ -77,7 +77,7 @@ TEST(Testbed, RefusesToTimeAWrongResult) {
 
 TEST(Testbed, SeesAnOutputThatOnlyAnEarlierPlanWrote) {
   struct Forgetful final : Executor {
-    [[nodiscard]] int concurrency() const override { return 1; }
+    [[nodiscard]] int concurrency() const override { return 2; }  // a single job would run on the caller
     void run(int count, Job job, void* state) override {
       for (int i = 0; working && i < count; ++i) job(state, i);
     }
