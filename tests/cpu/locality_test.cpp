@@ -45,6 +45,9 @@ TEST(CpuLocality, RandomLayersKeepItOnEveryAlgorithm) {
     EXPECT_TRUE(keeps_locality(random_case(seed, space), kCpu, runs));
     EXPECT_TRUE(keeps_locality(random_case(seed, dense_layers()), kCpu, runs));
   }
+  // Few random layers are pointwise, so a short search may have met none.
+  for (uint64_t seed = 0; seed < 72 && runs["pointwise"] == 0; ++seed)
+    EXPECT_TRUE(keeps_locality(random_case(seed, {.kernels = {1}, .strides = {1}, .most_flops = 1e5}), kCpu, runs));
   for (const Algorithm& algorithm : cpu::algorithms_on(*cpu::supported_isas()[0]))
     EXPECT_GT(runs[algorithm.name], 0) << algorithm.name;
   for (const char* name : {"wgrad:depthwise", "wgrad:planar", "wgrad:winograd", "wgrad:mirrored", "wgrad:direct"})
