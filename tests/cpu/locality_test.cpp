@@ -122,8 +122,12 @@ TEST(CpuLocality, LateWeightsKeepItWithTheSameBitsOnAnyThreads) {
   space.in_channels = {64, 70, 130};
   space.most_flops = 1e7;
   int late = 0;
-  for (uint64_t seed = 0; seed < seed_count(24); ++seed) {
-    const LocalityTrial trial(random_case(seed, space), LocalPass::forward, static_cast<Damage>(seed % kDamages));
+  const uint64_t seeds = seed_count(24);
+  for (uint64_t seed = 0; seed < seeds || (late <= 20 && seed < seeds + 12); ++seed) {
+    // With vectors of four floats, the planner takes late weights only for layers as wide as this.
+    const Case wide{.x = {1, 256, 5, 5}, .w = {256, 256, 4, 4}, .seed = seed};
+    const LocalityTrial trial(seed < seeds ? random_case(seed, space) : wide, LocalPass::forward,
+                              static_cast<Damage>(seed % kDamages));
     for (const Subject& subject : subjects()) {
       std::vector<double> first;
       for (const int threads : {1, 7}) {
