@@ -104,7 +104,15 @@ class Program(nn.Module):
             y = function(x, w, bias, self.any(1, 2), padding, self.any(0, 0, 1), groups, dilation)
         else:
             w, function = self.weights(outputs, inputs // groups, *kernels), getattr(F, f"conv{rank}d")
-            y = function(x, w, bias, self.any(1, 1, 2), self.any(padding, padding, "same", 0, 3), dilation, groups)
+            y = function(
+                x,
+                w,
+                bias,
+                self.any(1, 1, 2),
+                self.any(padding, padding, "same", 0, tuple(k - 1 for k in kernels)),
+                dilation,
+                groups,
+            )
         return y / (inputs * kernel**2) ** 0.5
 
     def arithmetic(self, x):

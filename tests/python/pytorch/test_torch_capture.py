@@ -20,13 +20,7 @@ from tilefold.torch._capture import guess, program, session
 SEEDS = int(os.environ.get("TILEFOLD_TEST_SEEDS", "0"))
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
-
-
-@pytest.fixture(autouse=True)
-def _strict_and_without_autograd():
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        torch.manual_seed(0)
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad", "without_tf32")
 
 
 class Steps:
