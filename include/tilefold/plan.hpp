@@ -54,8 +54,8 @@ class Plan {
 
   /// Reads `tensors.w`, its scales and zero points and the bias, and fills `info().packed_bytes` of `packed`. Packed
   /// weights stay where they were written and in this process: they are not a storage format. On CUDA the values of
-  /// `w_scale` go unchecked, since reading them would synchronise. Its one exception to that rule is to read an int32
-  /// bias, or zero points that could let a sum pass int32, which it does unless the stream is being captured.
+  /// `w_scale` go unchecked, since reading them would synchronise. It waits only to read the zero points of a sum so
+  /// long that some zero point could take it past int32. While the stream is being captured, it assumes the worst.
   void pack(const ConvTensors& tensors, Buffer packed, const Context& context = {}) const;
 
   /// Reads `tensors.x` and `tensors.residual`, and writes `tensors.y`. Needs `info().workspace_bytes` of `workspace`.

@@ -1,5 +1,5 @@
 // The whole C++ API. A later release may add fields at the end of a struct, values at the end of an enumeration, and
-// arguments with defaults: docs/cpp.md says what a program can count on.
+// arguments with defaults: docs/compatibility.md says what a program can count on.
 #pragma once
 
 #include "tilefold/backward.hpp"
