@@ -13,6 +13,7 @@ from torch._C import _storage_id
 from torch.nn import Parameter
 
 from ... import _core
+from ..._frameworks.torch import TORCH
 from .._ops.kept import Kept
 from . import lazy
 from .guess import Guess
@@ -33,7 +34,7 @@ Watch = Callable[[Program, Callable[[], Any]], Any]
 
 
 def _stream_of(device: torch.device) -> int:
-    return 0 if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
+    return 0 if device.index is None else TORCH.stream(device.index)
 
 
 class Record(_core.Tape):

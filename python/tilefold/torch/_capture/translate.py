@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ... import _core
+from ..._frameworks.torch import TORCH
 from .._ops.casts import autocast_dtype
 from .._ops.routing import PLAIN
 from . import lazy, rules  # noqa: F401 (rules fills RULES)
@@ -105,7 +106,7 @@ _core.adopt_capture(
     forbid_memory=_C._set_storage_access_error_msg,
     no_memory=lazy.NO_MEMORY,
     translate=_translate,
-    stream=getattr(_C, "_cuda_getCurrentRawStream", None),
+    stream=TORCH.stream,
     plain_types=(type(None), bool, str, type(...), torch.dtype, torch.device, torch.memory_format),
     conditions=(_C._is_any_autocast_enabled, *_WATCHERS, _C._is_fwd_grad_enabled, torch.is_inference_mode_enabled),
     under_autocast=tuple(
