@@ -37,6 +37,24 @@ std::pair<double, double> sums_at(const std::vector<float>& x, const std::vector
   return {sum, weights};
 }
 
+constexpr int64_t kSide = 38, kOut = kSide - 2, kOuts = 8, kPeriod = 11;
+
+// Checks Winograd's outputs at the quiet windows, which stand kPeriod apart and hold magnitudes of at most 1.431.
+void check_quiet_windows(std::vector<float>& x, std::vector<float>& w, int64_t ins) {
+  std::vector<float> y(kOuts * kOut * kOut);
+  for (const char* algorithm : {"winograd:4", "winograd:6"}) {
+    conv({.x = {x.data(), {DType::float32, {1, ins, kSide, kSide}}},
+          .w = {w.data(), {DType::float32, {kOuts, ins, 3, 3}}},
+          .y = {y.data(), {DType::float32, {1, kOuts, kOut, kOut}}}},
+         {.algorithm = algorithm});
+    for (int64_t i = 0; i < std::ssize(y); ++i) {
+      if (i / kOut % kOut % kPeriod != 0 || i % kOut % kPeriod != 0) continue;
+      const auto [sum, weights] = sums_at(x, w, ins, kSide, i);
+      ASSERT_NEAR(y[i], sum, 1e-5 * weights * 1.431) << algorithm;
+    }
+  }
+}
+
 TEST(CpuLocality, RandomLayersKeepItOnEveryAlgorithm) {
   CaseSpace space;
   space.most_flops = 1e6;
@@ -57,12 +75,11 @@ TEST(CpuLocality, RandomLayersKeepItOnEveryAlgorithm) {
 // The worst that a tile can hold: quiet windows, with every input around them louder by one factor, which sweeps past
 // the limit. Filters are noise, have most of their weight in a corner, or are the same for all inputs.
 TEST(CpuLocality, WinogradKeepsItOnTilesAtTheirLimit) {
-  constexpr int64_t kSide = 38, kOut = kSide - 2, kOuts = 8, kPeriod = 11;
   std::mt19937 random(1);
   std::normal_distribution<float> normal;
   for (int turn = 0; turn < 6; ++turn) {
     const int64_t ins = turn < 3 ? 8 : 40;
-    std::vector<float> w(kOuts * ins * 9), x(ins * kSide * kSide), y(kOuts * kOut * kOut);
+    std::vector<float> w(kOuts * ins * 9), x(ins * kSide * kSide);
     for (int64_t i = 0; i < std::ssize(w); ++i) {
       w[i] = normal(random) * (turn % 3 == 1 && i % 9 == 0 ? 50.F : 1.F);
       if (turn % 3 == 2) w[i] = w[i / (ins * 9) * ins * 9 + i % 9];
@@ -72,18 +89,7 @@ TEST(CpuLocality, WinogradKeepsItOnTilesAtTheirLimit) {
         const bool quiet = i % kSide % kPeriod < 3 && i / kSide % kSide % kPeriod < 3;
         x[i] = std::copysign(quiet ? 1.431F : 1.431F * factor, normal(random));
       }
-      for (const char* algorithm : {"winograd:4", "winograd:6"}) {
-        conv({.x = {x.data(), {DType::float32, {1, ins, kSide, kSide}}},
-              .w = {w.data(), {DType::float32, {kOuts, ins, 3, 3}}},
-              .y = {y.data(), {DType::float32, {1, kOuts, kOut, kOut}}}},
-             {.algorithm = algorithm});
-        for (int64_t i = 0; i < std::ssize(y); ++i) {
-          const int64_t row = i / kOut % kOut, column = i % kOut;
-          if (row % kPeriod != 0 || column % kPeriod != 0) continue;
-          const auto [sum, weights] = sums_at(x, w, ins, kSide, i);
-          ASSERT_NEAR(y[i], sum, 1e-5 * weights * 1.431) << algorithm << ", turn " << turn << ", factor " << factor;
-        }
-      }
+      ASSERT_NO_FATAL_FAILURE(check_quiet_windows(x, w, ins)) << "turn " << turn << ", factor " << factor;
     }
   }
 }
@@ -91,10 +97,10 @@ TEST(CpuLocality, WinogradKeepsItOnTilesAtTheirLimit) {
 // Trained layers have filters whose weights mostly share a sign. Few loud channels are safe with them, and many are
 // not.
 TEST(CpuLocality, WinogradKeepsItWithFiltersOfMostlyOneSign) {
-  constexpr int64_t kSide = 38, kOut = kSide - 2, kIns = 192, kOuts = 8, kPeriod = 11;
+  constexpr int64_t kIns = 192;
   std::mt19937 random(2);
   std::normal_distribution<float> normal;
-  std::vector<float> w(kOuts * kIns * 9), x(kIns * kSide * kSide), y(kOuts * kOut * kOut), pixels(kSide * kSide);
+  std::vector<float> w(kOuts * kIns * 9), x(kIns * kSide * kSide), pixels(kSide * kSide);
   for (const int64_t loud : {6, 24, 192}) {
     for (int64_t i = 0; i < std::ssize(w); ++i) w[i] = normal(random) + (i / 9 % kIns < loud ? 2.F : 0.3F);
     for (const float factor : {1.F, 2.F, 3.F, 5.F, 8.F, 12.F, 20.F, 40.F}) {
@@ -102,17 +108,7 @@ TEST(CpuLocality, WinogradKeepsItWithFiltersOfMostlyOneSign) {
         pixels[i] = std::copysign(i % kSide % kPeriod < 3 && i / kSide % kPeriod < 3 ? 1 : factor, normal(random));
       for (int64_t i = 0; i < std::ssize(x); ++i)
         x[i] = pixels[i % std::ssize(pixels)] * (i / std::ssize(pixels) < loud ? 1.431F : 0.01F);
-      for (const char* algorithm : {"winograd:4", "winograd:6"}) {
-        conv({.x = {x.data(), {DType::float32, {1, kIns, kSide, kSide}}},
-              .w = {w.data(), {DType::float32, {kOuts, kIns, 3, 3}}},
-              .y = {y.data(), {DType::float32, {1, kOuts, kOut, kOut}}}},
-             {.algorithm = algorithm});
-        for (int64_t i = 0; i < std::ssize(y); ++i) {
-          if (i / kOut % kOut % kPeriod != 0 || i % kOut % kPeriod != 0) continue;
-          const auto [sum, weights] = sums_at(x, w, kIns, kSide, i);
-          ASSERT_NEAR(y[i], sum, 1e-5 * weights * 1.431) << algorithm << ", " << loud << " loud, factor " << factor;
-        }
-      }
+      ASSERT_NO_FATAL_FAILURE(check_quiet_windows(x, w, kIns)) << loud << " loud, factor " << factor;
     }
   }
 }
