@@ -1,6 +1,7 @@
 // The planners of the CPU's algorithms, one per source file.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "cpu/microkernels/contract.hpp"
@@ -8,6 +9,12 @@
 #include "tilefold/gemm.hpp"
 
 namespace tilefold::cpu {
+
+class Format;
+
+/// The direct and the planar algorithm in any number format.
+Offer plan_direct_in(const std::shared_ptr<Format>& format, const Target& target);
+Offer plan_planar_in(const std::shared_ptr<Format>& format, const Target& target);
 
 Offer plan_direct(const Problem& problem, const Microkernels& isa, const Target& target);
 Offer plan_pointwise(const Problem& problem, const Microkernels& isa, const Target& target);

@@ -16,21 +16,22 @@ constexpr int kMostLanes = 16;
 
 class DepthwiseKernel final : public TiledKernel {
  public:
-  DepthwiseKernel(const Problem& problem, const Microkernels& isa, PhaseForm form)
-      : TiledKernel(problem, isa, form,
-                    {.blocks = Pieces::even(problem.groups * problem.out_channels,
-                                            is_planar(problem.x) ? kPlanarBlockChannels : kBlockChannels, isa.lanes),
-                     .panels = {isa.lanes, 1},
+  DepthwiseKernel(const std::shared_ptr<Format>& format, PhaseForm form)
+      : TiledKernel(format, form,
+                    {.blocks = Pieces::even(format->problem.groups * format->problem.out_channels,
+                                            is_planar(format->problem.x) ? kPlanarBlockChannels : kBlockChannels,
+                                            format->isa.lanes),
+                     .panels = {format->isa.lanes, 1},
                      .fold = false,
                      .strided_window = true,
                      .in_slabs = false}),
-        spreads_(problem.in_channels > 1 || problem.out_channels > 1),
-        sum_pitch_(round_up(layout_.blocks.size, isa.lanes)),
-        block_inputs_(spreads_ ? (ceil_div(layout_.blocks.size, problem.out_channels) + 1) * problem.in_channels
+        spreads_(problem_.in_channels > 1 || problem_.out_channels > 1),
+        sum_pitch_(round_up(layout_.blocks.size, isa_.lanes)),
+        block_inputs_(spreads_ ? (ceil_div(layout_.blocks.size, problem_.out_channels) + 1) * problem_.in_channels
                                : layout_.blocks.size),
-        tile_pitch_(spread_pitch(round_up(block_inputs_, isa.lanes))),
-        spread_pitch_(spreads_ ? spread_pitch(problem.in_channels * isa.lanes) : 0) {
-    writes_plainly_ = writes_plainly_ && lowering_.most_taps * problem.in_channels <= kLongestSum;
+        tile_pitch_(spread_pitch(round_up(block_inputs_, isa_.lanes))),
+        spread_pitch_(spreads_ ? spread_pitch(problem_.in_channels * isa_.lanes) : 0) {
+    writes_plainly_ = writes_plainly_ && lowering_.most_taps * problem_.in_channels <= kLongestSum;
   }
 
  private:
@@ -39,28 +40,21 @@ class DepthwiseKernel final : public TiledKernel {
     int64_t first_run, runs, taps;
   };
 
-  [[nodiscard]] std::pair<int64_t, int64_t> inputs_of(const Column& column) const override {
-    const int64_t first = column.first_channel / problem_.out_channels;
-    const int64_t end = ceil_div(column.first_channel + column.channels, problem_.out_channels);
-    return {first * problem_.in_channels, (end - first) * problem_.in_channels};
-  }
-
   [[nodiscard]] Demand demand(const Index5& size) const override {
     constexpr double kSpreadCycles = 2.2, kLoadShare = 1.2;
     const double pixels = halo_.pixels(size), lines = real(positions_in(size) / size[kX]);
     const double vectors = real(ceil_div(layout_.blocks.total, isa_.lanes)) / real(layout_.blocks.count());
     const double blocks = std::max(1.0, real(size[kColumns]) / real(std::ssize(lowering_.units)));
-    double cycles = writes_plainly_ && lowering_.form == PhaseForm::aligned ? 0 : store_cycles(size, true);
+    double cycles = store_cycles(size, true);
     for (const Kind& kind : kinds_) {
       constexpr double kCall = 10, kBlock = 12, kBlockPixels = 14;
-      const double register_blocks = real(ceil_div(size[kX], kBlockPixels)),
-                   depth = real(kind.taps * problem_.in_channels);
+      const double register_blocks = real(ceil_div(size[kX], kBlockPixels)), depth = real(kind.depth);
       const double step =
-          std::max(rates().fma_latency, (real(size[kX]) / register_blocks + 1) * vector_cycles(isa_.dot) * kLoadShare);
+          std::max(rates().fma_latency, (real(size[kX]) / register_blocks + 1) * vector_cycles(dot_) * kLoadShare);
       cycles += kind.count * real(kind.phases) * vectors * lines *
-                (kCall + register_blocks * (kBlock + depth * step) + 2 * real(size[kX]) * vector_cycles(isa_.dot));
+                (kCall + register_blocks * (kBlock + depth * step) + 2 * real(size[kX]) * vector_cycles(dot_));
     }
-    if (spreads_) cycles += vectors * pixels * real(problem_.in_channels) * kSpreadCycles * vector_cycles(isa_.dot);
+    if (spreads_) cycles += vectors * pixels * real(problem_.in_channels) * kSpreadCycles * vector_cycles(dot_);
     return {cycles * real(size[kColumns]) + blocks * stage_cycles(size, true, block_inputs_),
             pixels * real(tile_pitch_ + spread_pitch_), real(positions_in(size)) * real(unit_phases_ * sum_pitch_),
             blocks * pixels * real(block_inputs_)};
@@ -68,14 +62,11 @@ class DepthwiseKernel final : public TiledKernel {
 
   void prepare(const Index5& size, ScratchLayout& scratch) override {
     const int64_t pitch = spreads_ ? spread_pitch_ : tile_pitch_, pixels = size[kImages] * halo_.pitch()[kImages];
-    for (int axis = kImages; axis <= kX; ++axis) position_steps_[axis] = halo_.pitch()[axis] * pitch;
-    position_steps_[kX] *= halo_.axis(2).position_step();
-    const std::vector<int64_t> steps =
-        step_table(isa_.lanes, [&](auto... taps) { return halo_.place(taps...) * pitch; });
+    position_steps_ = halo_.position_steps(pitch);
+    list_steps(halo_.places(lowering_), {pitch * kWordBytes, isa_.lanes * kWordBytes});
     for (const Product& product : lowering_.products) {
       first_stretch_.push_back(std::ssize(stretches_));
-      const auto own =
-          std::span(steps).subspan(product.first_tap * problem_.in_channels, product.taps * problem_.in_channels);
+      const auto own = std::span(steps_).subspan(first_steps_[index_of(product)], product.taps * problem_.in_channels);
       for (size_t k = 0; k == 0 || k < own.size(); k += kLongestSum)
         add_stretch(own.subspan(k, std::min<size_t>(kLongestSum, own.size() - k)));
     }
@@ -115,9 +106,9 @@ class DepthwiseKernel final : public TiledKernel {
   }
 
   // Some vectors of one phase, along one line. `call` has the line's input and output.
-  void multiply(const Work& work, const Column& column, const Product& product, int64_t first,
-                LanewiseArgs call) const {
-    const int64_t index = &product - lowering_.products.data();
+  void multiply_line(const Work& work, const Column& column, const Product& product, int64_t first,
+                     LanewiseArgs call) const {
+    const int64_t index = index_of(product);
     const float* bias = weights_of(work, column, product);
     call.b_step = product.taps * problem_.in_channels * isa_.lanes;
     call.b = bias + layout_.panels.padded(column.channels) + first * product.taps * problem_.in_channels;
@@ -141,7 +132,7 @@ class DepthwiseKernel final : public TiledKernel {
       work.staged = column.block;
     }
     const Index5& size = work.box.size;
-    float* const plain = plain_output(work, column);
+    auto* const plain = reinterpret_cast<float*>(plain_output(work, column));
     float* const output = plain != nullptr ? plain : sums_.in(work.scratch);
     const int64_t phase_step = plain != nullptr ? problem_.y.stride[2] : sum_pitch_;
     Index5 steps = output_steps_;
@@ -158,14 +149,11 @@ class DepthwiseKernel final : public TiledKernel {
       call.channels = std::min(spreads_ ? isa_.lanes : column.channels, column.channels - first);
       const float* tile = input(work, column, first);
       for_each_index({size[kImages], size[kZ], size[kY]}, [&](const Index3& at) {
-        const auto offset = [&](const Index5& step) {
-          return at[0] * step[kImages] + at[1] * step[kZ] + at[2] * step[kY];
-        };
-        call.a = tile + offset(position_steps_);
-        call.c = output + offset(steps) + first;
+        call.a = tile + line_offset(at, position_steps_);
+        call.c = output + line_offset(at, steps) + first;
         for (const Product& product : lowering_.products_of(column.unit)) {
           for (int64_t phase = 0; phase < product.phases; ++phase, call.c += phase_step)
-            multiply(work, column, product, first, call);
+            multiply_line(work, column, product, first, call);
         }
       });
     }
@@ -178,7 +166,7 @@ class DepthwiseKernel final : public TiledKernel {
   std::vector<TapRun> runs_;
   std::vector<Stretch> stretches_;
   std::vector<int64_t> first_stretch_;  // of each product, and the end
-  ScratchLayout::Part<float> tile_, spread_, sums_;
+  ScratchLayout::Part<float> tile_, spread_;
 };
 
 }  // namespace
@@ -188,7 +176,7 @@ Offer plan_depthwise(const Problem& problem, const Microkernels& isa, const Targ
     return decline("needs several groups, each of at most ", kMostInChannels, " input and ", kMostOutChannels,
                    " output channels");
   }
-  return TiledKernel::plan<DepthwiseKernel>(problem, isa, target);
+  return TiledKernel::plan<DepthwiseKernel>(std::make_shared<Format>(problem, isa, isa.dot), target);
 }
 
 }  // namespace tilefold::cpu

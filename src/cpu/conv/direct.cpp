@@ -1,9 +1,12 @@
 // The direct algorithm: an implicit matrix product with vectors along the output channels.
 //
-// Inputs are broadcast one at a time, so the staged tile simply keeps x's own order, channels-last or channels-first.
-// Where no tap meets the padding and x is channels-last float already, nothing is staged at all.
+// Floats are broadcast one at a time, so their staged tile simply keeps x's own order, channels-last or channels-first.
+// Where no tap meets the padding and x is channels-last float already, nothing is staged at all. Narrower operands fill
+// words along the channels, so their tile is channels-last. If a run is a whole window, as for the quantised im2col,
+// each position's window is then copied into one row of a matrix.
 #include "cpu/conv/algorithms.hpp"
 #include "cpu/conv/tiled.hpp"
+#include "cpu/microkernels/int8/contract.hpp"
 
 namespace tilefold::cpu {
 namespace {
@@ -13,15 +16,22 @@ constexpr int64_t kDirectBlockChannels = 64;
 
 class DirectKernel final : public TiledKernel {
  public:
-  DirectKernel(const Problem& problem, const Microkernels& isa, PhaseForm form)
-      : TiledKernel(problem, isa, form,
-                    {.blocks = Pieces::even(problem.out_channels, kDirectBlockChannels, isa.lanes),
-                     .panels = {isa.lanes, isa.dot.panel_vectors},
+  DirectKernel(const std::shared_ptr<Format>& format, PhaseForm form)
+      : TiledKernel(format, form,
+                    {.blocks = Pieces::even(format->problem.out_channels, kDirectBlockChannels, format->dot.lanes),
+                     .panels = {format->dot.lanes, format->dot.panel_vectors},
                      .fold = true,
                      .strided_window = true,
                      .in_slabs = true}),
         in_place_(can_read_in_place()),
-        planar_(is_planar(problem.x)) {}
+        planar_(layout_.wording.per_word == 1 && is_planar(problem_.x)),
+        // Integers may meet anything where their weights are padding. Floats need zeros there.
+        pixel_bytes_(problem_.quantized() ? problem_.in_channels * kWordBytes / layout_.wording.per_word
+                                          : layout_.wording.words(layout_.slabs.size) * kWordBytes) {
+    if (pixel_bytes_ % kWordBytes == 0) pixel_bytes_ = spread_pitch(pixel_bytes_ / kWordBytes) * kWordBytes;
+    for (const Kind& kind : kinds_)
+      matrix_pitch_ = std::max(matrix_pitch_, layout_.wording.run == Run::window ? kind.depth * kWordBytes : 0);
+  }
 
  private:
   [[nodiscard]] bool can_read_in_place() const {
@@ -36,37 +46,48 @@ class DirectKernel final : public TiledKernel {
     return reads_plainly(problem_) && x.stride[2] * lowering_.axes[2].in_step % kPageFloats != 0;
   }
 
-  [[nodiscard]] double slab_floats(const Index5& size) const {
+  [[nodiscard]] double slab_words(const Index5& size) const {
     const double pixels = halo_.pixels(size);
-    return planar_ ? (pixels + 2 * kLineFloats) * real(layout_.slabs.size)
-                   : pixels * real(spread_pitch(layout_.slabs.size));
+    return planar_ ? (pixels + 2 * kLineFloats) * real(layout_.slabs.size) : pixels * real(pixel_bytes_) / kWordBytes;
   }
 
   // All slabs stay staged if a second product will read them and they fit in the cache. Otherwise they take turns.
   [[nodiscard]] bool keeps_slabs(const Index5& size) const {
     const bool reread = size[kColumns] > 1 || lowering_.products.size() > lowering_.units.size();
     return layout_.slabs.count() == 1 ||
-           (reread && slab_floats(size) * real(layout_.slabs.count()) * sizeof(float) <= cache_budget());
+           (reread && slab_words(size) * real(layout_.slabs.count()) * kWordBytes <= cache_budget());
+  }
+
+  // What a tile of the microkernel may read past the last row.
+  [[nodiscard]] int64_t overhang_bytes() const {
+    if (dot_.tile_rows == 1) return 0;
+    const LoweredAxis& x = lowering_.axes[2];
+    return dot_.tile_rows * (matrix_pitch_ > 0 ? matrix_pitch_ : pixel_bytes_ * x.in_step);
   }
 
   [[nodiscard]] Demand demand(const Index5& size) const override {
+    constexpr double kPerCopiedRun = 3, kPerCopiedWord = 0.15, kPerCopy = 30;
     const double rows = real(positions_in(size)), slabs = real(layout_.slabs.count());
     const double channels = real(layout_.blocks.total) / real(layout_.blocks.count());
-    double cycles = writes_plainly_ && lowering_.form == PhaseForm::aligned ? 0 : store_cycles(size, true),
-           products = 0;
+    double cycles = store_cycles(size, true), products = 0;
     for (const Kind& kind : kinds_) {
-      const int64_t vectors = ceil_div(kind.phases * layout_.blocks.size, isa_.lanes);
-      const double panels = real(ceil_div(vectors, isa_.dot.panel_vectors)),
-                   depth = real(kind.taps * layout_.slabs.total);
-      cycles += kind.count * slabs * panels * product_cycles(isa_.dot, rows, real(vectors) / panels, depth / slabs) *
+      const int64_t vectors = ceil_div(kind.phases * layout_.blocks.size, dot_.lanes);
+      const double panels = real(ceil_div(vectors, dot_.panel_vectors)), depth = real(kind.depth);
+      cycles += kind.count * slabs * panels * product_cycles(dot_, rows, real(vectors) / panels, depth / slabs) *
                 channels / real(layout_.blocks.size);
-      products += kind.taps > 0 ? kind.count : 0;
+      if (matrix_pitch_ > 0) cycles += kind.count * rows * depth * kPerCopiedWord;
+      products += kind.depth > 0 ? kind.count : 0;
+    }
+    if (matrix_pitch_ > 0) {
+      const double runs = real(lowering_.taps) / real(std::ssize(lowering_.units));
+      cycles += runs * rows * (kPerCopiedRun + kPerCopy / real(size[kX]));
     }
     const bool keeps = keeps_slabs(size);
     const double stagings = keeps ? groups_in(size) : products * real(size[kColumns]);
     cycles = cycles * real(size[kColumns]) + 2 * rows;
     if (!in_place_) cycles += stagings * slabs * stage_cycles(size, !planar_, layout_.slabs.size);
-    return {cycles, slab_floats(size) * (keeps ? slabs : 1), rows * real(unit_phases_ * layout_.blocks.size),
+    const double beside = (rows * real(matrix_pitch_) + real(overhang_bytes())) / kWordBytes;
+    return {cycles, slab_words(size) * (keeps ? slabs : 1) + beside, rows * real(unit_phases_ * layout_.blocks.size),
             stagings * halo_.pixels(size) * real(problem_.in_channels)};
   }
 
@@ -74,99 +95,85 @@ class DirectKernel final : public TiledKernel {
     const Operand& x = problem_.x;
     keeps_ = keeps_slabs(size);
     if (in_place_) {
-      position_steps_[kImages] = x.batch_stride;
-      for (int i = 0; i < kAxes; ++i)
-        position_steps_[kZ + i] = lowering_.axes[i].positions > 1 ? x.stride[i] * lowering_.axes[i].in_step : 0;
-      steps_ = step_table(1, [&](auto z, auto y, auto at) { return x.offset(0, 0, {z.offset, y.offset, at.offset}); });
-    } else {
-      const int64_t pixels = size[kImages] * halo_.pitch()[kImages], slab = layout_.slabs.size;
-      tile_steps_ = planar_ ? Steps{1, spread_pitch(round_up(pixels, kLineFloats))} : Steps{spread_pitch(slab), 1};
-      slab_floats_ = planar_ ? slab * tile_steps_.channel : pixels * tile_steps_.pixel;
-      for (int axis = kImages; axis <= kX; ++axis) position_steps_[axis] = halo_.pitch()[axis] * tile_steps_.pixel;
-      position_steps_[kX] *= halo_.axis(2).position_step();
-      steps_ = step_table(tile_steps_.channel, [&](auto... taps) { return halo_.place(taps...) * tile_steps_.pixel; });
-      tile_ = scratch.add<float>(slab_floats_ * (keeps_ ? layout_.slabs.count() : 1));
+      position_bytes_[kImages] = x.batch_stride * kWordBytes;
+      for (int i = 0; i < kAxes; ++i) {
+        const LoweredAxis& axis = lowering_.axes[i];
+        position_bytes_[kZ + i] = axis.positions > 1 ? x.stride[i] * axis.in_step * kWordBytes : 0;
+      }
+      list_steps(lowering_.list_taps([&](auto... taps) { return x.offset(0, 0, {taps.offset...}); }),
+                 {kWordBytes, kWordBytes});
+      return prepare_rows(size, position_bytes_, scratch);
     }
-    rows_ = scratch.add<int64_t>(positions_in(size));
-    output_rows_ = scratch.add<int64_t>(positions_in(size));
-    sums_ = scratch.add<float>(positions_in(size) * unit_phases_ * layout_.blocks.size);
+    const int64_t pixels = size[kImages] * halo_.pitch()[kImages];
+    tile_bytes_ = planar_ ? Steps{kWordBytes, spread_pitch(round_up(pixels, kLineFloats)) * kWordBytes}
+                          : Steps{pixel_bytes_, kWordBytes};
+    slab_bytes_ = planar_ ? layout_.slabs.size * tile_bytes_.channel : pixels * pixel_bytes_;
+    position_bytes_ = halo_.position_steps(tile_bytes_.pixel);
+    places_ = halo_.places(lowering_);
+    list_steps(places_, matrix_pitch_ > 0 ? Steps{0, kWordBytes} : tile_bytes_);
+    tile_ = scratch.add<char>(slab_bytes_ * (keeps_ ? layout_.slabs.count() : 1) +
+                              (matrix_pitch_ > 0 ? 0 : overhang_bytes()));
+    if (matrix_pitch_ == 0) return prepare_rows(size, position_bytes_, scratch);
+    matrix_ = scratch.add<char>(positions_in(size) * matrix_pitch_ + overhang_bytes());
+    matrix_bytes_[kX] = matrix_pitch_;
+    for (int axis = kY; axis >= kImages; --axis) matrix_bytes_[axis] = matrix_bytes_[axis + 1] * size[axis + 1];
+    prepare_rows(size, matrix_bytes_, scratch);
   }
 
-  static void list_rows(const Index5& size, const Index5& step, int64_t* rows) {
-    for_each_position(size, step, [&](int64_t offset) { *rows++ = offset; });
-  }
-
-  // Where the first position finds a slab of the group's inputs. `fresh` says that a kept slab is not staged yet.
-  const float* input(const Work& work, int64_t group, int64_t slab, bool fresh) const {
+  // Where the first position finds a slab of the group's inputs.
+  const char* input(Work& work, int64_t group, int64_t slab) const {
     const int64_t channel = group * problem_.in_channels + slab * layout_.slabs.size;
+    const bool is_staged = keeps_ && work.staged == group;
+    if (channel + layout_.slabs.size >= (group + 1) * problem_.in_channels) work.staged = group;
     if (in_place_) {
-      int64_t offset = channel;
-      for (int axis = kImages; axis <= kX; ++axis) offset += work.box.first[axis] * position_steps_[axis];
-      return static_cast<const float*>(work.args.x) + offset;
+      int64_t offset = channel * kWordBytes;
+      for (int axis = kImages; axis <= kX; ++axis) offset += work.box.first[axis] * position_bytes_[axis];
+      return static_cast<const char*>(work.args.x) + offset;
     }
-    float* tile = tile_.in(work.scratch) + (keeps_ ? slab * slab_floats_ : 0);
-    if (!fresh && keeps_) return tile;
+    char* tile = tile_.in(work.scratch) + (keeps_ ? slab * slab_bytes_ : 0);
+    if (is_staged) return tile;
     halo_.for_each_row(work.box, channel, layout_.slabs.size_of(slab), [&](const Row& row, int64_t pixel) {
-      work.io.load(row, tile + pixel * tile_steps_.pixel, tile_steps_);
+      format_->load(work, row, pixel, tile + pixel * tile_bytes_.pixel, tile_bytes_);
     });
     return tile;
   }
 
-  // Sums one product into `sums` or, if given, leaves the last of it in `output`.
-  void multiply(Work& work, const Column& column, const Product& product, float* sums, float* output) const {
-    const int64_t columns = product.phases * column.channels, step = column.unit.phases * column.channels;
-    const float *bias = weights_of(work, column, product), *weights = bias + layout_.panels.padded(columns);
-    ProductArgs call{};
-    call.rows = rows_.in(work.scratch);
-    call.row_count = positions_in(work.box.size);
-    call.c_step = step;
-    call.bounds = output_bounds(problem_);
-    if (product.taps == 0) return copy_padded(isa_, bias, 0, sums, step, call.row_count, columns, columns);
-    for (int64_t slab = 0, slabs = layout_.slabs.count(); slab < slabs; ++slab) {
-      call.a = input(work, column.group, slab, work.staged != column.group);
-      const int64_t depth = layout_.slabs.size_of(slab) * product.taps;
-      layout_.panels.for_each(columns, [&](int64_t first, int64_t count, int64_t width) {
-        call.columns = count;
-        for (int64_t k = 0; k < depth; k += kLongestSum) {
-          const bool opens = slab == 0 && k == 0,
-                     leaves = output != nullptr && slab == slabs - 1 && k + kLongestSum >= depth;
-          call.steps = steps_.data() + product.first_tap * layout_.slabs.size + k;
-          call.depth = std::min(kLongestSum, depth - k);
-          call.b = weights;
-          call.addend = (opens ? bias : sums) + first;
-          call.addend_step = opens ? 0 : step;
-          call.c = (leaves ? output : sums) + first;
-          call.c_rows = leaves ? output_rows_.in(work.scratch) : nullptr;
-          weights += call.depth * width;
-          call.lookahead = work.queue.take(call.depth * width, weights, streams_weights_ ? call.depth * width : 0);
-          isa_.dot.multiply_panel(call);
-        }
-      });
-    }
-    work.staged = column.group;
+  // One row of the matrix for each position.
+  [[nodiscard]] const char* gather(const Work& work, const Product& product, const char* tile) const {
+    const int64_t tap_bytes = problem_.in_channels * kWordBytes / layout_.wording.per_word;
+    const int64_t* places = places_.data() + product.first_tap;
+    const Index5& size = work.box.size;
+    for_each_index({size[kImages], size[kZ], size[kY]}, [&](const Index3& at) {
+      const auto* from = reinterpret_cast<const uint8_t*>(tile) + line_offset(at, position_bytes_);
+      auto* to = reinterpret_cast<uint8_t*>(matrix_.in(work.scratch)) + line_offset(at, matrix_bytes_);
+      for (int64_t tap = 0, end = 1; tap < product.taps; tap = end++) {
+        while (end < product.taps && tap_bytes == pixel_bytes_ && places[end] == places[end - 1] + 1) ++end;
+        dot_.integers->copy({from + places[tap] * pixel_bytes_,
+                             {position_bytes_[kX], 1},
+                             to + tap * tap_bytes,
+                             {matrix_pitch_, 1},
+                             size[kX],
+                             (end - tap) * tap_bytes,
+                             0});
+      }
+    });
+    return matrix_.in(work.scratch);
   }
 
   void compute(Work& work, const Column& column) const override {
-    if (work.staged < 0) {
-      list_rows(work.box.size, position_steps_, rows_.in(work.scratch));
-      if (writes_plainly_) list_rows(work.box.size, output_steps_, output_rows_.in(work.scratch));
-    }
-    float *sums = sums_.in(work.scratch), *output = plain_output(work, column);
-    for (const Product& product : lowering_.products_of(column.unit)) {
-      const int64_t phase = product.first_phase - column.unit.phase[2];
-      multiply(work, column, product, sums + phase * column.channels,
-               output != nullptr ? output + phase * problem_.y.stride[2] : nullptr);
-    }
-    if (output == nullptr) store_sums(work, column, sums, column.channels);
+    compute_by_channels(work, column, 0, [&](const Product& product, int64_t slab) {
+      const char* tile = input(work, column.group, slab);
+      return matrix_pitch_ > 0 ? gather(work, product, tile) : tile;
+    });
   }
 
   bool in_place_, planar_, keeps_ = false;
-  Steps tile_steps_{};
-  int64_t slab_floats_ = 0;
-  Index5 position_steps_{};
-  std::vector<int64_t> steps_;
-  ScratchLayout::Part<float> tile_, sums_;
-  ScratchLayout::Part<int64_t> rows_, output_rows_;
+  int64_t pixel_bytes_, slab_bytes_ = 0;
+  int64_t matrix_pitch_ = 0;  // bytes; 0 unless windows are copied
+  Steps tile_bytes_{};
+  Index5 position_bytes_{}, matrix_bytes_{};
+  std::vector<int64_t> places_;
+  ScratchLayout::Part<char> tile_, matrix_;
 };
 
 bool is_pointwise(const Axis& axis) {
@@ -175,8 +182,12 @@ bool is_pointwise(const Axis& axis) {
 
 }  // namespace
 
+Offer plan_direct_in(const std::shared_ptr<Format>& format, const Target& target) {
+  return TiledKernel::plan<DirectKernel>(format, target);
+}
+
 Offer plan_direct(const Problem& problem, const Microkernels& isa, const Target& target) {
-  return TiledKernel::plan<DirectKernel>(problem, isa, target);
+  return plan_direct_in(std::make_shared<Format>(problem, isa, isa.dot), target);
 }
 
 // A 1x1 layer has no geometry: its pixels are one long row, which makes it a plain matrix product.

@@ -1,7 +1,7 @@
 // The planar algorithm, for thin outputs: vectors run along the pixels, so every lane works however few the channels.
 //
-// The tile holds one plane per input channel. Vectors run through a plane's rows as one line, halo and all: the sums at
-// the halo's places are never stored, and no row ends in a part-filled vector. Weights are broadcast.
+// The tile holds one plane for each word of input channels. Vectors run through a plane's rows as one line, halo and
+// all: the sums at the halo's places are never stored, and no row ends in a part-filled vector. Weights are broadcast.
 #include "cpu/conv/planar.hpp"
 
 #include "cpu/conv/algorithms.hpp"
@@ -17,8 +17,12 @@ class PlanarKernel final : public PlaneKernel {
   using PlaneKernel::PlaneKernel;
 
  private:
+  [[nodiscard]] int64_t planes(bool all) const {
+    return layout_.wording.words(all ? problem_.in_channels : layout_.slabs.size);
+  }
+
   [[nodiscard]] bool keeps_slabs(const Index5& size) const {
-    return halo_.pixels(size) * real(problem_.in_channels) * sizeof(float) <= real(this_cpu().l2_bytes) ||
+    return halo_.pixels(size) * real(planes(true)) * kWordBytes <= real(this_cpu().l2_bytes) ||
            layout_.slabs.count() == 1;
   }
 
@@ -31,81 +35,70 @@ class PlanarKernel final : public PlaneKernel {
     const double unit_columns = real(unit_phases_ * problem_.out_channels);
     double cycles = plane_store_cycles(size), products = 0;
     for (const Kind& kind : kinds_) {
-      const int64_t columns = kind.phases * problem_.out_channels, panels = ceil_div(columns, isa_.dot.planar_columns);
-      const double width = real(columns) / real(panels), depth = real(kind.taps * problem_.in_channels) / slabs;
-      const double call = std::max(product_cycles(isa_.dot, vectors, width, depth),
-                                   vectors * depth * (kUnalignedLoad + 0.25 * width) * vector_cycles(isa_.dot));
+      const int64_t columns = kind.phases * problem_.out_channels, panels = ceil_div(columns, dot_.planar_columns);
+      const double width = real(columns) / real(panels), depth = real(kind.depth) / slabs;
+      const double call = std::max(product_cycles(dot_, vectors, width, depth),
+                                   vectors * depth * (kUnalignedLoad + 0.25 * width) * vector_cycles(dot_));
       cycles += kind.count * slabs * slices * real(panels) * call;
-      products += kind.taps > 0 ? kind.count : 0;
+      products += kind.depth > 0 ? kind.count : 0;
     }
     const bool keeps = keeps_slabs(size);
     const double stagings = keeps ? groups_in(size) : products * real(size[kColumns]);
     return {cycles * real(size[kColumns]) + stagings * slabs * stage_cycles(size, false, layout_.slabs.size),
-            (pixels + 3 * kLineFloats) * real(keeps ? problem_.in_channels : layout_.slabs.size),
-            slices * vectors * isa_.lanes * unit_columns, stagings * pixels * real(problem_.in_channels)};
+            (pixels + 3 * kLineFloats) * real(planes(keeps)), slices * vectors * dot_.lanes * unit_columns,
+            stagings * pixels * real(problem_.in_channels)};
   }
 
   void prepare(const Index5& size, ScratchLayout& scratch) override {
     keeps_ = keeps_slabs(size);
     plane_ = spread_pitch(round_up(size[kImages] * halo_.pitch()[kImages], kLineFloats));
-    steps_ = step_table(plane_, [&](auto... taps) { return halo_.place(taps...); });
-    tile_ = scratch.add<float>(plane_ * (keeps_ ? problem_.in_channels : layout_.slabs.size));
+    list_steps(halo_.places(lowering_), {kWordBytes, plane_ * kWordBytes});
+    tile_ = scratch.add<float>(plane_ * planes(keeps_));
     prepare_sums(size, scratch);
   }
 
   const float* input(const Work& work, int64_t group, int64_t slab) const {
     const int64_t first = slab * layout_.slabs.size;
-    float* tile = tile_.in(work.scratch) + (keeps_ ? first * plane_ : 0);
+    float* tile = tile_.in(work.scratch) + (keeps_ ? slab * planes(false) * plane_ : 0);
     if (keeps_ && work.staged == group) return tile;
-    halo_.for_each_row(work.box, group * problem_.in_channels + first, layout_.slabs.size_of(slab),
-                       [&](const Row& row, int64_t pixel) {
-                         work.io.load(row, tile + pixel, {1, plane_});
-                       });
+    halo_.for_each_row(
+        work.box, group * problem_.in_channels + first, layout_.slabs.size_of(slab),
+        [&](const Row& row, int64_t pixel) {
+          format_->load(work, row, pixel, reinterpret_cast<char*>(tile + pixel), {kWordBytes, plane_ * kWordBytes});
+        });
     return tile;
   }
 
   void compute(Work& work, const Column& column) const override {
-    const int64_t vectors = slice_vectors(work.box.size, halo_.pitch()[kY]);
+    ProductArgs call{};
+    call.row_count = slice_vectors(work.box.size, halo_.pitch()[kY]);
+    call.c_step = sum_plane_;
     for (const Product& product : lowering_.products_of(column.unit)) {
-      const int64_t columns = product.phases * column.channels;
-      float* sums =
-          sums_.in(work.scratch) + (product.first_phase - column.unit.phase[2]) * column.channels * sum_plane_;
-      const float *bias = weights_of(work, column, product), *weights = bias + columns;
-      if (product.taps == 0) {
-        for (int64_t j = 0; j < columns; ++j) std::fill_n(sums + j * sum_plane_, sum_plane_, bias[j]);
-        continue;
+      call.c = sums_.in(work.scratch) + (product.first_phase - column.unit.phase[2]) * column.channels * sum_plane_;
+      for (int64_t slab = 0; slab < layout_.slabs_of(product); ++slab) {
+        call.a = product.taps > 0 ? input(work, column.group, slab) : tile_.in(work.scratch);
+        sum_slab(work, column, product, slab, call, 0, sum_plane_, nullptr);
       }
-      const int64_t* steps = steps_.data() + product.first_tap * layout_.slabs.size;
-      for (int64_t slab = 0; slab < layout_.slabs.count(); ++slab) {
-        const float* tile = input(work, column.group, slab);
-        const int64_t depth = layout_.slabs.size_of(slab) * product.taps;
-        layout_.panels.for_each(columns, [&](int64_t first, int64_t count, int64_t) {
-          for (int64_t k = 0; k < depth; k += kLongestSum) {
-            multiply_slices(
-                work,
-                planar_product(tile, vectors, steps + k, std::min(kLongestSum, depth - k), weights + k * count, count,
-                               slab == 0 && k == 0 ? bias + first : nullptr, sums + first * sum_plane_, sum_plane_));
-          }
-          weights += depth * count;
-        });
-      }
-      work.staged = column.group;
+      if (product.taps > 0) work.staged = column.group;
     }
     store(work, column);
   }
 
   bool keeps_ = false;
-  int64_t plane_ = 0;  // floats of one input channel
-  std::vector<int64_t> steps_;
+  int64_t plane_ = 0;  // words
   ScratchLayout::Part<float> tile_;
 };
 
 }  // namespace
 
-Offer plan_planar(const Problem& problem, const Microkernels& isa, const Target& target) {
-  if (problem.out_channels > kMostPlanarChannels)
+Offer plan_planar_in(const std::shared_ptr<Format>& format, const Target& target) {
+  if (format->problem.out_channels > kMostPlanarChannels)
     return decline("needs at most ", kMostPlanarChannels, " output channels per group");
-  return TiledKernel::plan<PlanarKernel>(problem, isa, target);
+  return TiledKernel::plan<PlanarKernel>(format, target);
+}
+
+Offer plan_planar(const Problem& problem, const Microkernels& isa, const Target& target) {
+  return plan_planar_in(std::make_shared<Format>(problem, isa, isa.dot), target);
 }
 
 }  // namespace tilefold::cpu

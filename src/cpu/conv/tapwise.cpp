@@ -23,21 +23,28 @@ constexpr auto kOnes = [] {
   return ones;
 }();
 
+// Sums start from a bias for each column or, if that is null, from what `c` holds.
+ProductArgs planar_product(const float* a, int64_t vectors, const int64_t* steps, int64_t depth, const float* b,
+                           int64_t columns, const float* bias, float* c, int64_t c_step, Lookahead lookahead = {}) {
+  return {a, nullptr, vectors,  steps, depth, b, columns, bias != nullptr ? bias : c, bias != nullptr ? 0 : c_step,
+          c, c_step,  lookahead};
+}
+
 // Packed: [group]: the bias, then [slab][panel][in][column], where the columns are (tap, output channel).
 class TapwiseKernel final : public PlaneKernel {
  public:
-  TapwiseKernel(const Problem& problem, const Microkernels& isa, PhaseForm form)
-      : PlaneKernel(problem, isa, form),
-        planes_(problem.taps() * problem.out_channels),
-        slabs_(Pieces::even(problem.in_channels, kSlabChannels, kLineFloats)),
-        group_floats_(problem.out_channels + problem.in_channels * planes_) {
-    prefetches_ = is_worth_prefetching(problem);
+  TapwiseKernel(const std::shared_ptr<Format>& format, PhaseForm form)
+      : PlaneKernel(format, form),
+        planes_(problem_.taps() * problem_.out_channels),
+        slabs_(Pieces::even(problem_.in_channels, kSlabChannels, kLineFloats)),
+        group_floats_(problem_.out_channels + problem_.in_channels * planes_) {
+    prefetches_ = is_worth_prefetching(problem_);
   }
 
   [[nodiscard]] Needs needs() const override {
     Needs needs = TiledKernel::needs();
     needs.packed_bytes = problem_.groups * group_floats_ * sizeof(float);
-    needs.packed_format = "tapwise:" + std::to_string(isa_.dot.planar_columns);
+    needs.packed_format = "tapwise:" + std::to_string(dot_.planar_columns);
     return needs;
   }
 
@@ -69,15 +76,15 @@ class TapwiseKernel final : public PlaneKernel {
     double live = real(size[kImages] * halo_.axis(2).extent(size[kX]));
     for (int i = 0; i < 2; ++i) live *= real(std::min(halo_.axis(i).extent(size[kZ + i]), problem_.axes[i].in));
     const double chunk = std::min<double>(live, kChunkPixels), slabs = real(slabs_.count());
-    const double panels = real(ceil_div(planes_, isa_.dot.planar_columns));
+    const double panels = real(ceil_div(planes_, dot_.planar_columns));
     const double products =
         live / chunk * slabs * panels *
-        product_cycles(isa_.dot, std::ceil(chunk / isa_.lanes), real(planes_) / panels, real(slabs_.total) / slabs);
+        product_cycles(dot_, std::ceil(chunk / isa_.lanes), real(planes_) / panels, real(slabs_.total) / slabs);
     const double slices = real(size[kImages] * size[kZ]), unit_columns = real(unit_phases_ * problem_.out_channels);
     const double vectors = real(slice_vectors(size, halo_.axis(2).extent(size[kX])));
     const double shifted = real(planes_) / real(std::ssize(lowering_.units)) + unit_columns;
     const double sums =
-        slices * (unit_columns * kPerCall + vectors * shifted * kPerShiftedVector * vector_cycles(isa_.dot));
+        slices * (unit_columns * kPerCall + vectors * shifted * kPerShiftedVector * vector_cycles(dot_));
     const double stage = slabs * stage_cycles(size, false, slabs_.size) * live / pixels;
     return {groups_in(size) * (products + stage) + real(size[kColumns]) * (sums + plane_store_cycles(size)),
             (pixels + 3 * kLineFloats) * real(planes_) + kChunkPitch * kSlabChannels,
@@ -88,14 +95,10 @@ class TapwiseKernel final : public PlaneKernel {
     prepare_sums(size, scratch);
     plane_ = spread_pitch(round_up(size[kImages] * halo_.pitch()[kImages], kLineFloats) + kLineFloats);
     for (int64_t in = 0; in < slabs_.size; ++in) chunk_steps_[in] = in * kChunkPitch;
-    for (const Unit& unit : lowering_.units) {
-      for (const Product& product : lowering_.products_of(unit)) {
-        lowering_.for_each_tap(unit, product, [&](const Tap& z, const Tap& y, const Tap& x) {
-          const int64_t tap = (z.index * problem_.axes[1].kernel + y.index) * problem_.axes[2].kernel + x.index;
-          tap_steps_.push_back(tap * problem_.out_channels * plane_ + halo_.place(z, y, x));
-        });
-      }
-    }
+    steps_ = lowering_.list_taps([&](const Tap& z, const Tap& y, const Tap& x) {
+      const int64_t tap = (z.index * problem_.axes[1].kernel + y.index) * problem_.axes[2].kernel + x.index;
+      return tap * problem_.out_channels * plane_ + halo_.place(z, y, x);
+    });
     chunk_ = scratch.add<float>(slabs_.size * kChunkPitch);
     tile_ = scratch.add<float>(planes_ * plane_);
   }
@@ -107,7 +110,7 @@ class TapwiseKernel final : public PlaneKernel {
   };
 
   // Prefetches the next chunk meanwhile. May write a vector past its own in each plane.
-  void multiply(Work& work, const Chunk& chunk, const Chunk& next, const float* weights) const {
+  void multiply_chunk(Work& work, const Chunk& chunk, const Chunk& next, const float* weights) const {
     work.queue.restart(slabs_.total * planes_);
     for (int64_t i = 0; i < next.count && prefetches_; ++i) work.io.expect_load(next.rows[i], work.queue);
     float *inputs = chunk_.in(work.scratch), *planes = tile_.in(work.scratch) + chunk.first;
@@ -120,10 +123,10 @@ class TapwiseKernel final : public PlaneKernel {
         work.io.load(row, inputs + pixel, {1, kChunkPitch});
       }
       layout_.panels.for_each(planes_, [&](int64_t first, int64_t columns, int64_t) {
-        isa_.dot.multiply_planar(planar_product(inputs, ceil_div(chunk.pixels, isa_.lanes), chunk_steps_.data(), ins,
-                                                weights, columns, slab == 0 ? kZeros.data() : nullptr,
-                                                planes + first * plane_, plane_,
-                                                work.queue.take(ins * columns, nullptr, 0)));
+        dot_.multiply_planar(planar_product(inputs, ceil_div(chunk.pixels, isa_.lanes), chunk_steps_.data(), ins,
+                                            weights, columns, slab == 0 ? kZeros.data() : nullptr,
+                                            planes + first * plane_, plane_,
+                                            work.queue.take(ins * columns, nullptr, 0)));
         weights += ins * columns;
       });
     }
@@ -137,7 +140,7 @@ class TapwiseKernel final : public PlaneKernel {
     std::array<Chunk, 2> chunks;
     Chunk *ready = chunks.data(), *open = ready + 1;
     const auto close = [&] {
-      multiply(work, *ready, *open, weights);
+      multiply_chunk(work, *ready, *open, weights);
       std::swap(ready, open);
       open->count = open->pixels = 0;
     };
@@ -171,8 +174,9 @@ class TapwiseKernel final : public PlaneKernel {
       // Each further phase of a product has the next tap along x, and so the next planes.
       for (int64_t j = 0; j < product.phases * column.channels; ++j, sums += sum_plane_) {
         const float* planes = tile_.in(work.scratch) + (product.taps > 0 ? j * plane_ : 0);
-        multiply_slices(work, planar_product(planes, vectors, tap_steps_.data() + product.first_tap, product.taps,
-                                             kOnes.data(), 1, bias + j % column.channels, sums, sum_plane_));
+        ProductArgs call = planar_product(planes, vectors, steps_.data() + product.first_tap, product.taps,
+                                          kOnes.data(), 1, bias + j % column.channels, sums, sum_plane_);
+        multiply(work, call, product.taps);
       }
     }
     store(work, column);
@@ -182,7 +186,6 @@ class TapwiseKernel final : public PlaneKernel {
   Pieces slabs_;
   int64_t group_floats_, plane_ = 0;
   std::array<int64_t, kSlabChannels> chunk_steps_{};
-  std::vector<int64_t> tap_steps_;
   ScratchLayout::Part<float> chunk_, tile_;
 };
 
@@ -193,7 +196,7 @@ Offer plan_tapwise(const Problem& problem, const Microkernels& isa, const Target
     return decline("needs at most ", kMostChannels, " output channels per group");
   if (problem.taps() > kMostPlanes / problem.out_channels)
     return decline("needs at most ", kMostPlanes, " weights for each input channel");
-  return TiledKernel::plan<TapwiseKernel>(problem, isa, target);
+  return TiledKernel::plan<TapwiseKernel>(std::make_shared<Format>(problem, isa, isa.dot), target);
 }
 
 }  // namespace tilefold::cpu

@@ -8,44 +8,52 @@ namespace {
 // The columns of one unit: enough to store whole vectors in any layout, few enough to leave the cache to many rows.
 constexpr int64_t kUnitColumns = 512, kLeastUnitPhases = 8;
 
-Pieces slabs_for(int64_t channels, int64_t taps, int64_t depth) {
-  const int64_t most = std::max<int64_t>(depth / std::max<int64_t>(taps, 1), 1);
-  if (channels <= most * 3 / 2) return {channels, channels};
-  return most >= kLineFloats / 2
-             ? Pieces::even(channels, round_up(most - kLineFloats / 2 + 1, kLineFloats), kLineFloats)
-             : Pieces::even(channels, most, 1);
+// The usual words of one call of a microkernel. The weights of many more leave the cache between rows.
+constexpr int64_t kDepth = 512;
+
+Pieces slabs_for(int64_t channels, int64_t taps, const Wording& wording) {
+  const int64_t words = wording.words(channels), most = std::max<int64_t>(kDepth / std::max<int64_t>(taps, 1), 1);
+  if (words <= most * 3 / 2) return {channels, channels};
+  const Pieces slabs = most >= kLineFloats / 2
+                           ? Pieces::even(words, round_up(most - kLineFloats / 2 + 1, kLineFloats), kLineFloats)
+                           : Pieces::even(words, most, wording.step_words);
+  return {channels, std::min(slabs.size * wording.per_word, channels)};
 }
 
 }  // namespace
 
-TiledKernel::TiledKernel(const Problem& problem, const Microkernels& isa, PhaseForm form, const Shape& shape)
-    : problem_(problem),
-      isa_(isa),
-      lowering_(problem, form, std::max(kUnitColumns / shape.blocks.size, kLeastUnitPhases), shape.fold),
-      layout_(problem, lowering_, shape.blocks,
-              shape.in_slabs ? slabs_for(problem.in_channels, lowering_.most_taps, kDepth)
-                             : Pieces{problem.in_channels, problem.in_channels},
-              shape.panels),
+TiledKernel::TiledKernel(const std::shared_ptr<Format>& format, PhaseForm form, const Shape& shape)
+    : format_(format),
+      problem_(format->problem),
+      isa_(format->isa),
+      dot_(format->dot),
+      lowering_(problem_, form, std::max(kUnitColumns / shape.blocks.size, kLeastUnitPhases), shape.fold),
+      layout_(problem_, lowering_, shape.blocks,
+              shape.in_slabs && !problem_.quantized()
+                  ? slabs_for(problem_.in_channels, lowering_.most_taps, format->wording)
+                  : Pieces{problem_.in_channels, problem_.in_channels},
+              shape.panels, format->wording),
       halo_(lowering_, shape.strided_window),
       unit_phases_(lowering_.units[0].phases),
-      writes_plainly_(writes_plainly(problem)) {
+      x_bytes_(static_cast<int64_t>(element_bytes(problem_.x.dtype))),
+      y_bytes_(static_cast<int64_t>(element_bytes(problem_.y.dtype))) {
+  const Problem& problem = problem_;
   const auto& axes = lowering_.axes;
   grid_.extent = {layout_.groups * layout_.blocks.count() * std::ssize(lowering_.units), problem.batch,
                   axes[0].positions, axes[1].positions, axes[2].positions};
   // Neither the lanewise microkernel nor a short sum has time to spare for prefetching.
   constexpr int64_t kLeastTerms = 32;
-  prefetches_ = layout_.panels.most_granules > 1 && lowering_.most_taps * problem_.in_channels >= kLeastTerms &&
+  prefetches_ = layout_.panels.most_granules > 1 &&
+                lowering_.most_taps * layout_.wording.words(problem.in_channels) >= kLeastTerms &&
                 is_worth_prefetching(problem_);
   output_steps_[kImages] = problem.y.batch_stride;
   for (int i = 0; i < kAxes; ++i)
     output_steps_[kZ + i] = axes[i].positions > 1 ? axes[i].out_step * problem.y.stride[i] : 0;
   for (const Product& product : lowering_.products) {
-    if (product.taps == 0 ||
-        (product.phases > 1 && (problem.y.stride[2] != shape.blocks.total || shape.blocks.count() > 1)))
-      writes_plainly_ = false;
-    auto kind =
-        std::ranges::find_if(kinds_, [&](Kind k) { return k.phases == product.phases && k.taps == product.taps; });
-    if (kind == kinds_.end()) kind = kinds_.insert(kind, {0, product.phases, product.taps});
+    writes_plainly_ = writes_plainly_ && format->writes_y(shape.blocks, product);
+    const int64_t depth = layout_.depth(index_of(product));
+    auto kind = std::ranges::find_if(kinds_, [&](Kind k) { return k.phases == product.phases && k.depth == depth; });
+    if (kind == kinds_.end()) kind = kinds_.insert(kind, {0, product.phases, depth});
     kind->count += 1 / real(std::ssize(lowering_.units));
   }
 }
@@ -59,7 +67,9 @@ TiledKernel::Column TiledKernel::column(int64_t index) const {
 }
 
 std::pair<int64_t, int64_t> TiledKernel::inputs_of(const Column& column) const {
-  return {column.group * problem_.in_channels, problem_.in_channels};
+  const int64_t first = column.first_channel / problem_.out_channels;
+  const int64_t end = ceil_div(column.first_channel + column.channels, problem_.out_channels);
+  return {first * problem_.in_channels, (end - first) * problem_.in_channels};
 }
 
 double TiledKernel::groups_in(const Index5& size) const {
@@ -69,17 +79,15 @@ double TiledKernel::groups_in(const Index5& size) const {
 double TiledKernel::stage_cycles(const Index5& size, bool channels_last, int64_t channels) const {
   const HaloAxis& x = halo_.axis(2);
   const double length = real(x.extent(size[kX])) / real(x.segment_count(size[kX]));
-  const Steps steps = row_steps(problem_.x, x.source_step(size[kX]));
-  return halo_.pixels(size) / length * move_cycles(isa_.lanes, steps, channels_last, length, real(channels));
+  return halo_.pixels(size) / length * format_->load_cycles(x.source_step(size[kX]), channels_last, length, channels);
 }
 
 double TiledKernel::store_cycles(const Index5& size, bool channels_last) const {
+  const double positions = real(positions_in(size));
+  if (writes_plainly_ && lowering_.form == PhaseForm::aligned)
+    return positions * real(unit_phases_ * layout_.blocks.size) * format_->aim_cycles();
   const double run = unit_phases_ == lowering_.axes[2].out_step ? real(size[kX]) : 1;
-  double pixels = run * real(unit_phases_), channels = real(layout_.blocks.size);
-  if (channels_last && problem_.y.channel_stride == 1 && problem_.y.stride[2] == layout_.blocks.size)
-    channels *= pixels, pixels = 1;
-  return real(positions_in(size)) / run *
-         move_cycles(isa_.lanes, row_steps(problem_.y), channels_last, pixels, channels);
+  return positions / run * format_->store_cycles(channels_last, run * real(unit_phases_), layout_.blocks.size);
 }
 
 double TiledKernel::weight_bytes(const Index5& size) const {
@@ -91,7 +99,8 @@ double TiledKernel::task_cycles(const Index5& size, int64_t scratch_bytes) const
   // Beside the tile and the sums: a line of interleaved sums, two tables of rows, the queue and some padding.
   constexpr double kSlackBytes = 1024;
   const double lines_bytes = prefetches_ ? LineQueue::kCapacity * sizeof(char*) : 0;
-  const double tile_bytes = need.tile_floats * sizeof(float), sum_bytes = need.sum_floats * sizeof(float);
+  const double own_words = format_->scratch_words(halo_.pixels(size), real(halo_.axis(2).extent(size[kX])));
+  const double tile_bytes = (need.tile_words + own_words) * kWordBytes, sum_bytes = need.sum_words * kWordBytes;
   if (tile_bytes + 2 * sum_bytes + 16 * real(positions_in(size)) + lines_bytes + kSlackBytes > real(scratch_bytes))
     return kDoesNotFit;
   const double outputs = real(positions_in(size)) * real(size[kColumns] * unit_phases_) * real(layout_.blocks.size);
@@ -99,12 +108,13 @@ double TiledKernel::task_cycles(const Index5& size, int64_t scratch_bytes) const
   const double pixel_bytes = real(positions_in(size)) * real(unit_phases_) * real(layout_.blocks.total) * sizeof(float);
   const double scatter =
       layout_.blocks.count() > 1 && problem_.y.channel_stride == 1 ? 1 + overflow(4 * pixel_bytes) / 2 : 1;
-  const double moved = (need.input_floats + outputs * scatter) * (problem_.x.dtype == DType::float32 ? 4 : 2);
+  const double moved = need.inputs * real(x_bytes_) + outputs * scatter * real(std::max<int64_t>(x_bytes_, 2));
   const double weights = weight_bytes(size), footprint = problem_.least_bytes();
   // The tile shares the cache with the sums, the rows of y and the next tile's input. What overflows is fetched again
   // for each column, and weights that do not fit beside all this for each task.
-  const double written = writes_plainly_ ? sum_bytes : 2 * sum_bytes;
-  const double held = tile_bytes + written + std::min(need.input_floats, need.tile_floats) * sizeof(float);
+  const double written = writes_plainly_ && !problem_.quantized() ? sum_bytes : 2 * sum_bytes;
+  const double held =
+      tile_bytes + written + std::min(need.inputs * (problem_.quantized() ? 2 : kWordBytes), tile_bytes);
   const double spilled = (overflow(held) + 2 * overflow(held / 3)) * (tile_bytes + written) * real(size[kColumns] + 1);
   const double memory = fetch_cycles(moved + overflow(held + weights) * weights, footprint);
   return rates().task + overlapped(need.cycles, memory) + fetch_cycles(spilled, 0);
@@ -128,6 +138,7 @@ void TiledKernel::settle(Target target) {
   halo_.settle(size);
   ScratchLayout scratch;
   lines_ = scratch.add<const char*>(prefetches_ ? LineQueue::kCapacity : 0);
+  format_->prepare(layout_, lowering_, halo_, size, scratch);
   prepare(size, scratch);
   schedule_ = Schedule(grid_.tasks(), target, scratch.bytes());
   seconds_ = estimated_seconds(cycles, rated, schedule_);
@@ -138,32 +149,106 @@ Kernel::Needs TiledKernel::needs() const {
   return {.estimated_seconds = seconds_,
           .workspace_bytes = schedule_.workspace_bytes(),
           .packed_bytes = static_cast<size_t>(layout_.floats()) * sizeof(float),
-          .packed_format = layout_.format(lowering_),
-          .detail = cat(isa_.name, lowering_.form == PhaseForm::shifted ? ", shifted phases, " : ", ", grid_.tasks(),
+          .packed_format = layout_.format(lowering_) + format_->name(),
+          .detail = cat(dot_.name, lowering_.form == PhaseForm::shifted ? ", shifted phases, " : ", ", grid_.tasks(),
                         " tasks of ", size[kImages], "x", size[kZ], "x", size[kY], "x", size[kX], " positions by ",
                         size[kColumns], " blocks of ", unit_phases_ * layout_.blocks.size, " columns")};
 }
 
-float* TiledKernel::plain_output(const Work& work, const Column& column) const {
-  const std::optional<int64_t> offset = writes_plainly_ ? output_offset(work, column) : std::nullopt;
-  return offset ? static_cast<float*>(work.args.y) + *offset : nullptr;
+void TiledKernel::list_steps(const std::vector<int64_t>& places, Steps bytes) {
+  const Wording& wording = layout_.wording;
+  for (const Product& product : lowering_.products) {
+    first_steps_.push_back(std::ssize(steps_));
+    const int64_t run_taps = layout_.run_taps(index_of(product)), words = wording.words(run_taps * layout_.slabs.size);
+    for (int64_t turn = 0; turn < words; turn += wording.turn_words) {
+      for (int64_t tap = 0; tap < product.taps; tap += run_taps) {
+        for (int64_t word = turn; word < std::min(turn + wording.turn_words, words); word += wording.step_words)
+          steps_.push_back(as_offset(places[product.first_tap + tap] * bytes.pixel + word * bytes.channel));
+      }
+    }
+  }
 }
 
-std::optional<int64_t> TiledKernel::output_offset(const Work& work, const Column& column) const {
+void TiledKernel::multiply(Work& work, ProductArgs& call, int64_t words) const {
+  call.lookahead = work.queue.take(words, static_cast<const float*>(call.b) + words, streams_weights_ ? words : 0);
+  dot_.multiply_panel(call);
+}
+
+void TiledKernel::sum_slab(Work& work, const Column& column, const Product& product, int64_t slab, ProductArgs call,
+                           int64_t a_bytes, int64_t c_words, char* y) const {
+  const Wording& wording = layout_.wording;
+  const int64_t index = index_of(product), columns = product.phases * column.channels;
+  const int64_t depth = layout_.depth(index, slab);
+  const float* bias = weights_of(work, column, product);
+  const float* b = bias + layout_.panels.padded(columns) * layout_.rows_before(index, slab);
+  const auto* a = static_cast<const char*>(call.a);
+  auto* c = static_cast<float*>(call.c);
+  if (y != nullptr && slab != layout_.slabs_of(product) - 1) y = nullptr;
+  call.long_steps = wording.step_words > 1;
+  Requantization spare{};
+  layout_.panels.for_each(columns, [&](int64_t first, int64_t count, int64_t width) {
+    call.a = a + first * a_bytes;
+    call.columns = count;
+    call.steps = steps_.data() + first_steps_[index];
+    call.scales = b;
+    b += wording.scale_rows * width;
+    call.c_rows = nullptr;
+    call.requantization = nullptr;
+    int64_t done = 0;
+    do {
+      const int64_t words = std::min(kLongestSum, depth - done);
+      const bool opens = slab == 0 && done == 0;
+      call.depth = call.long_steps ? words / wording.step_words : words;
+      call.b = b;
+      call.c = c + first * c_words;
+      call.addend = opens ? bias + first : call.c;
+      call.addend_step = opens ? 0 : call.c_step;
+      done += words;
+      if (y != nullptr && done == depth) format_->aim(work, column, first, y, y_rows_.in(work.scratch), call, spare);
+      multiply(work, call, words * width);
+      b += words * width;
+      call.steps += call.depth;
+    } while (done < depth);
+  });
+}
+
+void TiledKernel::prepare_rows(const Index5& size, const Index5& bytes, ScratchLayout& scratch) {
+  for (int axis = kImages; axis <= kX; ++axis) row_steps_[axis] = as_offset(bytes[axis]);
+  rows_ = scratch.add<int64_t>(positions_in(size));
+  y_rows_ = scratch.add<int64_t>(positions_in(size));
+  sums_ = scratch.add<float>(positions_in(size) * unit_phases_ * layout_.blocks.size);
+}
+
+ProductArgs TiledKernel::open_rows(const Work& work, const Column& column) const {
+  ProductArgs call{};
+  int64_t *rows = rows_.in(work.scratch), *y_rows = y_rows_.in(work.scratch);
+  call.rows = rows;
+  call.row_count = positions_in(work.box.size);
+  call.row_step = row_steps_[kX];
+  call.c_step = column.unit.phases * column.channels;
+  if (work.staged >= 0) return call;
+  for_each_position(work.box.size, row_steps_, [&](int64_t offset) { *rows++ = offset; });
+  if (writes_plainly_) for_each_position(work.box.size, output_steps_, [&](int64_t offset) { *y_rows++ = offset; });
+  return call;
+}
+
+char* TiledKernel::plain_output(const Work& work, const Column& column) const {
+  if (!writes_plainly_) return nullptr;
   Index3 at{};
   for (int i = 0; i < kAxes; ++i) {
     const LoweredAxis& axis = lowering_.axes[i];
     at[i] = work.box.first[kZ + i] * axis.out_step + axis.phases[column.unit.phase[i]].first_output;
     const int64_t end = at[i] + (work.box.size[kZ + i] - 1) * axis.out_step + (i == 2 ? column.unit.phases : 1);
-    if (at[i] < 0 || end > problem_.axes[i].out) return std::nullopt;
+    if (at[i] < 0 || end > problem_.axes[i].out) return nullptr;
   }
-  return problem_.y.offset(work.box.first[kImages], column.first_channel, at);
+  return static_cast<char*>(work.args.y) +
+         y_bytes_ * problem_.y.offset(work.box.first[kImages], column.first_channel, at);
 }
 
-void TiledKernel::store_sums(const Work& work, const Column& column, const float* sums, int64_t pitch) const {
+void TiledKernel::store_sums(const Work& work, const Column& column, float* sums, int64_t pitch) const {
   const int64_t line_pixels = work.box.size[kX] * column.unit.phases;
-  for_each_output(work.box, column, [&](const Row& row, int64_t line, int64_t pixel) {
-    work.io.store(row, sums + (line * line_pixels + pixel) * pitch, {pitch, 1});
+  for_each_output(work.box, column, [&](const Output& output) {
+    format_->store(work, column, output, sums + (output.line * line_pixels + output.pixel) * pitch, pitch);
   });
 }
 
@@ -174,10 +259,10 @@ void TiledKernel::run_task(const RunArgs& args, int64_t task, char* scratch) con
     const Column current = column(index);
     int64_t terms = 0;
     for (const Product& product : lowering_.products_of(current.unit))
-      terms += product.taps * problem_.in_channels * layout_.panels.padded(product.phases * current.channels);
+      terms += layout_.depth(index_of(product)) * layout_.panels.padded(product.phases * current.channels);
     work.queue.restart(terms);
     if (prefetches_) {
-      for_each_output(work.box, current, [&](const Row& row, auto...) { work.io.expect_store(row, work.queue); });
+      for_each_output(work.box, current, [&](const Output& output) { work.io.expect_store(output.row, work.queue); });
       if (index == end - 1 && task + 1 < grid_.tasks()) {
         const Box next = grid_.box(task + 1);
         const auto [first, count] = inputs_of(column(next.first[kColumns]));

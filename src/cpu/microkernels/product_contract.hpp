@@ -9,6 +9,7 @@
 
 namespace tilefold::cpu {
 
+constexpr int64_t kWordBytes = 4;
 constexpr int64_t kLineBytes = 64, kLineFloats = kLineBytes / sizeof(float);
 
 /// The epilogues that a microkernel applies itself, on its way straight to y: none, relu and clamp.
@@ -52,7 +53,7 @@ struct Requantization {
 ///   panel:    a row is one word and a column a vector of them. Sums go to c[i * c_step + j * lanes].
 ///   lanewise: rows and the only column are both vectors, whose lanes do not mix. Sums go to c[i * c_step].
 ///   planar:   a row is a vector and a column one word. Sums go to c[j * c_step + i * lanes], and so does a non-zero
-///             `addend_step` count. Rows of float32 follow each other, and have no table.
+///             `addend_step` count. Rows follow each other, and have no table.
 /// Rows and steps count in the format's `offset_unit`, and all else in words.
 struct ProductArgs {
   const void* a;
@@ -73,6 +74,10 @@ struct ProductArgs {
   const Requantization* requantization = nullptr;  ///< where integer sums go instead, unless planar
   /// A panel's step is `ProductKernels::long_step` neighbouring words, and b is [k][word][j].
   bool long_steps = false;
+  /// Where there are `tile_rows`: the usual distance from one row to the next. A tile may read that many rows, so far
+  /// apart, from any row on.
+  int64_t row_step = 0;
+  const float* scales = nullptr;  ///< in bfloat16: a factor for each column's sum, before the addend
 };
 
 /// Winograd's F(outputs, taps) works on outputs + taps - 1 points.
@@ -135,6 +140,9 @@ struct ProductKernels {
   /// Inputs and weights are words, and outputs are sums. In integers, a transform of four points leaves those doubled.
   Transforms (*winograd)(int outputs, int taps);
   const int8::IntegerKernels* integers;  ///< null for floats
+  /// The rows that one instruction multiplies. With more than one, every step is long.
+  int tile_rows = 1;
+  int column_words = 1;  ///< neighbouring words of a column that lie together: b is [k][word / these][j][word % these]
 };
 
 }  // namespace tilefold::cpu

@@ -20,6 +20,10 @@ struct Box {
 
 constexpr double real(int64_t value) { return static_cast<double>(value); }
 constexpr int64_t positions_in(const Index5& size) { return size[kImages] * size[kZ] * size[kY] * size[kX]; }
+/// Of the line of positions at this image, z and y.
+constexpr int64_t line_offset(const std::array<int64_t, 3>& at, const Index5& step) {
+  return at[0] * step[kImages] + at[1] * step[kZ] + at[2] * step[kY];
+}
 
 /// Each axis is cut into parts whose sizes differ by at most 1. A task is one part of every axis.
 struct Grid {

@@ -82,6 +82,15 @@ class Halo {
     return axes_[0].place(z.offset) * pitch_[kZ] + axes_[1].place(y.offset) * pitch_[kY] + axes_[2].place(x.offset);
   }
 
+  /// The same for each tap of the lowering.
+  [[nodiscard]] std::vector<int64_t> places(const Lowering& lowering) const {
+    return lowering.list_taps([&](auto... taps) { return place(taps...); });
+  }
+  /// The distances between neighbouring positions, where a pixel takes `pixel`.
+  [[nodiscard]] Index5 position_steps(int64_t pixel) const {
+    return {0, pitch_[kImages] * pixel, pitch_[kZ] * pixel, pitch_[kY] * pixel, axes_[2].position_step() * pixel};
+  }
+
   /// Calls `visit(row, pixel)` for each row of x that the box reads, with its place in the tile.
   template <class Visit>
   void for_each_row(const Box& box, int64_t first_channel, int64_t channels, Visit visit) const {

@@ -63,6 +63,18 @@ struct Lowering {
     }
   }
 
+  /// `place(z, y, x)` of each tap of every product.
+  template <class Place>
+  [[nodiscard]] std::vector<int64_t> list_taps(Place place) const {
+    std::vector<int64_t> list;
+    list.reserve(taps);
+    for (const Unit& unit : units) {
+      for (const Product& product : products_of(unit))
+        for_each_tap(unit, product, [&](const Tap& z, const Tap& y, const Tap& x) { list.push_back(place(z, y, x)); });
+    }
+    return list;
+  }
+
   /// Names what decides, beside the layer's options, which taps each product gets. With an output_shape, the padding
   /// differs from one input extent to the next.
   [[nodiscard]] std::string format() const;

@@ -102,14 +102,25 @@ void copy_padded(const Microkernels& isa, const float* from, int64_t from_step, 
 }
 
 PackedLayout::PackedLayout(const Problem& problem, const Lowering& lowering, Pieces blocks, Pieces slabs,
-                           PanelShape panels)
-    : blocks(blocks), slabs(slabs), panels(panels), groups(problem.groups * problem.out_channels / blocks.total) {
-  for (int last = 0; last < 2; ++last) {
-    const int64_t channels = blocks.size_of(last * (blocks.count() - 1));
-    offsets_[last].push_back(0);
-    for (const Product& product : lowering.products) {
-      offsets_[last].push_back(offsets_[last].back() +
-                               panels.padded(product.phases * channels) * (1 + slabs.total * product.taps));
+                           PanelShape panels, const Wording& wording)
+    : blocks(blocks),
+      slabs(slabs),
+      panels(panels),
+      wording(wording),
+      groups(problem.groups * problem.out_channels / blocks.total),
+      last_block_(blocks.count() - 1),
+      last_slab_(slabs.count() - 1) {
+  offsets_.fill({wording.tables * table_words(blocks)});
+  for (const Product& product : lowering.products) {
+    int64_t run = 1;
+    if (product.taps > 0 && wording.run != Run::tap)
+      run = wording.run == Run::row ? std::ssize(lowering.axes[2].phases[product.first_phase].taps) : product.taps;
+    const auto depth_of = [&](int64_t ins) { return product.taps / run * wording.words(run * ins); };
+    terms_.push_back({run, depth_of(slabs.size), depth_of(slabs.size_of(last_slab_))});
+    const int64_t rows = 1 + slabs_of(product) * wording.scale_rows + depth(std::ssize(terms_) - 1);
+    for (int last = 0; last < 2; ++last) {
+      const int64_t columns = product.phases * blocks.size_of(last * last_block_);
+      offsets_[last].push_back(offsets_[last].back() + panels.padded(columns) * rows);
     }
   }
   group_floats_ = (blocks.count() - 1) * offsets_[0].back() + offsets_[1].back();
@@ -117,8 +128,8 @@ PackedLayout::PackedLayout(const Problem& problem, const Lowering& lowering, Pie
 
 std::string PackedLayout::format(const Lowering& lowering) const {
   std::string name = "panels:" + lowering.format();
-  for (const int64_t value :
-       {std::ssize(lowering.products), groups, blocks.size, slabs.size, panels.granule, panels.most_granules}) {
+  for (const int64_t value : {std::ssize(lowering.products), groups, blocks.size, slabs.size, panels.granule,
+                              panels.most_granules, wording.step_words, static_cast<int64_t>(wording.run)}) {
     name.append(":").append(std::to_string(value));
   }
   return name;

@@ -1,4 +1,4 @@
-// Packed weights: float panels, in the order in which the microkernels read them.
+// Packed weights: panels of words, in the order in which the microkernels read them.
 //
 // Reading them is one forward sweep, so whatever follows a panel is what to prefetch. Within a panel the sum runs over
 // (input channel, tap), as PyTorch stores weights, which makes most of packing a plain transposition.
@@ -78,27 +78,75 @@ class WeightReader {
   const PackArgs& args_;
 };
 
-/// [group][block of output channels][product]: the bias of each column, then [slab of input channels][panel][in][tap].
+/// The taps whose operands lie side by side in the tile, and so fill words together.
+enum class Run { tap, row, window };
+
+/// How a format's operands make up the words of a sum. The defaults are those of float32.
+struct Wording {
+  int64_t per_word = 1;    ///< operands
+  int64_t step_words = 1;  ///< each run is padded with zeros to whole steps
+  Run run = Run::tap;
+  int64_t tables = 0;      ///< with a word for each channel, before each block: see `table_words`
+  int64_t scale_rows = 0;  ///< before each panel
+  /// A sum takes this many words of each run in turn. More than a step only if there is one slab.
+  int64_t turn_words = step_words;
+
+  [[nodiscard]] int64_t words(int64_t operands) const {
+    return per_word == 1 ? operands : round_up(ceil_div(operands, per_word), step_words);
+  }
+};
+
+/// A block's channels, repeated for as long as a panel that starts at any of them.
+inline int64_t table_words(Pieces blocks) { return round_up(blocks.size, kLineFloats) + kWidestPanel; }
+
+/// [group][block of output channels]: the tables, then for each product the bias of each column and
+/// [slab of input channels][panel]: the scales, then [turn][run][word][column].
 class PackedLayout {
  public:
   /// Blocks cover the output channels of one group, or those of all groups at once.
-  PackedLayout(const Problem& problem, const Lowering& lowering, Pieces blocks, Pieces slabs, PanelShape panels);
+  PackedLayout(const Problem& problem, const Lowering& lowering, Pieces blocks, Pieces slabs, PanelShape panels,
+               const Wording& wording = {});
 
-  /// Floats before the product's bias.
-  [[nodiscard]] int64_t offset(int64_t group, int64_t block, int64_t product) const {
-    const bool last = block == blocks.count() - 1;
-    return group * group_floats_ + block * offsets_[0].back() + offsets_[last ? 1 : 0][product];
+  /// Words before the block's tables, and before the product's bias.
+  [[nodiscard]] int64_t offset(int64_t group, int64_t block) const {
+    return group * group_floats_ + block * offsets_[0].back();
   }
-  [[nodiscard]] int64_t floats() const { return groups * group_floats_; }
+  [[nodiscard]] int64_t offset(int64_t group, int64_t block, int64_t product) const {
+    return offset(group, block) + offsets_[block == last_block_ ? 1 : 0][product];
+  }
+  /// A product with no taps takes one slab, for its bias.
+  [[nodiscard]] int64_t slabs_of(const Product& product) const { return product.taps > 0 ? last_slab_ + 1 : 1; }
+  [[nodiscard]] int64_t run_taps(int64_t product) const { return terms_[product].run_taps; }
+  /// The words of one column's sum, in one slab and in all.
+  [[nodiscard]] int64_t depth(int64_t product, int64_t slab) const {
+    return slab == last_slab_ ? terms_[product].last_depth : terms_[product].depth;
+  }
+  [[nodiscard]] int64_t depth(int64_t product) const {
+    return last_slab_ * terms_[product].depth + terms_[product].last_depth;
+  }
+  /// The words of one column from its bias to the slab.
+  [[nodiscard]] int64_t rows_before(int64_t product, int64_t slab) const {
+    return 1 + slab * (wording.scale_rows + terms_[product].depth);
+  }
+  /// Microkernels of narrow operands may read a vector past the last.
+  [[nodiscard]] int64_t floats() const { return groups * group_floats_ + (wording.per_word > 1 ? kLineFloats : 0); }
   [[nodiscard]] std::string format(const Lowering& lowering) const;
+  /// As float32. narrow_panel.hpp serves the other formats.
   void pack(const Problem& problem, const Lowering& lowering, const Microkernels& isa, const PackArgs& args) const;
 
   Pieces blocks, slabs;
   PanelShape panels;
+  Wording wording;
   int64_t groups;
 
  private:
   class Packer;
+  struct Terms {
+    int64_t run_taps, depth, last_depth;
+  };
+
+  int64_t last_block_, last_slab_;
+  std::vector<Terms> terms_;                     // of each product
   std::array<std::vector<int64_t>, 2> offsets_;  // of each product and of the end, in a whole block and in the last
   int64_t group_floats_;
 };

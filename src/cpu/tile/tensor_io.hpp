@@ -55,6 +55,12 @@ class TensorIo {
   int64_t x_bytes_, y_bytes_;
 };
 
+/// Copies or transposes a matrix of any words, since the float loader changes no bit.
+inline void move_words(const Microkernels& isa, const void* from, Steps from_steps, void* to, Steps to_steps,
+                       int64_t pixels, int64_t words) {
+  isa.load({DType::float32, from, from_steps, static_cast<float*>(to), to_steps, pixels, words, {}});
+}
+
 /// Whether microkernels can read x as it is: float, channels-last, with no prologue.
 inline bool reads_plainly(const Problem& problem) {
   return problem.x.dtype == DType::float32 && problem.x.channel_stride == 1 && problem.x.block == 0 &&

@@ -2,14 +2,41 @@
 
 #include <algorithm>
 
+#include "cpu/conv/algorithms.hpp"
+#include "cpu/conv/int8/bytes.hpp"
 #include "cpu/tile/live_taps.hpp"
 
 namespace tilefold::cpu::int8 {
 namespace {
 
+// Bounds the table of steps.
+constexpr double kMostWeights = 0x1p24;
+
 const ProductKernels& first_of(std::span<const ProductKernels* const> products, std::initializer_list<Operands> kinds) {
   return **std::ranges::find_if(
       products, [&](const ProductKernels* dot) { return std::ranges::count(kinds, dot->operands) > 0; });
+}
+
+// Long steps, unless padding the runs to them costs more than they save.
+int64_t step_for(const Problem& problem, const ProductKernels& dot, Run run) {
+  int64_t taps = 1;
+  for (int i = run == Run::window ? 0 : run == Run::row ? 2 : kAxes; i < kAxes; ++i)
+    taps *= ceil_div(problem.axes[i].kernel, problem.transposed ? problem.axes[i].stride : 1);
+  const int64_t words = ceil_div(taps * problem.in_channels, Encoding(problem, dot).per_word);
+  return dot.tile_rows > 1 || 5 * round_up(words, dot.long_step) <= 6 * words ? dot.long_step : 1;
+}
+
+// Where a pixel's channels do not fill whole steps, a row of taps fills them together, so that a 7x7 layer of 3
+// channels takes 42 words rather than 49.
+Offer plan_panels(const Problem& problem, const Isa& isa, const Target& target, bool im2col) {
+  const ProductKernels& dot = dot_for(problem, isa);
+  const bool fills_steps = problem.in_channels % (Encoding(problem, dot).per_word * dot.long_step) == 0;
+  const Run run = im2col ? Run::window : !fills_steps && has_dense_rows(problem) ? Run::row : Run::tap;
+  return plan_direct_in(std::make_shared<Bytes>(problem, isa.floats, dot, run, step_for(problem, dot, run)), target);
+}
+
+Offer plan_planes(const Problem& problem, const Isa& isa, const Target& target) {
+  return plan_planar_in(std::make_shared<Bytes>(problem, isa.floats, dot_for(problem, isa)), target);
 }
 
 }  // namespace
@@ -23,17 +50,18 @@ Isa::Isa(std::span<const ProductKernels* const> products, const Microkernels& fl
 std::vector<Algorithm> algorithms_on(const Isa& isa) {
   const auto make = [&](const char* name, auto plan, auto... more) {
     return Algorithm{.name = name,
-                     .plan =
-                         [=](const Problem& problem, const Target& target) {
-                           const LiveTaps live(problem);
-                           return live.adapt(plan(live.problem, isa, target, more...));
-                         },
+                     .plan = [=](const Problem& problem, const Target& target) -> Offer {
+                       const LiveTaps live(problem);
+                       if (real(problem.in_channels) * real(live.problem.taps()) > kMostWeights)
+                         return "needs at most 2^24 weights for each output channel";
+                       return live.adapt(plan(live.problem, isa, target, more...));
+                     },
                      .numbers = Numbers::quantized,
                      .takes_blocks = true};
   };
-  return {make("depthwise:int8", plan_depthwise),    make("planar:int8", plan_planar),
+  return {make("depthwise:int8", plan_depthwise),    make("planar:int8", plan_planes),
           make("winograd:2:int8", plan_winograd, 2), make("winograd:3:int8", plan_winograd, 3),
-          make("direct:int8", plan_direct),          make("im2col:int8", plan_im2col)};
+          make("direct:int8", plan_panels, false),   make("im2col:int8", plan_panels, true)};
 }
 
 }  // namespace tilefold::cpu::int8

@@ -24,11 +24,8 @@ inline const ProductKernels& dot_for(const Problem& problem, const Isa& isa) {
 }
 
 Offer plan_depthwise(const Problem& problem, const Isa& isa, const Target& target);
-Offer plan_planar(const Problem& problem, const Isa& isa, const Target& target);
 /// With tiles of `outputs` positions along x.
 Offer plan_winograd(const Problem& problem, const Isa& isa, const Target& target, int outputs);
-Offer plan_direct(const Problem& problem, const Isa& isa, const Target& target);
-Offer plan_im2col(const Problem& problem, const Isa& isa, const Target& target);
 
 /// Most specialised first.
 std::vector<Algorithm> algorithms_on(const Isa& isa);

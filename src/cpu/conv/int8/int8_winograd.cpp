@@ -8,7 +8,7 @@
 
 #include "core/quantization.hpp"
 #include "cpu/conv/int8/algorithms.hpp"
-#include "cpu/conv/int8/byte_io.hpp"
+#include "cpu/conv/int8/bytes.hpp"
 #include "cpu/conv/winograd/arithmetic.hpp"
 #include "cpu/conv/winograd/scheme.hpp"
 
@@ -20,10 +20,9 @@ class Words final : public winograd::Arithmetic {
   Words(const Problem& layer, const Isa& both)
       : Arithmetic(layer, both.floats, dot_for(layer, both)),
         integers_(*dot.integers),
-        encoding_(layer, dot),
-        bytes_(given, dot, encoding_),
+        bytes_(layer, isa, dot),
         blocks_(winograd::output_blocks(layer, dot.lanes)) {
-    problem = in_words(layer, dot);
+    problem.in_channels = ceil_div(layer.in_channels, 2);
     exact = true;
     most_points = kMostIntegerPoints;
   }
@@ -42,21 +41,14 @@ class Words final : public winograd::Arithmetic {
   void load(const TensorIo& io, const RunArgs& args, const Row& row, float* tile, int64_t pitch) const override {
     const int64_t count = row.pixels * pitch * 2;
     uint8_t* bytes = reinterpret_cast<uint8_t*>(tile) + count;
-    bytes_.load(io, args, in_channels(row), bytes, pitch * 2);
-    integers_.widen(bytes, count, encoding_.x_zero_point, reinterpret_cast<char*>(tile));
+    bytes_.copy_row(io, args, in_channels(row), bytes, pitch * 2);
+    integers_.widen(bytes, count, bytes_.encoding.x_zero_point, reinterpret_cast<char*>(tile));
   }
 
   void store(const TensorIo& io, const RunArgs& args, const Row& row, float* line) const override {
     const int64_t group = row.first_channel / blocks_.total, block = row.first_channel % blocks_.total / blocks_.size;
     const ChannelTables tables(static_cast<const float*>(args.packed) + table_offset(group, block), blocks_);
-    auto* sums = reinterpret_cast<int32_t*>(line);
-    if (is_integer(given.y.dtype)) return bytes_.store_integers(io, args, row, sums, tables);
-    // Scaling in place writes whole vectors, and the sums of the line's next run must outlast that.
-    const int64_t count = row.pixels * row.channels;
-    std::array<char, kMostLanes * kWordBytes> after{};
-    std::memcpy(after.data(), line + count, after.size());
-    io.store(row, bytes_.to_floats(sums, row.pixels, row.channels, tables), {row.channels, 1});
-    std::memcpy(line + count, after.data(), after.size());
+    bytes_.store_row(io, args, row, line, tables);
   }
 
   void read_weights(const PackArgs& args, int64_t first_out, int64_t outs, int64_t first_in, int64_t ins,
@@ -96,19 +88,18 @@ class Words final : public winograd::Arithmetic {
   void pack_header(const PackArgs& args) const override {
     for (int64_t group = 0; group < given.groups; ++group) {
       for (int64_t block = 0; block < blocks_.count(); ++block)
-        ChannelTables::pack(given, encoding_, args, blocks_, group, block,
+        ChannelTables::pack(given, bytes_.encoding, args, blocks_, group, block,
                             static_cast<float*>(args.packed) + table_offset(group, block));
     }
   }
 
  private:
   [[nodiscard]] int64_t table_offset(int64_t group, int64_t block) const {
-    return (group * blocks_.count() + block) * ChannelTables::words(blocks_);
+    return (group * blocks_.count() + block) * ChannelTables::kCount * table_words(blocks_);
   }
 
   const IntegerKernels& integers_;
-  Encoding encoding_;
-  ByteIo bytes_;
+  Bytes bytes_;
   Pieces blocks_;
 };
 

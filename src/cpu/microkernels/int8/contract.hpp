@@ -9,7 +9,6 @@
 
 namespace tilefold::cpu::int8 {
 
-constexpr int64_t kWordBytes = 4;
 constexpr int kMostLanes = 16;
 /// Winograd's transforms of more points have fractions, or results that leave int16.
 constexpr int kMostIntegerPoints = 4;

@@ -124,7 +124,8 @@ struct Block {
     }
     TILEFOLD_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      const char* start = static_cast<const char*>(args.a) + args.rows[first_row + i];
+      const char* start = static_cast<const char*>(args.a) +
+                          (kForm == Form::planar ? (first_row + i) * kLanes * kWordBytes : args.rows[first_row + i]);
       __asm__("" : "+r"(start));  // else the compiler keeps the offsets, and adds the base at every step
       rows[i] = start;
     }
