@@ -93,8 +93,8 @@ int run_compile(const Arguments& arguments) {
       report.row(layer.layer.name, fmt::format("{:<10}  {}", architectures[i], fmt::join(names[i], ", ")));
     report.add(layer, {{"arch", architectures[i]}, {"algorithms", names[i]}});
   }
-  report.line(cat("\nThe kernels are in ", (cache_directory() / "kernels").string()));
-  return report.finish({{"cache", cache_directory().string()}});
+  report.line(cat("\nThe kernels are in ", to_text(cache_directory() / "kernels")));
+  return report.finish({{"cache", to_text(cache_directory())}});
 }
 
 }  // namespace tilefold::cli

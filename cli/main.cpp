@@ -1,8 +1,11 @@
 // The `tilefold` command's options. docs/cli.md is its manual.
+#include <fmt/format.h>
+
 #include <CLI/CLI.hpp>
 #include <iostream>
 
 #include "commands.hpp"
+#include "system/system.hpp"
 
 namespace tilefold::cli {
 namespace {
@@ -95,7 +98,7 @@ CLI::Option* add_choice(CLI::App& command, Arguments& arguments) {
   return command.add_option("-a,--algorithm", arguments.algorithm, "Pin an algorithm by name");
 }
 
-int run(int argc, char** argv) {
+int run(const std::vector<std::string>& words) {
   Arguments arguments;
   CLI::App app("Checks, times, explains, tunes and compiles tilefold's kernels.", "tilefold");
   app.set_version_flag("--version", "tilefold " TILEFOLD_VERSION);
@@ -117,10 +120,10 @@ int run(int argc, char** argv) {
       ->excludes("--device");
   compile.add_flag("--all", arguments.all, "Every usable algorithm")->excludes(add_choice(compile, arguments));
   // An empty value, as an unset variable of a script gives, must not stand for the default.
-  for (int i = 1; i < argc; ++i)
-    require(*argv[i] != '\0', "the argument after ", argv[i - 1], " is empty, but must have a value or be left out");
+  for (size_t i = 1; i < words.size(); ++i)
+    require(!words[i].empty(), "the argument after ", words[i - 1], " is empty, but must have a value or be left out");
   try {
-    app.parse(argc, argv);
+    app.parse(std::vector(words.rbegin(), words.rend() - 1));  // which takes them last first
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
@@ -142,9 +145,9 @@ int run(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   try {
-    return tilefold::cli::run(argc, argv);
+    return tilefold::cli::run(tilefold::command_line(argc, argv));
   } catch (const std::exception& error) {
-    std::cerr << "tilefold: " << error.what() << '\n';
+    fmt::print(stderr, "tilefold: {}\n", error.what());  // which knows how to show UTF-8 on Windows's console
     return tilefold::cli::kUsageError;
   }
 }

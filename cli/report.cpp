@@ -1,11 +1,10 @@
 #include "report.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdio>
 
 #include "dispatch/tuning.hpp"
+#include "system/system.hpp"
 
 namespace tilefold::cli {
 namespace {
@@ -40,7 +39,7 @@ Report::Report(const char* command, const Selection& selection, bool as_json)
                  {"threads", threads > 0 ? Json(threads) : Json()},
                  {"layout", layout},
                  {"c0", form.c0.value_or(0) > 0 ? Json(*form.c0) : Json()},
-                 {"tuning_file", tuning_path().string()}});
+                 {"tuning_file", to_text(tuning_path())}});
   fmt::print(",\n \"layers\": [");
 }
 
@@ -50,8 +49,10 @@ void Report::print_members(const Json& members) {
 }
 
 void Report::progress(const std::string& doing) const {
-  // Cut short, since a line that wraps cannot be erased.
-  if (isatty(STDERR_FILENO) != 0) fmt::print(stderr, "\r\033[K{:.79}", doing);
+  // Cut short, since a line that wraps cannot be erased. Blanks erase, since Windows's console may know no escapes.
+  if (!is_terminal(stderr)) return;
+  fmt::print(stderr, "\r{:79}\r{:.79}", "", doing);
+  std::fflush(stderr);
 }
 
 void Report::progress(const SelectedLayer& layer, const std::string& doing) const {
@@ -104,7 +105,7 @@ void Report::add(const SelectedLayer& selected, const Json& fields) {
 
 int Report::finish(const Json& summary) {
   progress("");
-  if (tuned_ > 0) line(cat("Tuned in ", tuning_path().string(), ": ", tuned_, " of ", total_, " layers"));
+  if (tuned_ > 0) line(cat("Tuned in ", to_text(tuning_path()), ": ", tuned_, " of ", total_, " layers"));
   line(fmt::format("{} ok, {} skipped, {} failed", total_ - skipped_ - failed_, skipped_, failed_));
   if (as_json_) {
     fmt::print("\n ]{}", summary.empty() ? "" : ",");

@@ -1,7 +1,6 @@
 #include "selection.hpp"
 
 #include <fmt/format.h>
-#include <fnmatch.h>
 
 #include <algorithm>
 #include <charconv>
@@ -11,6 +10,7 @@
 #include "dispatch/backends.hpp"
 #include "dispatch/tuning.hpp"
 #include "measure/tune.hpp"
+#include "system/system.hpp"
 
 namespace tilefold::cli {
 namespace {
@@ -47,9 +47,26 @@ MemoryFormat parse_layout(const std::string& typed) {
   return MemoryFormat::channels_first;
 }
 
+// `*` stands for any text, and `?` for any letter. On a mismatch the last `*` takes one more letter.
+bool fits_pattern(std::string_view name, std::string_view pattern) {
+  size_t at = 0, after_star = 0, taken = 0;
+  for (size_t i = 0; i < name.size();) {
+    if (at < pattern.size() && pattern[at] == '*') {
+      after_star = ++at, taken = i;
+    } else if (at < pattern.size() && (pattern[at] == '?' || pattern[at] == name[i])) {
+      ++at, ++i;
+    } else if (after_star > 0) {
+      at = after_star, i = ++taken;
+    } else {
+      return false;
+    }
+  }
+  return pattern.find_first_not_of('*', at) == std::string_view::npos;
+}
+
 bool matches(const std::string& name, const std::string& filter) {
-  return lower_case(name).find(lower_case(filter)) != std::string::npos ||
-         fnmatch(filter.c_str(), name.c_str(), FNM_CASEFOLD) == 0;
+  const std::string lower = lower_case(name), wanted = lower_case(filter);
+  return lower.find(wanted) != std::string::npos || fits_pattern(lower, wanted);
 }
 
 void set_size(int64_t& size, std::optional<size_t> given) {
@@ -118,7 +135,7 @@ Selection select(const Arguments& arguments, Suite suite) {
     check_pin<Kernel, WeightGradientKernel, CarafeKernel, NormKernel>(arguments.algorithm, form.device);
   selection.follows_tuning = arguments.algorithm.empty() && !arguments.writes_tuning;
   if (!arguments.tuning_file.empty() || arguments.untuned) {
-    require(arguments.untuned || arguments.writes_tuning || std::filesystem::exists(arguments.tuning_file),
+    require(arguments.untuned || arguments.writes_tuning || std::filesystem::exists(to_path(arguments.tuning_file)),
             "--tuning-file is \"", arguments.tuning_file, "\", but there is no such file");
     set_tuning_file(arguments.tuning_file);
   }

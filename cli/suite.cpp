@@ -10,6 +10,7 @@
 #include <set>
 
 #include "core/text.hpp"
+#include "system/system.hpp"
 
 namespace tilefold::cli {
 namespace {
@@ -303,9 +304,12 @@ Suite read_suite(std::istream& in, const std::string& source) {
 
 Suite read_suite(const std::string& path) {
   if (path == "-") return read_suite(std::cin, "standard input");
-  std::ifstream file(path);
+  require(!lower_case(path).ends_with(".onnx"), path, " is an ONNX model, but a suite of layers is needed here. ",
+          "For a model, call tilefold.onnx.report in Python");
+  std::error_code error;
+  require(!std::filesystem::is_directory(to_path(path), error), "the suite ", path, " is a folder, but must be a file");
+  std::ifstream file = open_to_read(to_path(path));
   require(file.is_open(), "cannot read the suite ", path, ": ", std::strerror(errno));
-  require(!std::filesystem::is_directory(path), "the suite ", path, " is a folder, but must be a file");
   return read_suite(file, path);
 }
 
@@ -342,11 +346,6 @@ Pass parse_pass(const std::string& name) {
   }
   fail(ErrorCode::invalid_argument, "pass is ", Quote{name},
        ", but must be forward, input_gradient, weight_gradient or mask_gradient");
-}
-
-std::string lower_case(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return text;
 }
 
 }  // namespace tilefold::cli

@@ -59,6 +59,4 @@ DType parse_dtype(const std::string& name);
 
 Pass parse_pass(const std::string& name);
 
-std::string lower_case(std::string text);
-
 }  // namespace tilefold::cli

@@ -4,6 +4,7 @@
 #include "commands.hpp"
 #include "dispatch/tuning.hpp"
 #include "report.hpp"
+#include "system/system.hpp"
 
 namespace tilefold::cli {
 namespace {
@@ -19,7 +20,7 @@ std::string format_gap(double ratio) { return fmt::format("{:.1f}%", (ratio - 1)
 
 int run_tune(const Arguments& arguments) {
   Selection selection = select(arguments);
-  const std::string path = tuning_path().string();
+  const std::string path = to_text(tuning_path());
   require(!path.empty(),
           "there is no cache folder to keep the tuning in; give --tuning-file or set TILEFOLD_CACHE_DIR");
   check_tuning_file();

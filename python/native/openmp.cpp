@@ -51,7 +51,7 @@ bool OpenMP::adopt(const std::string& library) {
   parallel = reinterpret_cast<Parallel>(find_symbol(handle, "GOMP_parallel"));
   pause_team = reinterpret_cast<Pause>(find_symbol(handle, "omp_pause_resource_all"));
   [[maybe_unused]] static const bool registered =
-      call_in_forked_child(in_forked_child) && call_before_fork(before_fork);
+      call_in_forked_child(in_forked_child) && call_around_fork(before_fork, nullptr);
   return parallel != nullptr;
 }
 

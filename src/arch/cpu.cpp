@@ -1,14 +1,12 @@
 #include "arch/cpu.hpp"
 
-#include <unistd.h>
-
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__)
-#include <sys/auxv.h>
 #endif
 
 #include <algorithm>
+
+#include "system/system.hpp"
 
 namespace tilefold::cpu {
 namespace {
@@ -65,7 +63,7 @@ Cpu identify() {
 #elif defined(__aarch64__)
 Cpu identify() {
   Cpu cpu = kArm;
-  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) cpu.features |= kHasNeonDot;
+  if (has_neon_dot()) cpu.features |= kHasNeonDot;
   return cpu;
 }
 #else
@@ -76,10 +74,8 @@ Cpu identify() { return kOther; }
 
 Cpu probe_cpu() {
   Cpu cpu = identify();
-#ifdef _SC_LEVEL2_CACHE_SIZE
   constexpr int64_t kLeast = 256 << 10, kMost = 2 << 20;
-  if (const int64_t told = sysconf(_SC_LEVEL2_CACHE_SIZE); told > 0) cpu.l2_bytes = std::clamp(told, kLeast, kMost);
-#endif
+  if (const int64_t told = level2_cache_bytes(); told > 0) cpu.l2_bytes = std::clamp(told, kLeast, kMost);
   return cpu;
 }
 

@@ -45,6 +45,12 @@ std::ostream& operator<<(std::ostream& out, Operator op) { return print(out, kOp
 std::ostream& operator<<(std::ostream& out, Precision precision) { return print(out, kPrecisions, precision); }
 std::ostream& operator<<(std::ostream& out, ActivationKind kind) { return print(out, kActivations, kind); }
 
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& c : lower) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  return lower;
+}
+
 ActivationKind parse_activation(std::string_view name, std::string_view argument) {
   return parse<ActivationKind>(kActivations, name, argument);
 }

@@ -19,6 +19,9 @@ std::ostream& operator<<(std::ostream& out, Operator op);
 std::ostream& operator<<(std::ostream& out, Precision precision);
 std::ostream& operator<<(std::ostream& out, ActivationKind kind);
 
+/// Only the letters of ASCII change, whatever the locale.
+std::string lower_case(std::string_view text);
+
 /// These throw an error that names `argument` and lists the valid names.
 ActivationKind parse_activation(std::string_view name, std::string_view argument);
 Precision parse_precision(std::string_view name, std::string_view argument);

@@ -78,7 +78,7 @@ void record_tuning(const TuningKey& key, const TuningEntry& entry) {
 void set_tuning_file(const std::string& path) {
   Tuning fresh{true, {}, {}};
   if (!path.empty()) {
-    fresh.path = std::filesystem::absolute(path);
+    fresh.path = std::filesystem::absolute(to_path(path));
     fresh.table = read_tuning_file(fresh.path);
   }
   {

@@ -60,7 +60,7 @@ std::string read_text(const std::filesystem::path& path) {
   if (error == std::errc::no_such_file_or_directory || error == std::errc::not_a_directory) return "";
   require(!error, "it cannot be read as a file: ", error.message());
   require(bytes <= kLargestTuningFileBytes, "it has ", bytes, " bytes, but may have at most ", kLargestTuningFileBytes);
-  std::ifstream file(path, std::ios::binary);
+  std::ifstream file = open_to_read(path);
   std::string text(bytes, '\0');
   file.read(text.data(), std::ssize(text));
   require(file.is_open() && !file.bad(), "it cannot be read: ", std::generic_category().message(errno));
@@ -153,7 +153,7 @@ TuningTable read_tuning_file(const std::filesystem::path& path) {
     const std::string text = read_text(path);
     return text.find_first_not_of(" \t\r\n") == std::string::npos ? TuningTable() : parse_table(text);
   } catch (const Error& error) {
-    fail(error.code(), "the tuning file ", path, " cannot be used, and is left as it is: ", error.what(),
+    fail(error.code(), "the tuning file ", in_quotes(path), " cannot be used, and is left as it is: ", error.what(),
          ". Mend it, remove it or name another file");
   }
 }
@@ -161,19 +161,21 @@ TuningTable read_tuning_file(const std::filesystem::path& path) {
 void update_tuning_file(const std::filesystem::path& path, const TuningTable& entries) {
   // Links are followed, so that every name of the file shares one lock, and a link stays a link.
   std::error_code error;
-  const std::filesystem::path real = std::filesystem::weakly_canonical(path, error);
-  require(!error, "the tuning file ", path, " cannot be written: ", error.message());
+  const std::filesystem::path real = follow_links(path, error);
+  require(!error, "the tuning file ", in_quotes(path), " cannot be written: ", error.message());
   require(!std::filesystem::exists(real, error) || std::filesystem::is_regular_file(real, error), "the tuning file ",
-          path, " must be a regular file");
-  const FileLock lock(real);
+          in_quotes(path), " must be a regular file");
+  std::filesystem::create_directories(real.parent_path(), error);
+  const FileLock lock(std::filesystem::path(real) += ".lock", error);
+  require(!error, "the file ", in_quotes(real), " cannot be locked for writing: ", error.message());
   TuningTable table = read_tuning_file(real);
   if (entries.empty()) return;
   for (const auto& [key, entry] : entries) table[key] = entry;
   const std::string text = format_table(table);
-  require(text.size() <= kLargestTuningFileBytes, "the tuning file ", path,
+  require(text.size() <= kLargestTuningFileBytes, "the tuning file ", in_quotes(path),
           " is full, and is left as it is: it would have ", text.size(), " bytes, but may have at most ",
           kLargestTuningFileBytes, ". Remove entries or name another file");
-  require(write_atomically(real, text), "the tuning file ", path, " cannot be written");
+  require(write_atomically(real, text), "the tuning file ", in_quotes(path), " cannot be written");
 }
 
 }  // namespace tilefold

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <exception>
 #include <functional>
-#include <future>
 #include <thread>
 #include <utility>
 
@@ -27,16 +27,26 @@ std::string variant_of(const graph::ConvStep& step) {
 void side_by_side(size_t count, size_t threads, const std::function<void(size_t)>& visit) {
   const size_t share = (count + threads - 1) / threads;
   std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t turn = next++; turn < threads * share; turn = next++) {
-      if (const size_t index = turn % threads * share + turn / threads; index < count) visit(index);
+  std::vector<std::exception_ptr> errors(threads);
+  const auto work = [&](size_t thread) {
+    try {
+      for (size_t turn = next++; turn < threads * share; turn = next++) {
+        if (const size_t index = turn % threads * share + turn / threads; index < count) visit(index);
+      }
+    } catch (...) {
+      errors[thread] = std::current_exception();
     }
   };
-  std::vector<std::future<void>> others;
-  // Where no thread can be started, its work is done when it is waited for.
-  while (others.size() + 1 < std::min(threads, count)) others.push_back(std::async(work));
-  work();
-  for (std::future<void>& other : others) other.get();
+  std::vector<std::thread> others;
+  try {
+    while (others.size() + 1 < std::min(threads, count)) others.emplace_back(work, others.size() + 1);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the threads that did start do all the work
+  }
+  work(0);
+  for (std::thread& other : others) other.join();
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
 }
 
 }  // namespace

@@ -209,6 +209,14 @@ TEST_F(Command, TakesOneLayerByFlagsAndAPin) {
   EXPECT_EQ(layers("explain --op conv -x 1x1x4x4 -w 1,1,1,1 --padding 1x2" + kOnCpu)[0]["y"], json({1, 1, 6, 8}));
 }
 
+TEST_F(Command, FiltersByPartsAndByPatterns) {
+  for (const auto& [filter, count] :
+       std::map<std::string, size_t>{{"OW", 1}, {"*", 2}, {"d*n", 1}, {"*o*N*", 1}, {"?p", 1}, {"u*,*w?", 2}})
+    EXPECT_EQ(layers(cat("explain suite.jsonl --filter '", filter, "'", kOnCpu)).size(), count) << filter;
+  for (const char* filter : {"d*w", "?", "*p?"})
+    expect_refusal(cat("explain suite.jsonl --filter '", filter, "'"), "matches no layer");
+}
+
 TEST_F(Command, ExplainKeepsToTheWorkspaceLimit) {
   json results = layers("explain suite.jsonl --filter 'U*' --workspace-limit 1KiB" + kOnCpu).at(0)["results"];
   int chosen = 0;
@@ -288,6 +296,10 @@ TEST_F(Command, RefusesBadOptions) {
   expect_refusal("", "bench");
   expect_refusal("bench missing.jsonl", "cannot read the suite missing.jsonl");
   expect_refusal("bench .", "is a folder");
+  for (const char* model : {"voice.onnx", "Voice.ONNX"}) {
+    folder_.write(model, "\x08\x08\x12");
+    expect_refusal(cat("bench ", model), "tilefold.onnx.report");
+  }
   expect_refusal("bench suite.jsonl --stride 2", "excludes");
   expect_refusal("bench --filter nothing", "matches no layer");
   expect_refusal("bench --device tpu", "--device is \"tpu\"");

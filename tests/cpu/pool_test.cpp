@@ -14,6 +14,7 @@
 #include "cpu/harness.hpp"
 #include "cpu/runtime/cores.hpp"
 #include "support/folder.hpp"
+#include "system/system.hpp"
 
 namespace tilefold::testing {
 namespace {
@@ -127,7 +128,7 @@ TEST_F(CpuPool, RealThreadsGiveTheBitsOfOne) {
 TEST(CpuCores, TheTightestQuotaOfEitherVersionCounts) {
   const Folder folder;
   const auto quota = [&](const char* membership) {
-    return cpu::cpu_quota(folder.write("cgroup", membership), folder.path());
+    return cgroup_quota(folder.write("cgroup", membership), folder.path());
   };
   for (const char* group : {"pod/box", "cpu,cpuacct/free", "cpuset"})
     std::filesystem::create_directories(folder.path(group));

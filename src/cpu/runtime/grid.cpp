@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/integer.hpp"
 #include "cpu/runtime/tasks.hpp"
 
 namespace tilefold::cpu {
@@ -14,6 +15,13 @@ constexpr double kIdleness = 0.5;
 constexpr int kRefinements = 4;
 // With this many tasks each, it hardly matters that some workers have one fewer.
 constexpr int64_t kAmpleTasks = 16;
+
+// extent * part / parts, exactly. The product may pass 64 bits, but what a guess in double leaves of it does not.
+int64_t share_of(int64_t extent, uint64_t part, int64_t parts) {
+  const auto guess =
+      static_cast<uint64_t>(static_cast<double>(extent) * static_cast<double>(part) / static_cast<double>(parts));
+  return static_cast<int64_t>(guess) + floor_div(static_cast<int64_t>(extent * part - guess * parts), parts);
+}
 
 struct Rated {
   Grid grid;
@@ -48,7 +56,7 @@ Box Grid::box(int64_t task) const {
     const int64_t part = task % parts[axis];
     task /= parts[axis];
     // Larger and smaller parts alternate, so that every run of tasks has its share of both.
-    const auto start = [&](int64_t i) { return static_cast<int64_t>(__int128_t{extent[axis]} * i / parts[axis]); };
+    const auto start = [&](int64_t i) { return share_of(extent[axis], i, parts[axis]); };
     box.first[axis] = start(part);
     box.size[axis] = start(part + 1) - box.first[axis];
   }

@@ -1,7 +1,5 @@
 #include "cpu/runtime/machine.hpp"
 
-#include <strings.h>
-
 #include <string>
 
 #include "arch/cpu.hpp"
@@ -51,7 +49,7 @@ const Microkernels& capped_isa(std::string_view cap) {
   std::string names;
   for (const Entry& entry : kProducts) {
     if (!entry.stands_for_isa()) continue;
-    allowed = allowed || strcasecmp(std::string(cap).c_str(), entry.isa->name) == 0;
+    allowed = allowed || lower_case(cap) == entry.isa->name;
     if (allowed && this_cpu().has(entry.features)) return *entry.isa;
     names.append(names.empty() ? "" : ", ").append(entry.isa->name);
   }

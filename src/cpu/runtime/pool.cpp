@@ -103,8 +103,8 @@ class Crew {
       // A new thread inherits its maker's CPUs, and OpenMP may have bound that one to a single core.
       const std::vector<int> cpus = usable_cpus();
       while (std::ssize(threads_) < threads - 1) {
-        threads_.emplace_back([this, cpus] {
-          allow_cpus(cpus);
+        threads_.emplace_back([this, cpus, worker = threads_.size() + 1] {
+          allow_cpus(cpus, worker);
           serve();
         });
       }

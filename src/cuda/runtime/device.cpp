@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -15,8 +16,24 @@ constexpr int kOldestCapability = kGpuArchs.front().capability;
 // Scratch memory that the pool keeps between calls, so that a usual call never reaches the driver's allocator.
 constexpr uint64_t kPoolKeepsBytes = uint64_t{128} << 20;
 
+// As std::call_once, which on MinGW never returns once a call has thrown, and which Clang cannot link there.
+class Once {
+ public:
+  template <class Work>
+  void call(Work work) {
+    if (done_) return;
+    const std::lock_guard lock(mutex_);
+    if (!done_) work();
+    done_ = true;
+  }
+
+ private:
+  std::atomic<bool> done_ = false;
+  std::mutex mutex_;
+};
+
 struct DeviceSlot {
-  std::once_flag opened, pooled;
+  Once opened, pooled;
   DeviceInfo info;
   Handle pool = nullptr;
 };
@@ -105,7 +122,7 @@ void imagine_devices(std::span<const Target> targets) {
 const DeviceInfo& device_info(int index) {
   if (!imagined().empty()) return imagined().at(index);
   DeviceSlot& device = slot(index);
-  std::call_once(device.opened, [&] { device.info = open(index); });
+  device.opened.call([&] { device.info = open(index); });
   return device.info;
 }
 
@@ -153,7 +170,7 @@ void release(int index, void* data) noexcept {
 void* allocate_on_stream(int index, size_t bytes, Handle stream) {
   const DeviceScope scope(index);
   DeviceSlot& device = slot(index);
-  std::call_once(device.pooled, [&] {
+  device.pooled.call([&] {
     const OutsideCapture outside;
     const PoolProperties properties{.device = index};
     uint64_t keep = kPoolKeepsBytes;

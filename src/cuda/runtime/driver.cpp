@@ -23,8 +23,8 @@ const char* describe(const Driver& driver, Result result) {
 }
 
 std::string load(Driver& driver) {
-  void* library = open_library("libcuda.so.1");
-  if (library == nullptr) return "no NVIDIA driver (libcuda.so.1) is installed";
+  void* library = open_library(kNvidiaLibraries.driver);
+  if (library == nullptr) return cat("no NVIDIA driver (", kNvidiaLibraries.driver, ") is installed");
   const char* missing = nullptr;
   const auto bind = [&]<class Function>(Function& member, const char* name) {
     member = reinterpret_cast<Function>(find_symbol(library, name));

@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 std::string header_of(std::string_view body) { return cat("tilefold kernel 1\n", checksum(body), '\n'); }
 
 bool is_kernel(const fs::path& path) {
-  const std::string stem = path.stem();
+  const std::string stem = to_text(path.stem());
   return path.extension() == ".bin" && stem.size() == checksum("").size() &&
          stem.find_first_not_of("0123456789abcdef") == std::string::npos;
 }
@@ -33,8 +33,7 @@ std::filesystem::path KernelCache::path_of(const std::string& key) const {
 
 std::optional<std::string> KernelCache::find(const std::string& key) const {
   if (folder_.empty()) return std::nullopt;
-  const std::ifstream file(path_of(key), std::ios::binary);
-  const std::string contents = cat(file.rdbuf());
+  const std::string contents = cat(open_to_read(path_of(key)).rdbuf());
   const std::string_view body = std::string_view(contents).substr(std::min(contents.size(), header_of("").size()));
   if (!body.starts_with(key) || !contents.starts_with(header_of(body))) return std::nullopt;
   std::error_code ignored;

@@ -16,8 +16,8 @@ namespace {
 constexpr int kOverlapDriver = 12030;
 
 void fill_cache(const KernelCache& cache, const Program& program, const std::string& key) {
-  require(cache.find(key) || cache.store(key, compile(program).cubin), "the cache folder ", cache_directory(),
-          " cannot be written");
+  require(cache.find(key) || cache.store(key, compile(program).cubin), "the cache folder ",
+          in_quotes(cache_directory()), " cannot be written");
 }
 
 }  // namespace
@@ -35,8 +35,8 @@ Module::Module(const Program& program, const std::string& key, int device) : dev
   if (!cached || load(program, *cached) != 0) {
     if (const std::string reason = nvrtc_unavailable_reason(); !reason.empty()) {
       fail(ErrorCode::device, "this layer's kernel ", cached ? "is too new for the driver" : "is not", " in the cache ",
-           cache_directory(), ", which `tilefold compile --arch ", arch_of(device_info(device).target), "` fills, and ",
-           reason);
+           in_quotes(cache_directory()), ", which `tilefold compile --arch ", arch_of(device_info(device).target),
+           "` fills, and ", reason);
     }
     const std::string cubin = compile(program).cubin;
     check(load(program, cubin), "load a compiled kernel");

@@ -17,7 +17,7 @@ std::vector<std::string> library_names() {
   std::vector<std::string> names;
   for (const int major : {13, 12}) {
     if (driver_version() != 0 && driver_version() < major * 1000) continue;
-    for (const char* folder : {"", "/usr/local/cuda/lib64/"}) names.push_back(cat(folder, "libnvrtc.so.", major));
+    for (const std::string& name : kNvidiaLibraries.nvrtc(major)) names.push_back(name);
   }
   return names;
 }
@@ -26,7 +26,8 @@ std::vector<std::string> library_names() {
 void open_builtins_beside(const std::filesystem::path& library) {
   std::error_code error;
   for (const auto& file : std::filesystem::directory_iterator(library.parent_path(), error)) {
-    if (file.path().filename().string().starts_with("libnvrtc-builtins.so.")) open_library(file.path());
+    if (to_text(file.path().filename()).starts_with(kNvidiaLibraries.builtins_prefix))
+      open_library(to_text(file.path()));
   }
 }
 
@@ -37,7 +38,7 @@ void* find_library() {
   for (const std::string& name : library_names()) {
     void* library = open_library(name);
     if (library == nullptr || find_symbol(library, "nvrtcGetCUBIN") == nullptr) continue;
-    open_builtins_beside(name);
+    open_builtins_beside(to_path(name));
     return found = library;
   }
   return nullptr;
