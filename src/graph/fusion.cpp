@@ -24,6 +24,18 @@ bool all_ones(const Dims& dims) {
   return std::all_of(dims.begin(), dims.end(), [](int64_t value) { return value == 1; });
 }
 
+bool is_slice(const Graph& graph, Id id) {
+  const View* view = graph[id].as<View>();
+  if (view == nullptr || view->strides.size() != view->source_strides.size()) return false;
+  for (int axis = 0; axis < view->strides.size(); ++axis) {
+    const int64_t extent = graph[id].shape[axis];
+    if (extent > 1 &&
+        (view->strides[axis] != view->source_strides[axis] || extent > graph[graph[id].args[0]].shape[axis]))
+      return false;
+  }
+  return true;
+}
+
 // A block's epilogue as it grows, in the order in which kernels apply it.
 class Epilogue {
  public:
@@ -195,11 +207,12 @@ class Fuser {
     if (!x.is(Function::activation) || fused_.block(block.x) != nullptr) return;
     const Activation& activation = x.as<Pointwise>()->activation;
     const Id source = x.args[0];
+    const Id whole = is_slice(graph, source) ? graph[source].args[0] : source;
     const auto convolves = [&](Id user) {
       return user != kCaller && (graph[user].as<Convolution>() || graph[user].as<Remap>());
     };
     if ((activation.kind == ActivationKind::relu || activation.kind == ActivationKind::leaky_relu) &&
-        (graph[source].as<Input>() || fused_.block(source) != nullptr) && graph[source].dtype == x.dtype &&
+        (graph[whole].as<Input>() || fused_.block(whole) != nullptr) && graph[source].dtype == x.dtype &&
         std::all_of(users_[block.x].begin(), users_[block.x].end(), convolves)) {
       block.options.input_activation = activation;
       block.x = source;

@@ -90,15 +90,14 @@ Id Graph::add(Node node) {
             ", but must have extents from 1 to 2^31 - 1, and at most 2^44 elements");
     room /= extent;
   }
+  if (auto* input = std::get_if<Input>(&node.form)) input->index = inputs_++;
   nodes_.push_back(std::move(node));
   return size() - 1;
 }
 
 Id Graph::input(DType dtype, const Dims& shape, const Dims& strides, int alignment) {
   require(strides.size() == shape.size(), "strides are ", strides, ", but must suit the shape ", shape);
-  const Id id = add({Input{inputs_, strides, alignment}, dtype, shape});
-  ++inputs_;
-  return id;
+  return add({Input{inputs_, strides, alignment}, dtype, shape});
 }
 
 Id Graph::constant(float value) { return add({Constant{value}, DType::float32, {}}); }

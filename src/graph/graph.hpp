@@ -89,6 +89,8 @@ struct Output {
   Id node;
   DType dtype;
   std::optional<Dims> strides{};
+  /// Given for a window of a larger tensor, whose strides it has.
+  std::optional<int> window_alignment{};
 };
 
 /// Each builder validates its arguments, and may return a node that exists. No tensor is empty.
@@ -111,6 +113,8 @@ class Graph {
 
   /// Adds the nodes of `part`, with `args` for its inputs, and returns what stands for its node `result`.
   Id append(const Graph& part, std::span<const Id> args, Id result);
+  /// Takes the node as it is, and numbers an input. For rewrites, which know its shape.
+  Id add(Node node);
 
   [[nodiscard]] const Node& operator[](Id id) const { return nodes_[static_cast<size_t>(id)]; }
   /// The same, for an id that a caller gave.
@@ -119,8 +123,6 @@ class Graph {
   [[nodiscard]] int inputs() const { return inputs_; }
 
  private:
-  Id add(Node node);
-
   std::vector<Node> nodes_;
   int inputs_ = 0;
 };

@@ -15,9 +15,12 @@ struct Life {
 
 class Blocks {
  public:
-  Blocks(const std::vector<Life>& lives, int steps) : in_use_(steps) {
+  Blocks(const std::vector<Life>& lives, std::span<const int64_t> released, int steps) : in_use_(steps) {
     for (const Life& life : lives) {
       if (life.first != kNone) charge(life.first, life.last + 1, life.bytes);
+    }
+    for (size_t input = 0; input < released.size(); ++input) {
+      if (lives[input].first != kNone) charge(lives[input].last + 1, steps, -released[input]);
     }
     if (steps > 0) peak_ = *std::max_element(in_use_.begin(), in_use_.end());
   }
@@ -86,7 +89,8 @@ int64_t lay_out(const std::vector<Life>& lives, std::vector<int> buffers, std::v
 
 }  // namespace
 
-MemoryPlan plan_memory(const Schedule& schedule, std::span<const int64_t> scratch_bytes, DeviceKind device) {
+MemoryPlan plan_memory(const Schedule& schedule, std::span<const int64_t> scratch_bytes, Pool pool,
+                       std::span<const int64_t> released) {
   const int steps = static_cast<int>(schedule.steps.size()), buffers = static_cast<int>(schedule.buffer_bytes.size());
   const int fixed = schedule.inputs + static_cast<int>(schedule.outputs.size());
   std::vector<Life> lives;
@@ -103,11 +107,11 @@ MemoryPlan plan_memory(const Schedule& schedule, std::span<const int64_t> scratc
     }
   }
 
-  Blocks blocks(lives, steps);
+  Blocks blocks(lives, released, steps);
   MemoryPlan plan{
       {}, std::vector<MemoryPlan::Spot>(lives.size()), std::vector<MemoryPlan::Turn>(steps), 0, blocks.peak()};
   for (int buffer = 0; buffer < fixed; ++buffer) plan.buffers[buffer].block = blocks.add(lives[buffer]);
-  if (device == DeviceKind::cpu) {
+  if (pool == Pool::arena) {
     plan.arena_bytes = lay_out(lives, by_start, plan.buffers);
   } else {
     for (const int buffer : by_start) plan.buffers[buffer].block = blocks.reuse(lives[buffer], fixed);

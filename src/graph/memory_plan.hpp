@@ -4,7 +4,8 @@
 // and given back after its last, and a run's peak is that of its busiest step. A block serves one buffer after another
 // wherever keeping it in between does not raise that peak, which spares most calls of the allocator.
 //
-// On the CPU a fresh page costs more than filling it does. So there all but the inputs and outputs lie in one arena.
+// On the CPU a fresh page costs more than filling it does. So there all but the inputs and outputs lie in one arena,
+// unless there is a limit to keep. What a tile keeps to itself does on either device.
 #pragma once
 
 #include "graph/schedule.hpp"
@@ -26,10 +27,14 @@ struct MemoryPlan {
   std::vector<Spot> buffers;
   std::vector<Turn> turns;
   int64_t arena_bytes = 0;
-  int64_t peak_bytes = 0;  ///< with the outputs, and without the inputs
+  int64_t peak_bytes = 0;  ///< with the outputs, and less the inputs that have come free
 };
 
-/// `scratch_bytes` has an entry for each step.
-MemoryPlan plan_memory(const Schedule& schedule, std::span<const int64_t> scratch_bytes, DeviceKind device);
+enum class Pool { blocks, arena };
+
+/// `scratch_bytes` has an entry for each step. `released`, unless it is empty, has for each input the bytes that come
+/// free when it is given back.
+MemoryPlan plan_memory(const Schedule& schedule, std::span<const int64_t> scratch_bytes, Pool pool,
+                       std::span<const int64_t> released = {});
 
 }  // namespace tilefold::graph

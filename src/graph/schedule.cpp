@@ -84,10 +84,11 @@ class Scheduler final : Storage {
   bool house(const Output& output) {
     const Id id = output.node;
     const Node& node = graph_[id];
-    require(!output.strides || is_dense(node.shape, *output.strides), "an output has the strides ",
-            output.strides.value_or(Dims{}), ", but they must be dense for ", node.shape);
-    const Place& place =
+    require(!output.strides || output.window_alignment || is_dense(node.shape, *output.strides),
+            "an output has the strides ", output.strides.value_or(Dims{}), ", but they must be dense for ", node.shape);
+    Place& place =
         schedule_.outputs.emplace_back(allocate(output.dtype, node.shape, output.strides.value_or(own_strides(id))));
+    place.alignment = output.window_alignment.value_or(place.alignment);
     const bool suits =
         placements_[id].readers == 0 || node.shape.empty() || place.strides[placements_[id].lane_axis] == 1;
     if (placements_[id].need == Need::none || homes_[id] || node.as<Statistic>() || output.dtype != node.dtype ||
@@ -302,8 +303,11 @@ class Scheduler final : Storage {
     if (block.scale) step.scale = operand(*block.scale, DType::float32);
     if (block.residual) step.residual = broadcast(operand(*block.residual, dtype), step.y.shape);
     // A kernel's output must be seen to lie apart from what it reads, as other channels of the same pixels are.
+    const auto within_buffer = [](const Place& place) {
+      return TensorView(address_of(place, kFullAlignment), stand_in(place, {}));
+    };
     const auto meets = [&](const Place& read) {
-      return read.buffer == step.y.buffer && may_overlap(stand_in(read, {}), stand_in(step.y, {}));
+      return read.buffer == step.y.buffer && may_overlap(within_buffer(read), within_buffer(step.y));
     };
     if (!meets(step.x) && !meets(step.w) && !(step.residual && meets(*step.residual))) {
       schedule_.steps.emplace_back(std::move(step));

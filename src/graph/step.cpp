@@ -4,6 +4,7 @@
 
 #include "core/text.hpp"
 #include "core/upsampling.hpp"
+#include "core/views.hpp"
 
 namespace tilefold::graph {
 namespace {
@@ -33,6 +34,21 @@ void describe_pass(const Pass& pass, std::vector<std::string>& words) {
   note(words, words.empty(), "copy");
 }
 
+template <class AnyStep, class Visit>
+void visit_buffers(AnyStep& step, Visit visit) {
+  if (auto* conv = std::get_if<ConvStep>(&step)) {
+    visit(conv->x.buffer), visit(conv->w.buffer), visit(conv->y.buffer);
+    for (auto* place : {&conv->bias, &conv->scale, &conv->residual}) {
+      if (*place) visit((*place)->buffer);
+    }
+    return;
+  }
+  auto& pass = std::get<Pass>(step);
+  for (auto& load : pass.loads) visit(load.buffer);
+  for (auto& store : pass.stores) visit(store.access.buffer);
+  if (pass.moments) visit(pass.moments->mean_buffer), visit(pass.moments->variance_buffer);
+}
+
 }  // namespace
 
 void* address_of(const Place& place, uintptr_t buffer) {
@@ -41,7 +57,12 @@ void* address_of(const Place& place, uintptr_t buffer) {
 }
 
 TensorView stand_in(const Place& place, Device device) {
-  TensorView view(address_of(place, place.alignment), {place.dtype, place.shape, MemoryFormat::channels_first, device});
+  // The buffer's address and the offset must not add up to an alignment that some other address of it would lack.
+  const int64_t offset_bytes = place.offset * static_cast<int64_t>(element_bytes(place.dtype));
+  const bool adds_up =
+      place.alignment < kFullAlignment && offset_bytes % (2 * int64_t{place.alignment}) == place.alignment;
+  TensorView view(address_of(place, adds_up ? kFullAlignment : place.alignment),
+                  {place.dtype, place.shape, MemoryFormat::channels_first, device});
   view.strides = place.strides;
   return view;
 }
@@ -50,25 +71,21 @@ std::string describe(const Step& step) {
   std::vector<std::string> words;
   if (const auto* conv = std::get_if<ConvStep>(&step)) describe_block(*conv, words);
   if (const auto* pass = std::get_if<Pass>(&step)) describe_pass(*pass, words);
+  if (const auto* sweep = std::get_if<Sweep>(&step)) words.push_back(cat(sweep->tiles, " tiles"));
   std::string text;
   for (const std::string& word : words) text += text.empty() ? word : ", " + word;
   return text;
 }
 
 std::vector<int> buffers_of(const Step& step) {
+  if (const auto* sweep = std::get_if<Sweep>(&step)) return sweep->buffers;
   std::vector<int> buffers;
-  if (const auto* conv = std::get_if<ConvStep>(&step)) {
-    buffers = {conv->x.buffer, conv->w.buffer, conv->y.buffer};
-    for (const std::optional<Place>* place : {&conv->bias, &conv->scale, &conv->residual}) {
-      if (*place) buffers.push_back((*place)->buffer);
-    }
-    return buffers;
-  }
-  const Pass& pass = std::get<Pass>(step);
-  for (const Access& load : pass.loads) buffers.push_back(load.buffer);
-  for (const Store& store : pass.stores) buffers.push_back(store.access.buffer);
-  if (pass.moments) buffers.insert(buffers.end(), {pass.moments->mean_buffer, pass.moments->variance_buffer});
+  visit_buffers(step, [&](int buffer) { buffers.push_back(buffer); });
   return buffers;
+}
+
+void renumber(Step& step, std::span<const int> numbers) {
+  visit_buffers(step, [&](int& buffer) { buffer = numbers[buffer]; });
 }
 
 }  // namespace tilefold::graph

@@ -1,4 +1,4 @@
-// One step of a schedule: a call of a convolution kernel, or a pass.
+// One step of a schedule: a call of a convolution kernel, a pass, or a sweep over tiles.
 #pragma once
 
 #include <string>
@@ -17,7 +17,7 @@ struct Place {
 };
 
 void* address_of(const Place& place, uintptr_t buffer);
-/// For planning: the tensor as it would be if its buffer began at the address `Place::alignment`.
+/// For planning: the tensor at an address with the least alignment that it can have.
 TensorView stand_in(const Place& place, Device device);
 
 struct ConvStep {
@@ -27,12 +27,26 @@ struct ConvStep {
   std::optional<Place> bias, scale, residual;
 };
 
-using Step = std::variant<ConvStep, Pass>;
+struct TileKind;
+
+/// A loop over tiles, each of which runs steps of its own on windows of these buffers. See tiling/sweep.hpp.
+struct Sweep {
+  std::vector<int> buffers{};
+  std::shared_ptr<const std::vector<TileKind>> kinds{};
+  int64_t tiles = 0;
+  Dims shape;         ///< of the value that its grid was laid over
+  bool keeps_packed;  ///< whether the tiles of a kind share their packed weights
+};
+
+using Step = std::variant<ConvStep, Pass, Sweep>;
 
 /// What a block does besides its convolution, or what a pass does, as a few words with commas between them.
 std::string describe(const Step& step);
 
 /// Those that the step reads or writes.
 std::vector<int> buffers_of(const Step& step);
+
+/// Buffer i becomes `numbers[i]`. Not for a sweep.
+void renumber(Step& step, std::span<const int> numbers);
 
 }  // namespace tilefold::graph

@@ -7,11 +7,13 @@
 #include <thread>
 #include <utility>
 
+#include "core/integer.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/pointwise/pass_kernel.hpp"
 #include "cuda/pointwise/pass_kernel.hpp"
 #include "dispatch/addresses.hpp"
 #include "dispatch/backends.hpp"
+#include "graph/tiling/sweep.hpp"
 
 namespace tilefold {
 namespace {
@@ -49,33 +51,64 @@ void side_by_side(size_t count, size_t threads, const std::function<void(size_t)
   }
 }
 
+size_t planning_threads(Device device) {
+  return device.kind == DeviceKind::cuda ? std::max(std::thread::hardware_concurrency(), 1U) : 1;
+}
+
 }  // namespace
 
 Runner::Runner(graph::Schedule schedule, Device device, const Context& context, std::span<const int> frozen)
+    : Runner(std::move(schedule), device, context,
+             Setup{.frozen = frozen,
+                   .pool = device.kind == DeviceKind::cpu ? graph::Pool::arena : graph::Pool::blocks,
+                   .compiles = true}) {}
+
+Runner::Runner(graph::Schedule schedule, Device device, const Context& context, const Setup& setup)
     : schedule_(std::move(schedule)), device_(device), steps_(schedule_.steps.size()) {
-  const size_t threads = device.kind == DeviceKind::cuda ? std::max(std::thread::hardware_concurrency(), 1U) : 1;
-  side_by_side(steps_.size(), threads,
-               [&](size_t step) { steps_[step] = prepare(schedule_.steps[step], context, frozen); });
+  side_by_side(steps_.size(), planning_threads(device), [&](size_t step) {
+    steps_[step] = prepare(schedule_.steps[step], context, setup);
+    if (setup.compiles) compile(steps_[step]);
+  });
   std::vector<int64_t> scratch_bytes;
   scratch_bytes.reserve(steps_.size());
-  for (const Prepared& step : steps_) scratch_bytes.push_back(static_cast<int64_t>(step.scratch_bytes));
-  memory_ = graph::plan_memory(schedule_, scratch_bytes, device.kind);
+  for (Prepared& step : steps_) {
+    scratch_bytes.push_back(static_cast<int64_t>(step.scratch_bytes));
+    if (!step.packed_at) continue;
+    step.packed_at = steady_bytes_;
+    steady_bytes_ += round_up(static_cast<int64_t>(step.layer->plan.info().packed_bytes), kBufferAlignment);
+  }
+  memory_ = graph::plan_memory(schedule_, scratch_bytes, setup.pool, setup.released);
 }
 
-Runner::Prepared Runner::prepare(const graph::Step& step, const Context& context, std::span<const int> frozen) const {
+void Runner::compile() const {
+  side_by_side(steps_.size(), planning_threads(device_), [&](size_t step) { compile(steps_[step]); });
+}
+
+void Runner::compile(const Prepared& step) {
+  if (step.layer) step.layer->plan.compile();
+  if (step.pass) step.pass->compile();
+  for (const Runner& kind : step.kinds) kind.compile();
+}
+
+Runner::Prepared Runner::prepare(const graph::Step& step, const Context& context, const Setup& setup) const {
   Prepared made;
   if (const auto* conv = std::get_if<graph::ConvStep>(&step)) {
-    const Layer& layer = made.layer.emplace(plan_layer(*conv, context, frozen));
-    layer.plan.compile();
-    made.scratch_bytes = layer.plan.info().workspace_bytes + (layer.kept_as ? 0 : layer.plan.info().packed_bytes);
-  } else {
-    const auto& pass = std::get<graph::Pass>(step);
+    const auto is_steady = [&](const std::optional<graph::Place>& place) {
+      return !place || setup.steady[place->buffer];
+    };
+    const bool steady = !setup.steady.empty() && is_steady(conv->w) && is_steady(conv->bias) && is_steady(conv->scale);
+    const Layer& layer = made.layer.emplace(plan_layer(*conv, context, setup.frozen, steady));
+    if (steady) made.packed_at = 0;
+    made.scratch_bytes =
+        layer.plan.info().workspace_bytes + (layer.kept_as || steady ? 0 : layer.plan.info().packed_bytes);
+  } else if (const auto* pass = std::get_if<graph::Pass>(&step)) {
     const Target target = target_for(device_, context);
     made.pass = device_.kind == DeviceKind::cuda
-                    ? cuda::make_pass_kernel(pass, device_.index, target)
-                    : cpu::make_pass_kernel(pass, cpu::active_isa().pointwise, target.workers);
-    made.pass->compile();
+                    ? cuda::make_pass_kernel(*pass, device_.index, target)
+                    : cpu::make_pass_kernel(*pass, cpu::active_isa().pointwise, target.workers);
     if (made.pass->workspace_bytes() > 0) made.scratch_bytes = made.pass->workspace_bytes() + kBufferAlignment - 1;
+  } else {
+    plan_sweep(std::get<graph::Sweep>(step), context, made);
   }
   made.buffers = graph::buffers_of(step);
   for (const int buffer : made.buffers) {
@@ -84,8 +117,8 @@ Runner::Prepared Runner::prepare(const graph::Step& step, const Context& context
   return made;
 }
 
-Runner::Layer Runner::plan_layer(const graph::ConvStep& step, const Context& context,
-                                 std::span<const int> frozen) const {
+Runner::Layer Runner::plan_layer(const graph::ConvStep& step, const Context& context, std::span<const int> frozen,
+                                 bool steady) const {
   ConvTensors tensors{stand_in(step.x, device_), stand_in(step.w, device_), stand_in(step.y, device_)};
   if (step.bias) tensors.bias = stand_in(*step.bias, device_);
   if (step.residual) tensors.residual = stand_in(*step.residual, device_);
@@ -94,7 +127,7 @@ Runner::Layer Runner::plan_layer(const graph::ConvStep& step, const Context& con
   const bool keeps = std::find(frozen.begin(), frozen.end(), step.w.buffer) != frozen.end() && !step.scale &&
                      (!step.bias || step.bias->buffer < schedule_.inputs);
   ConvOptions options = step.options;
-  options.packs_every_call = !keeps;
+  options.packs_every_call = !keeps && !steady;
   return {tensors, Plan(step.op, tensors, options, context), keeps ? std::optional(variant_of(step)) : std::nullopt};
 }
 
@@ -103,8 +136,7 @@ const AlgorithmInfo* Runner::algorithm(size_t step) const {
   return layer ? &layer->plan.info() : nullptr;
 }
 
-void Runner::convolve(const graph::ConvStep& step, const Layer& layer, std::span<void* const> buffers, Buffer scratch,
-                      RunHost& host, const Context& context) {
+ConvTensors Runner::tensors_of(const graph::ConvStep& step, const Layer& layer, std::span<void* const> buffers) {
   const auto locate = [&](const graph::Place& place) {
     return address_of(place, reinterpret_cast<uintptr_t>(buffers[place.buffer]));
   };
@@ -113,6 +145,12 @@ void Runner::convolve(const graph::ConvStep& step, const Layer& layer, std::span
   if (step.bias) tensors.bias->data = locate(*step.bias);
   if (step.residual) tensors.residual->data = locate(*step.residual);
   if (step.scale) tensors.w_scale->data = locate(*step.scale);
+  return tensors;
+}
+
+void Runner::convolve(const graph::ConvStep& step, const Layer& layer, std::span<void* const> buffers, Buffer scratch,
+                      RunHost& host, const Context& context) {
+  const ConvTensors tensors = tensors_of(step, layer, buffers);
   if (!layer.kept_as) return pack_and_run(layer.plan, tensors, context, scratch);
   const RunHost::Kept kept = host.kept(step.w.buffer, step.bias ? step.bias->buffer : graph::kNone);
   kept.packed->run(layer.plan, tensors, context, {*layer.kept_as, kept.version, kept.allocator}, scratch);
@@ -141,8 +179,13 @@ void Runner::run(std::span<const void* const> inputs, RunHost& host, const Conte
     const Buffer scratch{step.scratch_bytes > 0 ? locate(turn.scratch) : nullptr, step.scratch_bytes};
     if (step.layer) {
       convolve(std::get<graph::ConvStep>(schedule_.steps[at]), *step.layer, buffers, scratch, host, context);
-    } else {
+    } else if (step.pass) {
       step.pass->run(buffers, aligned_start(scratch, scratch.bytes, "workspace"), context);
+    } else {
+      const std::vector<graph::TileKind>& kinds = *std::get<graph::Sweep>(schedule_.steps[at]).kinds;
+      char* start = static_cast<char*>(aligned_start(scratch, scratch.bytes, "workspace"));
+      for (size_t kind = 0; kind < kinds.size(); ++kind)
+        step.kinds[kind].run_tiles(kinds[kind], buffers, start, context);
     }
     for (const int block : turn.returned) host.give_back(block);
   }

@@ -26,12 +26,24 @@ class RunHost {
   virtual Kept kept(int weights, int bias) = 0;
 };
 
+/// The most that a run may hold at once: its outputs, and all else that it takes from its host.
+struct MemoryLimit {
+  int64_t bytes;
+  /// The dense inputs whose memory comes free when they are given back. From then on the run may hold that much more.
+  std::vector<int> released{};
+  /// What happens where no plan keeps the limit: an error, or else the leanest plan, whose peak is what would do.
+  bool refuses = true;
+};
+
 /// Has no mutable state: many threads may run it at once.
 class Runner {
  public:
   /// `frozen` lists the inputs whose packed weights the host keeps. All other weights are packed by each run. On CUDA
   /// the steps are planned and compiled side by side.
   Runner(graph::Schedule schedule, Device device, const Context& context, std::span<const int> frozen = {});
+  /// Makes the schedule too, with tiles where the limit needs them. Tiles pack their weights themselves, frozen or not.
+  Runner(const graph::Graph& graph, std::span<const graph::Output> outputs, Device device, const Context& context,
+         std::span<const int> frozen = {}, const std::optional<MemoryLimit>& limit = {});
 
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] const graph::Schedule& schedule() const { return schedule_; }
@@ -50,29 +62,52 @@ class Runner {
   void run(std::span<const void* const> inputs, RunHost& host, const Context& context, Progress& progress) const;
 
  private:
+  class Fitting;
+
+  struct Setup {
+    std::span<const int> frozen{};
+    graph::Pool pool;
+    std::span<const int64_t> released{};
+    bool compiles = false;
+    /// In a kind of tile, the buffers that hold the same for each. Weights among them are packed by the first alone.
+    std::vector<bool> steady{};
+  };
   struct Layer {
-    ConvTensors tensors;  // at the addresses that they would have if each buffer began at its alignment
+    ConvTensors tensors;  // at addresses that stand for their alignments
     Plan plan;
     std::optional<std::string> kept_as;  // the variant of its kept weights
   };
   struct Prepared {
     std::optional<Layer> layer;
     std::shared_ptr<const graph::PassKernel> pass;
+    std::vector<Runner> kinds;        // of a sweep's tiles
+    std::optional<size_t> packed_at;  // in a tile, where its steady weights lie in the sweep's scratch
     size_t scratch_bytes = 0;
     std::vector<int> buffers;
     size_t inputs = 0;  // how many must be there
   };
 
-  [[nodiscard]] Layer plan_layer(const graph::ConvStep& step, const Context& context,
-                                 std::span<const int> frozen) const;
-  [[nodiscard]] Prepared prepare(const graph::Step& step, const Context& context, std::span<const int> frozen) const;
+  Runner(graph::Schedule schedule, Device device, const Context& context, const Setup& setup);
+
+  [[nodiscard]] Layer plan_layer(const graph::ConvStep& step, const Context& context, std::span<const int> frozen,
+                                 bool steady = false) const;
+  [[nodiscard]] Prepared prepare(const graph::Step& step, const Context& context, const Setup& setup) const;
+  void compile() const;
+  static void compile(const Prepared& step);
+  static ConvTensors tensors_of(const graph::ConvStep& step, const Layer& layer, std::span<void* const> buffers);
   static void convolve(const graph::ConvStep& step, const Layer& layer, std::span<void* const> buffers, Buffer scratch,
                        RunHost& host, const Context& context);
+
+  // These are in sweeps.cpp.
+  void plan_sweep(const graph::Sweep& sweep, const Context& context, Prepared& made) const;
+  void run_tiles(const graph::TileKind& kind, std::span<void* const> wholes, char* scratch,
+                 const Context& context) const;
 
   graph::Schedule schedule_;
   Device device_;
   std::vector<Prepared> steps_;
   graph::MemoryPlan memory_;
+  size_t steady_bytes_ = 0;  // of packed weights
 };
 
 }  // namespace tilefold

@@ -111,8 +111,8 @@ TEST_F(GraphSchedule, FramesFoldedIntoTheBatchAreStrides) {
 TEST_F(GraphSchedule, AChainHoldsTwoTensorsAndReusesTheirBlocks) {
   Id x = tensor({1, 32, 64, 64});
   for (int i = 0; i < 10; ++i) x = activate(conv(x, 32), ActivationKind::relu);
-  const graph::MemoryPlan memory = graph::plan_memory(plan({x}), std::vector<int64_t>(10), DeviceKind::cuda);
-  EXPECT_EQ(graph::plan_memory(plan({x}), std::vector<int64_t>(10), DeviceKind::cpu).arena_bytes, 2 * g_[x].bytes());
+  const graph::MemoryPlan memory = graph::plan_memory(plan({x}), std::vector<int64_t>(10), graph::Pool::blocks);
+  EXPECT_EQ(graph::plan_memory(plan({x}), std::vector<int64_t>(10), graph::Pool::arena).arena_bytes, 2 * g_[x].bytes());
   EXPECT_EQ(memory.peak_bytes, 2 * g_[x].bytes());
   EXPECT_EQ(memory.block_bytes.size(), g_.inputs() + 3);
 }

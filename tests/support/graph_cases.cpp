@@ -9,7 +9,6 @@
 #include "core/integer.hpp"
 #include "graph/compose.hpp"
 #include "reference/graph.hpp"
-#include "runner/runner.hpp"
 #include "support/guarded.hpp"
 #include "support/noise.hpp"
 
@@ -224,6 +223,7 @@ class GuardedHost final : public RunHost {
   }
 
   void* take(int block) override {
+    peak_bytes = std::max(peak_bytes, held_bytes_ += runner_.memory().block_bytes[block]);
     if (const auto output = static_cast<size_t>(block - runner_.schedule().inputs); output < outputs.size())
       return outputs[output]->view().data;
     const auto bytes = static_cast<size_t>(runner_.memory().block_bytes[block] + 15) / 16 * 16;
@@ -234,6 +234,7 @@ class GuardedHost final : public RunHost {
 
   void give_back(int block) override {
     if (block < runner_.schedule().inputs) return;
+    held_bytes_ -= runner_.memory().block_bytes[block];
     intact = blocks_.at(block)->download() && intact;
     blocks_.erase(block);
   }
@@ -242,10 +243,12 @@ class GuardedHost final : public RunHost {
 
   std::vector<std::unique_ptr<GuardedTensor>> outputs;
   bool intact = true;
+  int64_t peak_bytes = 0;
 
  private:
   const Runner& runner_;
   Device device_;
+  int64_t held_bytes_ = 0;
   std::map<int, std::unique_ptr<GuardedBytes>> blocks_;
 };
 
@@ -256,6 +259,11 @@ GraphCase random_graph(uint64_t seed, DType dtype, bool convolves) {
 }
 
 ::testing::AssertionResult runs_right(const GraphCase& c, Device device, double bound, double centre) {
+  return runs_right(c, Runner(graph::make_schedule(c.graph, c.outputs), device, {}), bound, centre);
+}
+
+::testing::AssertionResult runs_right(const GraphCase& c, const Runner& runner, double bound, double centre) {
+  const Device device = runner.device();
   std::vector<std::unique_ptr<GuardedTensor>> inputs;
   std::vector<const void*> on_host, on_device;
   for (Id id = 0; id < c.graph.size(); ++id) {
@@ -269,12 +277,13 @@ GraphCase random_graph(uint64_t seed, DType dtype, bool convolves) {
     on_host.push_back(static_cast<char*>(inputs.back()->host()) + shift);
     on_device.push_back(static_cast<char*>(inputs.back()->view().data) + shift);
   }
-  const Runner runner(graph::make_schedule(c.graph, c.outputs), device, {});
   GuardedHost host(runner, device);
   const GuardedBytes arena(Device{}, round_up(runner.memory().arena_bytes, 16), Edge::end);
   Runner::Progress progress{.arena = Memory(arena.buffer(), [](void*) {})};
   // As if the inputs came one by one.
   for (size_t count = 1; count <= on_device.size(); ++count) runner.run({on_device.data(), count}, host, {}, progress);
+  if (host.peak_bytes > runner.memory().peak_bytes)
+    return ::testing::AssertionFailure() << "took " << host.peak_bytes << " bytes, not " << runner.memory().peak_bytes;
   const std::vector<std::vector<double>> wanted = reference::evaluate(c.graph, on_host);
   for (size_t i = 0; i < c.outputs.size(); ++i) {
     if (!host.outputs[i]->fetch() || !host.intact) return ::testing::AssertionFailure() << "wrote outside its memory";
