@@ -83,13 +83,15 @@ class TensorHost final : public RunHost {
   std::vector<int> returned_;
 };
 
+// Where no plan keeps the limit it takes the leanest, and the caller sees that from its peak.
 void make_runner(Runner* self, const Graph& graph, const std::vector<OutputTuple>& outputs, int device, int threads,
-                 const std::vector<int>& frozen) {
+                 const std::vector<int>& frozen, const std::optional<std::tuple<int64_t, std::vector<int>>>& limit) {
   std::vector<graph::Output> wanted;
   wanted.reserve(outputs.size());
   for (const auto& [id, dtype, strides] : outputs) wanted.push_back({id, dtype, strides});
   OpenMP openmp(threads);
-  new (self) Runner(graph::make_schedule(graph, wanted), device_of(device), openmp.context(), frozen);
+  new (self) Runner(graph, wanted, device_of(device), openmp.context(), frozen,
+                    limit ? std::optional(MemoryLimit{std::get<0>(*limit), std::get<1>(*limit), false}) : std::nullopt);
 }
 
 // For each step: the algorithm or an empty name, what else it does in words, and the shape that it covers.
@@ -98,8 +100,14 @@ std::vector<std::tuple<std::string, std::string, Dims>> describe(const Runner& r
   for (const graph::Step& step : runner.schedule().steps) {
     const AlgorithmInfo* info = runner.algorithm(steps.size());
     const auto* conv = std::get_if<graph::ConvStep>(&step);
-    steps.emplace_back(info != nullptr ? info->name : "", graph::describe(step),
-                       conv != nullptr ? conv->y.shape : std::get<graph::Pass>(step).extents);
+    const auto* sweep = std::get_if<graph::Sweep>(&step);
+    steps.emplace_back(info != nullptr    ? info->name
+                       : sweep != nullptr ? "sweep"
+                                          : "",
+                       graph::describe(step),
+                       conv != nullptr    ? conv->y.shape
+                       : sweep != nullptr ? sweep->shape
+                                          : std::get<graph::Pass>(step).extents);
   }
   return steps;
 }
@@ -216,7 +224,8 @@ void bind_graph(nb::module_& module) {
 
   nb::class_<Runner::Progress>(module, "Progress").def(nb::init<>());
   nb::class_<Runner>(module, "Runner")
-      .def("__init__", &make_runner, nb::call_guard<nb::gil_scoped_release>())
+      .def("__init__", &make_runner, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg("limit") = nb::none(), nb::call_guard<nb::gil_scoped_release>())
       .def("block_bytes", [](const Runner& self) { return self.memory().block_bytes; })
       .def("estimated_seconds",
            [](const Runner& self) {
