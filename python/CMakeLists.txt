@@ -5,9 +5,9 @@ if(NOT nanobind_ROOT AND NOT nanobind_DIR)
 endif()
 find_package(nanobind CONFIG REQUIRED)
 
-# The stable ABI counts only in a wheel for Python 3.12 or later.
-file(GLOB native CONFIGURE_DEPENDS native/*.cpp)
-nanobind_add_module(tilefold_python STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS ${native})
+# The stable ABI counts only in a wheel for Python 3.12 or later. Without NOMINSIZE, the hot paths would be built for size.
+file(GLOB_RECURSE native CONFIGURE_DEPENDS native/*.cpp)
+nanobind_add_module(tilefold_python STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${native})
 target_link_libraries(tilefold_python PRIVATE tilefold_internal ${CMAKE_DL_LIBS})
 # The module's copy of the library must not meet another one in the same process.
 target_link_options(tilefold_python PRIVATE LINKER:--exclude-libs,ALL)

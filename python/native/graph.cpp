@@ -53,15 +53,19 @@ std::vector<const void*> pointers(const std::vector<Address>& addresses) {
 // `held` has the tensor of each block that is in use. It is touched only under the GIL, which the run does not hold.
 class TensorHost final : public RunHost {
  public:
-  TensorHost(nb::list held, nb::callable make, nb::callable keep, Allocator allocator)
-      : held_(std::move(held)), make_(std::move(make)), keep_(std::move(keep)), allocator_(std::move(allocator)) {}
+  TensorHost(Device device, nb::list held, nb::list layouts, nb::callable keep, Allocator allocator)
+      : device_(device),
+        held_(std::move(held)),
+        layouts_(std::move(layouts)),
+        keep_(std::move(keep)),
+        allocator_(std::move(allocator)) {}
 
   void* take(int block) override {
     const nb::gil_scoped_acquire locked;
     drop_returned();
-    const nb::object tensor = make_(block);
+    const auto [tensor, address] = make_plain(device_, layouts_[block]);
     held_[block] = tensor;
-    return pointer(nb::cast<Address>(tensor.attr("data_ptr")()));
+    return address;
   }
 
   void give_back(int block) override { returned_.push_back(block); }
@@ -77,8 +81,9 @@ class TensorHost final : public RunHost {
   }
 
  private:
-  nb::list held_;
-  nb::callable make_, keep_;
+  Device device_;
+  nb::list held_, layouts_;
+  nb::callable keep_;
   Allocator allocator_;
   std::vector<int> returned_;
 };
@@ -241,8 +246,8 @@ void bind_graph(nb::module_& module) {
            [](const Runner& self, size_t output) { return self.schedule().outputs.at(output).strides; })
       .def("describe", &describe)
       .def("run", [](const Runner& self, nb::handle framework, const std::vector<Address>& inputs, nb::list held,
-                     nb::callable make, nb::callable keep, Address stream, int threads, Runner::Progress& progress) {
-        TensorHost host(std::move(held), std::move(make), std::move(keep),
+                     nb::list layouts, nb::callable keep, Address stream, int threads, Runner::Progress& progress) {
+        TensorHost host(self.device(), std::move(held), std::move(layouts), std::move(keep),
                         Framework(framework).allocator(self.device()));
         OpenMP openmp(threads);
         {

@@ -120,6 +120,14 @@ std::optional<TensorView> read_plain(nb::handle tensor) {
   return {};
 }
 
+std::pair<nb::object, void*> make_plain(Device device, nb::handle layout) {
+  const nb::handle empty = device.kind == DeviceKind::cpu ? pytorch->empty_cpu : pytorch->empty_cuda;
+  const nb::object tensor = nb::steal(PyObject_Call(empty.ptr(), layout.ptr(), nullptr));
+  const nb::object address = tensor.is_valid() ? answer(tensor, pytorch->data_ptr) : tensor;
+  if (!address.is_valid()) throw nb::python_error();
+  return {tensor, PyLong_AsVoidPtr(address.ptr())};
+}
+
 TensorView view_of(const Layout& layout, const char* name) {
   static const auto& names = *[] {
     auto* all = new std::array<std::string, kTypes.size()>;
@@ -177,11 +185,7 @@ std::pair<nb::object, void*> Framework::make(const Output& output, nb::handle li
     const nb::object made = framework_.attr("empty")(output.layout, like);
     return {made[1], pointer(nb::cast<Address>(made[0]))};
   }
-  const nb::handle empty = on_cpu ? pytorch->empty_cpu : pytorch->empty_cuda;
-  const nb::object tensor = nb::steal(PyObject_Call(empty.ptr(), output.for_pytorch.ptr(), nullptr));
-  const nb::object address = tensor.is_valid() ? answer(tensor, pytorch->data_ptr) : tensor;
-  if (!address.is_valid()) throw nb::python_error();
-  return {tensor, PyLong_AsVoidPtr(address.ptr())};
+  return make_plain(output.desc.device, output.for_pytorch);
 }
 
 Memory Framework::scratch(Device device, size_t bytes, void* stream) const {
@@ -215,6 +219,10 @@ int Framework::openmp_threads(Device device) const {
 void bind_tensors(nb::module_& module) {
   module.def("adopt_pytorch", &adopt_pytorch);
   module.def("adopt_reader", [](nb::handle function) { view_beside = function.inc_ref(); });
+  module.def("make_plain", [](int device, const nb::tuple& layout) {
+    const auto [tensor, address] = make_plain(device_of(device), layout);
+    return nb::make_tuple(reinterpret_cast<Address>(address), tensor);
+  });
   module.def("are_plain", [](const nb::args& tensors) {
     for (const nb::handle tensor : tensors) {
       if (!tensor.is_none() && !read_plain(tensor)) return false;

@@ -55,6 +55,10 @@ nb::dlpack::dtype dlpack_type(DType dtype);
 /// Nothing unless this is an ordinary PyTorch tensor on the CPU or CUDA, whose memory holds its values.
 std::optional<TensorView> read_plain(nb::handle tensor);
 
+/// A new PyTorch tensor on the CPU or the current CUDA device, and its address. `layout` has its shape, strides and
+/// type.
+std::pair<nb::object, void*> make_plain(Device device, nb::handle layout);
+
 /// Of PyTorch's own class `Parameter`.
 bool is_parameter(nb::handle tensor);
 

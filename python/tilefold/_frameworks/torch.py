@@ -21,15 +21,11 @@ _SERVED = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.in
 
 
 def _allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, index: int) -> tuple[int, Tensor]:
-    make = torch._C._dynamo.guards  # as Inductor's code does, in half the usual time
-    if index == CPU:
-        tensor = make._empty_strided_cpu(shape, strides, _DTYPES[dtype])
-    elif index == torch._C._cuda_getDevice():
-        tensor = make._empty_strided_cuda(shape, strides, _DTYPES[dtype])
-    else:
-        with torch.cuda.device(index):
-            return _allocate(shape, strides, dtype, index)
-    return tensor.data_ptr(), tensor
+    layout = shape, strides, _DTYPES[dtype]
+    if index == CPU or index == torch._C._cuda_getDevice():
+        return _core.make_plain(index, layout)
+    with torch.cuda.device(index):
+        return _core.make_plain(index, layout)
 
 
 def refuse_gradient(*_: Any) -> NoReturn:

@@ -14,6 +14,7 @@ from ._model.convert import class_for
 from ._model.findings import BreakReport, CostReport, GraphReport, LayerReport, ModelReport, Report
 from ._modules.classes import Converted, original_class
 from ._modules.fused import Fused, Fusion, fused_class
+from ._modules.guard import Hook
 from ._modules.layers import Settings
 from ._ops.int8 import Levels
 
@@ -49,6 +50,8 @@ def load(version: int, *stored: Any) -> Any:
         return object.__new__(fused_class(data["class"]))
     if kind == "fusion":
         return Fusion(data["frozen"], tuple(data["left"]), data["records"], data["guards"])
+    if kind == "guard":
+        return Hook()
     if kind == "layer settings":
         levels = data["levels"] and Levels(data["levels"]["scale"], data["levels"]["zero_point"])
         return Settings(data["frozen"], data["channels_last"], levels)
@@ -79,6 +82,7 @@ def _reduce_report(report: Any) -> Any:
 
 Converted.__reduce_ex__ = _reduce_module  # type: ignore[method-assign]
 copyreg.pickle(Fusion, _reduce_fusion)
+copyreg.pickle(Hook, lambda _: (load, (VERSION, "guard", None)))
 copyreg.pickle(Settings, _reduce_settings)
 for _class, _ in _REPORTS.values():
     copyreg.pickle(_class, _reduce_report)

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 import programs
 import tilefold.torch as tt
 from tilefold import _core
-from tilefold.torch._capture import guess, program, session
+from tilefold.torch._capture import audit, guess, program, record, session
 
 SEEDS = int(os.environ.get("TILEFOLD_TEST_SEEDS", "0"))
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -189,12 +189,94 @@ def test_native_code_gets_values_or_an_error_that_names_the_way_out():
     assert_same(ours(x), plain(x))
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
-def test_weights_that_torchscript_changes_after_their_use_give_an_error_and_no_wrong_result():
+def by_an_old_pointer(weight):
+    address = weight.data_ptr()
+    return lambda: ctypes.memset(address + 12, 0, 4)
+
+
+def by_an_old_array(weight):
+    array = weight.detach().numpy().reshape(-1)
+    return lambda: array.__setitem__(3, 0)
+
+
+def by_torchscript(weight):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
     rectify = torch.jit.script(nn.ReLU(inplace=True))
-    _, ours, x = pair(lambda self, x: (rectify(self.a.weight), x)[1])
+    return lambda: rectify(weight)
+
+
+def by_an_old_storage(weight):
+    storage = weight.untyped_storage()
+    return lambda: storage.fill_(0)
+
+
+class Writer(Net):
+    """Changes a tensor of its own after its use, and then uses it again."""
+
+    def forward(self, x, writes=True):
+        y = super().forward(x)
+        if writes:
+            self.write()
+        return super().forward(y)
+
+
+def writers(way, name="a.weight", **options):
+    plain = Writer()
+    plain.norm = nn.BatchNorm2d(8).eval()
+    plain.norm.running_mean.copy_(torch.linspace(-1, 1, 8))
+    models = plain, tt.convert(copy.deepcopy(plain), **options)
+    for model in models:
+        model.write = way(model.state_dict(keep_vars=True)[name])
+    return *models, torch.randn(2, 4, 9, 10)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("name", ["a.weight", "b.bias", "norm.running_mean"])
+@pytest.mark.parametrize("way", [by_an_old_pointer, by_an_old_array, by_torchscript, by_an_old_storage])
+def test_weights_that_are_changed_unseen_after_their_use_were_read_in_time(way, name, frozen):
+    plain, ours, x = writers(way, name, frozen=frozen)
+    ours.b.bias.copy_(plain.b.bias.copy_(torch.tensor([1.0, -1, 1, -1])))
+    start = copy.deepcopy(plain.state_dict())
+    for _ in range(3):
+        assert_same(ours(x, writes=True), plain(x))
+        for model in (plain, ours):
+            model.load_state_dict(start)
+
+
+def test_an_array_may_write_a_weight_in_any_call():
+    plain, ours, x = writers(by_an_old_array)
+    for writes in (False, False, True):
+        assert_same(ours(x, writes), plain(x, writes))
+
+
+def test_a_pointer_that_a_call_takes_may_write_a_weight_in_that_call():
+    class Pointing(Net):
+        def forward(self, x, writes):
+            write = by_an_old_pointer(self.a.weight)
+            return (super().forward(x), writes and write())[0]
+
+    plain, x = Pointing(), torch.randn(2, 4, 9, 10)
+    ours = tt.convert(copy.deepcopy(plain))
+    for writes in (False, False, True):
+        assert_same(ours(x, writes), plain(x, writes))
+
+
+@pytest.mark.parametrize("way", [by_torchscript, by_an_old_storage])
+def test_a_late_first_write_with_no_warning_is_an_error_once(way):
+    plain, ours, x = writers(way)
+    ours(x, writes=False)
     with pytest.raises(RuntimeError, match="fuse=False"):
         ours(x)
+    ours.load_state_dict(plain.state_dict())
+    assert_same(ours(x), plain(x))
+
+
+def test_weights_that_stay_as_they_are_cost_copies_on_the_first_call_only(monkeypatch):
+    _, ours, x = pair()
+    first = ours(x)
+    monkeypatch.setattr(audit, "_span_of", None)
+    assert torch.equal(ours(x), first)
 
 
 class Marked(torch.Tensor):
@@ -217,6 +299,10 @@ def with_a_gradient(self, x):
     "middle",
     [
         lambda self, x: x.as_subclass(Marked).as_subclass(torch.Tensor),
+        lambda self, x: torch.Tensor._make_subclass(Marked, x).as_subclass(torch.Tensor),
+        lambda self, x: nn.Parameter(x) + 1,
+        lambda self, x: copy.copy(x),
+        lambda self, x: torch.tensor((x + 1).tolist()),
         lambda self, x: pickle.loads(pickle.dumps(copy.deepcopy(x))),
         lambda self, x: torch.vmap(torch.sin)(x),
         lambda self, x: torch.stack([each * 2 for each in x]),
@@ -229,6 +315,54 @@ def with_a_gradient(self, x):
 def test_other_ways_to_a_tensors_values(middle):
     plain, ours, x = pair(middle)
     assert_same(ours(x), plain(x))
+
+
+def test_a_subclass_that_cannot_be_made_names_the_way_out():
+    with pytest.raises(RuntimeError, match="fuse=False"):
+        pair(lambda self, x: Marked(x))[1](x=torch.randn(2, 4, 9, 10))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: torch.from_numpy(x.cpu().numpy()),
+        lambda x: torch.tensor(x.tolist()),
+        lambda x: torch.from_dlpack(x),
+        lambda x: pickle.loads(pickle.dumps(x)),
+        lambda x: copy.deepcopy(x),
+        lambda x: x.data[:, :].sin_(),
+        lambda x: torch.from_numpy(x.mul_(2).numpy()),
+        lambda x: nn.Parameter(x).detach(),
+        lambda x: x + len(repr(x.shape) + repr(x)[:6]),
+    ],
+)
+def test_another_thread_gets_the_values(read):
+    with ThreadPoolExecutor(1) as pool:
+        plain, ours, x = pair(lambda self, x: pool.submit(read, x).result() + x)
+        for _ in range(2):
+            assert_same(ours(x), plain(x))
+
+
+def test_a_method_outlives_its_tensor():
+    def later(self, x):
+        read = (x + 1).tolist
+        x.sum().item()
+        return (x + 2) * torch.tensor(read())
+
+    plain, ours, x = pair(later)
+    assert_same(ours(x), plain(x))
+
+
+def test_a_recorded_tensor_is_of_pytorchs_own_class():
+    scales = {torch.Tensor: 2}
+
+    def helper(x):
+        return x * scales.get(type(x), 5) if type(x) is torch.Tensor and x.__class__ is torch.Tensor else -x
+
+    plain, ours, x = pair(lambda self, x: helper(x))
+    ran = Steps(lambda: ours(x))
+    assert_same(ran.result, plain(x))
+    assert (len(ran.steps), ran.breaks, vars(ran.result)) == (4, [], {})
 
 
 def test_an_input_that_native_code_changes_after_its_use_was_read_in_time():
@@ -386,9 +520,9 @@ def test_work_on_other_streams_keeps_its_order():
         assert_same(ours(x * scale), plain(x * scale))
 
 
-@needs_gpu
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_program_that_starts_early_gives_the_same_bits_whether_or_not_it_was_the_right_one(frozen, monkeypatch):
+def test_a_program_that_starts_early_gives_the_same_bits_whether_or_not_it_was_right(frozen, device, monkeypatch):
     class Turning(nn.Module):
         def __init__(self):
             super().__init__()
@@ -402,7 +536,8 @@ def test_a_program_that_starts_early_gives_the_same_bits_whether_or_not_it_was_t
     early, advance = [], program.Run.advance
     monkeypatch.setattr(guess, "_SECONDS_OF_A_VISIT", 0)
     monkeypatch.setattr(program.Run, "advance", lambda *args: early.append(1) or advance(*args))
-    plain, x = Turning().cuda(), torch.randn(2, 4, 9, 10, device="cuda")
+    monkeypatch.setattr(record, "runs_beside_the_host", lambda device: True)
+    plain, x = Turning().to(device), torch.randn(2, 4, 9, 10, device=device)
     ours, turns = tt.convert(copy.deepcopy(plain), frozen=frozen), [False, False, True, True, True, False]
     results = [ours(x, each) for each in turns]
     assert len(early) > len(turns)

@@ -177,6 +177,118 @@ def test_a_large_mean_costs_no_accuracy_in_a_models_own_call(name, fuse, grad):
     assert not torch._C._len_torch_function_stack()
 
 
+class Normed(nn.Module):
+    """A block with no convolution."""
+
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def forward(self, x):
+        return self.apply_norm(x)
+
+    def apply_norm(self, x):
+        return BARE[self.name](x)
+
+
+class Deep(Bare):
+    def __init__(self, name, way=lambda function, x: function(x)):
+        super().__init__(name)
+        self.stages, self.way = nn.ModuleList([nn.Sequential(Bare(name), nn.Identity()), Normed(name)]), way
+
+    def forward(self, x):
+        return self.way(self._part, self.conv(x))
+
+    def _part(self, x):
+        return BARE[self.name](x).sin()
+
+
+class Picky(Deep):
+    def forward(self, x):
+        return self.stages[1](self.conv(x)) if type(self.stages[1]) is Normed else None
+
+
+def with_a_large_mean(model):
+    x = 50 + 0.02 * torch.randn(2, 8, 64, 64)
+    return convert(copy.deepcopy(model), memory_format=torch.channels_last), model.double(), x
+
+
+@pytest.mark.parametrize("kind", [Deep, Picky])
+@pytest.mark.parametrize("name", BARE)
+def test_a_large_mean_costs_no_accuracy_in_a_block_that_is_called_alone(name, kind):
+    model = kind(name, None)
+    ours, exact, x = with_a_large_mean(model)
+    for twin in (ours, pickle.loads(pickle.dumps(ours))):
+        assert_close(twin.stages[0][0](x), exact.stages[0][0](x.double()), 3e-4)
+        assert_close(twin.stages[1](twin.conv(x)), exact.stages[1](x.double()), 3e-4)
+    if kind is Deep:
+        assert_close(ours.stages[1].apply_norm(ours.conv(x)), exact.stages[1](x.double()), 3e-4)
+    else:
+        assert_close(ours(x), exact(x.double()), 3e-4)
+    with pytest.raises((TypeError, AttributeError)):
+        ours.stages[1](None)
+    assert not torch._C._len_torch_function_stack()
+    for module, original in zip(revert(ours).modules(), model.modules(), strict=True):
+        assert (type(module), module._forward_hooks, module._forward_pre_hooks) == (type(original), {}, {})
+
+
+class Recomputed(torch.autograd.Function):
+    """A model's own checkpoint."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function = function
+        ctx.save_for_backward(x)
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            return None, torch.autograd.grad(ctx.function(x), x, dy)[0]
+
+
+CHECKPOINTS = {
+    "by hooks": lambda function, x: checkpoint(function, x, use_reentrant=False),
+    "reentrant": lambda function, x: checkpoint(function, x, use_reentrant=True),
+    "its own": Recomputed.apply,
+    "nested": lambda function, x: Recomputed.apply(lambda x: checkpoint(function, x, use_reentrant=False), x),
+}
+
+
+@pytest.mark.parametrize("way", CHECKPOINTS)
+@pytest.mark.parametrize("name", ["group", "batch"])
+def test_a_checkpoint_repeats_the_same_norm(name, way):
+    ours, _, x = with_a_large_mean(Deep(name))
+    dy, gradients = torch.randn_like(x), []
+    for each in (ours.way, CHECKPOINTS[way]):
+        ours.way, given = each, x.clone().requires_grad_()
+        ours(given).backward(dy)
+        gradients.append(given.grad)
+    assert torch.equal(*gradients)
+    assert not torch._C._len_torch_function_stack()
+
+
+TRACERS = {
+    "jit": lambda model, x: torch.jit.trace(model, x),
+    "export": lambda model, x: torch.export.export(model, (x,)).module(),
+    "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
+    "compile": lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True),
+    "fx": lambda model, x: torch.fx.symbolic_trace(model),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("name", ["group", "batch"])
+def test_a_large_mean_costs_no_accuracy_in_a_traced_program(name, tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no TorchScript")
+    ours, exact, x = with_a_large_mean(nn.Sequential(Bare(name)))
+    assert_close(TRACERS[tracer](ours, torch.randn_like(x))(x), exact(x.double()), 3e-4)
+    assert not torch._C._len_torch_function_stack()
+
+
 def test_batch_norm_of_ordinary_values_stays_channels_last():
     assert is_channels_last(converted(nn.BatchNorm2d(8))(channels_last(torch.randn(2, 8, 20, 20) + 1)))
 

@@ -5,10 +5,12 @@ always does what it did last time. So once a record begins as an earlier one did
 on as far as the two agree. It writes only memory of its own, so a wrong guess costs time and changes no result.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-from .program import Program, Run, Step
+from ... import _core
+from .program import Program, Run
 
 _MOST_OPENINGS = 1024
 # A visit to the runner costs the host as much as recording a few calls, so it must bring the GPU enough work.
@@ -26,18 +28,18 @@ class Guess:
         self.run: Run | None = None
         self.agreed = 0
 
-    def follow(self, steps: list[Step], addresses: list[int], start: Callable[[Program], Run]) -> None:
-        fresh = len(steps) - self.agreed
-        if (
-            not self.program
-            or fresh < _STEPS_BETWEEN_VISITS
-            or fresh * self.program.seconds_per_step < _SECONDS_OF_A_VISIT
-        ):
-            return
+    def due(self) -> int | None:
+        """The number of steps at which the next visit is worth its cost."""
+        if self.program is None:
+            return None
+        enough = math.ceil(_SECONDS_OF_A_VISIT / (self.program.seconds_per_step or 1e-12))
+        return self.agreed + max(_STEPS_BETWEEN_VISITS, enough)
+
+    def follow(self, steps: _core.Steps, start: Callable[[Program], Run]) -> None:
         program, run, self.program, self.run = self.program, self.run, None, None  # unless all goes well
-        if steps[self.agreed :] == program.steps[self.agreed : len(steps)]:
+        if program is not None and program.key.startswith(steps.key()):
             run = run or start(program)
-            run.advance(addresses[: program.early_inputs])
+            run.advance(steps.addresses[: program.early_inputs])
             self.program, self.run, self.agreed = program, run, len(steps)
 
     def conclude(self, program: Program) -> Run | None:

@@ -1,108 +1,33 @@
-"""Tensors that have a shape and strides, and no memory yet."""
+"""Tensors that have a shape and strides, and no memory yet.
 
-from typing import Any, Protocol
+Each is of the class `torch.Tensor` itself, so no test of its type can tell it from eager PyTorch's. It becomes an
+ordinary tensor, in place, when anything but the record needs its values. The record sees the calls of its own thread.
+Other threads and C++ reach the attributes that the tensor has while it waits. python/native/capture/lazy.hpp has the
+table of those that do.
+"""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ... import _core
 from .meta import Meta
 
-NO_MEMORY = (
+WAY_OUT = "Convert the model with tilefold.torch.convert(model, fuse=False)"
+_NO_MEMORY = (
     "tilefold has not computed this tensor yet, and native code has asked for its memory without going through "
-    "PyTorch. Convert the model with tilefold.torch.convert(model, fuse=False)"
+    f"PyTorch. {WAY_OUT}"
 )
-
-
-class Owner(Protocol):
-    def settle(self, tensors: list["Lazy"]) -> None:
-        """Makes these ordinary tensors."""
-
-
-class Lost:
-    """The owner of tensors whose record has failed."""
-
-    def __init__(self, error: BaseException) -> None:
-        self.reason = repr(error)
-
-    def settle(self, tensors: list["Lazy"]) -> None:
-        raise RuntimeError(f"tilefold could not compute this tensor, because of an earlier {self.reason}")
-
-
-class Forward:
-    """The owner of what is left of a settled tensor."""
-
-    def __init__(self, real: Tensor) -> None:
-        self.real = real
-
-    def settle(self, tensors: list["Lazy"]) -> None:
-        pass
-
-
-class Cell:
-    """The memory that a recorded tensor and its views would share.
-
-    `value` is the step of the record that gives its contents. Once that has run, they lie in `stored` as the graph
-    liked them best.
-    """
-
-    __slots__ = ("meta", "owner", "stored", "value")
-
-    def __init__(self, meta: Meta, value: int, owner: Owner) -> None:
-        self.meta, self.owner = meta, owner
-        self.value: int | None = value
-        self.stored: Tensor | None = None
-
-
-class Lazy(Tensor):
-    """It becomes an ordinary tensor, in place, when anything but the record needs its values.
-
-    The record sees calls on its own thread first. These two hooks serve other threads, and calls from C++.
-    """
-
-    _cell: Cell
-    _meta: Meta
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        settle_within((args, kwargs))
-        args, kwargs = tree_map_only(Lazy, _real, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-    __torch_dispatch__ = __torch_function__
-
-    # What models ask most, without a visit to the record.
-    shape = property(lambda self: self._meta.shape)
-    dtype = property(lambda self: self._meta.dtype)
-    device = property(lambda self: self._meta.device)
-    ndim = property(lambda self: len(self._meta.shape))
-
-    def dim(self) -> int:
-        return len(self._meta.shape)
-
-    def as_subclass(self, cls: type) -> Tensor:
-        """PyTorch's own asks neither a mode nor `__torch_function__`."""
-        settle_within([self])
-        return Tensor.as_subclass(self, cls)
-
-
-def stand_in(meta: Meta) -> Tensor:
-    """An ordinary tensor, whose values must not be read."""
-    return torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device=meta.device)
-
-
-def become(tensor: Lazy, real: Tensor) -> None:
-    """The two trade their contents. `real` is left as what C++ may still hold, and leads it to the values."""
-    meta = tensor._meta
-    del tensor._cell, tensor._meta
-    torch._C._swap_tensor_impl(tensor, real)
-    tensor.__class__, real.__class__ = Tensor, Lazy
-    real._meta, real._cell = meta, Cell(meta, 0, Forward(tensor))
-
-
-def _real(tensor: Lazy) -> Tensor:
-    owner: Any = tensor._cell.owner
-    return owner.real
+# These read a tensor's memory, or keep something of it, without a call of an operator.
+_PAST_THE_DISPATCHER = (
+    *("numpy", "tolist", "data_ptr", "untyped_storage", "as_subclass", "requires_grad_"),
+    *("__deepcopy__", "__reduce_ex__", "__dlpack__"),
+)
 
 
 def tensors_in(values: Any, found: list[Tensor]) -> list[Tensor]:
@@ -116,7 +41,85 @@ def tensors_in(values: Any, found: list[Tensor]) -> list[Tensor]:
     return found
 
 
-def settle_within(values: Any) -> None:
-    for tensor in tensors_in(values, []):
-        if type(tensor) is Lazy:  # it may have been settled beside an earlier one
-            tensor._cell.owner.settle([tensor])
+def settle(function: Any, tensors: list[Tensor]) -> None:
+    """Makes ordinary tensors of those that wait, for a call of `function`."""
+    for tensor in tensors:
+        if (owner := _core.lazy_owner(tensor)) is not None:  # it may have been settled beside an earlier one
+            owner.settle(function, tensors)
+
+
+def successor(tensor: Tensor) -> Tensor:
+    """The tensor itself, unless it is what C++ has kept of one that has been settled since."""
+    return vars(tensor)["_tilefold_successor"]() if "_tilefold_successor" in vars(tensor) else tensor
+
+
+def _dispatch(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    settle(function, tensors_in((args, kwargs), []))
+    args, kwargs = tree_map_only(Tensor, successor, (args, kwargs or {}))
+    return function(*args, **kwargs)
+
+
+def _with_values(method: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    settle(method, [tensor])
+    return method(successor(tensor), *args, **kwargs)
+
+
+_METHODS = [functools.partial(_with_values, getattr(Tensor, name)) for name in _PAST_THE_DISPATCHER]
+
+
+def _equip(tensor: Tensor, meta: Meta) -> tuple[MethodType, ...]:
+    methods = tuple([MethodType(each, tensor) for each in _METHODS])
+    # Every norm asks for `dim`, which is quicker so than through the record.
+    vars(tensor).update(
+        zip(_PAST_THE_DISPATCHER, methods, strict=True), __torch_dispatch__=_dispatch, dim=meta.shape.__len__
+    )
+    return methods
+
+
+class Described(Tensor):
+    """A tensor with no memory, and no operators."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented
+
+
+def described(meta: Meta) -> Tensor:
+    shape, strides, dtype, device, offset = meta
+    return Tensor._make_wrapper_subclass(Described, shape, strides, offset, None, dtype, torch.strided, device)
+
+
+def blank(meta: Meta) -> tuple[Tensor, tuple[MethodType, ...]]:
+    """A new tensor that is to wait, and its methods."""
+    tensor = described(meta)
+    torch._C._set_storage_access_error_msg(tensor, _NO_MEMORY)
+    tensor.__class__ = Tensor
+    return tensor, _equip(tensor, meta)
+
+
+def stand_in(meta: Meta) -> Tensor:
+    """An ordinary tensor, whose values must not be read."""
+    return torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device=meta.device)
+
+
+def become(tensor: Tensor, real: Tensor) -> None:
+    """The two trade their contents. `real` is left as what C++ may still hold, and leads it to the values."""
+    meta, attributes = _core.lazy_meta(tensor), vars(tensor)
+    methods = _equip(real, meta)
+    real._tilefold_successor = lambda: tensor  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(tensor, real)
+    for name in (*_PAST_THE_DISPATCHER, "__torch_dispatch__", "dim"):
+        attributes.pop(name, None)
+    if real._use_count() == 1:
+        del real._tilefold_successor  # type: ignore[attr-defined]
+        _core.recycle_lazy(real, methods, meta, real.is_inference())
+
+
+def abandon(tensor: Tensor, error: BaseException) -> None:
+    """For a tensor whose record has failed."""
+    lost: Callable[[], Tensor] = functools.partial(_refuse, repr(error))
+    tensor._tilefold_successor = lost  # type: ignore[attr-defined]
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise RuntimeError(f"tilefold could not compute this tensor, because of an earlier {reason}")

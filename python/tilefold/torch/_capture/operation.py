@@ -55,11 +55,9 @@ class Operation:
     weights: tuple[int, ...] = ()  # the arguments that are a layer's own, and are read where they lie
     convolves: bool = False
     starts: bool = False  # whether it is worth recording even on ordinary tensors
-    # For python/native/tape.cpp:
+    # For python/native/capture/signature.cpp:
     arguments: tuple[tuple[int, Meta, bool], ...] = ()  # of each input: which tensor, and whether it is a weight
     place: Place | None = None
-    stream_index: int | None = None
-    metas = None
 
 
 @dataclass(eq=False)

@@ -26,7 +26,7 @@ _MOST_PROGRAMS = 256
 _SMALL_BYTES = 8 << 20
 
 
-def _build(steps: tuple[Step, ...]) -> tuple[_core.Graph, list[int]]:
+def _build(steps: list[Step]) -> tuple[_core.Graph, list[int]]:
     graph = _core.Graph()
     nodes: list[int] = []
     for head, *rest in steps:
@@ -42,9 +42,10 @@ def _build(steps: tuple[Step, ...]) -> tuple[_core.Graph, list[int]]:
 
 
 class Program:
-    def __init__(self, steps: tuple[Step, ...], wanted: tuple[Wanted, ...], device: torch.device, threads: int) -> None:
+    def __init__(self, record: _core.Steps, wanted: tuple[Wanted, ...], device: torch.device, threads: int) -> None:
+        steps = record.decode()
+        self.key, self.steps = record.key(), steps  # the key has the addresses of objects that the steps keep alive
         graph, nodes = _build(steps)
-        self.steps = list(steps)
         leaves = [step for step in steps if step[0] is None]
         frozen = [step[3] for step in leaves]
         outputs = [
@@ -56,8 +57,6 @@ class Program:
         self.blocks: list[Any] = [((size,), (1,), torch.uint8) for size in self.runner.block_bytes()]
         for i, (_, meta, _) in enumerate(wanted):
             self.blocks[self.inputs + i] = tuple(meta.shape), self.runner.output_strides(i), meta.dtype
-        guards = torch._C._dynamo.guards  # as Inductor's code allocates, in half the usual time
-        self.empty = guards._empty_strided_cpu if index < 0 else guards._empty_strided_cuda
         # A run that starts early cannot free its inputs, so it goes only so far into those that take memory.
         sizes = [0 if step[3] is not None else step[1].shape.numel() * step[1].dtype.itemsize for step in leaves]
         room = max(self.runner.peak_bytes() // 8, _SMALL_BYTES)
@@ -74,10 +73,10 @@ class Run:
 
     def advance(self, addresses: list[int]) -> None:
         program = self.program
-        blocks, empty = program.blocks, program.empty
-        arguments = self.held, lambda block: empty(*blocks[block]), self.keep, self.stream, program.threads
         with _RecordFunctionFast("tilefold.graph"):
-            program.runner.run(TORCH, addresses, *arguments, self.progress)
+            program.runner.run(
+                TORCH, addresses, self.held, program.blocks, self.keep, self.stream, program.threads, self.progress
+            )
 
     def finish(self, leaves: list[Tensor], addresses: list[int]) -> list[Tensor]:
         """`leaves` becomes the list of blocks, from which each input goes when the run is done with it."""
@@ -88,8 +87,14 @@ class Run:
         return self.held[inputs : inputs + self.program.outputs]
 
 
-_remembered = functools.lru_cache(maxsize=_MOST_PROGRAMS)(Program)
+@functools.lru_cache(maxsize=_MOST_PROGRAMS)
+def _shelf(*key: Any) -> list[Program]:
+    return []
 
 
-def program_for(steps: list[Step], wanted: list[Wanted], device: torch.device) -> Program:
-    return _remembered(tuple(steps), tuple(wanted), device, TORCH.threads() if device.type == "cpu" else 0)
+def program_for(steps: _core.Steps, wanted: tuple[Wanted, ...], device: torch.device) -> Program:
+    threads = TORCH.threads() if device.type == "cpu" else 0
+    shelf = _shelf(steps.key(), wanted, device, threads)
+    if not shelf:
+        shelf.append(Program(steps, wanted, device, threads))
+    return shelf[0]

@@ -2,7 +2,7 @@
 
 import contextvars
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
@@ -11,21 +11,13 @@ from torch.utils._device import DeviceContext
 from .._ops.kept import Kept
 from .._ops.routing import PLAIN, function_modes
 from . import unseen
-from .lazy import tensors_in
+from .audit import Audit
+from .lazy import WAY_OUT, tensors_in
 from .mode import Recorder, active
-from .program import Program
-from .record import Record
+from .record import Watcher
 from .translate import may_record
 
-
-class Watcher(Protocol):
-    def run(self, program: Program, launch: Callable[[], Any]) -> Any:
-        """Must call `launch`, and return its result."""
-
-    def broke(self, function: Any) -> None:
-        """This call of the model's made the record run early."""
-
-
+_NO_SUBCLASS = "Creating a new Tensor subclass"
 WATCHER: contextvars.ContextVar[Watcher | None] = contextvars.ContextVar("watcher", default=None)
 
 
@@ -41,13 +33,16 @@ def should_record(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return bool(tensors) and all(type(each) in PLAIN for each in tensors)
 
 
-def record(call: Callable[[], Any], kept: dict[int, Kept] | None, left: set[int]) -> Any:
+def record(call: Callable[[], Any], kept: dict[int, Kept] | None, left: list[int], audit: Audit) -> Any:
     """Whatever is still held when the call ends, also by an exception, has become an ordinary tensor."""
     unseen.follow()
-    watcher = WATCHER.get()
-    recorder = Recorder(Record(kept, left, watcher.run if watcher else None), watcher.broke if watcher else None)
+    recorder = Recorder(kept, left, audit, WATCHER.get())
     try:
         recorder.begin()
         return call()
+    except RuntimeError as error:
+        if str(error).startswith(_NO_SUBCLASS):  # as from `Subclass(x)`, which asks no mode and cannot be wrapped
+            raise RuntimeError(f"A recorded tensor takes a subclass by `as_subclass` only. {WAY_OUT}") from error
+        raise
     finally:
         recorder.end()

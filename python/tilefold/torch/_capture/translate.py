@@ -1,4 +1,4 @@
-"""From a call to its Operation, by its rule. python/native/tape.cpp remembers the answer by the call's signature."""
+"""From a call to its Operation, by its rule. python/native/capture/signature.hpp remembers the answer."""
 
 import functools
 import numbers
@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ... import _core
-from ..._frameworks.torch import TORCH
 from .._ops.casts import autocast_dtype
 from .._ops.routing import PLAIN
 from . import lazy, rules  # noqa: F401 (rules fills RULES)
@@ -19,24 +18,24 @@ from .operation import RULES, Builder, Decline, Operation, Place, Views
 _C = torch._C
 CONVOLUTIONS = [function for function in RULES if function.__name__.startswith("conv")]
 # Each of these is true while something else follows PyTorch's calls.
-_WATCHERS = (
+WATCHERS = (
     _C.is_grad_enabled,
     _C._len_torch_dispatch_stack,
     _C._is_tracing,
     _C._are_functorch_transforms_active,
     lambda: forward_ad._current_level >= 0,
 )
-_precision = functools.partial(_C._get_fp32_precision_getter, "cuda", "conv")
+precision = functools.partial(_C._get_fp32_precision_getter, "cuda", "conv")
 
 
 @functools.lru_cache(maxsize=65536, typed=True)
-def _one_of(value: Any) -> Any:
+def one_of(value: Any) -> Any:
     """Signatures and places are compared by address, so equal ones should be one object."""
     return value
 
 
 def may_record() -> bool:
-    return not any(watches() for watches in _WATCHERS)
+    return not any(watches() for watches in WATCHERS)
 
 
 def _map(change: Any, value: Any) -> Any:
@@ -54,7 +53,7 @@ def with_plain_numbers(args: Any, kwargs: Any) -> tuple[Any, Any]:
     first = args[0] if args and isinstance(args[0], Tensor) and args[0].dim() else None
 
     def plain(value: Any) -> Any:
-        if type(value) in PLAIN and first is not None and value.dim() == 0:
+        if type(value) in PLAIN and first is not None and value.dim() == 0 and _core.lazy_meta(value) is None:
             is_number = value.is_cpu or (value.is_cuda and not value.is_floating_point())
             return value.item() if is_number else value
         if isinstance(value, numbers.Integral) and type(value) is not bool:
@@ -64,7 +63,7 @@ def with_plain_numbers(args: Any, kwargs: Any) -> tuple[Any, Any]:
     return _map(plain, args), _map(plain, kwargs)
 
 
-def _translate(function: Any, args: Any, kwargs: Any) -> Operation | Views | None:
+def translate(function: Any, args: Any, kwargs: Any) -> Operation | Views | None:
     tensors: list[Tensor] = []
     _map(lambda value: isinstance(value, Tensor) and tensors.append(value), (args, kwargs))  # type: ignore[func-returns-value]
     inference = torch.is_inference_mode_enabled()
@@ -74,45 +73,25 @@ def _translate(function: Any, args: Any, kwargs: Any) -> Operation | Views | Non
     device = tensors[0].device
     with _C.DisableTorchFunction():
         autocast = autocast_dtype(tensors[0])
-    builder = Builder(device, autocast, device.type == "cuda" and _C._get_cudnn_enabled() and _precision() == "tf32")
+    builder = Builder(device, autocast, device.type == "cuda" and _C._get_cudnn_enabled() and precision() == "tf32")
 
     def describe(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return builder.argument(value._meta if type(value) is lazy.Lazy else meta_of(value))
+        return builder.argument(_core.lazy_meta(value) or meta_of(value))
 
     try:
         found = RULES[function](builder, *_map(describe, args), **_map(describe, kwargs or {}))
     except (Decline, ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
         return None  # PyTorch will run the call, or refuse it in its own words
-    found.place = _one_of(Place(device, inference))
+    found.place = one_of(Place(device, inference))
     if isinstance(found, Views):
         found.metas = [
-            each and (functools.partial(lazy.stand_in, each) if 0 in each.shape else _one_of(each))
+            each and (functools.partial(lazy.stand_in, each) if 0 in each.shape else one_of(each))
             for each in found.metas
         ]
         return found
-    found.meta, found.stream_index = _one_of(found.meta), device.index
+    found.meta = one_of(found.meta)
     inputs = [each for each in builder.args if each.node >= 0]
-    found.arguments = tuple((each.index, each.meta, each.index in found.weights) for each in inputs)
+    found.arguments = tuple((each.index, one_of(each.meta), each.index in found.weights) for each in inputs)
     return found
-
-
-_core.adopt_capture(
-    lazy=lazy.Lazy,
-    cell=lazy.Cell,
-    make_wrapper=Tensor._make_wrapper_subclass,
-    strided=torch.strided,
-    forbid_memory=_C._set_storage_access_error_msg,
-    no_memory=lazy.NO_MEMORY,
-    translate=_translate,
-    stream=TORCH.stream,
-    plain_types=(type(None), bool, str, type(...), torch.dtype, torch.device, torch.memory_format),
-    conditions=(_C._is_any_autocast_enabled, *_WATCHERS, _C._is_fwd_grad_enabled, torch.is_inference_mode_enabled),
-    under_autocast=tuple(
-        functools.partial(ask, kind)
-        for ask in (torch.is_autocast_enabled, torch.get_autocast_dtype)
-        for kind in ("cpu", "cuda")
-    ),
-    conditions_of=dict.fromkeys(CONVOLUTIONS, (_C._get_cudnn_enabled, _precision, _C._get_mkldnn_enabled)),
-)

@@ -1,7 +1,7 @@
 """Calls that matter to a record, and that no function mode sees. Each gets a wrapper, which is idle outside a record.
 
 CUDA events and graphs order work, so the record runs before them. A compiled function would trace the mode and the
-tensors that wait, so the record ends before it.
+tensors that wait, so the record ends before it. A subclass, such as `nn.Parameter`, is made only of an ordinary tensor.
 """
 
 import functools
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from . import lazy
 from .mode import Recorder, active
 
 
@@ -28,7 +29,7 @@ def _precede(owner: Any, name: str, action: Callable[..., None]) -> None:
 
 
 def _settle(recorder: Recorder, *_: Any) -> None:
-    recorder.record.settle_all()
+    recorder.run(None)
 
 
 def _end(recorder: Recorder, compiler: Any) -> None:
@@ -43,7 +44,22 @@ def _follow_cuda() -> None:
         _precede(torch.cuda.CUDAGraph, name, _settle)
 
 
+@functools.cache
+def _follow_subclasses() -> None:
+    theirs = torch.Tensor._make_subclass
+
+    @functools.wraps(theirs)
+    def make(cls: type, data: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(data) is torch.Tensor and not torch.compiler.is_compiling():
+            lazy.settle(theirs, [data])
+            data = lazy.successor(data)
+        return theirs(cls, data, *args, **kwargs)
+
+    torch.Tensor._make_subclass = staticmethod(make)  # type: ignore[method-assign]
+
+
 def follow() -> None:
+    _follow_subclasses()
     if torch.cuda.is_initialized():
         _follow_cuda()
     if compiler := sys.modules.get("torch._dynamo.eval_frame"):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .._modules import classes, fused, hooks, layers, norms, sequential
+from .._modules import classes, fused, guard, hooks, layers, norms, sequential
 from .findings import Report, is_slower
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,6 +46,12 @@ def class_for(original: type) -> type:
 
 def _mix_in(module: nn.Module) -> None:
     classes.set_class(module, class_for(classes.original_class(module)))
+
+
+def _fuse(module: nn.Module, fusion: fused.Fusion) -> None:
+    if not isinstance(module, classes.Converted):
+        classes.set_class(module, fused.fused_class(classes.original_class(module)))
+        module._tilefold = fusion
 
 
 def _is_replaced(module: nn.Module, base: type, method: str) -> bool:
@@ -177,12 +183,14 @@ def convert(
     fold_into_quantized_layers(model)
     left_by_graphs = tuple(module for name, module, _ in found if report and name in report.handed_back)
     guards = bool(chosen and _CHANNELS_LAST[memory_format])
-    for modules, records in ((to_fuse, True), (fused.modules_to_guard(model) if guards else (), False)):
-        fusion = fused.Fusion(frozen, left_by_graphs, records, guards)
-        for module in modules:
-            if not isinstance(module, classes.Converted):
-                classes.set_class(module, fused.fused_class(classes.original_class(module)))
-                module._tilefold = fusion
+    recording = fused.Fusion(frozen, left_by_graphs, True, guards)
+    for module in to_fuse:
+        _fuse(module, recording)
+    for module, may_change in dict(fused.modules_to_guard(model) if guards else ()).items():
+        if may_change:
+            _fuse(module, fused.Fusion(frozen, (), False, True))
+        elif not isinstance(module, fused.Fused):
+            guard.attach(module)
     return model
 
 

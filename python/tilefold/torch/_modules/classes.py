@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-from . import hooks
+from . import guard, hooks
 
 
 class Converted:
@@ -20,6 +20,8 @@ class Converted:
         """TorchScript compiles a module's source, so it gets PyTorch's."""
         if getattr(getattr(self, "_tilefold", None), "levels", None):
             raise RuntimeError("a quantised layer cannot be scripted: use torch.save, or call revert first")
+        for module in self.modules():
+            guard.detach(module)
         restore(self)
         return self
 
@@ -69,6 +71,7 @@ def set_class(module: nn.Module, kind: type) -> None:
 
 
 def restore(module: nn.Module) -> None:
+    guard.detach(module)
     if isinstance(module, Converted):
         set_class(module, original_class(module))
         vars(module).pop("_tilefold", None)

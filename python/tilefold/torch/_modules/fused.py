@@ -2,29 +2,26 @@
 
 Such a module gets a subclass that wraps `forward` and its class's other public methods, such as `decode`. The outermost
 of these calls holds the record, and the others pass straight through.
-In a channels-last model it also guards the norms.
+In a channels-last model, every module that has code of its own gets such a subclass, which guards the norms.
 """
 
 import dis
 import functools
 import inspect
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import _get_current_function_mode_stack
 
 from .._capture import session
-from .._capture.lazy import tensors_in
+from .._capture.audit import Audit, Conduct
 from .._capture.mode import active
 from .._ops.kept import Kept
+from . import guard
 from .classes import Converted, original_class
-from .layers import Layer
-from .norms import Guard
 
 # Recording costs a little on every call, which a module made mostly of linear layers would not win back.
 _LEAST_SHARE_OF_FILTERS = 0.25
@@ -40,6 +37,7 @@ class Fusion:
     records: bool = True
     guards: bool = False
     kept: dict[int, Kept] = field(default_factory=dict)
+    conduct: Conduct = field(default_factory=Conduct)
 
 
 class Fused(Converted):
@@ -56,27 +54,20 @@ def is_recorded(module: nn.Module) -> bool:
     return isinstance(module, Fused) and module._tilefold.records
 
 
-def _needs_guard(module: nn.Module, args: Any, kwargs: Any) -> bool:
-    if active.recorder is not None or any(type(mode) is Guard for mode in _get_current_function_mode_stack()):
-        return False
-    first = next(itertools.chain(module.parameters(), tensors_in((args, kwargs), [])), None)
-    return first is None or not first.is_cuda
-
-
 def _recording(original: type, name: str) -> Any:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         theirs = getattr(original, name)
         # A bound method may have been kept past `revert`.
-        if torch.compiler.is_compiling() or not isinstance(self, Fused):
+        if not isinstance(self, Fused):
             return theirs(self, *args, **kwargs)
-        fusion = self._tilefold
-        if fusion.guards and _needs_guard(self, args, kwargs):
-            with Guard():
-                return method(self, *args, **kwargs)
-        if not (fusion.records and session.should_record(args, kwargs)):
+        fusion, compiling = self._tilefold, torch.compiler.is_compiling()
+        if fusion.guards and (compiling or active.recorder is None) and guard.is_needed(self, args, kwargs):
+            return guard.guarded(method, self, args, kwargs)
+        if compiling or not (fusion.records and session.should_record(args, kwargs)):
             return theirs(self, *args, **kwargs)
-        left = {id(layer.weight) for layer in fusion.left}
-        return session.record(lambda: theirs(self, *args, **kwargs), fusion.kept if fusion.frozen else None, left)
+        kept, left = fusion.kept if fusion.frozen else None, [id(layer.weight) for layer in fusion.left]
+        audit = Audit(fusion.conduct, (id(self), name))
+        return session.record(lambda: theirs(self, *args, **kwargs), kept, left, audit)
 
     method.__code__ = method.__code__.replace(co_name=name)  # torch.compile limits its graphs for each code object
     return functools.wraps(getattr(original, name))(method)
@@ -116,20 +107,6 @@ def _is_convolutional(module: nn.Module) -> bool:
     return filters > 0 and filters >= _LEAST_SHARE_OF_FILTERS * sum(each.numel() for each in tensors if each.dim() > 1)
 
 
-@functools.cache
-def _names_beside_type(kind: type) -> frozenset[str]:
-    """The names in `forward`, and in the methods that it leads to, where those compare a class."""
-    names: set[str] = set()
-    waiting, seen = ["forward"], set()
-    while waiting:
-        seen.add(name := waiting.pop())
-        for method in (vars(each).get(name) for each in kind.__mro__ if not each.__module__.startswith("torch.nn.")):
-            if inspect.isfunction(method) and (code := getattr(inspect.unwrap(method), "__code__", None)):
-                waiting += set(code.co_names) - seen
-                names.update(code.co_names if _compares_classes(code) else ())
-    return frozenset(names)
-
-
 def _compares_classes(code: CodeType) -> bool:
     if not {"type", "__class__"} & set(code.co_names):
         return False
@@ -141,26 +118,46 @@ def _compares_classes(code: CodeType) -> bool:
     return False
 
 
-def _asks_for_classes(module: nn.Module) -> bool:
-    """Code such as `type(block) is Block` would not know a converted part."""
-    return bool(_names_beside_type(original_class(module)))
+@functools.cache
+def _asks_for_classes(kind: type) -> bool:
+    """Code such as `type(block) is Block`, in `forward` or a method that it calls, would not know a converted part."""
+    waiting, seen = ["forward"], set()
+    while waiting:
+        seen.add(name := waiting.pop())
+        for method in (vars(each).get(name) for each in kind.__mro__ if not each.__module__.startswith("torch.nn.")):
+            if inspect.isfunction(method) and (code := getattr(inspect.unwrap(method), "__code__", None)):
+                if _compares_classes(code):
+                    return True
+                waiting += set(code.co_names) - seen
+    return False
 
 
-def _asks_for_exact_tensors(module: nn.Module) -> bool:
-    """Nor would `type(x) is torch.Tensor` know a recorded tensor."""
-    return any("Tensor" in _names_beside_type(original_class(each)) for each in module.modules())
-
-
-def modules_to_fuse(module: nn.Module, suits: Callable[[nn.Module], bool] = _is_convolutional) -> Iterator[nn.Module]:
+def modules_to_fuse(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost convolutional modules, and their parts, such as a decoder, which may be called alone."""
-    if _may_be_fused(module) and suits(module) and not _asks_for_exact_tensors(module):
+    asks = _asks_for_classes(original_class(module))
+    if _may_be_fused(module) and _is_convolutional(module):
         yield module
-        if not (isinstance(module, nn.Sequential) or _asks_for_classes(module)):
-            yield from (part for part in module.children() if _may_be_fused(part) and suits(part))
-    elif not isinstance(module, torch.jit.ScriptModule) and not _asks_for_classes(module):
+        if not (isinstance(module, nn.Sequential) or asks):
+            yield from (part for part in module.children() if _may_be_fused(part) and _is_convolutional(part))
+    elif not (isinstance(module, torch.jit.ScriptModule) or asks):
         for part in module.children():
-            yield from modules_to_fuse(part, suits)
+            yield from modules_to_fuse(part)
 
 
-def modules_to_guard(module: nn.Module) -> Iterator[nn.Module]:
-    return modules_to_fuse(module, lambda each: any(isinstance(part, Layer) for part in each.modules()))
+def _has_code(kind: type) -> bool:
+    own = [vars(each) for each in kind.__mro__[:-1] if not each.__module__.startswith("torch.nn.")]
+    return any(inspect.isfunction(value) and name != "__init__" for each in own for name, value in each.items())
+
+
+def modules_to_guard(
+    module: nn.Module, is_outermost: bool = True, keeps_class: bool = False
+) -> Iterator[tuple[nn.Module, bool]]:
+    """Each that may call a norm, in its own code or in a hook of a part, and whether it may change its class."""
+    kind = original_class(module)
+    if isinstance(module, torch.jit.ScriptModule):
+        return
+    may_change = not keeps_class and _may_be_fused(module) and not isinstance(module, Converted)
+    if _has_code(kind) or (is_outermost and may_change):
+        yield module, may_change
+    for part in module.children():
+        yield from modules_to_guard(part, False, keeps_class or _asks_for_classes(kind))

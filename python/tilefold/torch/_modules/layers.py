@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.nn import functional as F
 
+from .._capture.mode import active, offer
 from .._ops import int8
 from .._ops.convolve import convolve
 from .._ops.kept import Kept
@@ -77,6 +79,10 @@ class Layer(Converted):
             x, geometry = self._tilefold_prepare(x, output_size)
             recipe = Recipe(geometry, None, settings.channels_last)
             return int8.convolve(x, w, bias, None, recipe, settings.levels, settings.integers)
+        if not is_dynamo_compiling() and active.recorder is not None and self.padding_mode == "zeros":
+            function, arguments = function_for(self._tilefold_prepare(x, output_size)[1], len(self.kernel_size))
+            if (y := offer(function, (x, w, bias, *arguments))) is not NotImplemented:
+                return y if settings.channels_last is None else _in_format(self, y, w)
         if (way := route(x, w, bias)) is PYTORCH:
             return None
         x, geometry = self._tilefold_prepare(x, output_size)
