@@ -1,5 +1,6 @@
 # The device sources are embedded as text, for NVRTC to compile at run time. The headers named here serve both sides.
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS *.cu *.cuh *arguments.hpp formats.hpp)
+list(APPEND kernels ${PROJECT_SOURCE_DIR}/src/core/norm/data.hpp)
 set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded_sources.cpp)
 add_custom_command(OUTPUT ${embedded}
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src "-DFILES=${kernels}" -DOUTPUT=${embedded}

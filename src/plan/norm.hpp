@@ -1,22 +1,11 @@
 // The interface of the norms' algorithms.
 #pragma once
 
+#include "core/norm/data.hpp"
 #include "core/norm/problem.hpp"
 #include "plan/algorithm.hpp"
 
 namespace tilefold {
-
-/// The addresses of one pass. The last four may be null.
-struct NormData {
-  const void* x;
-  const void* dy;     ///< in the backward pass
-  void* result;       ///< y, or dx
-  float* statistics;  ///< [sample][group][m, r], which the forward pass writes and the backward pass reads
-  const void* weight;
-  const void* bias;
-  void* dweight;
-  void* dbias;
-};
 
 struct NormArgs {
   NormData data;

@@ -59,9 +59,8 @@ class RowNorm final : public Loaded<NormDeviceKernel, NormProblem> {
 
   void run(const NormArgs& args) const override {
     const NormProblem& p = problem();
-    const NormData& t = args.data;
     NormArguments a = arguments_;
-    a.tensors = {t.x, t.dy, t.result, t.statistics, t.weight, t.bias, t.dweight, t.dbias};
+    a.tensors = args.data;
     a.sums = static_cast<double*>(args.workspace);
     a.slopes = reinterpret_cast<float*>(a.sums + sum_count());
     const Grid over_x{p.batch * a.splits * a.lane_blocks, kNormThreads};

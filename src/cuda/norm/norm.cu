@@ -35,7 +35,7 @@ struct Walk {
 };
 
 struct Batch {
-  DEV Batch(const NormTensors& t, const Walk& walk, i64 at) {
+  DEV Batch(const tilefold::NormData& t, const Walk& walk, i64 at) {
 #pragma unroll
     for (int b = 0; b < BATCH; ++b) {
       xs[b] = walk.load<SIZE>(t.x, at + b * walk.gap);
@@ -177,7 +177,7 @@ KERNEL __launch_bounds__(kNormThreads) ENTRY(finish)(const __grid_constant__ Nor
 
 KERNEL __launch_bounds__(kNormThreads, kNormResident) ENTRY(run)(const __grid_constant__ NormArguments a) {
   constexpr int RESULT = BACKWARD ? TYPE : Y_TYPE;
-  const NormTensors& t = a.tensors;
+  const tilefold::NormData& t = a.tensors;
   const Walk walk(a);
   follow_previous_kernel();
   if (walk.first >= walk.end) return;

@@ -1,26 +1,15 @@
 // The arguments of norm.cu. Both the host compiler and NVRTC read this file.
 #pragma once
 
+#include "core/norm/data.hpp"
 #include "cuda/device/arguments.hpp"
 
 namespace tilefold::cuda {
 
 constexpr int kNormThreads = 256, kNormResident = 2;
 
-/// The addresses of one pass. The last four may be null.
-struct NormTensors {
-  const void* x;
-  const void* dy;     ///< in the backward pass
-  void* result;       ///< y, or dx
-  float* statistics;  ///< [sample][group][mean, reciprocal deviation], which the forward pass writes
-  const void* weight;
-  const void* bias;
-  void* dweight;
-  void* dbias;
-};
-
 struct NormArguments {
-  NormTensors tensors;
+  NormData tensors;
   double* sums;   ///< [sample][channel][part][2]
   float* slopes;  ///< [sample][group][slope, offset]: what dx takes from x
   i64 vectors;    ///< in a sample
