@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tilefold._backward import BackwardPlan, backward, prepare_backward
+from tilefold._core import BackwardPlan, backward, plan_backward
+from tilefold._frameworks.torch import TORCH
 from tilefold._options import make_options
 
 from .operands import Operands, arranged, check, cudnn_flags, empty, lifted, lifted_geometry
@@ -60,13 +61,13 @@ class OurGradients:
         )
 
     def __call__(self, x: Tensor, dy: Tensor) -> list[Tensor]:
-        results = backward(self._options, x, self._w, dy, self._wanted, channels_last=self.config.channels_last)
+        results = backward(self._options, TORCH, x, self._w, dy, self._wanted, channels_last=self.config.channels_last)
         return [each for each in results if each is not None]
 
     def plan(self) -> BackwardPlan:
         operands, last = self.operands, self.config.channels_last
         x, dy = (empty(shape, operands.dtype, operands.device, last) for shape in (operands.layer.x, operands.layer.y))
-        return prepare_backward(self._options, x, self._w, dy, self._wanted, last)
+        return plan_backward(self._options, TORCH, x, self._w, dy, self._wanted, channels_last=last)
 
     def describe(self, row: Row) -> None:
         plan = self.plan()

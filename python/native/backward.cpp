@@ -1,10 +1,12 @@
-// The backward pass. A plan lays out the gradients, Python allocates them, and a call passes only addresses.
+// The backward pass, as call.cpp has the forward one: read the tensors, find the plan, make the gradients and run.
 #include "tilefold/backward.hpp"
 
-#include "bindings.hpp"
-#include "core/text.hpp"
+#include <nanobind/stl/shared_ptr.h>
+
 #include "core/views.hpp"
 #include "openmp.hpp"
+#include "plans.hpp"
+#include "tensors.hpp"
 
 namespace tilefold::python {
 namespace {
@@ -22,8 +24,7 @@ BackwardTensors lay_out(const Options& layer, BackwardTensors t, const Wanted& w
                         std::optional<bool> channels_last) {
   const TensorDesc y = output_desc(layer.op, t.x, t.w, layer.options);
   const auto dense = [&](DType dtype, const Dims& shape, bool last) {
-    return TensorView(nullptr,
-                      {dtype, shape, last ? MemoryFormat::channels_last : MemoryFormat::channels_first, y.device});
+    return TensorView(nullptr, {dtype, shape, format_of(last), y.device});
   };
   const auto& [dx, dw, dbias, dresidual] = wanted;
   const bool last = channels_last.value_or(t.x.shape[1] > 1 ? t.x.strides[1] == 1 : y.strides[1] == 1);
@@ -37,78 +38,113 @@ BackwardTensors lay_out(const Options& layer, BackwardTensors t, const Wanted& w
   return t;
 }
 
-class BoundBackward {
+struct PlannedBackward {
+  [[nodiscard]] bool is_on_reference() const {
+    const auto is = [](const std::optional<AlgorithmInfo>& info) { return info && info->name == "reference"; };
+    return is(plan.input_gradient()) || is(plan.weight_gradient());
+  }
+
+  BackwardPlan plan;
+  std::array<std::optional<Output>, 4> outputs;  // as in `Wanted`
+};
+
+class BackwardCall {
  public:
-  BoundBackward(const Options& layer, const Layout& x, const Layout& w, const Layout& dy, const OptionalLayout& y,
-                const OptionalLayout& preactivation, const Wanted& wanted, const Float32& float32,
-                std::optional<bool> channels_last, int openmp_threads)
-      : tensors_(lay_out(layer,
-                         {.x = view_of(x, "x"),
-                          .w = view_of(w, "w"),
-                          .dy = view_of(dy, "dy"),
-                          .y = optional_view(y, "y"),
-                          .preactivation = optional_view(preactivation, "preactivation")},
-                         wanted, float32, channels_last)),
-        openmp_(openmp_threads),
-        plan_(layer.op, tensors_, layer.options, context(0)) {}
+  BackwardCall(const Options& layer, nb::handle framework, nb::handle x, nb::handle w, nb::handle dy,
+               const Wanted& wanted, nb::handle y, nb::handle preactivation, const Float32& float32,
+               std::optional<bool> channels_last)
+      : framework_(framework),
+        like_(dy),
+        tensors_{.x = framework_.read(x, "x"),
+                 .w = framework_.read(w, "w"),
+                 .dy = framework_.read(dy, "dy"),
+                 .y = framework_.read_optional(y, "y"),
+                 .preactivation = framework_.read_optional(preactivation, "preactivation")},
+        openmp_(framework_.openmp_threads(tensors_.dy.device)) {
+    int64_t flags = 0;
+    std::apply([&](auto... flag) { ((flags = 2 * flags + int64_t{flag}), ...); },
+               std::tuple_cat(wanted, float32,
+                              std::tuple(channels_last.has_value(), channels_last == true, framework_.is_pytorch())));
+    Key key;
+    key.add(layer.serial), key.add(flags), key.add(workers_of(openmp_.concurrency(), tensors_.dy.device));
+    key.add(tensors_.x), key.add(tensors_.w), key.add(tensors_.dy), key.add(tensors_.y),
+        key.add(tensors_.preactivation);
+    const auto make = [&] {
+      preload_compiler(tensors_.dy.device);
+      if (!channels_last && PyCallable_Check(layer.channels_last.ptr()) != 0)
+        channels_last = nb::cast<bool>(layer.channels_last(x, w));
+      const BackwardTensors t = lay_out(layer, tensors_, wanted, float32, channels_last);
+      const auto output = [&](const std::optional<TensorView>& tensor) {
+        return tensor ? std::optional(Output(*tensor, framework_.is_pytorch())) : std::nullopt;
+      };
+      return std::make_shared<PlannedBackward>(
+          PlannedBackward{BackwardPlan(layer.op, t, layer.options, openmp_.context()),
+                          {output(t.dx), output(t.dw), output(t.dbias), output(t.dresidual)}});
+    };
+    planned_ = Plans<PlannedBackward>::find(key, [&] { return plan_or_leave(layer, make); });
+  }
 
-  [[nodiscard]] nb::list outputs() const {
-    nb::list layouts;
-    for (const auto& each : {tensors_.dx, tensors_.dw, tensors_.dbias, tensors_.dresidual}) {
-      layouts.append(each ? nb::object(nb::make_tuple(tuple_of(each->shape), tuple_of(each->strides), cat(each->dtype)))
-                          : nb::none());
+  nb::object plan() { return nb::cast(planned_); }
+
+  nb::object run() {
+    if (!planned_) return nb::none();
+    nb::list gradients;
+    const std::array views{&tensors_.dx, &tensors_.dw, &tensors_.dbias, &tensors_.dresidual};
+    for (size_t i = 0; i < views.size(); ++i) {
+      const std::optional<Output>& output = planned_->outputs[i];
+      const auto [made, view] = framework_.make_optional(output ? &*output : nullptr, like_);
+      gradients.append(made);
+      *views[i] = view;
     }
-    return layouts;
-  }
-
-  [[nodiscard]] nb::tuple info() const {
-    const auto named = [](const std::optional<AlgorithmInfo>& info) {
-      return info ? nb::object(nb::make_tuple(info->name, info->detail)) : nb::none();
-    };
-    return nb::make_tuple(named(plan_.input_gradient()), named(plan_.weight_gradient()), plan_.workspace_bytes());
-  }
-
-  void compile() const { plan_.compile(); }
-
-  void run(Address x, Address w, Address dy, Address y, Address preactivation, Address dx, Address dw, Address dbias,
-           Address dresidual, Address workspace, Address stream) {
-    BackwardTensors t = tensors_;
-    const auto place = [](auto& tensor, Address address) {
-      if (tensor) tensor->data = pointer(address);
-    };
-    t.x.data = pointer(x);
-    t.w.data = pointer(w);
-    t.dy.data = pointer(dy);
-    place(t.y, y);
-    place(t.preactivation, preactivation);
-    place(t.dx, dx);
-    place(t.dw, dw);
-    place(t.dbias, dbias);
-    place(t.dresidual, dresidual);
-    const Scratch scratch(t.dy.device, workspace, plan_.workspace_bytes());
-    plan_.run(t, scratch.buffer, context(stream));
+    const Device device = tensors_.dy.device;
+    const Context context = openmp_.context(framework_.stream(device));
+    const size_t bytes = planned_->plan.workspace_bytes();
+    // On the CPU, the library keeps a block whose pages are mapped.
+    const Memory scratch = device.kind == DeviceKind::cpu ? Memory::scratch({}, bytes, {})
+                                                          : framework_.scratch(device, bytes, context.stream);
+    {
+      const nb::gil_scoped_release unlocked;
+      planned_->plan.run(tensors_, {scratch.data(), bytes}, context);
+    }
+    return nb::tuple(gradients);
   }
 
  private:
-  Context context(Address stream) { return openmp_.context(pointer(stream)); }
-
-  const BackwardTensors tensors_;
+  Framework framework_;
+  nb::handle like_;
+  BackwardTensors tensors_;
   OpenMP openmp_;
-  const BackwardPlan plan_;
+  std::shared_ptr<PlannedBackward> planned_;
 };
+
+nb::object named(const std::optional<AlgorithmInfo>& info) {
+  return info ? nb::object(nb::make_tuple(info->name, info->detail)) : nb::none();
+}
 
 }  // namespace
 
 void bind_backward(nb::module_& module) {
-  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<PlannedBackward>(module, "BackwardPlan")
+      .def_prop_ro("input_gradient", [](const PlannedBackward& self) { return named(self.plan.input_gradient()); })
+      .def_prop_ro("weight_gradient", [](const PlannedBackward& self) { return named(self.plan.weight_gradient()); })
+      .def_prop_ro("workspace_bytes", [](const PlannedBackward& self) { return self.plan.workspace_bytes(); })
+      .def(
+          "compile", [](const PlannedBackward& self) { self.plan.compile(); },
+          nb::call_guard<nb::gil_scoped_release>());
 
-  nb::class_<BoundBackward>(module, "Backward")
-      .def(nb::init<const Options&, const Layout&, const Layout&, const Layout&, const OptionalLayout&,
-                    const OptionalLayout&, const Wanted&, const Float32&, std::optional<bool>, int>())
-      .def("outputs", &BoundBackward::outputs)
-      .def("info", &BoundBackward::info)
-      .def("compile", &BoundBackward::compile, Unlocked())
-      .def("run", &BoundBackward::run, Unlocked());
+  using namespace nb::literals;
+  for (const auto& [name, action] :
+       {std::pair("backward", &BackwardCall::run), {"plan_backward", &BackwardCall::plan}}) {
+    module.def(
+        name,
+        [action = action](const Options& layer, nb::handle framework, nb::handle x, nb::handle w, nb::handle dy,
+                          const Wanted& wanted, nb::handle y, nb::handle preactivation, const Float32& float32,
+                          std::optional<bool> channels_last) {
+          return (BackwardCall(layer, framework, x, w, dy, wanted, y, preactivation, float32, channels_last).*action)();
+        },
+        "options"_a, "framework"_a, "x"_a, "w"_a, "dy"_a, "wanted"_a, "y"_a = nb::none(),
+        "preactivation"_a = nb::none(), "float32"_a = Float32(), "channels_last"_a = nb::none());
+  }
 }
 
 }  // namespace tilefold::python

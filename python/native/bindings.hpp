@@ -26,7 +26,7 @@ using OptionalLayout = std::optional<Layout>;
 struct Options {
   Operator op;
   ConvOptions options;
-  /// A new output's format: None for the library's choice, a bool, or a function of x, w and the bias that gives one.
+  /// A new output's format: None for the library's choice, a bool, or a function of x and w that gives one.
   nb::object channels_last = nb::none();
   /// The call stands in for PyTorch's own, and gives None where that must run it.
   bool stands_in = false;
@@ -42,15 +42,9 @@ inline Device device_of(int index) { return index < 0 ? Device{} : Device{Device
 
 inline int index_of(Device device) { return device.kind == DeviceKind::cpu ? -1 : device.index; }
 
-/// A call's scratch memory. On the CPU, address 0 asks for the block that the library keeps, whose pages are mapped.
-struct Scratch {
-  Scratch(Device device, Address address, size_t bytes)
-      : own(Memory::scratch({}, address == 0 && device.kind == DeviceKind::cpu ? bytes : 0, {})),
-        buffer{address == 0 ? own.data() : pointer(address), bytes} {}
-
-  Memory own;
-  Buffer buffer;
-};
+inline MemoryFormat format_of(bool channels_last) {
+  return channels_last ? MemoryFormat::channels_last : MemoryFormat::channels_first;
+}
 
 /// A view at an address that has the layout's alignment.
 TensorView view_of(const Layout& layout, const char* name);

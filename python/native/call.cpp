@@ -1,21 +1,17 @@
 // The one way from Python to a convolution's kernel: read the tensors, find the plan, make the output, pack and run.
-#include <algorithm>
-#include <unordered_map>
-
-#include "cpu/backend.hpp"
 #include "measure/tune.hpp"
 #include "openmp.hpp"
 #include "operators/layer_state.hpp"
+#include "plans.hpp"
 #include "tensors.hpp"
 
 namespace tilefold::python {
 namespace {
 
-// Room for a large model at several input sizes, in a few megabytes.
-constexpr size_t kMostPlans = 2048;
-
 // A plan with all that it was made from. The addresses count only for their alignment.
 struct Planned {
+  [[nodiscard]] bool is_on_reference() const { return plan.info().name == "reference"; }
+
   Operator op;
   ConvOptions options;
   ConvTensors tensors;
@@ -25,41 +21,6 @@ struct Planned {
 };
 
 using PlannedPointer = std::shared_ptr<Planned>;
-
-struct KeyHash : std::hash<std::string_view> {
-  using is_transparent = void;
-};
-
-// Guarded by the GIL. Null stands for a call that is left to PyTorch.
-auto& plans() {
-  static auto& all = *new std::unordered_map<std::string, PlannedPointer, KeyHash, std::equal_to<>>;
-  return all;
-}
-
-class Key {
- public:
-  void add(int64_t value) { values_[size_++] = value; }
-
-  template <class View>
-  void add(const View* tensor) {
-    if (tensor == nullptr) return add(-1);
-    const auto misalignment = static_cast<int64_t>(reinterpret_cast<Address>(tensor->data) % 16);
-    add(((index_of(tensor->device) + 1) * 256 + static_cast<int64_t>(tensor->dtype)) * 256 + misalignment * 16 +
-        tensor->shape.size());
-    for (int i = 0; i < tensor->shape.size(); ++i) {
-      add(tensor->shape[i]);
-      add(tensor->strides[i]);
-    }
-  }
-
-  [[nodiscard]] std::string_view text() const {
-    return {reinterpret_cast<const char*>(values_.data()), size_ * sizeof(int64_t)};
-  }
-
- private:
-  std::array<int64_t, 3 + 7 * (1 + 2 * Dims::kCapacity)> values_;  // NOLINT(*-member-init): read as far as it is filled
-  size_t size_ = 0;
-};
 
 class Call {
  public:
@@ -76,7 +37,6 @@ class Call {
 
   bool read_weights(nb::handle w, nb::handle bias, nb::handle w_scale, nb::handle w_zero_point) {
     w_ = w;
-    bias_ = bias;
     return read(w, "w", tensors_.w) && read(bias, "bias", tensors_.bias) &&
            read(w_scale, "w_scale", tensors_.w_scale) && read(w_zero_point, "w_zero_point", tensors_.w_zero_point);
   }
@@ -90,19 +50,14 @@ class Call {
     const int threads = framework_.openmp_threads(device);
     Key key;
     key.add(layer_.serial);
-    key.add(threads > 0 || device.kind == DeviceKind::cuda ? threads : -cpu::default_executor().concurrency());
+    key.add(workers_of(threads, device));
     key.add(int64_t{packs_every_call} * 2 + int64_t{framework_.is_pytorch()});
-    key.add(&tensors_.x);
-    key.add(&tensors_.w);
-    key.add(out_.is_none() ? nullptr : &tensors_.y);
+    key.add(tensors_.x), key.add(tensors_.w);
+    out_.is_none() ? key.add(-1) : key.add(ConstTensorView(tensors_.y));
     for (const auto* each : {&tensors_.bias, &tensors_.residual, &tensors_.w_scale, &tensors_.w_zero_point})
-      key.add(*each ? &**each : nullptr);
-    if (const auto found = plans().find(key.text()); found != plans().end()) return found->second;
-    PlannedPointer planned =
-        layer_.stands_in ? plan_or_leave(packs_every_call, threads) : make(packs_every_call, threads);
-    if (plans().size() >= kMostPlans) plans().clear();
-    plans().emplace(key.text(), planned);
-    return planned;
+      key.add(*each);
+    const auto make_it = [&] { return make(packs_every_call, threads); };
+    return Plans<Planned>::find(key, [&] { return plan_or_leave(layer_, make_it); });
   }
 
   /// Without `packed`, the weights are packed for this call alone.
@@ -148,13 +103,12 @@ class Call {
 
   [[nodiscard]] PlannedPointer make(bool packs_every_call, int threads) const {
     ConvTensors tensors = tensors_;
-    if (tensors.x.device.kind == DeviceKind::cuda) nb::module_::import_("tilefold._nvrtc").attr("preload")();
+    preload_compiler(tensors.x.device);
     if (out_.is_none()) tensors.y = {nullptr, output_desc(layer_.op, tensors.x, tensors.w, layer_.options)};
     if (const nb::handle rule = layer_.channels_last; out_.is_none() && !rule.is_none()) {
-      const bool last = nb::cast<bool>(nb::isinstance<nb::bool_>(rule) ? nb::borrow(rule) : rule(x_, w_, bias_));
+      const bool last = nb::cast<bool>(nb::isinstance<nb::bool_>(rule) ? nb::borrow(rule) : rule(x_, w_));
       const TensorDesc y = tensors.y;
-      tensors.y = {nullptr,
-                   {y.dtype, y.shape, last ? MemoryFormat::channels_last : MemoryFormat::channels_first, y.device}};
+      tensors.y = {nullptr, {y.dtype, y.shape, format_of(last), y.device}};
     }
     ConvOptions options = layer_.options;
     options.packs_every_call = packs_every_call;
@@ -164,21 +118,10 @@ class Call {
                                              Output(tensors.y, framework_.is_pytorch())});
   }
 
-  // PyTorch runs what is past our limits, is faster than the reference, and has its own words for a bad call.
-  [[nodiscard]] PlannedPointer plan_or_leave(bool packs_every_call, int threads) const {
-    try {
-      PlannedPointer planned = make(packs_every_call, threads);
-      return planned->plan.info().name == "reference" ? nullptr : planned;
-    } catch (const Error& error) {
-      if (error.code() == ErrorCode::device || error.code() == ErrorCode::out_of_memory) throw;
-      return nullptr;
-    }
-  }
-
   const Options& layer_;
   Framework framework_;
   ConvTensors tensors_;
-  nb::handle x_, out_, w_ = Py_None, bias_ = Py_None;
+  nb::handle x_, out_, w_ = Py_None;
 };
 
 // The library's Layer, whose copies of the weights are the framework's memory.
@@ -234,7 +177,7 @@ std::vector<std::tuple<std::string, double>> tune(const Planned& self) {
       if (timing.failure.empty()) times.emplace_back(timing.algorithm, timing.seconds);
     }
   }
-  plans().clear();
+  Plans<Planned>::clear();
   return times;
 }
 

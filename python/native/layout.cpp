@@ -26,8 +26,7 @@ class Conversion {
         from_(desc_of(a, bits, "a")),
         openmp_(openmp_threads) {
     if (shape) {
-      const MemoryFormat format = channels_last ? MemoryFormat::channels_last : MemoryFormat::channels_first;
-      to_ = {from_.dtype, Dims(*shape), format, from_.device};
+      to_ = {from_.dtype, Dims(*shape), format_of(channels_last), from_.device};
       check_blocked(from_, "a", to_.shape, layout_, groups);
     } else {
       to_ = blocked_desc(from_, layout_, c0, groups);

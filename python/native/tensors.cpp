@@ -2,6 +2,7 @@
 
 #include "core/quantization.hpp"
 #include "core/text.hpp"
+#include "cpu/backend.hpp"
 
 namespace tilefold::python {
 namespace {
@@ -101,6 +102,15 @@ Memory borrow(nb::handle framework, Device device, size_t bytes) {
 
 }  // namespace
 
+int workers_of(int openmp_threads, Device device) {
+  return openmp_threads > 0 || device.kind == DeviceKind::cuda ? openmp_threads
+                                                               : -cpu::default_executor().concurrency();
+}
+
+void preload_compiler(Device device) {
+  if (device.kind == DeviceKind::cuda) nb::module_::import_("tilefold._nvrtc").attr("preload")();
+}
+
 nb::dlpack::dtype dlpack_type(DType dtype) {
   using Code = nb::dlpack::dtype_code;
   const Code code = dtype == DType::bfloat16 ? Code::Bfloat
@@ -186,6 +196,12 @@ std::pair<nb::object, void*> Framework::make(const Output& output, nb::handle li
     return {made[1], pointer(nb::cast<Address>(made[0]))};
   }
   return make_plain(output.desc.device, output.for_pytorch);
+}
+
+std::pair<nb::object, std::optional<TensorView>> Framework::make_optional(const Output* output, nb::handle like) const {
+  if (output == nullptr) return {nb::none(), std::nullopt};
+  auto [tensor, address] = make(*output, like);
+  return {std::move(tensor), TensorView(address, output->desc)};
 }
 
 Memory Framework::scratch(Device device, size_t bytes, void* stream) const {

@@ -34,6 +34,9 @@ class Framework {
 
   /// The new tensor, and its address.
   [[nodiscard]] std::pair<nb::object, void*> make(const Output& output, nb::handle like) const;
+  /// None and nothing for null.
+  [[nodiscard]] std::pair<nb::object, std::optional<TensorView>> make_optional(const Output* output,
+                                                                               nb::handle like) const;
   /// Memory on CUDA for the length of one call. The GIL must be held when it is freed.
   [[nodiscard]] Memory scratch(Device device, size_t bytes, void* stream) const;
   /// For lasting memory. It takes the GIL itself, and is null on the CPU, where the library's has huge pages.
@@ -49,6 +52,12 @@ class Framework {
   std::array<nb::object, 7> owners_;
   size_t owned_ = 0;
 };
+
+/// Tells apart the executors that a plan may be made for.
+int workers_of(int openmp_threads, Device device);
+
+/// Comes before planning for a GPU, so that the library finds a wheel's NVRTC.
+void preload_compiler(Device device);
 
 nb::dlpack::dtype dlpack_type(DType dtype);
 

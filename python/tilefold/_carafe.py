@@ -1,12 +1,11 @@
 """CARAFE and its gradients on arrays of any framework. docs/carafe.md has the formulas."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from . import _core, _nvrtc
+from . import _core
 from ._call import on_stream
-from ._frameworks import CPU, Framework, Layout, Tensor, framework_of, view_beside
+from ._frameworks import Tensor, framework_of
 from ._options import integer
 
 
@@ -78,44 +77,14 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return bool(0 < abs(strides[1]) < abs(strides[3] if shape[3] > 1 else strides[2]))
 
 
-@functools.lru_cache(maxsize=512)
-def _bind(
-    options: Options, x: Layout, mask: Layout, dy: Layout | None, openmp_threads: int
-) -> tuple[_core.Carafe, list[Layout]]:
-    """The checked call, and the layouts of y, dx and dmask."""
-    if x[3] != CPU:
-        _nvrtc.preload()
-    native = _core.Carafe(*options, x, is_channels_last(*x[:2]), mask, is_channels_last(*mask[:2]), dy, openmp_threads)
-    return native, [(tuple(shape), tuple(strides), x[2], x[3], 0) for shape, strides in native.outputs()]
-
-
-def _threads_and_stream(framework: Framework, device: int) -> tuple[int, int]:
-    if device != CPU:
-        return 0, framework.stream(device)
-    return framework.threads() if framework.openmp else 0, 0
-
-
 def forward(x: Tensor, mask: Tensor, options: Options) -> Tensor:
     framework = framework_of(x, "x")
-    x_view, mask_view = framework.view(x, "x"), view_beside(framework, mask, "mask")
-    threads, stream = _threads_and_stream(framework, x_view[1][3])
-    native, layouts = _bind(options, x_view[1], mask_view[1], None, threads)
-    address, y = framework.empty(layouts[0], x)
-    native.forward(x_view[0], mask_view[0], address, stream)
-    return framework.finish(y, (x, mask))
+    return framework.finish(_core.carafe(options, framework, is_channels_last, x, mask), (x, mask))
 
 
-def backward(x: Tensor, mask: Tensor, dy: Tensor, options: Options, wanted: Sequence[bool]) -> tuple[Tensor, Tensor]:
+def backward(x: Tensor, mask: Tensor, dy: Tensor, options: Options, wanted: tuple[bool, bool]) -> tuple[Tensor, Tensor]:
     """A gradient that is not wanted is None."""
     framework = framework_of(x, "x")
-    x_view, mask_view, dy_view = (
-        framework.view(x, "x"),
-        view_beside(framework, mask, "mask"),
-        view_beside(framework, dy, "dy"),
-    )
-    threads, stream = _threads_and_stream(framework, x_view[1][3])
-    native, layouts = _bind(options, x_view[1], mask_view[1], dy_view[1], threads)
-    outputs = [framework.empty(layouts[1 + i], x) if wanted[i] else (None, None) for i in range(2)]
-    native.backward(x_view[0], mask_view[0], dy_view[0], outputs[0][0], outputs[1][0], stream)
-    dx, dmask = (framework.finish(outputs[i][1], (x, mask, dy)) if wanted[i] else None for i in range(2))
+    gradients = _core.carafe_backward(options, framework, is_channels_last, x, mask, dy, *wanted)
+    dx, dmask = (each if each is None else framework.finish(each, (x, mask, dy)) for each in gradients)
     return dx, dmask

@@ -2,11 +2,13 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 # Shape, strides in elements, the name of the element type, the CUDA ordinal or -1, and the address modulo 16.
 _Layout = tuple[tuple[int, ...], tuple[int, ...], str, int, int]
 _Activation = tuple[str, float, float] | None
+_Carafe = tuple[int, int, int, bool, str]
+_Result = TypeVar("_Result", covariant=True)
 
 version: str
 
@@ -81,39 +83,35 @@ class Norm:
         /,
     ) -> None: ...
 
-class Backward:
-    def __init__(
+class BackwardPlan:
+    input_gradient: tuple[str, str] | None  # the algorithm and its detail
+    weight_gradient: tuple[str, str] | None
+    workspace_bytes: int
+    def compile(self) -> None: ...
+
+class _Backward(Protocol[_Result]):
+    """`wanted` is for dx, dw, dbias and dresidual, and `float32` says whether dw and dbias have that type or dy's.
+
+    With an activation, give the layer's output or else what it would be without. dw has w's strides if those are dense.
+    `channels_last` is the format of dx and dresidual. By default it is what the options' function says, or else x's.
+    """
+
+    def __call__(
         self,
         options: Options,
-        x: _Layout,
-        w: _Layout,
-        dy: _Layout,
-        y: _Layout | None,
-        preactivation: _Layout | None,
+        framework: Any,
+        x: Any,
+        w: Any,
+        dy: Any,
         wanted: tuple[bool, bool, bool, bool],
-        float32: tuple[bool, bool],
-        channels_last: bool | None,
-        openmp_threads: int,
-        /,
-    ) -> None: ...
-    def outputs(self) -> list[tuple[tuple[int, ...], tuple[int, ...], str] | None]: ...
-    def info(self) -> tuple[tuple[str, str] | None, tuple[str, str] | None, int]: ...
-    def compile(self) -> None: ...
-    def run(
-        self,
-        x: int,
-        w: int,
-        dy: int,
-        y: int,
-        preactivation: int,
-        dx: int,
-        dw: int,
-        dbias: int,
-        dresidual: int,
-        workspace: int,
-        stream: int,
-        /,
-    ) -> None: ...
+        y: Any = None,
+        preactivation: Any = None,
+        float32: tuple[bool, bool] = ...,
+        channels_last: bool | None = None,
+    ) -> _Result: ...
+
+backward: _Backward[Any]
+plan_backward: _Backward[BackwardPlan]
 
 class Layer:
     def __init__(
@@ -124,42 +122,8 @@ class Layer:
 
 class Streamer:
     def __init__(self, layer: Layer, /) -> None: ...
-    def output(
-        self, x: _Layout, residual: _Layout | None, last: bool, /
-    ) -> tuple[tuple[int, ...], tuple[int, ...], str]: ...
-    def run(
-        self,
-        x: int,
-        x_layout: _Layout,
-        residual: int,
-        residual_layout: _Layout | None,
-        y: int,
-        last: bool,
-        openmp_threads: int,
-        stream: int,
-        /,
-    ) -> None: ...
+    def advance(self, framework: Any, x: Any, is_spent: bool, residual: Any, last: bool, /) -> Any: ...
     def reset(self) -> None: ...
-
-class Carafe:
-    def __init__(
-        self,
-        kernel_size: int,
-        groups: int,
-        scale_factor: int,
-        logits: bool,
-        algorithm: str,
-        x: _Layout,
-        x_last: bool,
-        mask: _Layout,
-        mask_last: bool,
-        dy: _Layout | None,
-        openmp_threads: int,
-        /,
-    ) -> None: ...
-    def outputs(self) -> list[tuple[list[int], list[int]]]: ...
-    def forward(self, x: int, mask: int, y: int, stream: int, /) -> None: ...
-    def backward(self, x: int, mask: int, dy: int, dx: int | None, dmask: int | None, stream: int, /) -> None: ...
 
 class Conversion:
     def __init__(
@@ -201,6 +165,10 @@ def run(
 def plan(
     options: Options, framework: Any, x: Any, w: Any, bias: Any, w_scale: Any, residual: Any, packs_every_call: bool, /
 ) -> Plan | None: ...
+def carafe(options: _Carafe, framework: Any, is_last: Callable[..., bool], x: Any, mask: Any, /) -> Any: ...
+def carafe_backward(
+    options: _Carafe, framework: Any, is_last: Callable[..., bool], x: Any, mask: Any, dy: Any, dx: bool, dmask: bool, /
+) -> tuple[Any, Any]: ...
 def stamp(tensor: Any, /) -> int | None: ...
 def make_plain(device: int, layout: tuple[Sequence[int], Sequence[int], Any], /) -> tuple[int, Any]: ...
 def are_plain(*tensors: Any) -> bool: ...

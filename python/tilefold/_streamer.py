@@ -1,11 +1,11 @@
 """A 1D layer on a signal that arrives in chunks. docs/streaming.md has the rules."""
 
 import threading
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from . import _core, _nvrtc
+from . import _core
 from ._conv import Conv, ConvTranspose
-from ._frameworks import CPU, Tensor, framework_of, optional_view
+from ._frameworks import Tensor, framework_of
 
 
 class Streamer:
@@ -51,15 +51,6 @@ class Streamer:
                 raise ValueError("x is None, but a signal needs one chunk at least, to give its batch size")
             x = self._latest if empty else x
             framework = framework_of(x, "x")
-            address, layout, _owner = framework.view(x, "x")
-            if empty:
-                layout = ((*layout[0][:2], 0), *layout[1:])
-            added, device = optional_view(framework, residual, "residual"), layout[3]
-            if device != CPU:
-                _nvrtc.preload()
-            threads, stream = (framework.threads(), 0) if device == CPU else (0, framework.stream(device))
-            output: Any = (*self._native.output(layout, added[1], last), device, 0)
-            y_address, y = framework.empty(output, x)
-            self._native.run(address, layout, *added[:2], y_address, last, threads * framework.openmp, stream)
+            y = self._native.advance(framework, x, empty, residual, last)
             self._latest = None if last else x
             return framework.finish(y, (x, residual))

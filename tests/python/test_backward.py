@@ -9,11 +9,16 @@ from hypothesis import strategies as st
 
 import tilefold
 from helpers import ACTIVATIONS, BOUNDS, DEVICES, assert_close, cases, channels_last
-from tilefold._backward import backward
+from tilefold import _core
+from tilefold._frameworks.torch import TORCH
 from tilefold._options import make_options
 
 NEED_PREACTIVATION = ("silu", "gelu", "hardswish")
 DX = (True, False, False, False)
+
+
+def backward(options, *args, **kwargs):
+    return _core.backward(options, TORCH, *args, **kwargs)
 
 
 @settings(max_examples=120)

@@ -251,6 +251,7 @@ class Program(nn.Module):
             lambda: F.batch_norm(
                 x, self.weights(channels).detach(), self.weights(channels).detach().abs(), w, b, eps=0.3
             ),
+            lambda: F.batch_norm(x, None, None, w, b, True, eps=0.3),
             lambda: F.layer_norm(x, last, self.weights(*last), eps=0.3),
             lambda: F.rms_norm(x, last, eps=0.3),
             lambda: F.normalize(x, dim=self.axis(x), eps=0.3),

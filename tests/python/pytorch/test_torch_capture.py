@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 import programs
 import tilefold.torch as tt
+from helpers import operators_in
 from tilefold import _core
 from tilefold.torch._capture import audit, guess, program, record, session
 
@@ -141,6 +142,25 @@ def test_a_models_own_calls_and_subclasses_are_taken_without_a_warning(recwarn):
     ran = Steps(lambda: tt.convert(model)(x))
     assert_same(ran.result, want)
     assert (ran.steps, recwarn.list) == (["conv: relu", "conv: "], [])
+
+
+def test_weights_that_a_batch_norm_standardises_are_part_of_the_graph():
+    def standardized(self, x):
+        w = F.batch_norm(self.b.weight.reshape(1, 4, -1), None, None, self.b.bias * 2, training=True)
+        return F.conv2d(x, w.reshape_as(self.b.weight), padding=1).repeat(1, 2, 1, 1)
+
+    plain, ours, x = pair(standardized)
+    ran = Steps(lambda: ours(x))
+    torch.testing.assert_close(ran.result, plain(x), check_stride=True, rtol=1e-4, atol=1e-4)
+    assert "aten::batch_norm" not in operators_in(lambda: ours(x))[1]
+    assert ran.breaks == []
+
+
+def test_a_layer_that_only_the_reference_loops_could_run_is_left_to_pytorch():
+    model, x = nn.Sequential(nn.Conv1d(1, 1, 70000), nn.ReLU()), torch.randn(1, 1, 70002)
+    want, ran = model(x), Steps(lambda: tt.convert(model)(x))
+    assert torch.equal(ran.result, want)
+    assert ran.steps == []
 
 
 def test_hooks_see_and_change_values_and_keep_ordinary_tensors():

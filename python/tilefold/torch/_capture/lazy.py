@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ... import _core
-from .meta import Meta
+from .meta import Meta, described
 
 WAY_OUT = "Convert the model with tilefold.torch.convert(model, fuse=False)"
 _NO_MEMORY = (
@@ -74,19 +74,6 @@ def _equip(tensor: Tensor, meta: Meta) -> tuple[MethodType, ...]:
         zip(_PAST_THE_DISPATCHER, methods, strict=True), __torch_dispatch__=_dispatch, dim=meta.shape.__len__
     )
     return methods
-
-
-class Described(Tensor):
-    """A tensor with no memory, and no operators."""
-
-    @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
-        return NotImplemented
-
-
-def described(meta: Meta) -> Tensor:
-    shape, strides, dtype, device, offset = meta
-    return Tensor._make_wrapper_subclass(Described, shape, strides, offset, None, dtype, torch.strided, device)
 
 
 def blank(meta: Meta) -> tuple[Tensor, tuple[MethodType, ...]]:

@@ -1,7 +1,7 @@
 """All of a tensor but its values, and the strides that PyTorch gives to results."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,23 @@ class Meta(NamedTuple):
 
 def meta_of(tensor: Tensor) -> Meta:
     return Meta(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+
+class _Described(Tensor):
+    """It has no memory. An operator on it alone gives another, so PyTorch can be asked about layouts."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        x, *rest = args
+        y = function(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), *rest, **kwargs or {})
+        return described(meta_of(y)._replace(device=x.device))
+
+
+def described(meta: Meta) -> Tensor:
+    shape, strides, dtype, device, offset = meta
+    return Tensor._make_wrapper_subclass(_Described, shape, strides, offset, None, dtype, torch.strided, device)
 
 
 def strides_in(order: Sequence[int], shape: Sequence[int]) -> Ints:

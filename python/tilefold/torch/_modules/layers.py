@@ -12,11 +12,11 @@ from torch.nn import Parameter
 from torch.nn import functional as F
 
 from .._capture.mode import active, offer
-from .._ops import int8
+from .._ops import int8, kernels
 from .._ops.convolve import convolve
 from .._ops.kept import Kept
 from .._ops.recipe import Geometry, Recipe
-from .._ops.routing import PLAIN, PYTORCH, route
+from .._ops.routing import PLAIN, PYTORCH, is_bare, route
 from .._ops.standard import arranged, function_for
 from .classes import Converted, pytorchs_class
 
@@ -79,17 +79,23 @@ class Layer(Converted):
             x, geometry = self._tilefold_prepare(x, output_size)
             recipe = Recipe(geometry, None, settings.channels_last)
             return int8.convolve(x, w, bias, None, recipe, settings.levels, settings.integers)
-        if not is_dynamo_compiling() and active.recorder is not None and self.padding_mode == "zeros":
-            function, arguments = function_for(self._tilefold_prepare(x, output_size)[1], len(self.kernel_size))
-            if (y := offer(function, (x, w, bias, *arguments))) is not NotImplemented:
-                return y if settings.channels_last is None else _in_format(self, y, w)
+        # Weights that are computed, as by weight norm, may differ from the last call's with no trace.
+        keeps = settings.frozen and type(w) is Parameter and (bias is None or type(bias) is Parameter)
+        kept = settings.kept if keeps else None
+        if not is_dynamo_compiling() and output_size is None and self.padding_mode == "zeros":  # two short ways
+            plain = self.transposed, self.stride, self.padding, self.output_padding, self.dilation, self.groups
+            if active.recorder is not None:
+                function, arguments = function_for(plain, len(self.kernel_size))
+                if (y := offer(function, (x, w, bias, *arguments))) is not NotImplemented:
+                    return y if settings.channels_last is None else _in_format(self, y, w)
+            elif is_bare(x, w):
+                fields = plain, None, settings.channels_last, None, 1.0
+                if (y := kernels.forward(x, w, bias, None, fields, None, kept)) is not None:
+                    return y
         if (way := route(x, w, bias)) is PYTORCH:
             return None
         x, geometry = self._tilefold_prepare(x, output_size)
-        # Weights that are computed, as by weight norm, may differ from the last call's with no trace.
-        keeps = settings.frozen and type(w) is Parameter and (bias is None or type(bias) is Parameter)
-        recipe = _new(Recipe, (geometry, None, settings.channels_last, None, 1.0))
-        return convolve(x, w, bias, recipe, way, settings.kept if keeps else None)
+        return convolve(x, w, bias, _new(Recipe, (geometry, None, settings.channels_last, None, 1.0)), way, kept)
 
     def _load_from_state_dict(self: Any, *args: Any, **kwargs: Any) -> None:
         """Parameters that were made in inference mode keep no count of their changes."""
@@ -100,8 +106,9 @@ class Layer(Converted):
 
 class Conv(Layer):
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        theirs = pytorchs_class(self)._conv_forward
-        if not (hasattr(self, "_tilefold") and is_pytorchs(theirs)):  # a bound method may be kept past `revert`
+        is_converted = isinstance(self, Conv)  # a bound method may be kept past `revert`
+        theirs = (self._tilefold_base if is_converted else pytorchs_class(self))._conv_forward
+        if not (is_converted and is_pytorchs(theirs)):
             return theirs(self, input, weight, bias)
         y = self._tilefold_call(input, weight, bias)
         return _in_format(self, theirs(self, input, weight, bias), weight) if y is None else y

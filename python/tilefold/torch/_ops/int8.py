@@ -11,7 +11,7 @@ from ... import _core
 from ..._call import call_once
 from ..._frameworks.torch import TORCH
 from ..._options import make_options
-from . import kernels
+from . import standard
 from .casts import autocast, autocast_dtype
 from .folding import norm_as_affine, scale_outputs
 from .kept import Kept, version_of
@@ -121,7 +121,7 @@ def convolve(
         return convolve(x.unsqueeze(0), w, bias, norm, recipe, levels, remembered).squeeze(0)
     geometry, last = Geometry(*as_tuples(recipe.geometry)), recipe.channels_last
     with torch.no_grad(), _RecordFunctionFast("tilefold.quantized_conv"):
-        last = x.dim() == w.dim() and kernels.pytorchs_format(recipe, x, w) if last is None else last
+        last = x.dim() == w.dim() and standard.picks_channels_last(geometry, x, w) if last is None else last
         packed, version = None, 0
         if w.is_cpu:
             integers = remembered.of(w, bias, norm, geometry)

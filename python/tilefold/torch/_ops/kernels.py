@@ -12,52 +12,54 @@ from torch._C import _get_cudnn_enabled, _get_fp32_precision_getter, _get_mkldnn
 from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import profiler
 
-from ... import _backward, _core
+from ... import _core
 from ..._frameworks.torch import TORCH
 from ..._options import make_options
 from . import ahead, standard
 from .kept import Kept
 from .recipe import Geometry, Recipe, Wanted, as_tuples
 
+Fields = tuple[Any, ...]  # a Recipe, or its fields in plain tuples, which are quicker to make
+
 _HALVES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _MOST_REMEMBERED = 2048
 _UNNAMED = contextlib.nullcontext()
 
 
-def _make_options(recipe: Recipe, precision: str | None, vendor_library: bool) -> _core.Options:
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def _options(
+    given: Any, of_x: torch.dtype, of_w: torch.dtype, vendor_library: bool, cudnns_precision: Any
+) -> _core.Options:
     """`vendor_library` only keeps the plans apart, since PyTorch's choice of a layout depends on it."""
+    recipe = Recipe(Geometry(*given[0]), *given[1:])
+    tf32 = "tf32" if cudnns_precision == "tf32" else None
     options = make_options(
         **recipe.geometry._asdict(),
         activation=recipe.activation,
         input_activation=recipe.input_activation,
         output_scale=recipe.output_scale,
-        precision=precision,
+        precision=_HALVES.get(of_x, tf32) if of_w is torch.float32 or of_x is torch.float32 else None,
     )
     ask = functools.partial(standard.picks_channels_last, recipe.geometry)
     return options.with_format(ask if recipe.channels_last is None else recipe.channels_last, True)
 
 
-_remembered_options = functools.lru_cache(maxsize=_MOST_REMEMBERED)(_make_options)
-
-
-def options_for(recipe: Recipe, x: Tensor, w: Tensor) -> _core.Options:
+def options_for(recipe: Fields, x: Tensor, w: Tensor) -> _core.Options:
     """The flags are read without the microseconds of their Python wrappers."""
-    dtype, on_cuda, precision = x.dtype, x.is_cuda, None
-    enabled = _get_cudnn_enabled() if on_cuda else _get_mkldnn_enabled()
-    if dtype is not torch.float32:
-        precision = _HALVES.get(dtype) if w.dtype is torch.float32 else None
-    elif on_cuda and enabled and _get_fp32_precision_getter("cuda", "conv") == "tf32":
-        precision = "tf32"
+    dtype, precision = x.dtype, None
+    if not x.is_cuda:
+        enabled = _get_mkldnn_enabled()
+    elif (enabled := _get_cudnn_enabled()) and dtype is torch.float32:
+        precision = _get_fp32_precision_getter("cuda", "conv")
     try:
-        return _remembered_options(recipe, precision, enabled)
+        return _options(recipe, dtype, w.dtype, enabled, precision)
     except TypeError:  # a list cannot be a key; a wrong type raises again below
         pass
-    geometry, *rest = as_tuples(recipe)
-    return _remembered_options(Recipe(Geometry(*geometry), *rest), precision, enabled)
+    return _options(as_tuples(recipe), dtype, w.dtype, enabled, precision)
 
 
-def _event(recipe: Recipe, w: Tensor, suffix: str = "") -> Any:
-    return _RecordFunctionFast(f"tilefold.conv{'_transpose' * recipe.geometry.transposed}{w.dim() - 2}d{suffix}")
+def _event(recipe: Fields, w: Tensor, suffix: str = "") -> Any:
+    return _RecordFunctionFast(f"tilefold.conv{'_transpose' * Geometry(*recipe[0]).transposed}{w.dim() - 2}d{suffix}")
 
 
 def forward(
@@ -65,7 +67,7 @@ def forward(
     w: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
-    recipe: Recipe,
+    recipe: Fields,
     scale: Tensor | None = None,
     kept: Kept | None = None,
 ) -> Tensor | None:
@@ -79,40 +81,16 @@ def forward(
     return _core.run(options, TORCH, x, w, bias, scale, None, residual, None, packed, version)
 
 
-_formats: dict[Any, bool] = {}
-
-
-def pytorchs_format(recipe: Recipe, x: Tensor, w: Tensor) -> bool:
-    """`standard.picks_channels_last`, remembered."""
-    if not standard.may_be_channels_last(x, w):
-        return False
-    key = options_for(recipe, x, w), x.shape, x.stride(), w.shape, w.stride(), x.dtype, x.is_cuda
-    if (last := _formats.get(key)) is None:
-        if len(_formats) >= _MOST_REMEMBERED:
-            _formats.clear()
-        last = _formats[key] = standard.picks_channels_last(recipe.geometry, x, w)
-    return last
-
-
 def _flags(wanted: Wanted) -> tuple[Any, Any]:
     dx, dw, dbias = wanted
     return (dx, dw is not None, dbias is not None, False), (dw is torch.float32, dbias is torch.float32)
 
 
-def _dx_format(recipe: Recipe, x: Tensor, w: Tensor) -> bool | None:
-    """PyTorch's, or None for that of x where the layer has a format of its own."""
-    return pytorchs_format(recipe, x, w) if recipe.channels_last is None else None
-
-
 def backward(dy: Tensor, x: Tensor, w: Tensor, y: Tensor | None, recipe: Recipe, wanted: Wanted) -> Any:
-    """dx, dw and dbias, with None for each that is not wanted."""
+    """dx, dw and dbias, with None for each that is not wanted. dx has PyTorch's format, or with one given, x's."""
     gradients, float32 = _flags(wanted)
-    arguments = options_for(recipe, x, w), x, w, dy, gradients, y, None, float32, _dx_format(recipe, x, w), True
-    try:
-        with _event(recipe, w, "_backward") if profiler._is_profiler_enabled else _UNNAMED:
-            results = _backward.backward(*arguments)
-    except ValueError:  # past a limit that the forward pass does not have
-        return None
+    with _event(recipe, w, "_backward") if profiler._is_profiler_enabled else _UNNAMED:
+        results = _core.backward(options_for(recipe, x, w), TORCH, x, w, dy, gradients, y, None, float32)
     return results and results[:3]
 
 
@@ -123,10 +101,11 @@ def compile_forward(recipe: Recipe, x: Tensor, w: Tensor, *others: Tensor | None
 
 
 def compile_backward(dy: Tensor, x: Tensor, w: Tensor, y: Tensor | None, recipe: Recipe, wanted: Wanted) -> None:
-    options, (gradients, float32), last = options_for(recipe, x, w), _flags(wanted), _dx_format(recipe, x, w)
+    options, (gradients, float32) = options_for(recipe, x, w), _flags(wanted)
+    last = standard.picks_channels_last(recipe.geometry, x, w) if recipe.channels_last is None else None
 
     def plan(dy: Any, x: Any, w: Any, y: Any) -> Any:
-        return _backward.prepare_backward(options, x, w, dy, gradients, last, y, float32, TORCH)
+        return _core.plan_backward(options, TORCH, x, w, dy, gradients, y, None, float32, last)
 
     ahead.compile_for(plan, x.device, dy, x, w, y)
 

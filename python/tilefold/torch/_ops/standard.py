@@ -47,7 +47,7 @@ def _evenly_padded(geometry: Geometry, w: Tensor) -> tuple[Geometry, list[int]]:
     return given._replace(padding=tuple(min(pair) for pair in given.padding)), rest
 
 
-def function_for(geometry: Geometry, rank: int) -> tuple[Any, tuple[Any, ...]]:
+def function_for(geometry: tuple[Any, ...], rank: int) -> tuple[Any, tuple[Any, ...]]:
     """PyTorch's function, and its arguments after the tensors."""
     transposed, stride, padding, extra, dilation, groups = geometry
     if transposed:
@@ -91,13 +91,9 @@ def gradients(dy: Tensor, x: Tensor, w: Tensor, geometry: Geometry, wanted: Want
     return [dx if wanted[0] else None, *[kind and each.to(kind) for each, kind in zip(others, wanted[1:], strict=True)]]
 
 
-def may_be_channels_last(x: Tensor, w: Tensor) -> bool:
-    return bool(x.stride(1) <= x.stride(-1) or w.stride(1) <= w.stride(-1))
-
-
-def picks_channels_last(geometry: Geometry, x: Tensor, w: Tensor, bias: Tensor | None = None) -> bool:
+def picks_channels_last(geometry: Geometry, x: Tensor, w: Tensor) -> bool:
     """Whether PyTorch's output and input gradient would be channels-last, which depends on the kernel that it picks."""
-    if not may_be_channels_last(x, w):
+    if x.stride(1) > x.stride(-1) and w.stride(1) > w.stride(-1):
         return False
     (transposed, stride, padding, extra, dilation, groups), rest = _evenly_padded(geometry, w)
     x, w = x.detach(), w.detach()

@@ -1,57 +1,28 @@
 """The six convolutions of torch.nn.functional."""
 
 import functools
-import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from .... import _core
+from ...._frameworks import CPU, Bare
+from ...._frameworks.torch import DTYPE_NAMES, TORCH
 from ...._options import make_options
 from ..._ops.recipe import Geometry, explicit
-from ..meta import NODE_TYPES, Meta, dense_strides, lies_as, suggests_channels_last
+from ..._ops.standard import picks_channels_last
+from ..meta import NODE_TYPES, dense_strides, described
 from ..operation import Arg, Builder, Operation, need, node_of, rule
 
-# Past this many taps or phases, only the reference loops may be left.
-_MOST_TAPS = 65536
 
-
-class _Described(Tensor):
-    """A tensor with no memory, for questions about layouts."""
-
-    @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
-        return NotImplemented
-
-
-def _as_2d(meta: Meta) -> Meta:
-    (first, second, length), (outer, inner, step) = meta.shape, meta.strides
-    return meta._replace(shape=torch.Size((first, second, 1, length)), strides=(outer, inner, length * step, step))
-
-
-def _is_channels_last(geometry: Geometry, x: Meta, w: Meta, dtype: torch.dtype) -> bool:
-    """It depends on the kernel that PyTorch would pick. It runs 1D as 2D, on a contiguous input."""
-    transposed, stride, padding, extra, dilation, groups = geometry
-    if len(x.shape) == 3:
-        x = x if lies_as(x, dense_strides(x.shape)) else x._replace(strides=dense_strides(x.shape))
-        x, w, stride, padding, extra, dilation = (
-            _as_2d(x),
-            _as_2d(w),
-            (1, *stride),
-            ((0, 0), *padding),
-            (0, *extra),
-            (1, *dilation),
-        )
-    if not (suggests_channels_last(x) or suggests_channels_last(w)):
-        return False
-    need(all(begin == end for begin, end in padding))
-    tensors = [
-        Tensor._make_wrapper_subclass(_Described, each.shape, each.strides, dtype=dtype, device=each.device)
-        for each in (x, w)
-    ]
-    sides = [begin for begin, _ in padding]
-    backend = torch._C._select_conv_backend(*tensors, None, stride, sides, dilation, transposed, extra, groups)
-    return bool(torch._C._conv_determine_backend_memory_format(*tensors, backend) != torch.contiguous_format)
+@functools.lru_cache(maxsize=4096)
+def _has_a_kernel(geometry: Geometry, w: torch.Size, dtype: torch.dtype, device: int) -> bool:
+    """PyTorch is faster than the reference loops. The plan is for a least input, so that a new size costs none."""
+    axes = zip(w[2:], geometry.dilation, geometry.padding, strict=True)
+    x = 1, w[0] if geometry.transposed else w[1] * geometry.groups, *(k * d + sum(pair) for k, d, pair in axes)
+    bare = [Bare(0, (shape, dense_strides(shape, shape is x), DTYPE_NAMES[dtype], device, 0)) for shape in (x, w)]
+    plan = _core.plan(make_options(**geometry._asdict()), TORCH, bare[0], bare[1], None, None, None, True)
+    return plan is not None and plan.algorithm != "reference"
 
 
 def _convolve(rank: int, b: Builder, x: Arg, w: Arg, bias: Arg | None, geometry: Geometry) -> Operation:
@@ -67,14 +38,15 @@ def _convolve(rank: int, b: Builder, x: Arg, w: Arg, bias: Arg | None, geometry:
     )
     geometry = explicit(geometry, w.shape[2:])
     need(padding != "same" or set(geometry.stride) == {1})
-    need(max(math.prod(w.shape[2:]), math.prod(geometry.stride)) <= _MOST_TAPS)
     options = make_options(**geometry._asdict(), precision="tf32" if b.tf32 and dtype is torch.float32 else None)
     batch = x.meta
     if x.rank < w.rank:
         batch = batch._replace(shape=torch.Size((1, *x.shape)), strides=(x.shape[0] * batch.strides[0], *batch.strides))
     node = b.graph.convolve(options, b.graph.reshape(x.node, batch.shape), w.node, node_of(bias), NODE_TYPES[dtype])
     shape = b.graph.shape(node)
-    strides = dense_strides(shape, _is_channels_last(geometry, batch, w.meta, dtype))[-x.rank :]
+    need(_has_a_kernel(geometry, w.shape, dtype, CPU if b.device.index is None else b.device.index))
+    metas = batch._replace(dtype=dtype), w.meta._replace(dtype=dtype)
+    strides = dense_strides(shape, picks_channels_last(geometry, *map(described, metas)))[-x.rank :]
     weights = (w.index,) if bias is None else (w.index, bias.index)
     return b.result(
         b.graph.reshape(node, shape[-x.rank :]), dtype, strides, weights=weights, convolves=True, starts=True

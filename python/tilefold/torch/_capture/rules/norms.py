@@ -78,19 +78,24 @@ def _instance_norm(
 def _batch_norm(
     b: Builder,
     x: Arg,
-    running_mean: Arg,
-    running_var: Arg,
+    running_mean: Arg | None,
+    running_var: Arg | None,
     weight: Arg | None = None,
     bias: Arg | None = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Operation:
-    need(not training and running_mean and running_var and x.rank > 2 and eps > 0 and _is_standard(x))
+    """In training only with no running statistics to update, as where a layer standardises its weights."""
+    need(bool(running_mean) == bool(running_var) == (not training) and x.rank > 2 and eps > 0 and _is_standard(x))
     vectors = running_mean, running_var, weight, bias
-    dtype, channels_last = b.ask(F.batch_norm, x, *vectors)
+    dtype, channels_last = b.ask(F.batch_norm, x, *vectors, training)
     mean, variance, scale, shift = _per_channel(b, x, *vectors)
-    node = b.graph.normalize(x.node, mean, variance, eps, scale, shift, NODE_TYPES[dtype])
+    if training:
+        need(math.prod(x.shape) > x.shape[1])
+        node = b.graph.standardize(x.node, _mask((0, *range(2, x.rank))), 1, eps, scale, shift, NODE_TYPES[dtype])
+    else:
+        node = b.graph.normalize(x.node, mean, variance, eps, scale, shift, NODE_TYPES[dtype])
     return b.result(node, dtype, channels_last, weights=_indices(*vectors), starts=True)
 
 
