@@ -18,8 +18,9 @@ struct Idle {
 
 struct Table {
   std::unordered_map<const PyObject*, Lazy> waiting;
-  std::array<Idle, 2> idle;  // made outside inference mode, and in it
-  Name use_count{"_use_count"}, weak_references{"__weakref__"};
+  std::array<Idle, 2> idle;                                   // made outside inference mode, and in it
+  nb::object use_count = package->tensor.attr("_use_count");  // the class's, since a tensor's own would settle it
+  Name weak_references{"__weakref__"};
 };
 
 Table& table() {
@@ -42,7 +43,7 @@ bool is_held(const Lazy& lazy) {
   for (Py_ssize_t i = 0; i < methods; ++i) {
     if (Py_REFCNT(PyTuple_GetItem(lazy.methods.ptr(), i)) > 2) return true;  // the tuple, and the attributes
   }
-  return nb::cast<int>(call_method(lazy.tensor, table().use_count)) > 1;
+  return nb::cast<int>(table().use_count(lazy.tensor)) > 1;
 }
 
 }  // namespace

@@ -309,6 +309,12 @@ def through_data(self, x):
     return holder + 1
 
 
+def swapped(self, x):
+    other = x * 2
+    torch.utils.swap_tensors(x, other)
+    return x - other.sin()
+
+
 def with_a_gradient(self, x):
     with torch.enable_grad():
         x = x.detach().requires_grad_()
@@ -328,6 +334,8 @@ def with_a_gradient(self, x):
         lambda self, x: torch.stack([each * 2 for each in x]),
         lambda self, x: torch.ops.aten.add.Tensor(x, x),
         lambda self, x: torch.from_dlpack(x),
+        lambda self, x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x)),
+        swapped,
         through_data,
         with_a_gradient,
     ],

@@ -27,6 +27,7 @@ _NO_MEMORY = (
 _PAST_THE_DISPATCHER = (
     *("numpy", "tolist", "data_ptr", "untyped_storage", "as_subclass", "requires_grad_"),
     *("__deepcopy__", "__reduce_ex__", "__dlpack__"),
+    "_use_count",  # which `torch.utils.swap_tensors` asks first
 )
 
 
@@ -97,7 +98,7 @@ def become(tensor: Tensor, real: Tensor) -> None:
     torch._C._swap_tensor_impl(tensor, real)
     for name in (*_PAST_THE_DISPATCHER, "__torch_dispatch__", "dim"):
         attributes.pop(name, None)
-    if real._use_count() == 1:
+    if Tensor._use_count(real) == 1:
         del real._tilefold_successor  # type: ignore[attr-defined]
         _core.recycle_lazy(real, methods, meta, real.is_inference())
 

@@ -1,7 +1,8 @@
 """Calls that matter to a record, and that no function mode sees. Each gets a wrapper, which is idle outside a record.
 
 CUDA events and graphs order work, so the record runs before them. A compiled function would trace the mode and the
-tensors that wait, so the record ends before it. A subclass, such as `nn.Parameter`, is made only of an ordinary tensor.
+tensors that wait, so the record ends before it. A subclass, such as `nn.Parameter`, or a DLPack capsule is made only
+of an ordinary tensor.
 """
 
 import functools
@@ -44,22 +45,27 @@ def _follow_cuda() -> None:
         _precede(torch.cuda.CUDAGraph, name, _settle)
 
 
-@functools.cache
-def _follow_subclasses() -> None:
-    theirs = torch.Tensor._make_subclass
+def _on_values(theirs: Any, at: int) -> Any:
+    """`theirs`, once its argument at this place is an ordinary tensor."""
 
     @functools.wraps(theirs)
-    def make(cls: type, data: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(data) is torch.Tensor and not torch.compiler.is_compiling():
-            lazy.settle(theirs, [data])
-            data = lazy.successor(data)
-        return theirs(cls, data, *args, **kwargs)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > at and type(args[at]) is torch.Tensor and not torch.compiler.is_compiling():
+            lazy.settle(theirs, [args[at]])
+            args = *args[:at], lazy.successor(args[at]), *args[at + 1 :]
+        return theirs(*args, **kwargs)
 
-    torch.Tensor._make_subclass = staticmethod(make)  # type: ignore[method-assign]
+    return call
+
+
+@functools.cache
+def _follow_memory() -> None:
+    torch.Tensor._make_subclass = staticmethod(_on_values(torch.Tensor._make_subclass, 1))  # type: ignore[method-assign]
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack = _on_values(torch.utils.dlpack.to_dlpack, 0)
 
 
 def follow() -> None:
-    _follow_subclasses()
+    _follow_memory()
     if torch.cuda.is_initialized():
         _follow_cuda()
     if compiler := sys.modules.get("torch._dynamo.eval_frame"):
