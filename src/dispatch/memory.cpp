@@ -13,7 +13,7 @@ namespace {
 // Kernels stream through packed weights and scatter over their workspace. On huge pages neither misses the TLB, and the
 // workspace covers the second-level cache evenly.
 constexpr size_t kLeastHugeBytes = kHugePageBytes / 2;
-constexpr size_t kLeastLentBytes = 256 << 10, kMostLentBytes = 64 << 20;
+constexpr size_t kLeastLentBytes = 256 << 10;
 
 // The calling thread's block while it is not lent, or null once the thread's destructors have taken it.
 Memory* spare_block() {

@@ -11,6 +11,8 @@ namespace tilefold {
 
 class Memory {
  public:
+  static constexpr size_t kMostLentBytes = 64 << 20;
+
   Memory() = default;
   /// Memory that any thread or stream may use.
   Memory(Device device, size_t bytes);
@@ -20,7 +22,7 @@ class Memory {
   /// Memory for what many calls will read. On the CPU, a large block asks for huge pages.
   static Memory lasting(Device device, size_t bytes);
   /// Memory for one call. On CUDA it is allocated and freed in the order of the context's stream, without waiting. On
-  /// the CPU, each thread keeps one lasting block of up to 64 MiB to lend, until it ends.
+  /// the CPU, each thread keeps one lasting block of up to `kMostLentBytes` to lend, until it ends.
   static Memory scratch(Device device, size_t bytes, const Context& context);
 
   [[nodiscard]] void* data() const { return data_.get(); }

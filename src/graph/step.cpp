@@ -71,7 +71,8 @@ std::string describe(const Step& step) {
   std::vector<std::string> words;
   if (const auto* conv = std::get_if<ConvStep>(&step)) describe_block(*conv, words);
   if (const auto* pass = std::get_if<Pass>(&step)) describe_pass(*pass, words);
-  if (const auto* sweep = std::get_if<Sweep>(&step)) words.push_back(cat(sweep->tiles, " tiles"));
+  if (const auto* sweep = std::get_if<Sweep>(&step))
+    words.push_back(cat(sweep->tiles, sweep->how == Tiles::side_by_side ? " tiles side by side" : " tiles"));
   std::string text;
   for (const std::string& word : words) text += text.empty() ? word : ", " + word;
   return text;

@@ -29,13 +29,20 @@ struct ConvStep {
 
 struct TileKind;
 
+/// How the tiles of a sweep run.
+enum class Tiles {
+  share_packed,  ///< one after the other, and the first of each kind packs the weights for all
+  pack_each,     ///< the same in less memory
+  side_by_side,  ///< each on one thread of a CPU, with that thread's own packed weights
+};
+
 /// A loop over tiles, each of which runs steps of its own on windows of these buffers. See tiling/sweep.hpp.
 struct Sweep {
   std::vector<int> buffers{};
   std::shared_ptr<const std::vector<TileKind>> kinds{};
   int64_t tiles = 0;
-  Dims shape;         ///< of the value that its grid was laid over
-  bool keeps_packed;  ///< whether the tiles of a kind share their packed weights
+  Dims shape;  ///< of the value that its grid was laid over
+  Tiles how;
 };
 
 using Step = std::variant<ConvStep, Pass, Sweep>;

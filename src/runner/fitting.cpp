@@ -1,5 +1,7 @@
-// Finds the schedule that keeps a limit on memory. The search goes by estimates, and only kernels know what they need.
-// So each schedule that it proposes is planned, and one that turns out too large tightens the search.
+// Decides whether a graph runs in tiles: to keep a limit on memory or, on the CPU, for speed.
+//
+// The search goes by estimates, and only kernels know what they need. So under a limit each schedule that it proposes
+// is planned, and one that turns out too large tightens the search.
 #include <algorithm>
 #include <utility>
 
@@ -16,16 +18,24 @@ namespace {
 constexpr int64_t kSlackDivisor = 50;
 
 // A CPU is taken to have this many cores, so that neither a plan nor its result depends on the threads.
-constexpr double kNominalCores = 8;
+constexpr int kNominalCores = 8;
 // A GPU's last blocks leave it partly idle for about this many launches' time.
 constexpr double kLaunchesInAStep = 4;
+// Tiles must be estimated to save this share of a run, and to repay their planning in one run on one core.
+constexpr double kLeastGain = 0.02, kPlanningSecondsPerNode = 10e-6;
+// Winograd's weights are about three times the plain ones, and only narrow layers keep theirs so.
+constexpr int64_t kMostTransformedBytes = 1 << 20;
+// No graph is searched for speed unless one of its convolutions writes this much.
+constexpr int64_t kLeastBytesForSpeed = 4 << 20;
 
 graph::Speeds speeds_of(Device device, const Context& context) {
   if (device.kind == DeviceKind::cpu) {
     const cpu::Rates& rates = cpu::this_cpu().rates;
-    return {kNominalCores * 4 * rates.pipe_lanes * rates.cycles_per_second,
-            kNominalCores * rates.memory.main_rate * rates.cycles_per_second,
-            kNominalCores * rates.wake / rates.cycles_per_second};
+    const double cycles_per_second = kNominalCores * rates.cycles_per_second;
+    // Two pipes each multiply and add, and Winograd spares about half of the products. A step wakes the cores, and
+    // waits as long again for the last of them.
+    return {8 * rates.pipe_lanes * cycles_per_second, rates.memory.main_rate * cycles_per_second,
+            2 * rates.wake / rates.cycles_per_second, kNominalCores, cpu::this_cpu().l2_bytes};
   }
   const Target target = target_for(device, context);
   const cuda::GpuArch& arch = cuda::gpu_arch(target.compute_capability);
@@ -51,7 +61,8 @@ class Runner::Fitting {
       : graph_(graph), outputs_(outputs), device_(device), context_(context), frozen_(frozen) {}
 
   [[nodiscard]] Runner unlimited() const {
-    return {graph::make_schedule(graph_, outputs_), device_, context_, frozen_};
+    std::optional<graph::Schedule> tiled = device_.kind == DeviceKind::cpu ? faster_in_tiles() : std::nullopt;
+    return {tiled ? std::move(*tiled) : graph::make_schedule(graph_, outputs_), device_, context_, frozen_};
   }
 
   Runner within(const MemoryLimit& limit) {
@@ -65,6 +76,43 @@ class Runner::Fitting {
   }
 
  private:
+  // Tiles keep a chain in a core's cache, and its arena small enough to stay mapped from one run to the next. No plan
+  // of a kernel has a say here, since those depend on the threads.
+  [[nodiscard]] std::optional<graph::Schedule> faster_in_tiles() const {
+    bool outgrows_cache = false;
+    for (graph::Id id = 0; id < graph_.size(); ++id)
+      outgrows_cache |= graph_[id].as<graph::Convolution>() && graph_[id].bytes() >= kLeastBytesForSpeed;
+    if (!outgrows_cache || !can_be_tiled(graph_)) return std::nullopt;
+    const graph::Outline outline(graph_, outputs_);
+    const auto scratch_of = [&](const graph::ConvStep& step) {
+      const int64_t bytes = graph::Node{{}, step.w.dtype, step.w.shape}.bytes();
+      return graph::Scratch{bytes + 2 * std::min(bytes, kMostTransformedBytes), 0,
+                            std::ranges::count(frozen_, step.w.buffer) > 0};
+    };
+    const graph::Costs costs(outline, speeds_of(device_, context_), scratch_of, graph::Aim::speed);
+    const cpu::Rates& rates = cpu::this_cpu().rates;
+    const int64_t output_bytes = costs.held(outline.size()),
+                  mapped_bytes = output_bytes + Memory::kMostLentBytes / 4 * 3;
+    const auto mapping_seconds = [&](int64_t peak_bytes) {
+      const auto floats =
+          static_cast<double>(peak_bytes > mapped_bytes ? peak_bytes - output_bytes : 0) / sizeof(float);
+      return floats * rates.pack.per_fresh_float / (kNominalCores * rates.cycles_per_second);
+    };
+    const graph::Costs::Way whole = costs.untiled(0, outline.size());
+    const double whole_seconds = whole.seconds + mapping_seconds(whole.bytes);
+    double to_beat =
+        whole_seconds - std::max(kLeastGain * whole_seconds, kPlanningSecondsPerNode * graph_.size() / kNominalCores);
+    std::optional<graph::Route> best;
+    for (int64_t bytes = whole.bytes;; bytes = std::max(bytes / 4 * 3, mapped_bytes)) {
+      std::optional<graph::Route> route = graph::fastest_within(costs, bytes);
+      if (!route) break;
+      if (const double seconds = route->seconds + mapping_seconds(bytes); seconds < to_beat)
+        to_beat = seconds, best = std::move(route);
+      if (bytes <= mapped_bytes) break;
+    }
+    return best ? std::optional(graph::make_schedule(outline, best->segments)) : std::nullopt;
+  }
+
   void note_released(std::span<const int> inputs) {
     released_.resize(graph_.inputs());
     for (graph::Id id = 0; id < graph_.size(); ++id) {
@@ -79,29 +127,32 @@ class Runner::Fitting {
   }
 
   [[nodiscard]] Runner fit(int64_t bytes) const {
-    Runner whole = plan(graph::make_schedule(graph_, outputs_));
-    if (whole.memory_.peak_bytes <= bytes || !can_be_tiled(graph_)) return whole;
+    Runner best = plan(graph::make_schedule(graph_, outputs_));
+    if (best.memory_.peak_bytes <= bytes || !can_be_tiled(graph_)) return best;
     const graph::Outline outline(graph_, outputs_);
     const auto scratch_of = [&](const graph::ConvStep& step) {
-      const Layer layer = whole.plan_layer(step, context_, frozen_);
+      const Layer layer = best.plan_layer(step, context_, frozen_);
       const AlgorithmInfo& info = layer.plan.info();
       return graph::Scratch{static_cast<int64_t>(info.packed_bytes), static_cast<int64_t>(info.workspace_bytes),
                             layer.kept_as.has_value()};
     };
-    const graph::Costs costs(outline, speeds_of(device_, context_), scratch_of, released_);
-    const auto plan_for = [&](int64_t estimate) {
-      return plan(graph::make_schedule(outline, graph::fastest_within(costs, estimate).value()));
+    const graph::Costs costs(outline, speeds_of(device_, context_), scratch_of, graph::Aim::memory, released_);
+    // Returns by how much the route misses the limit.
+    const auto attempt = [&](const std::optional<graph::Route>& route) {
+      if (!route) return bytes;
+      Runner runner = plan(graph::make_schedule(outline, route->segments));
+      const int64_t peak_bytes = runner.memory_.peak_bytes;
+      if (peak_bytes < best.memory_.peak_bytes) best = std::move(runner);
+      return peak_bytes - bytes;
     };
+    const auto misses = [&] { return best.memory_.peak_bytes > bytes; };
     const int64_t least = graph::least_bytes(costs), leanest = least + least / kSlackDivisor;
     // Each miss takes a longer step, so there are few.
-    for (int64_t estimate = bytes, step = 0; estimate > leanest && graph::fastest_within(costs, estimate);
-         estimate -= step) {
-      Runner runner = plan_for(estimate);
-      if (runner.memory_.peak_bytes <= bytes) return runner;
-      step = std::max({2 * step, runner.memory_.peak_bytes - bytes, (bytes - leanest) / 32});
-    }
-    Runner lean = plan_for(graph::fastest_within(costs, leanest) ? leanest : least);
-    return std::move(lean.memory_.peak_bytes < whole.memory_.peak_bytes ? lean : whole);
+    for (int64_t estimate = bytes, step = 0; estimate > leanest && misses(); estimate -= step)
+      step = std::max({2 * step, attempt(graph::fastest_within(costs, estimate)), (bytes - leanest) / 32});
+    if (misses()) attempt(graph::fastest_within(costs, leanest));
+    if (misses()) attempt(graph::thriftiest_within(costs, leanest));
+    return best;
   }
 
   const graph::Graph& graph_;

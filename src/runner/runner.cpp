@@ -13,7 +13,6 @@
 #include "cuda/pointwise/pass_kernel.hpp"
 #include "dispatch/addresses.hpp"
 #include "dispatch/backends.hpp"
-#include "graph/tiling/sweep.hpp"
 
 namespace tilefold {
 namespace {
@@ -182,10 +181,8 @@ void Runner::run(std::span<const void* const> inputs, RunHost& host, const Conte
     } else if (step.pass) {
       step.pass->run(buffers, aligned_start(scratch, scratch.bytes, "workspace"), context);
     } else {
-      const std::vector<graph::TileKind>& kinds = *std::get<graph::Sweep>(schedule_.steps[at]).kinds;
-      char* start = static_cast<char*>(aligned_start(scratch, scratch.bytes, "workspace"));
-      for (size_t kind = 0; kind < kinds.size(); ++kind)
-        step.kinds[kind].run_tiles(kinds[kind], buffers, start, context);
+      run_sweep(std::get<graph::Sweep>(schedule_.steps[at]), step, buffers,
+                static_cast<char*>(aligned_start(scratch, scratch.bytes, "workspace")), context);
     }
     for (const int block : turn.returned) host.give_back(block);
   }

@@ -82,6 +82,7 @@ class Runner {
     std::shared_ptr<const graph::PassKernel> pass;
     std::vector<Runner> kinds;        // of a sweep's tiles
     std::optional<size_t> packed_at;  // in a tile, where its steady weights lie in the sweep's scratch
+    int lanes = 1;                    // the most tiles that run at once, each in its share of the scratch
     size_t scratch_bytes = 0;
     std::vector<int> buffers;
     size_t inputs = 0;  // how many must be there
@@ -100,8 +101,10 @@ class Runner {
 
   // These are in sweeps.cpp.
   void plan_sweep(const graph::Sweep& sweep, const Context& context, Prepared& made) const;
-  void run_tiles(const graph::TileKind& kind, std::span<void* const> wholes, char* scratch,
-                 const Context& context) const;
+  static void run_sweep(const graph::Sweep& sweep, const Prepared& step, std::span<void* const> wholes, char* scratch,
+                        const Context& context);
+  void run_tile(const graph::TileKind& kind, size_t tile, bool packs, std::span<void* const> wholes, char* scratch,
+                const Context& context) const;
 
   graph::Schedule schedule_;
   Device device_;

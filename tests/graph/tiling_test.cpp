@@ -1,8 +1,11 @@
 // Tiled runs on either device against the reference, and the limits that they keep.
 #include <algorithm>
+#include <cmath>
 #include <limits>
+#include <map>
 #include <random>
 
+#include "core/integer.hpp"
 #include "cpu/harness.hpp"
 #include "cuda/support.hpp"
 #include "graph/compose.hpp"
@@ -10,6 +13,7 @@
 #include "graph/tiling/stages.hpp"
 #include "graph/tiling/sweep.hpp"
 #include "support/errors.hpp"
+#include "support/noise.hpp"
 
 namespace tilefold::testing {
 namespace {
@@ -25,10 +29,13 @@ GraphCase tiled_case(uint64_t seed) {
 }
 
 // Any segments and any grids, whatever they cost.
-graph::Schedule tiled_at_random(const GraphCase& c, uint64_t seed, size_t most_grids) {
+graph::Schedule tiled_at_random(const GraphCase& c, uint64_t seed, Device device) {
   std::mt19937_64 random(seed);
+  // Each kind of tile may compile kernels of its own on a GPU, where none run side by side.
+  const size_t most_grids = device == kCpu ? 6 : 2, ways = device == kCpu ? 3 : 2;
   const auto any = [&](const std::vector<graph::Grid>& grids) {
-    return graph::Tiling{grids[std::min({random() % (most_grids + 1), grids.size() - 1})], random() % 3 != 0};
+    return graph::Tiling{grids[std::min({random() % (most_grids + 1), grids.size() - 1})],
+                         static_cast<graph::Tiles>(random() % ways)};
   };
   const graph::Outline outline(c.graph, c.outputs);
   std::vector<graph::Segment> segments;
@@ -90,10 +97,45 @@ void expect_limits_kept(const GraphCase& c, Device device, double bound) {
   }
 }
 
+// Runs a graph of float32 with one output, on the same noise each time.
+class PlainRun final : RunHost {
+ public:
+  PlainRun(const GraphCase& c, const Runner& runner, const Context& context) : runner_(runner) {
+    std::vector<const void*> inputs;
+    for (Id id = 0; id < c.graph.size(); ++id) {
+      if (!c.graph[id].as<graph::Input>()) continue;
+      std::vector<float>& values = blocks_[static_cast<int>(inputs.size())];
+      values.resize(c.graph[id].elements());
+      std::ranges::generate(values, [next = noise(id, 1, 0)]() mutable { return static_cast<float>(next()); });
+      inputs.push_back(values.data());
+    }
+    Runner::Progress progress;
+    runner.run(inputs, *this, context, progress);
+  }
+
+  [[nodiscard]] const std::vector<float>& output() const { return blocks_.at(runner_.schedule().inputs); }
+
+ private:
+  void* take(int block) override {
+    blocks_[block].resize(ceil_div(runner_.memory().block_bytes[block], sizeof(float)));
+    return blocks_[block].data();
+  }
+  void give_back(int block) override { blocks_.erase(block); }
+  Kept kept(int /*weights*/, int /*bias*/) override { throw std::logic_error("nothing is frozen"); }
+
+  const Runner& runner_;
+  std::map<int, std::vector<float>> blocks_;
+};
+
+GraphCase narrow_chain(int64_t length) {
+  Layers layers(DType::float32);
+  return layers.ending_in(layers.same(layers.residual_block(layers.same(layers.input({1, 1, length}), 8), false), 1));
+}
+
 TEST(CpuTiles, AnyGridsMatchTheReference) {
   for (uint64_t seed = 0; seed < seed_count(240); ++seed) {
     const GraphCase c = tiled_case(seed);
-    EXPECT_TRUE(runs_right(c, Runner(tiled_at_random(c, seed, 6), kCpu, {}), bound_of(tiled_type(seed))))
+    EXPECT_TRUE(runs_right(c, Runner(tiled_at_random(c, seed, kCpu), kCpu, {}), bound_of(tiled_type(seed))))
         << "seed " << seed;
   }
 }
@@ -114,6 +156,39 @@ TEST(CpuTiles, StatisticsAcrossTilesKeepTheVarianceAtALargeMean) {
   const Runner runner(graph::make_schedule(outline, {&segment, 1}), kCpu, {});
   EXPECT_EQ(sweeps_of(runner.schedule()).size(), 2);
   EXPECT_TRUE(runs_right(c, runner, 4e-4, 1000));
+}
+
+TEST(CpuTiles, ALongNarrowChainStaysInTheCacheAndGivesTheSameBitsOnAnyThreads) {
+#ifdef TILEFOLD_EMULATED
+  GTEST_SKIP() << "too long under emulation";
+#endif
+  const GraphCase c = narrow_chain(1 << 20);
+  const Runner runner(c.graph, c.outputs, kCpu, {}), whole(graph::make_schedule(c.graph, c.outputs), kCpu, {});
+  ASSERT_EQ(sweeps_of(runner.schedule()).size(), 1);
+  EXPECT_EQ(sweeps_of(runner.schedule())[0].how, graph::Tiles::side_by_side);
+  const PlainRun tiled(c, runner, {}), untiled(c, whole, {});
+  EXPECT_TRUE(
+      std::ranges::equal(tiled.output(), untiled.output(), [](float a, float b) { return std::fabs(a - b) < 1e-5; }));
+  PretendThreads many(37);
+  EXPECT_TRUE(PlainRun(c, Runner(c.graph, c.outputs, kCpu, {&many}), {&many}).output() == tiled.output());
+}
+
+TEST(TilePlans, WithNoLimitASmallOrAWideChainIsLeftWhole) {
+  Layers wide(DType::float32);
+  const Id x = wide.residual_block(wide.input({1, 512, 64, 64}, true), false);
+  for (const GraphCase& c : {narrow_chain(1 << 14), wide.ending_in(x)})
+    EXPECT_TRUE(sweeps_of(Runner(c.graph, c.outputs, kCpu, {}).schedule()).empty());
+}
+
+TEST(TileThreads, ShareOneRunner) {
+  const GraphCase c = narrow_chain(5000);
+  const graph::Outline outline(c.graph, c.outputs);
+  for (const graph::Tiles how : {graph::Tiles::share_packed, graph::Tiles::side_by_side}) {
+    const graph::Segment segment{outline.size(), {outline.grids_before(outline.size())[4], how}};
+    const Runner runner(graph::make_schedule(outline, {&segment, 1}), kCpu, {});
+    const PlainRun alone(c, runner, {});
+    side_by_side(8, [&](uint64_t /*run*/) { EXPECT_TRUE(PlainRun(c, runner, {}).output() == alone.output()); });
+  }
 }
 
 TEST(TilePlans, ALimitThatIsMetAnywayChangesNoStep) {
@@ -197,7 +272,7 @@ TEST(CudaTiles, AnyGridsMatchTheReference) {
   TILEFOLD_SKIP_WITHOUT_GPU();
   side_by_side(seed_count(32), [](uint64_t seed) {
     const GraphCase c = tiled_case(seed);
-    EXPECT_TRUE(runs_right(c, Runner(tiled_at_random(c, seed, 2), kGpu, {}), bound_of(tiled_type(seed))))
+    EXPECT_TRUE(runs_right(c, Runner(tiled_at_random(c, seed, kGpu), kGpu, {}), bound_of(tiled_type(seed))))
         << "seed " << seed;
   });
 }

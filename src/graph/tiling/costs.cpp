@@ -7,8 +7,12 @@
 namespace tilefold::graph {
 namespace {
 
-// The estimates grow with the square of this.
-constexpr size_t kMostStops = 96;
+// The estimates grow with the square of these.
+constexpr size_t kMostStops = 96, kMostStopsForSpeed = 24;
+// For speed, the largest value of a tile that all cores share is within these bytes. That of a core's own tile is from
+// half of its cache down to this share, and there are enough such tiles to keep many cores equally busy.
+constexpr int64_t kLeastSharedBytes = 4 << 20, kMostSharedBytes = 32 << 20, kLeastShareOfCache = 12,
+                  kLeastOwnTiles = 48;
 // Packing gathers, and so takes about this many times as long as a copy.
 constexpr double kPackingOverCopy = 4;
 
@@ -16,9 +20,14 @@ double real(int64_t count) { return static_cast<double>(count); }
 
 }  // namespace
 
-Costs::Costs(const Outline& outline, const Speeds& speeds, const ScratchOf& scratch_of,
+Costs::Costs(const Outline& outline, const Speeds& speeds, const ScratchOf& scratch_of, Aim aim,
              std::span<const int64_t> released)
-    : outline_(outline), speeds_(speeds), held_(outline.size() + 1), work_before_(1), demand_(outline.windows()) {
+    : outline_(outline),
+      speeds_(speeds),
+      aim_(aim),
+      held_(outline.size() + 1),
+      work_before_(1),
+      demand_(outline.windows()) {
   for (int value = 0; value < outline.size(); ++value) {
     values_.push_back(estimate(value, scratch_of));
     work_before_.push_back(work_before_.back() + values_.back().work);
@@ -45,7 +54,8 @@ Costs::Value Costs::estimate(int value, const ScratchOf& scratch_of) const {
   const Graph& graph = outline_.graph();
   const Node& node = outline_.node(value);
   const int64_t moved = outline_[value].moments ? graph[node.args[0]].bytes() / 2 : 2 * node.bytes();
-  Value made{real(moved) / speeds_.bytes_per_second, {}, 0};
+  const double moving = real(moved) / speeds_.bytes_per_second;
+  Value made{moving, moving, {}, 0};
   const Block* block = outline_.block(value);
   if (block == nullptr) return made;
   const Node &x = graph[block->x], &w = graph[block->w];
@@ -71,7 +81,7 @@ void Costs::choose_stops() {
         2 * freed > outline_.node(position - 1).bytes())
       stops_.push_back(position);
   }
-  while (stops_.size() > kMostStops) {
+  while (stops_.size() > (aim_ == Aim::memory ? kMostStops : kMostStopsForSpeed)) {
     std::vector<int> fewer{0};
     for (size_t i = 1; i + 2 < stops_.size(); i += 2)
       fewer.push_back(held_[stops_[i]] < held_[stops_[i + 1]] ? stops_[i] : stops_[i + 1]);
@@ -97,9 +107,9 @@ int64_t Costs::written(int begin, int end) const {
 }
 
 Costs::Way Costs::untiled(int begin, int end) const {
-  Way way{0, false, held_[begin], 0, untiled_work(begin, end)};
+  Way way{0, {}, held_[begin], 0, untiled_work(begin, end)};
   for (int value = begin; value < end; ++value) {
-    const auto& [work, scratch, pack_seconds] = values_[value];
+    const auto& [work, moving, scratch, pack_seconds] = values_[value];
     const int64_t packed_bytes = scratch.frozen ? 0 : scratch.packed_bytes;
     way.bytes =
         std::max(way.bytes, held_[value] + outline_.node(value).bytes() + packed_bytes + scratch.workspace_bytes);
@@ -108,12 +118,23 @@ Costs::Way Costs::untiled(int begin, int end) const {
   return way;
 }
 
+bool Costs::is_worth_a_walk(const Grid& grid, int64_t largest_bytes) const {
+  const int64_t bytes = largest_bytes / grid.tiles(), cache_bytes = speeds_.own_cache_bytes;
+  return (bytes >= kLeastSharedBytes && bytes <= kMostSharedBytes) ||
+         (2 * bytes <= cache_bytes && bytes * kLeastShareOfCache >= cache_bytes && grid.tiles() >= kLeastOwnTiles);
+}
+
 Costs::Goal Costs::goal(int end, std::vector<Grid> grids, std::optional<Id> measured) {
   Goal made{end, std::move(grids), {}, {}};
   made.from.resize(std::ranges::upper_bound(stops_, end) - stops_.begin());
+  int64_t largest_bytes = 0;
+  for (int value = 0; value < end; ++value) largest_bytes = std::max(largest_bytes, outline_.node(value).bytes());
   for (int grid = 0; grid < std::ssize(made.grids); ++grid) {
-    made.splits_statistics.push_back(measured || outline_.splits_statistics(made.grids[grid]));
-    if (measured || grid > 0) walk(made, grid, measured);
+    const bool tried = grid == 0
+                           ? measured.has_value()
+                           : aim_ == Aim::memory || (!measured && is_worth_a_walk(made.grids[grid], largest_bytes));
+    made.splits_statistics.push_back(tried && (measured || outline_.splits_statistics(made.grids[grid])));
+    if (tried) walk(made, grid, measured);
   }
   return made;
 }
@@ -137,7 +158,7 @@ void Costs::walk(Goal& goal, int grid, std::optional<Id> measured) {
 
   std::vector<int64_t> in_use(goal.end);
   int64_t peak_bytes = 0, packed_bytes = 0, most_packed_bytes = 0;
-  double work = 0, steps = measured ? 4 : 0, pack_seconds = 0;
+  double work = 0, moving_within = 0, steps = measured ? 4 : 0, pack_seconds = 0;
   const auto compute = [&](int value) {
     const Id id = outline_[value].node;
     const int64_t own = !measured && outline_.outlives(value, goal.end) ? ask_for_share(id) : 0;
@@ -147,6 +168,7 @@ void Costs::walk(Goal& goal, int grid, std::optional<Id> measured) {
     const Value& whole = values_[value];
     const double share = real(elements) / real(outline_.node(value).elements());
     work += whole.work * share, steps += 1, pack_seconds += whole.pack_seconds;
+    if (own == 0) moving_within += whole.moving * share;
     packed_bytes += whole.scratch.packed_bytes;
     most_packed_bytes = std::max(most_packed_bytes, whole.scratch.packed_bytes);
     // One that is needed for its own share alone goes straight to its place.
@@ -168,13 +190,21 @@ void Costs::walk(Goal& goal, int grid, std::optional<Id> measured) {
         compute(value);
       }
     }
-    if (work * tiles > kMostRework * untiled_work(0, goal.end)) return;
-    if (work * tiles > kMostRework * untiled_work(position, goal.end)) continue;
-    const double seconds = tiles * (work + steps * speeds_.step_seconds);
-    goal.from[stop].push_back(
-        {grid, false, peak_bytes + most_packed_bytes, seconds + tiles * pack_seconds, tiles * work});
-    if (kinds < tiles)
-      goal.from[stop].push_back({grid, true, peak_bytes + packed_bytes, seconds + kinds * pack_seconds, tiles * work});
+    if (work * tiles > most_rework() * untiled_work(aim_ == Aim::memory ? 0 : position, goal.end)) return;
+    if (work * tiles > most_rework() * untiled_work(position, goal.end)) continue;
+    const auto offer = [&](Tiles how, int64_t bytes, double tile_seconds, double packings) {
+      const double reading_weights = real(packed_bytes) / speeds_.bytes_per_second;
+      goal.from[stop].push_back({grid, how, peak_bytes + bytes,
+                                 tiles * (tile_seconds + reading_weights) + packings * pack_seconds, tiles * work});
+    };
+    const double steps_seconds = steps * speeds_.step_seconds;
+    offer(Tiles::pack_each, most_packed_bytes, work + steps_seconds, tiles);
+    if (kinds < tiles) offer(Tiles::share_packed, packed_bytes, work + steps_seconds, kinds);
+    // Each core packs for the kinds that it meets.
+    if (aim_ == Aim::speed && cut.tiles() >= kLeastOwnTiles &&
+        peak_bytes + most_packed_bytes <= speeds_.own_cache_bytes)
+      offer(Tiles::side_by_side, packed_bytes, work - moving_within + steps_seconds / speeds_.cores,
+            std::max(kinds, speeds_.cores * kinds / 3));
   }
 }
 

@@ -14,7 +14,12 @@ struct Speeds {
   double flops_per_second;
   double bytes_per_second;
   double step_seconds;  ///< what a step takes however small it is
+  int cores = 1;
+  int64_t own_cache_bytes = 0;  ///< of a core. What stays there moves at no cost
 };
+
+/// For speed alone, far fewer ways are worth an estimate, and each core may have a tile of its own.
+enum class Aim { memory, speed };
 
 /// What a convolution needs beside its tensors.
 struct Scratch {
@@ -28,7 +33,7 @@ class Costs {
   /// One way to reach a goal from a stop.
   struct Way {
     int grid;  ///< among the goal's
-    bool keeps_packed;
+    Tiles how;
     int64_t bytes;  ///< beside the whole values
     double seconds;
     double work;  ///< the seconds of its arithmetic and its passes over memory alone
@@ -40,14 +45,15 @@ class Costs {
     std::vector<bool> splits_statistics;
     std::vector<std::vector<Way>> from;  ///< for each stop up to `end`
 
-    [[nodiscard]] Tiling tiling(const Way& way) const { return {grids[way.grid], way.keeps_packed}; }
+    [[nodiscard]] Tiling tiling(const Way& way) const { return {grids[way.grid], way.how}; }
   };
 
-  /// A way that does more than this many times the work of an untiled run is not offered.
-  static constexpr double kMostRework = 8;
-
   /// `released` has for each input the bytes that come free after its last use, or is empty.
-  Costs(const Outline& outline, const Speeds& speeds, const ScratchOf& scratch_of, std::span<const int64_t> released);
+  Costs(const Outline& outline, const Speeds& speeds, const ScratchOf& scratch_of, Aim aim,
+        std::span<const int64_t> released = {});
+
+  /// A segment may do this many times the work of an untiled run.
+  [[nodiscard]] double most_rework() const { return aim_ == Aim::memory ? 8 : 1.25; }
 
   /// The positions at which a segment may begin or end, from 0 to the outline's size.
   [[nodiscard]] const std::vector<int>& stops() const { return stops_; }
@@ -65,18 +71,20 @@ class Costs {
 
  private:
   struct Value {
-    double work;  // for all of it
+    double work, moving;  // seconds for all of it, and the part of those that goes to memory
     Scratch scratch;
     double pack_seconds;
   };
 
   [[nodiscard]] Value estimate(int value, const ScratchOf& scratch_of) const;
   void choose_stops();
+  [[nodiscard]] bool is_worth_a_walk(const Grid& grid, int64_t largest_bytes) const;
   Goal goal(int end, std::vector<Grid> grids, std::optional<Id> measured);
   void walk(Goal& goal, int grid, std::optional<Id> measured);
 
   const Outline& outline_;
   Speeds speeds_;
+  Aim aim_;
   std::vector<Value> values_;
   std::vector<int64_t> held_;
   std::vector<double> work_before_;

@@ -207,7 +207,7 @@ class Stages {
   }
 
   void append(std::vector<TileKind> kinds, const Tiling& tiling, const Dims& shape) {
-    Sweep sweep{.shape = shape, .keeps_packed = tiling.keeps_packed};
+    Sweep sweep{.shape = shape, .how = tiling.how};
     for (const TileKind& kind : kinds) {
       sweep.buffers.insert(sweep.buffers.end(), kind.buffers.begin(), kind.buffers.end());
       sweep.tiles += std::ssize(kind.offsets);

@@ -9,7 +9,7 @@ namespace tilefold::graph {
 /// A grid with no cuts stands for no tiles.
 struct Tiling {
   Grid grid;
-  bool keeps_packed = true;  ///< else each tile packs the weights again, which takes less memory
+  Tiles how = Tiles::share_packed;
 };
 
 /// The values from one position of an outline to the next. Each tile computes all that it needs of them from what is
