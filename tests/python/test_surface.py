@@ -51,7 +51,7 @@ SURFACE = {
     "to_layout": "a, layout, *, c0=None, groups=1, out=None, stream=None",
     "from_layout": "a, layout, shape, *, groups=1, channels_last=False, out=None, stream=None",
     "set_num_threads": "n",
-    "torch.convert": "model, *, fuse=True, frozen=False, memory_format=None, report=None",
+    "torch.convert": "model, *, fuse=True, memory_limit=None, frozen=False, memory_format=None, report=None",
     "torch.revert": "model",
     "torch.report": "model, *inputs, fuse=True, frozen=False, memory_format=None, backward=False, **keywords",
     "torch.quantize": "model, calibration_batches, *, skip=(), memory_format=None",

@@ -97,6 +97,10 @@ void bind_lazy(nb::module_& module) {
     const Lazy* lazy = find_lazy(tensor);
     return lazy != nullptr ? lazy->meta : nb::none();
   });
+  module.def("lazy_cell", [](nb::handle tensor) {
+    const Lazy* found = find_lazy(tensor);
+    return found != nullptr ? found->cell : nullptr;
+  });
   module.def("lazy_owner", [](nb::handle tensor) {
     const Lazy* lazy = find_lazy(tensor);
     return lazy != nullptr ? lazy->cell->owner : nb::none();

@@ -3,6 +3,7 @@
 // A model makes hundreds of calls in a few milliseconds. So all that happens on each of them is here, and what happens
 // once for each kind of call, or seldom, is in Python: the rules, and the methods of the classes that derive from Tape.
 #include <algorithm>
+#include <limits>
 #include <thread>
 #include <unordered_map>
 #include <utility>
@@ -16,8 +17,6 @@ namespace {
 
 // A longer record would gain nothing, and take longer to plan.
 constexpr int64_t kMostSteps = 4096;
-// Copies and computed weights are kept until the record runs, which eager PyTorch would have freed.
-constexpr int64_t kMostHeldBytes = 32 << 20;
 
 // What the package says of a function. Each of the last two has a rule.
 enum class Kind { other, question, exposure, follower, starter };
@@ -126,6 +125,12 @@ class Tape {
     return cells;
   }
 
+  /// A new tensor that waits, with contents that are stored already.
+  nb::object adopt(nb::handle self, nb::handle meta, nb::handle stored) {
+    return make(std::make_shared<Cell>(Cell{nb::borrow(meta), nb::borrow(self), std::nullopt, nb::borrow(stored)}),
+                meta);
+  }
+
   /// For a tensor that waits no longer.
   void forget(nb::handle tensor) {
     std::erase_if(tensors_, [&](nb::handle each) { return each.is(tensor); });
@@ -149,6 +154,10 @@ class Tape {
   nb::object place = nb::none();
   Address stream = 0;
   bool is_open = true, convolves = false;
+  /// Copies and computed weights are kept until the record runs, which eager PyTorch would have freed.
+  int64_t most_held_bytes = 32 << 20;
+  /// A larger tensor is read where it lies, as weights are.
+  int64_t most_copied_bytes = std::numeric_limits<int64_t>::max();
   bool suspects = false;  ///< whether `witness` is to be told of every borrowed leaf
 
  private:
@@ -201,7 +210,7 @@ class Tape {
     const bool is_in_place = call.place.is(place) &&
                              (!call.stream_index || nb::cast<Address>(package->stream(*call.stream_index)) == stream);
     if (!is_in_place) return self.attr("move_to")(call.place), true;
-    const bool is_full = steps_.count() > kMostSteps || (call.starts && convolves && held_bytes_ > kMostHeldBytes);
+    const bool is_full = steps_.count() > kMostSteps || (call.starts && convolves && held_bytes_ > most_held_bytes);
     if (is_full) self.attr("run")(nb::tuple());
     return is_full;
   }
@@ -219,10 +228,11 @@ class Tape {
     const nb::handle tensor = given.object;
     const TensorView& view = given.view;
     const bool parameter = is_parameter(tensor);
+    const int64_t bytes = view.elements() * static_cast<int64_t>(element_bytes(view.dtype));
     // A running mean, like any vector of a layer's, is too small to count.
-    const bool lasts =
-        parameter || (input.is_weight && view.shape.size() == 1) || is_parameter(nb::getattr(tensor, names.base));
-    if (!lasts) held_bytes_ += view.elements() * static_cast<int64_t>(element_bytes(view.dtype));
+    const bool lasts = parameter || (input.is_weight ? view.shape.size() == 1 : bytes > most_copied_bytes) ||
+                       is_parameter(nb::getattr(tensor, names.base));
+    if (!lasts) held_bytes_ += bytes;
     if (!lasts && !input.is_weight) {
       const nb::object copy = call_method(tensor, names.clone);
       const std::optional<TensorView> made = read_plain(copy);
@@ -318,6 +328,8 @@ void bind_tape(nb::module_& module) {
       .def("record", &Tape::record)
       .def("reads", &Tape::reads)
       .def("sift", &Tape::sift)
+      .def("adopt", [](nb::handle self, nb::handle meta,
+                       nb::handle stored) { return nb::inst_ptr<Tape>(self)->adopt(self, meta, stored); })
       .def("forget", &Tape::forget)
       .def("value_of", &Tape::value_of)
       .def("clear", &Tape::clear)
@@ -326,6 +338,8 @@ void bind_tape(nb::module_& module) {
       .def_ro("convolves", &Tape::convolves)
       .def_rw("place", &Tape::place)
       .def_rw("stream", &Tape::stream)
+      .def_rw("most_held_bytes", &Tape::most_held_bytes)
+      .def_rw("most_copied_bytes", &Tape::most_copied_bytes)
       .def_rw("is_open", &Tape::is_open)
       .def_rw("suspects", &Tape::suspects);
 }

@@ -49,7 +49,7 @@ def load(version: int, *stored: Any) -> Any:
     if kind == "fused module":
         return object.__new__(fused_class(data["class"]))
     if kind == "fusion":
-        return Fusion(data["frozen"], tuple(data["left"]), data["records"], data["guards"])
+        return Fusion(data["frozen"], tuple(data["left"]), data["records"], data["guards"], data.get("memory_limit"))
     if kind == "guard":
         return Hook()
     if kind == "layer settings":
@@ -65,7 +65,7 @@ def _reduce_module(module: nn.Module, protocol: Any) -> Any:
 
 def _reduce_fusion(fusion: Fusion) -> Any:
     data = {"frozen": fusion.frozen, "left": list(fusion.left), "records": fusion.records, "guards": fusion.guards}
-    return load, (VERSION, "fusion", data)
+    return load, (VERSION, "fusion", data | {"memory_limit": fusion.memory_limit})
 
 
 def _reduce_settings(settings: Settings) -> Any:

@@ -53,6 +53,7 @@ class Audit:
         self.exposed: set[int] = set()  # storages
         self.copies: dict[int, Tensor] = {}  # by leaf
         self.bytes_on_trial = 0
+        self.room = _MOST_BYTES_ON_TRIAL  # which a limit on the CPU's memory lowers
 
     def suspects_all(self) -> bool:
         return self.on_trial or self.conduct.writes_unseen or bool(self.exposed)
@@ -67,7 +68,7 @@ class Audit:
             self.copies[leaf] = _span_of(tensor).clone()
         elif self.on_trial and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
             span = _span_of(tensor)
-            if self.bytes_on_trial + span.nbytes <= _MOST_BYTES_ON_TRIAL:
+            if self.bytes_on_trial + span.nbytes <= min(self.room, _MOST_BYTES_ON_TRIAL):
                 self.bytes_on_trial += span.nbytes
                 self.copies[leaf] = span.to("cpu", copy=True)
 

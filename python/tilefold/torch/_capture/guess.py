@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import _core
+from . import room
 from .program import Program, Run
 
 _MOST_OPENINGS = 1024
@@ -37,7 +38,7 @@ class Guess:
 
     def follow(self, steps: _core.Steps, start: Callable[[Program], Run]) -> None:
         program, run, self.program, self.run = self.program, self.run, None, None  # unless all goes well
-        if program is not None and program.key.startswith(steps.key()):
+        if program is not None and program.key.startswith(steps.key()) and (run or room.shortage(program) is None):
             run = run or start(program)
             run.advance(steps.addresses[: program.early_inputs])
             self.program, self.run, self.agreed = program, run, len(steps)

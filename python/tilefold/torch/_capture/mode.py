@@ -22,7 +22,7 @@ from .translate import CONVOLUTIONS, WATCHERS, one_of, precision, translate, wit
 _PROPERTIES = "shape dtype device ndim layout requires_grad is_cuda is_cpu is_meta is_nested is_sparse itemsize nbytes"
 _METHODS = "size dim numel stride is_contiguous is_floating_point is_complex element_size get_device __len__ __hash__"
 # These read no values.
-_QUESTIONS = (
+QUESTIONS = (
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
     *(getattr(Tensor, name) for name in _METHODS.split()),
     *(torch.numel, torch.is_floating_point, torch.is_complex, _C._set_grad_enabled, torch._assert),
@@ -38,7 +38,7 @@ _EXPOSURES = {
     Tensor.__cuda_array_interface__.__get__,  # type: ignore[attr-defined]
 }
 # These are worth recording even on ordinary tensors.
-_STARTERS = (
+STARTERS = (
     *CONVOLUTIONS,
     *(getattr(F, name) for name in ("group_norm", "instance_norm", "batch_norm", "interpolate")),
 )
@@ -126,9 +126,9 @@ _core.adopt_capture(
     storage_id=_C._storage_id,
     kinds={
         **dict.fromkeys(RULES, _core.Kind.follower),
-        **dict.fromkeys(_STARTERS, _core.Kind.starter),
+        **dict.fromkeys(STARTERS, _core.Kind.starter),
         **dict.fromkeys(_EXPOSURES, _core.Kind.exposure),
-        **dict.fromkeys(_QUESTIONS, _core.Kind.question),
+        **dict.fromkeys(QUESTIONS, _core.Kind.question),
     },
     # Values of these types are part of a signature by their hash and equality.
     plain_types=(type(None), bool, str, type(...), torch.dtype, torch.device, torch.memory_format),

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,15 +26,25 @@ _MOST_PROGRAMS = 256
 _SMALL_BYTES = 8 << 20
 
 
-def _build(steps: list[Step]) -> tuple[_core.Graph, list[int]]:
+class Limit(NamedTuple):
+    """The most that a run may hold. It frees the leaves in `released`. A twin is a leaf and the one that it repeats."""
+
+    bytes: int
+    released: tuple[int, ...]
+    twins: tuple[tuple[int, int], ...]
+
+
+def _build(steps: list[Step], twins: dict[int, int]) -> tuple[_core.Graph, list[int]]:
     graph = _core.Graph()
     nodes: list[int] = []
+    inputs: list[int] = []
     for head, *rest in steps:
         if isinstance(head, Operation):
             nodes.append(graph.append(head.graph, [nodes[step] for step in rest], head.node))
         elif head is None:
             meta, past, _ = rest
-            nodes.append(graph.input(NODE_TYPES[meta.dtype], meta.shape, meta.strides, past & -past or 16))
+            inputs.append(graph.input(NODE_TYPES[meta.dtype], meta.shape, meta.strides, past & -past or 16))
+            nodes.append(inputs[twins.get(len(inputs) - 1, -1)])
         else:
             view, step = rest
             nodes.append(graph.view(nodes[step], head.strides, view.shape, view.strides, view.offset))
@@ -42,24 +52,30 @@ def _build(steps: list[Step]) -> tuple[_core.Graph, list[int]]:
 
 
 class Program:
-    def __init__(self, record: _core.Steps, wanted: tuple[Wanted, ...], device: torch.device, threads: int) -> None:
+    def __init__(
+        self, record: _core.Steps, wanted: tuple[Wanted, ...], device: torch.device, threads: int, limit: Limit | None
+    ) -> None:
+        """Where no plan keeps the limit it takes the leanest, as `peak_bytes` shows."""
         steps = record.decode()
         self.key, self.steps = record.key(), steps  # the key has the addresses of objects that the steps keep alive
-        graph, nodes = _build(steps)
+        graph, nodes = _build(steps, dict(limit.twins if limit else ()))
         leaves = [step for step in steps if step[0] is None]
         frozen = [step[3] for step in leaves]
         outputs = [
             (nodes[step], NODE_TYPES[meta.dtype], meta.strides if fixed else None) for step, meta, fixed in wanted
         ]
         index = device.index if device.type == "cuda" else -1
-        self.runner = _core.Runner(graph, outputs, index, threads, [i for i, each in enumerate(frozen) if each])
+        self.runner = _core.Runner(
+            graph, outputs, index, threads, [i for i, each in enumerate(frozen) if each], limit and limit[:2]
+        )
+        self.device, self.peak_bytes = device, self.runner.peak_bytes()
         self.threads, self.inputs, self.outputs = threads, len(frozen), len(wanted)
         self.blocks: list[Any] = [((size,), (1,), torch.uint8) for size in self.runner.block_bytes()]
         for i, (_, meta, _) in enumerate(wanted):
             self.blocks[self.inputs + i] = tuple(meta.shape), self.runner.output_strides(i), meta.dtype
         # A run that starts early cannot free its inputs, so it goes only so far into those that take memory.
         sizes = [0 if step[3] is not None else step[1].shape.numel() * step[1].dtype.itemsize for step in leaves]
-        room = max(self.runner.peak_bytes() // 8, _SMALL_BYTES)
+        room = max(self.peak_bytes // 8, _SMALL_BYTES)
         self.early_inputs = sum(total <= room for total in itertools.accumulate(sizes))
         self.seconds_per_step = self.runner.estimated_seconds() / len(steps)
 
@@ -92,9 +108,11 @@ def _shelf(*key: Any) -> list[Program]:
     return []
 
 
-def program_for(steps: _core.Steps, wanted: tuple[Wanted, ...], device: torch.device) -> Program:
+def program_for(
+    steps: _core.Steps, wanted: tuple[Wanted, ...], device: torch.device, limit: Limit | None = None
+) -> Program:
     threads = TORCH.threads() if device.type == "cpu" else 0
-    shelf = _shelf(steps.key(), wanted, device, threads)
+    shelf = _shelf(steps.key(), wanted, device, threads, limit)
     if not shelf:
-        shelf.append(Program(steps, wanted, device, threads))
+        shelf.append(Program(steps, wanted, device, threads, limit))
     return shelf[0]

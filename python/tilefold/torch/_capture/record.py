@@ -12,12 +12,12 @@ from torch import Tensor
 from ... import _core
 from ..._frameworks.torch import TORCH
 from .._ops.kept import Kept
-from . import lazy
+from . import lazy, room
 from .audit import Audit
 from .guess import Guess
 from .meta import lies_as
 from .operation import Operation, Place
-from .program import Program, Run, program_for
+from .program import Program, Run, Wanted, program_for
 
 _MOST_KEPT = 4096
 
@@ -101,6 +101,19 @@ class Record(_core.Tape):
     def _begin(self, program: Program) -> Run:
         return Run(program, functools.partial(_keep, self.kept, self.steps.leaves), self.stream)
 
+    def _evaluate(self, wanted: tuple[Wanted, ...]) -> list[Tensor]:
+        program = program_for(self.steps, wanted, self.place.device)
+        run = self.guess.conclude(program) if self.guess else None
+        if run is None and (free_bytes := room.shortage(program)) is not None:
+            program = program_for(self.steps, wanted, program.device, room.limit_for(self.steps, free_bytes))
+        return self._finish(run or self._begin(program))
+
+    def _finish(self, run: Run) -> list[Tensor]:
+        launch = functools.partial(run.finish, self.steps.leaves, self.steps.addresses)
+        self.runs += 1
+        results: list[Tensor] = self.watcher.run(run.program, launch) if self.watcher else launch()
+        return results
+
     def _compute(self, alive: dict[_core.Cell, list[Tensor]], settled: set[_core.Cell]) -> None:
         steps = self.steps
         try:
@@ -113,12 +126,7 @@ class Record(_core.Tape):
             self.audit.restore(steps)
             steps.release()
             if cells:
-                program = program_for(steps, wanted, self.place.device)
-                run = (self.guess and self.guess.conclude(program)) or self._begin(program)
-                launch = functools.partial(run.finish, steps.leaves, steps.addresses)
-                self.runs += 1
-                results = self.watcher.run(program, launch) if self.watcher else launch()
-                for cell, result in zip(cells, results, strict=True):
+                for cell, result in zip(cells, self._evaluate(wanted), strict=True):
                     cell.stored = result
         except BaseException as error:  # the inputs are partly gone, so it cannot run again
             for tensors in alive.values():

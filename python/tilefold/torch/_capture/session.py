@@ -12,7 +12,9 @@ from .._ops.kept import Kept
 from .._ops.routing import PLAIN, function_modes
 from . import unseen
 from .audit import Audit
+from .budget import Budget
 from .lazy import WAY_OUT, tensors_in
+from .limited import LimitedRecorder
 from .mode import Recorder, active
 from .record import Watcher
 from .translate import may_record
@@ -33,10 +35,18 @@ def should_record(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return bool(tensors) and all(type(each) in PLAIN for each in tensors)
 
 
-def record(call: Callable[[], Any], kept: dict[int, Kept] | None, left: list[int], audit: Audit) -> Any:
+def record(
+    call: Callable[[], Any], kept: dict[int, Kept] | None, left: list[int], audit: Audit, budget: Budget | None
+) -> Any:
     """Whatever is still held when the call ends, also by an exception, has become an ordinary tensor."""
     unseen.follow()
-    recorder = Recorder(kept, left, audit, WATCHER.get())
+    if budget is None:
+        return _within(Recorder(kept, left, audit, WATCHER.get()), call)
+    recorder = LimitedRecorder(kept, left, audit, WATCHER.get(), budget)
+    return recorder.conclude(call, _within)
+
+
+def _within(recorder: Recorder, call: Callable[[], Any]) -> Any:
     try:
         recorder.begin()
         return call()

@@ -1,9 +1,10 @@
 """`convert` and `revert`."""
 
 import inspect
+import numbers
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -127,10 +128,26 @@ def _slower_layers(report: Any, names: set[str]) -> set[str]:
     return {layer.name for layer in report.layers if is_slower(layer)}
 
 
+def _checked_limit(limit: Any, fuse: bool, quantized: bool, to_fuse: list[nn.Module]) -> int | None:
+    if limit is None:
+        return None
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Real):
+        raise TypeError(f"memory_limit is {limit!r}, but must be a number of bytes or None")
+    if limit < 1 or not limit < 2**63:
+        raise ValueError(f"memory_limit is {limit!r}, but must be from 1 to 2^63 - 1 bytes")
+    if not to_fuse:
+        lack = (
+            "fuse is False" if not fuse else "the model is quantised" if quantized else "no module of it would record"
+        )
+        raise ValueError(f"memory_limit is {limit!r}, but only fused graphs can keep one, and {lack}")
+    return int(cast(float, limit))
+
+
 def convert(
     model: Model,
     *,
     fuse: bool = True,
+    memory_limit: int | None = None,
     frozen: bool = False,
     memory_format: torch.memory_format | None = None,
     report: Report | None = None,
@@ -143,6 +160,9 @@ def convert(
     Args:
         fuse: with autograd off, records what the model does around its convolutions, and runs it as fused graphs.
             False converts layer by layer.
+        memory_limit: the most bytes that a recorded call may allocate, with its result. Graphs then run in tiles where
+            they must, with the same result. A call that cannot keep it raises a ValueError, which names the least that
+            would do. With none, graphs tile where they would not fit in a GPU's free memory.
         frozen: keeps the weights packed between calls, and packs them again when they are seen to have changed.
         memory_format: `torch.channels_last` makes every converted layer give channels-last, in any rank; on CUDA,
             group norm and instance norm then keep that layout too. `torch.contiguous_format` gives channels-first. By
@@ -161,6 +181,7 @@ def convert(
     chosen = [module for name, module, reason in found if not reason and name not in slower]
     quantized = any(isinstance(module, layers.Layer) and module._tilefold.levels for _, module, _ in found)
     to_fuse = list(fused.modules_to_fuse(model)) if fuse and not quantized else []
+    memory_limit = _checked_limit(memory_limit, fuse, quantized, to_fuse)
     recorded = recorded_in(to_fuse)
     left = [
         f"\n  {name or 'the model'}: {reason}"
@@ -183,7 +204,7 @@ def convert(
     fold_into_quantized_layers(model)
     left_by_graphs = tuple(module for name, module, _ in found if report and name in report.handed_back)
     guards = bool(chosen and _CHANNELS_LAST[memory_format])
-    recording = fused.Fusion(frozen, left_by_graphs, True, guards)
+    recording = fused.Fusion(frozen, left_by_graphs, True, guards, memory_limit)
     for module in to_fuse:
         _fuse(module, recording)
     for module, may_change in dict(fused.modules_to_guard(model) if guards else ()).items():

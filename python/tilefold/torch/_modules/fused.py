@@ -8,6 +8,7 @@ In a channels-last model, every module that has code of its own gets such a subc
 import dis
 import functools
 import inspect
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
@@ -18,6 +19,8 @@ from torch import nn
 
 from .._capture import session
 from .._capture.audit import Audit, Conduct
+from .._capture.budget import Budget
+from .._capture.lazy import tensors_in
 from .._capture.mode import active
 from .._ops.kept import Kept
 from . import guard
@@ -26,6 +29,10 @@ from .classes import Converted, original_class
 # Recording costs a little on every call, which a module made mostly of linear layers would not win back.
 _LEAST_SHARE_OF_FILTERS = 0.25
 _COMPARISONS, _STEPS_OF_A_COMPARISON = ("IS_OP", "COMPARE_OP", "CONTAINS_OP"), 12
+_NO_LIMIT = (
+    "memory_limit does not hold for this call, which is not recorded. That takes autograd off, as under "
+    "torch.no_grad(), plain tensors as inputs, and no tracer or other mode"
+)
 
 
 @dataclass
@@ -36,6 +43,7 @@ class Fusion:
     left: tuple[nn.Module, ...] = ()  # the layers that PyTorch is to run
     records: bool = True
     guards: bool = False
+    memory_limit: int | None = None
     kept: dict[int, Kept] = field(default_factory=dict)
     conduct: Conduct = field(default_factory=Conduct)
 
@@ -64,10 +72,22 @@ def _recording(original: type, name: str) -> Any:
         if fusion.guards and (compiling or active.recorder is None) and guard.is_needed(self, args, kwargs):
             return guard.guarded(method, self, args, kwargs)
         if compiling or not (fusion.records and session.should_record(args, kwargs)):
+            if (
+                not compiling
+                and fusion.memory_limit is not None
+                and active.recorder is None
+                and tensors_in((args, kwargs), [])
+            ):
+                warnings.warn(_NO_LIMIT, stacklevel=2)
             return theirs(self, *args, **kwargs)
         kept, left = fusion.kept if fusion.frozen else None, [id(layer.weight) for layer in fusion.left]
         audit = Audit(fusion.conduct, (id(self), name))
-        return session.record(lambda: theirs(self, *args, **kwargs), kept, left, audit)
+        budget = (
+            None
+            if fusion.memory_limit is None
+            else Budget(fusion.memory_limit, self, tensors_in((args, kwargs), [])[0].device)
+        )
+        return session.record(lambda: theirs(self, *args, **kwargs), kept, left, audit, budget)
 
     method.__code__ = method.__code__.replace(co_name=name)  # torch.compile limits its graphs for each code object
     return functools.wraps(getattr(original, name))(method)
