@@ -99,20 +99,21 @@ void make_runner(Runner* self, const Graph& graph, const std::vector<OutputTuple
                     limit ? std::optional(MemoryLimit{std::get<0>(*limit), std::get<1>(*limit), false}) : std::nullopt);
 }
 
-// For each step: the algorithm or an empty name, what else it does in words, and the shape that it covers.
+// For each step: the algorithm or an empty name, what else it does in words, and the shape that it covers. A sweep
+// gives the steps of one tile.
 std::vector<std::tuple<std::string, std::string, Dims>> describe(const Runner& runner) {
   std::vector<std::tuple<std::string, std::string, Dims>> steps;
-  for (const graph::Step& step : runner.schedule().steps) {
-    const AlgorithmInfo* info = runner.algorithm(steps.size());
+  for (size_t at = 0; at < runner.schedule().steps.size(); ++at) {
+    const graph::Step& step = runner.schedule().steps[at];
+    if (const Runner* tile = runner.usual_tile(at)) {
+      for (const auto& [name, words, shape] : describe(*tile))
+        steps.emplace_back(name, cat(words, words.empty() ? "in " : ", in ", graph::describe(step)), shape);
+      continue;
+    }
+    const AlgorithmInfo* info = runner.algorithm(at);
     const auto* conv = std::get_if<graph::ConvStep>(&step);
-    const auto* sweep = std::get_if<graph::Sweep>(&step);
-    steps.emplace_back(info != nullptr    ? info->name
-                       : sweep != nullptr ? "sweep"
-                                          : "",
-                       graph::describe(step),
-                       conv != nullptr    ? conv->y.shape
-                       : sweep != nullptr ? sweep->shape
-                                          : std::get<graph::Pass>(step).extents);
+    steps.emplace_back(info != nullptr ? info->name : "", graph::describe(step),
+                       conv != nullptr ? conv->y.shape : std::get<graph::Pass>(step).extents);
   }
   return steps;
 }

@@ -41,7 +41,6 @@ struct Sweep {
   std::vector<int> buffers{};
   std::shared_ptr<const std::vector<TileKind>> kinds{};
   int64_t tiles = 0;
-  Dims shape;  ///< of the value that its grid was laid over
   Tiles how;
 };
 

@@ -50,6 +50,8 @@ class Runner {
   [[nodiscard]] const graph::MemoryPlan& memory() const { return memory_; }
   /// The algorithm of a step that is a convolution, or null.
   [[nodiscard]] const AlgorithmInfo* algorithm(size_t step) const;
+  /// What the commonest kind of tile runs in a step that is a sweep, or null.
+  [[nodiscard]] const Runner* usual_tile(size_t step) const;
 
   /// Where a run has come to.
   struct Progress {

@@ -60,6 +60,13 @@ void Runner::plan_sweep(const graph::Sweep& sweep, const Context& context, Prepa
   made.scratch_bytes = made.lanes * round_up(lane_bytes, kBufferAlignment) + kBufferAlignment - 1;
 }
 
+const Runner* Runner::usual_tile(size_t step) const {
+  const auto* sweep = std::get_if<graph::Sweep>(&schedule_.steps.at(step));
+  if (sweep == nullptr) return nullptr;
+  const auto usual = std::ranges::max_element(*sweep->kinds, {}, [](const auto& kind) { return kind.offsets.size(); });
+  return &steps_[step].kinds[usual - sweep->kinds->begin()];
+}
+
 void Runner::run_sweep(const graph::Sweep& sweep, const Prepared& step, std::span<void* const> wholes, char* scratch,
                        const Context& context) {
   // Tiles are numbered kind by kind.

@@ -206,8 +206,8 @@ class Stages {
     return kinds;
   }
 
-  void append(std::vector<TileKind> kinds, const Tiling& tiling, const Dims& shape) {
-    Sweep sweep{.shape = shape, .how = tiling.how};
+  void append(std::vector<TileKind> kinds, const Tiling& tiling) {
+    Sweep sweep{.how = tiling.how};
     for (const TileKind& kind : kinds) {
       sweep.buffers.insert(sweep.buffers.end(), kind.buffers.begin(), kind.buffers.end());
       sweep.tiles += std::ssize(kind.offsets);
@@ -236,7 +236,7 @@ class Stages {
       if (outline_[value].output == kNone) overwrite_residual(kinds, homes_[outline_[value].node], segment.end);
       stored_[outline_[value].node] = true;
     }
-    append(std::move(kinds), segment.tiling, outline_.node(values.back()).shape);
+    append(std::move(kinds), segment.tiling);
   }
 
   void overwrite_residual(std::vector<TileKind>& kinds, Place& home, int end) const {
@@ -292,7 +292,7 @@ class Stages {
       return std::vector{mean, variance,
                          part.view(part.constant(static_cast<float>(weight)), {}, kept, Box::whole(kept).first)};
     };
-    append(kinds_of(tiling.grid, job_of, ending), tiling, graph_[x].shape);
+    append(kinds_of(tiling.grid, job_of, ending), tiling);
     combine(parts, statistic.axes, values);
   }
 

@@ -1,7 +1,6 @@
 """`memory_limit`: the same result within the limit, or a refusal that names the least."""
 
 import copy
-import functools
 import os
 import pickle
 import re
@@ -71,8 +70,8 @@ class Causal(nn.Module):
         return torch.cat(frames, 2)
 
 
-class Sweeps:
-    """Counts those of a call."""
+class Tiled:
+    """Counts the steps of a call that run in tiles."""
 
     def __init__(self, call):
         self.count = 0
@@ -83,7 +82,7 @@ class Sweeps:
             session.WATCHER.reset(token)
 
     def run(self, program, launch):
-        self.count += sum(algorithm == "sweep" for algorithm, _, _ in program.runner.describe())
+        self.count += sum(" tiles" in words for _, words, _ in program.runner.describe())
         return launch()
 
     def broke(self, function):
@@ -147,8 +146,9 @@ def test_random_programs_see_no_difference_under_a_limit_and_are_refused_in_its_
     for seed in range(SEEDS):
         programs.check(seed, lambda model: tt.convert(model, memory_limit=2**30), inference=seed % 5 == 0)
         model = programs.Program(seed, True)
-        if peak_bytes(functools.partial(copy.deepcopy(model), model.example()), torch.device("cpu")) < 1000:
-            continue  # it may make only views
+        x = model.example()
+        if all(each.untyped_storage() is x.untyped_storage() for each in copy.deepcopy(model)(x)[0]):
+            continue  # it makes only views
         least, words = refusal(model, model.example(), 1)
         if "may need more" not in words:
             limited(model, least)(model.example())
@@ -201,10 +201,10 @@ def test_frozen_weights_copies_and_pickles_keep_the_limit():
     model, x = nn.Sequential(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 1, 3)), torch.randn(1, 1, 300, 200)
     ours = limited(model, 3e6, frozen=True)
     for each in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
-        sweeps = Sweeps(lambda each=each: each(x))
-        assert sweeps.count > 0
-        torch.testing.assert_close(sweeps.result, model(x))
-    assert Sweeps(lambda: tt.convert(ours)(x[:, :, :99])).count == 0
+        tiled = Tiled(lambda each=each: each(x))
+        assert tiled.count > 0
+        torch.testing.assert_close(tiled.result, model(x))
+    assert Tiled(lambda: tt.convert(ours)(x[:, :, :99])).count == 0
 
 
 @pytest.mark.parametrize(
@@ -243,9 +243,9 @@ def test_with_no_limit_a_graph_tiles_just_where_memory_is_short(monkeypatch):
     monkeypatch.setattr(room, "_LEAST_BYTES_TO_ASK", 1 << 10)
     for free, tiles in ((1 << 30, False), (4 << 20, True), (0, True), (1 << 30, False)):
         monkeypatch.setattr(room, "free_bytes", lambda device, enough, free=free: free)
-        sweeps = Sweeps(lambda: ours(x))
-        assert (sweeps.count > 0) == tiles
-        torch.testing.assert_close(sweeps.result, model(x), rtol=1e-4, atol=1e-4)
+        tiled = Tiled(lambda: ours(x))
+        assert (tiled.count > 0) == tiles
+        torch.testing.assert_close(tiled.result, model(x), rtol=1e-4, atol=1e-4)
         assert not free or peak_bytes(lambda: ours(x), x.device) <= free
 
 
@@ -259,6 +259,6 @@ def test_a_call_that_would_not_fit_in_the_gpu_tiles_by_itself():
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (2 << 30)) / total)
     try:
         torch.testing.assert_close(model(x).cpu(), wanted, rtol=1e-4, atol=1e-4)
-        assert Sweeps(lambda: model(x)).count > 0
+        assert Tiled(lambda: model(x)).count > 0
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
