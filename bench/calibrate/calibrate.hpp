@@ -1,4 +1,5 @@
-// Times many tilings of each layer on a GPU, and lets fit.py fit the halo kernels' cost models to those times.
+// Times many tilings of each layer on a GPU, and lets fit.py fit the halo kernels' cost models to those times. The
+// same for the CPU, with fit_cpu.py.
 #pragma once
 
 #include <memory>
@@ -37,5 +38,9 @@ void inspect(const std::vector<NamedWorkload>& workloads, const std::string& alg
 /// `times` is a file of the lines of `measure`. Prints three lines of numbers: the present rates, and each time's layer
 /// and its cycles. Then, for each line of rates on standard input, prints the cycles that the model estimates.
 void serve_model(const std::vector<NamedWorkload>& workloads, const std::string& algorithm, const std::string& times);
+
+/// Prints the rates, which are this processor's unless given. Then a line for each plan, with tabs between its layer,
+/// its detail, its seconds and their estimate, the rates that led to it, and the estimate's slope by each.
+void measure_cpu(const std::vector<NamedWorkload>& workloads, const std::vector<double>& given);
 
 }  // namespace tilefold::calibrate

@@ -49,6 +49,21 @@ std::vector<NamedWorkload> workloads_of(const std::string& suites, const std::st
   return workloads;
 }
 
+// One layer in four is channels-first.
+std::vector<NamedWorkload> cpu_workloads(const std::string& suites) {
+  std::vector<NamedWorkload> workloads;
+  for (const std::string& suite : split(suites)) {
+    for (const cli::SuiteLayer& layer : cli::read_suite(suite)) {
+      if (layer.w.empty()) continue;
+      const MemoryFormat layout =
+          workloads.size() % 4 == 3 ? MemoryFormat::channels_first : MemoryFormat::channels_last;
+      const Workload w = cli::workload_of(layer, {.layout = layout});
+      workloads.push_back({layer.name, w, make_problem(w.op, w.tensors, w.options)});
+    }
+  }
+  return workloads;
+}
+
 int run(const std::vector<std::string>& words) {
   if (words.size() == 6 && words[0] == "measure") {
     measure(workloads_of(words[1], words[2], words[3], words[4]), words[4], std::stoul(words[5]));
@@ -56,10 +71,15 @@ int run(const std::vector<std::string>& words) {
     inspect(workloads_of(words[1], words[2], words[3], words[4]), words[4], words[5]);
   } else if (words.size() == 6 && words[0] == "model") {
     serve_model(workloads_of(words[1], words[2], words[3], words[4]), words[4], words[5]);
+  } else if (words.size() >= 2 && words[0] == "cpu") {
+    std::vector<double> rates;
+    for (size_t i = 2; i < words.size(); ++i) rates.push_back(std::stod(words[i]));
+    measure_cpu(cpu_workloads(words[1]), rates);
   } else {
     std::cerr << "usage: tilefold_calibrate measure SUITES MODES LAYERS ALGORITHM COUNT > times.tsv\n"
                  "       tilefold_calibrate inspect SUITES MODES LAYERS ALGORITHM FOLDER\n"
                  "       tilefold_calibrate model SUITES MODES LAYERS ALGORITHM TIMES, which fit.py runs\n"
+                 "       tilefold_calibrate cpu SUITES [RATES...], which fit_cpu.py runs\n"
                  "The first three are lists with commas. MODES: fp16, bf16, tf32, mixed, fp32, and in fp16 first "
                  "(channels-first), blocked and leaky (an input activation).\n"
                  "LAYERS: parts of names, or all.\n";

@@ -18,8 +18,13 @@ constexpr Rates kZen4{
     .fma_latency = 4,
     .task = 400,
     .wake = 4000,
-    .memory = {.shared_cache_bytes = 16e6, .shared_cache_rate = 16, .main_rate = 6, .least_prefetched_bytes = 8e6},
-    .product = {.call = 60, .block = 35, .per_sum = 2},
+    .memory = {.shared_cache_bytes = 16e6,
+               .shared_cache_rate = 16,
+               .main_rate = 6,
+               .least_prefetched_bytes = 8e6,
+               .usable_share = 0.6,
+               .exposed_share = 0.3},
+    .product = {.call = 60, .block = 35, .per_sum = 2, .per_load = 0.12},
     .move = {.call = 60,
              .per_row = 2,
              .per_vector = 2.5,
@@ -27,7 +32,14 @@ constexpr Rates kZen4{
              .per_element = 2,
              .per_stream = 15,
              .narrow_vector = 0.6},
-    .pack = {.per_weight = 0.8, .per_packed_float = 1.5, .per_fresh_float = 4}};
+    .pack = {.per_weight = 0.8, .per_packed_float = 1.5, .per_fresh_float = 4},
+    .tiled = {.spill = 1, .weights = 1},
+    .planar = {.unaligned_load = 1.5, .per_column = 0.25},
+    .tapwise = {.call = 80, .per_shifted_vector = 2.5},
+    .depthwise = {.call = 10, .block = 12, .per_spread_vector = 2.2, .per_tap = 1.2, .per_sum = 2},
+    .col2im = {.per_added_vector = 6, .spill = 1},
+    .winograd = {
+        .pass = 50, .per_input_vector = 2.4, .per_output_vector = 2.4, .per_point = 0, .spill = 1, .weights = 1}};
 
 // The second-level cache is the usual one, for where the system does not tell.
 [[maybe_unused]] constexpr Cpu kAmd{"AMD", kZen4, 1 << 20};

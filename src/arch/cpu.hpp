@@ -16,10 +16,10 @@ enum Feature : uint32_t {
   kHasNeonDot = 16,
 };
 
-/// What the cost model knows of a family. Times are cycles of one core.
+/// What the cost model knows of a family. Times are cycles of one core. bench/calibrate reads it as a list of doubles.
 struct Rates {
   double cycles_per_second;
-  int pipe_lanes;  ///< floats that a multiply-add unit takes at once; a wider vector takes several turns
+  double pipe_lanes;  ///< floats that a multiply-add unit takes at once; a wider vector takes several turns
   double fma_latency;
   double task;  ///< claiming a task and working out its place
   double wake;  ///< handing work to other threads and hearing back from them
@@ -27,9 +27,12 @@ struct Rates {
     double shared_cache_bytes;
     double shared_cache_rate, main_rate;  ///< bytes in a cycle
     double least_prefetched_bytes;        ///< tensors below this do not repay the instructions
+    double usable_share;                  ///< of the second-level cache
+    double exposed_share;                 ///< of the shorter of arithmetic and fetching, which run side by side
   } memory;
   struct {
     double call, block, per_sum;  ///< of a product microkernel, beside its multiply-adds
+    double per_load;              ///< in multiply-adds
   } product;
   struct {
     double call, per_row, per_vector, per_transposed_vector, per_element;
@@ -40,6 +43,28 @@ struct Rates {
     double per_weight, per_packed_float;
     double per_fresh_float;  ///< more, on pages that are touched for the first time
   } pack;
+  // Each algorithm's own loops. A `spill` or `weights` multiplies the bytes that leave the cache.
+  struct {
+    double spill, weights;
+  } tiled;
+  struct {
+    double unaligned_load, per_column;  ///< in multiply-adds
+  } planar;
+  struct {
+    double call, per_shifted_vector;
+  } tapwise;
+  struct {
+    double call, block;
+    double per_spread_vector, per_tap, per_sum;  ///< in multiply-adds
+  } depthwise;
+  struct {
+    double per_added_vector, spill;
+  } col2im;
+  struct {
+    double pass, per_input_vector, per_output_vector;
+    double per_point;  ///< of a vector of sums, for leaving the first-level cache between the stages
+    double spill, weights;
+  } winograd;
 };
 
 struct Cpu {
@@ -53,10 +78,12 @@ struct Cpu {
 
 Cpu probe_cpu();
 
-/// The result of one probe.
-inline const Cpu& this_cpu() {
-  static const Cpu cpu = probe_cpu();
+/// The result of one probe. Only a calibration changes it.
+inline Cpu& probed_cpu() {
+  static Cpu cpu = probe_cpu();
   return cpu;
 }
+
+inline const Cpu& this_cpu() { return probed_cpu(); }
 
 }  // namespace tilefold::cpu

@@ -114,7 +114,8 @@ class Col2imKernel final : public Kernel {
   }
 
   [[nodiscard]] double task_cycles(const Index5& size) const {
-    constexpr double kFloat = sizeof(float), kAddCycles = 6;
+    constexpr double kFloat = sizeof(float);
+    const auto& own = rates().col2im;
     const auto& axes = problem_.axes;
     const double width = real(most_inputs(size, 2)), channels = real(blocks_.size), columns = real(size[kColumns]);
     const double staged_lines = real(size[kImages]) * real(most_inputs(size, 0)) * real(most_inputs(size, 1));
@@ -142,8 +143,9 @@ class Col2imKernel final : public Kernel {
     const double moved =
         (stagings * staged_lines * width * real(pitch_) + columns * real(positions_in(size)) * channels) * kFloat;
     const double spilled = reached * overflow(held + weights) * (weights + held * columns);
-    return rates().task + stage + columns * (units * (products + lines * width * (runs + 1) * kAddCycles) + store) +
-           fetch_cycles(moved + spilled, problem_.least_bytes());
+    return rates().task + stage +
+           columns * (units * (products + lines * width * (runs + 1) * own.per_added_vector) + store) +
+           fetch_cycles(moved + spilled * own.spill, problem_.least_bytes());
   }
 
   // Calls `visit(image, z, y)` for each line of two ranges, with the image counted within the box.

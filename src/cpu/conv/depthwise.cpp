@@ -41,20 +41,21 @@ class DepthwiseKernel final : public TiledKernel {
   };
 
   [[nodiscard]] Demand demand(const Index5& size) const override {
-    constexpr double kSpreadCycles = 2.2, kLoadShare = 1.2;
+    const auto& own = rates().depthwise;
     const double pixels = halo_.pixels(size), lines = real(positions_in(size) / size[kX]);
     const double vectors = real(ceil_div(layout_.blocks.total, isa_.lanes)) / real(layout_.blocks.count());
     const double blocks = std::max(1.0, real(size[kColumns]) / real(std::ssize(lowering_.units)));
     double cycles = store_cycles(size, true);
     for (const Kind& kind : kinds_) {
-      constexpr double kCall = 10, kBlock = 12, kBlockPixels = 14;
+      constexpr int64_t kBlockPixels = 14;
       const double register_blocks = real(ceil_div(size[kX], kBlockPixels)), depth = real(kind.depth);
       const double step =
-          std::max(rates().fma_latency, (real(size[kX]) / register_blocks + 1) * vector_cycles(dot_) * kLoadShare);
+          std::max(rates().fma_latency, (real(size[kX]) / register_blocks + 1) * vector_cycles(dot_) * own.per_tap);
       cycles += kind.count * real(kind.phases) * vectors * lines *
-                (kCall + register_blocks * (kBlock + depth * step) + 2 * real(size[kX]) * vector_cycles(dot_));
+                (own.call + register_blocks * (own.block + depth * step) +
+                 own.per_sum * real(size[kX]) * vector_cycles(dot_));
     }
-    if (spreads_) cycles += vectors * pixels * real(problem_.in_channels) * kSpreadCycles * vector_cycles(dot_);
+    if (spreads_) cycles += vectors * pixels * real(problem_.in_channels) * own.per_spread_vector * vector_cycles(dot_);
     return {cycles * real(size[kColumns]) + blocks * stage_cycles(size, true, block_inputs_),
             pixels * real(tile_pitch_ + spread_pitch_), real(positions_in(size)) * real(unit_phases_ * sum_pitch_),
             blocks * pixels * real(block_inputs_)};

@@ -27,7 +27,7 @@ class PlanarKernel final : public PlaneKernel {
   }
 
   [[nodiscard]] Demand demand(const Index5& size) const override {
-    constexpr double kUnalignedLoad = 1.5;
+    const auto& own = rates().planar;
     const double pixels = halo_.pixels(size);
     if (pixels > kMaxScratchBytes) return {0, pixels, 0, 0};
     const double slices = real(size[kImages] * size[kZ]), slabs = real(layout_.slabs.count());
@@ -37,8 +37,9 @@ class PlanarKernel final : public PlaneKernel {
     for (const Kind& kind : kinds_) {
       const int64_t columns = kind.phases * problem_.out_channels, panels = ceil_div(columns, dot_.planar_columns);
       const double width = real(columns) / real(panels), depth = real(kind.depth) / slabs;
-      const double call = std::max(product_cycles(dot_, vectors, width, depth),
-                                   vectors * depth * (kUnalignedLoad + 0.25 * width) * vector_cycles(dot_));
+      const double call =
+          std::max(product_cycles(dot_, vectors, width, depth),
+                   vectors * depth * (own.unaligned_load + own.per_column * width) * vector_cycles(dot_));
       cycles += kind.count * slabs * slices * real(panels) * call;
       products += kind.depth > 0 ? kind.count : 0;
     }

@@ -69,7 +69,7 @@ class TapwiseKernel final : public PlaneKernel {
   static constexpr int64_t kChunkPitch = kChunkPixels + kLineFloats;
 
   [[nodiscard]] Demand demand(const Index5& size) const override {
-    constexpr double kPerShiftedVector = 2.5, kPerCall = 80;
+    const auto& own = rates().tapwise;
     const double pixels = halo_.pixels(size);
     if (pixels > kMaxScratchBytes) return {0, pixels, 0, 0};
     // Rows that lie in the padding are not multiplied.
@@ -84,7 +84,7 @@ class TapwiseKernel final : public PlaneKernel {
     const double vectors = real(slice_vectors(size, halo_.axis(2).extent(size[kX])));
     const double shifted = real(planes_) / real(std::ssize(lowering_.units)) + unit_columns;
     const double sums =
-        slices * (unit_columns * kPerCall + vectors * shifted * kPerShiftedVector * vector_cycles(dot_));
+        slices * (unit_columns * own.call + vectors * shifted * own.per_shifted_vector * vector_cycles(dot_));
     const double stage = slabs * stage_cycles(size, false, slabs_.size) * live / pixels;
     return {groups_in(size) * (products + stage) + real(size[kColumns]) * (sums + plane_store_cycles(size)),
             (pixels + 3 * kLineFloats) * real(planes_) + kChunkPitch * kSlabChannels,

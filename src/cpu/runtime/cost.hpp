@@ -19,7 +19,7 @@ inline const Rates& rates() { return this_cpu().rates; }
 
 /// One multiply-add of a whole vector, at best.
 inline double vector_cycles(const ProductKernels& dot) {
-  return dot.cycles * std::max(dot.lanes / rates().pipe_lanes, 1);
+  return dot.cycles * std::max(dot.lanes / rates().pipe_lanes, 1.0);
 }
 
 inline double estimated_seconds(double rated_cycles, const Target& target, const Schedule& schedule) {
@@ -59,7 +59,7 @@ inline bool is_worth_prefetching(const Problem& problem) {
 }
 
 /// The bytes that a task can count on finding in the second-level cache again.
-inline double cache_budget() { return 0.6 * real(this_cpu().l2_bytes); }
+inline double cache_budget() { return rates().memory.usable_share * real(this_cpu().l2_bytes); }
 
 /// The share of a working set that has left that cache by the time it is read again.
 inline double overflow(double bytes) { return std::clamp(bytes / cache_budget() - 1, 0.0, 1.0); }
@@ -73,7 +73,7 @@ inline double fetch_cycles(double bytes, double footprint) {
 
 /// Prefetching hides most of the shorter of the two behind the longer.
 inline double overlapped(double arithmetic, double memory) {
-  return std::max(arithmetic, memory) + 0.3 * std::min(arithmetic, memory);
+  return std::max(arithmetic, memory) + rates().memory.exposed_share * std::min(arithmetic, memory);
 }
 
 /// One `load` or `store` of a matrix between a tensor and a tile that has its channels, or else its pixels, together.
@@ -99,7 +99,7 @@ inline double product_cycles(const ProductKernels& dot, double rows, double vect
   const double held = dot.panel_rows * dot.panel_vectors, block_rows = std::min(8.0, held / vectors);
   const double blocks = real(static_cast<int64_t>(rows / block_rows + 0.999)), mean_rows = rows / blocks;
   const double loads = mean_rows + vectors + 1, fmas = mean_rows * vectors;
-  const double step = std::max(rates().fma_latency, (std::max(fmas, loads) + 0.12 * loads) * fma);
+  const double step = std::max(rates().fma_latency, (std::max(fmas, loads) + product.per_load * loads) * fma);
   return product.call + blocks * (product.block + fmas * product.per_sum * fma + depth * step);
 }
 

@@ -22,6 +22,8 @@ constexpr int64_t kLongestDepth = 512, kShortestDepth = 64;
 constexpr int64_t kLateDepth = 64;
 // For each vector that transforming them leaves.
 constexpr double kLateCycles = 7;
+// What transforming a vector of under 16 lanes takes, as a share.
+constexpr double kNarrowTransform = 0.625;
 
 // Shorter filters are allowed less error, or their Limits would leave many tiles of ordinary data to plain sums.
 constexpr double kTermsForFullError = 1500;
@@ -152,17 +154,18 @@ void Tiling::measure() {
   strip_bundles = Pieces::even(along.tiles, std::max<int64_t>(kStripFloats / floats, 1), 1).size;
 
   // The moves and transforms of a whole strip, shared among its bundles.
-  constexpr double kPassCall = 50;
-  const double per_vector = dot.lanes >= 16 ? 2.4 : 1.5, bundles = real(strip_bundles),
+  const auto& own = rates().winograd;
+  const double width = dot.lanes >= 16 ? 1 : kNarrowTransform, bundles = real(strip_bundles),
                tiles = bundles * real(interleaved);
   const double pixels = real(row_pixels(strip_bundles)), vectors = real(chunks.size / dot.lanes);
   const double in_run = interleaved == along.gap ? pixels : real(interleaved);
   const double load =
       reads_plainly ? 0
                     : pixels / in_run * move_cycles(dot.lanes, row_steps(problem_->x), true, in_run, real(chunks.size));
-  bundle_input_cycles_ = real(chunks.total) / real(chunks.size) / bundles *
-                         (load_.staged_rows * (load + kPassCall) +
-                          (load_.transformed_rows * pixels + load_.input_points * tiles) * vectors * per_vector);
+  bundle_input_cycles_ =
+      real(chunks.total) / real(chunks.size) / bundles *
+      (load_.staged_rows * (load + own.pass) +
+       (load_.transformed_rows * pixels + load_.input_points * tiles) * vectors * own.per_input_vector * width);
   const double positions = tiles * along.outputs, rows = scheme.axes[0].outputs * scheme.axes[1].outputs;
   const double out_run = phases < lowering->axes[2].out_step ? 1
                          : interleaved == along.gap          ? positions
@@ -171,7 +174,9 @@ void Tiling::measure() {
       writes_plainly ? 0
                      : move_cycles(dot.lanes, row_steps(problem_->y), true, out_run * real(phases), real(blocks.size));
   bundle_output_cycles_ =
-      (rows * (positions / out_run * store + kPassCall) + load_.output_vectors * tiles * per_vector) / bundles;
+      (rows * (positions / out_run * store + own.pass) +
+       (load_.output_vectors * own.per_output_vector + load_.vectors * own.per_point) * tiles * width) /
+      bundles;
 }
 
 Strip Tiling::strip_at(int64_t bundle, int64_t left, int64_t done) const {
@@ -212,12 +217,12 @@ double Tiling::task_cycles(const Index5& size) const {
   const double held = input_bytes + sum_bytes + late_bytes + kStripFloats * kFloat,
                footprint = p.least_bytes() + all_weights;
   const double memory = fetch_cycles(moved, footprint) +
-                        fetch_cycles(overflow(held + weights) * weights, 2 * all_weights) +
+                        fetch_cycles(overflow(held + weights) * weights * rates().winograd.weights, 2 * all_weights) +
                         fetch_cycles(overflow(held) * input_bytes * columns, 0);
   const double spilled = overflow(held) * input_bytes * stagings + overflow(2 * sum_bytes) * 2 * sum_bytes * columns;
   const double strips = std::max(bundles, real(strip_bundles) / 2);
   const double transforms = late ? kLateCycles * load_.terms * filled * columns : 0;
-  return rates().task + transforms + overlapped(products, memory) + fetch_cycles(spilled, 0) +
+  return rates().task + transforms + overlapped(products, memory) + fetch_cycles(spilled * rates().winograd.spill, 0) +
          strips * (stagings * bundle_input_cycles_ + columns * bundle_output_cycles_);
 }
 
