@@ -12,7 +12,7 @@ endif()
 include(GoogleTest)
 
 file(GLOB sources CONFIGURE_DEPENDS support/*.cpp core/*.cpp plan/*.cpp graph/*.cpp reference/*.cpp cpu/*.cpp cuda/*.cpp
-     cpu/int8/*_test.cpp layout/*.cpp operators/*.cpp measure/*.cpp c/*.cpp)
+     cpu/*/*_test.cpp layout/*.cpp operators/*.cpp measure/*.cpp c/*.cpp)
 if(TILEFOLD_SANITIZE STREQUAL "thread")
   list(FILTER sources INCLUDE REGEX "/tests/(support/[a-z_]+|[a-z]+/(threads|pool|layer|kernel_cache)_test)\\.cpp$")
 endif()
@@ -28,8 +28,10 @@ endif()
 target_link_libraries(tilefold_tests PRIVATE tilefold_internal GTest::gtest_main)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND NOT TILEFOLD_SANITIZE STREQUAL "thread")
-  target_sources(tilefold_tests PRIVATE cpu/int8/evex_twin.cpp)
+  target_sources(tilefold_tests PRIVATE cpu/int8/evex_twin.cpp cpu/matrix/model.cpp)
   set_source_files_properties(cpu/int8/evex_twin.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-mavx2")
+  set_source_files_properties(cpu/matrix/model.cpp PROPERTIES
+                              COMPILE_OPTIONS "-ffp-contract=off;-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl")
 endif()
 
 # Where cuda.h is installed, a test holds the library's own driver declarations against it.

@@ -70,12 +70,17 @@ Cpu identify() {
   if (!all(saved, kZmmState) || !all(extended.b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) return cpu;
   cpu.features |= kHasAvx512;
   if (all(extended.c, bit_AVX512VNNI)) cpu.features |= kHasAvx512Vnni;
+  if (extended.a >= 1 && all(Leaf(7, 1).a, bit_AVX512BF16)) cpu.features |= kHasAvx512Bf16;
+  // AMX-BF16, AMX-TILE and AMX-INT8, which compilers name differently; the tiles' configuration and data.
+  constexpr unsigned kAmx = 1U << 22 | 1U << 24 | 1U << 25, kTileState = 3U << 17;
+  if (all(extended.d, kAmx) && all(saved, kTileState)) cpu.features |= kHasAmx;
   return cpu;
 }
 #elif defined(__aarch64__)
 Cpu identify() {
   Cpu cpu = kArm;
   if (has_neon_dot()) cpu.features |= kHasNeonDot;
+  if (has_neon_matrix()) cpu.features |= kHasNeonMatrix;
   return cpu;
 }
 #else

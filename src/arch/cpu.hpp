@@ -14,6 +14,9 @@ enum Feature : uint32_t {
   kHasAvx512 = 4,  ///< F, BW, DQ and VL
   kHasAvx512Vnni = 8,
   kHasNeonDot = 16,
+  kHasNeonMatrix = 32,  ///< i8mm and bf16
+  kHasAvx512Bf16 = 64,
+  kHasAmx = 128,  ///< of int8 and bfloat16; the process must still ask for the tile state
 };
 
 /// What the cost model knows of a family. Times are cycles of one core. bench/calibrate reads it as a list of doubles.
@@ -70,7 +73,8 @@ struct Rates {
 struct Cpu {
   const char* family;
   Rates rates;
-  int64_t l2_bytes;  ///< of one core
+  int64_t l2_bytes;               ///< of one core
+  double bfloat16_dot_turns = 1;  ///< what a vector of pairs takes, in multiply-adds of floats
   uint32_t features = kBaseline;
 
   [[nodiscard]] bool has(uint32_t wanted) const { return (features & wanted) == wanted; }

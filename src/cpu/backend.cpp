@@ -46,7 +46,13 @@ struct Listing {
 std::atomic<const Listing*>& current_listing() {
   static std::atomic<const Listing*> current = [] {
     Listing listing{algorithms_on(active_isa())};
-    for (Algorithm& algorithm : int8::algorithms_on({supported_products(active_isa()), active_isa()}))
+    std::vector<const ProductKernels*> products = supported_products(active_isa());
+    // Matrix units go beyond every set that has a name.
+    if (!environment("TILEFOLD_ISA").empty())
+      std::erase_if(products, [](const ProductKernels* dot) { return dot->tile_rows > 1; });
+    if (auto algorithm = bfloat16_algorithm(active_isa(), products))
+      listing.algorithms.push_back(std::move(*algorithm));
+    for (Algorithm& algorithm : int8::algorithms_on({products, active_isa()}))
       listing.algorithms.push_back(std::move(algorithm));
     listing.algorithms.push_back(reference::algorithm());
     return new Listing(std::move(listing));
@@ -80,6 +86,12 @@ std::vector<Algorithm> algorithms_on(const Microkernels& isa) {
        .last_resort = true,
        .takes_blocks = true});
   return list;
+}
+
+std::optional<Algorithm> bfloat16_algorithm(const Microkernels& isa, std::vector<const ProductKernels*> products) {
+  std::erase_if(products, [](const ProductKernels* dot) { return dot->operands != Operands::bfloat16; });
+  if (products.empty()) return std::nullopt;
+  return make_algorithm("direct:bf16", isa, plan_bfloat16, products);
 }
 
 AlgorithmList algorithms() { return current_listing().load()->algorithms; }

@@ -7,6 +7,7 @@
 #include <sys/auxv.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -160,6 +161,25 @@ int64_t level2_cache_bytes() {
 bool has_neon_dot() {
 #ifdef __aarch64__
   return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#else
+  return false;
+#endif
+}
+
+bool has_neon_matrix() {
+#ifdef __aarch64__
+  constexpr uint64_t kBoth = 1 << 13 | 1 << 14;  // HWCAP2_I8MM and HWCAP2_BF16, which older headers lack
+  return (getauxval(AT_HWCAP2) & kBoth) == kBoth;
+#else
+  return false;
+#endif
+}
+
+// Linux refuses before 5.16, and while a thread has a signal stack that is too small for the tiles.
+bool request_tile_state() {
+#ifdef __x86_64__
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
 #endif

@@ -98,6 +98,11 @@ int64_t level2_cache_bytes();
 
 /// Whether an ARM processor has NEON's dot product, which only the system may ask it.
 bool has_neon_dot();
+/// The same for its matrix products of both int8 and bfloat16.
+bool has_neon_matrix();
+
+/// Asks that all threads, and those of forked children, may use AMX's tiles. Returns whether they may.
+bool request_tile_state();
 
 /// The CPUs that the process may use, however narrowly an OpenMP runtime has bound the calling thread.
 std::vector<int> usable_cpus();

@@ -251,6 +251,10 @@ int64_t level2_cache_bytes() {
 }
 
 bool has_neon_dot() { return false; }
+bool has_neon_matrix() { return false; }
+
+// Windows grants it on first use.
+bool request_tile_state() { return true; }
 
 // A process that was confined to some CPUs of its group keeps to them. Any other may use every group, its own first.
 std::vector<int> usable_cpus() {

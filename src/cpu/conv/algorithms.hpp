@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "cpu/microkernels/contract.hpp"
@@ -17,6 +18,9 @@ Offer plan_direct_in(const std::shared_ptr<Format>& format, const Target& target
 Offer plan_planar_in(const std::shared_ptr<Format>& format, const Target& target);
 
 Offer plan_direct(const Problem& problem, const Microkernels& isa, const Target& target);
+/// With the first of these products that the system grants.
+Offer plan_bfloat16(const Problem& problem, const Microkernels& isa, const Target& target,
+                    const std::vector<const ProductKernels*>& products);
 Offer plan_pointwise(const Problem& problem, const Microkernels& isa, const Target& target);
 Offer plan_planar(const Problem& problem, const Microkernels& isa, const Target& target);
 Offer plan_tapwise(const Problem& problem, const Microkernels& isa, const Target& target);
@@ -43,5 +47,7 @@ Offer plan_im2col(const Problem& problem, const Microkernels& isa, const Target&
 
 /// The built-in algorithms on one instruction set, most specialised first, without the reference.
 std::vector<Algorithm> algorithms_on(const Microkernels& isa);
+/// The one for those of `products` that are of bfloat16, if there are any.
+std::optional<Algorithm> bfloat16_algorithm(const Microkernels& isa, std::vector<const ProductKernels*> products);
 
 }  // namespace tilefold::cpu

@@ -91,6 +91,8 @@ class Format {
   }
   /// What `aim` adds for each sum.
   [[nodiscard]] virtual double aim_cycles() const { return 0; }
+  /// How many times as long as that of floats its packing takes.
+  [[nodiscard]] virtual double packing_passes() const { return 1; }
 
   const Problem problem;
   const Microkernels& isa;  ///< moves words, and stores floats

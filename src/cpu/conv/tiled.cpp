@@ -126,7 +126,8 @@ Grid TiledKernel::search(int workers, int64_t scratch_bytes) const {
 
 void TiledKernel::settle(Target target) {
   const Target rated = target;
-  const double cycles = grid_.cycles + pack_cycles(problem_, target, real(layout_.floats()));
+  const double cycles =
+      grid_.cycles + format_->packing_passes() * pack_cycles(problem_, target, real(layout_.floats()));
   if (grid_.cycles < rates().wake) target.workers = 1;
   const int workers = target.workers;
   const auto room = static_cast<int64_t>(std::min<size_t>(target.workspace_limit / workers, kMaxScratchBytes));

@@ -63,7 +63,7 @@ struct ProductArgs {
   int64_t depth;
   const void* b;  ///< a panel's columns are rounded up to whole vectors here
   int64_t columns;
-  const void* addend;  ///< may be c, or in a panel null; whole vectors of it are read
+  const void* addend;  ///< may be c, or null where there is `winograd`; whole vectors of it are read
   int64_t addend_step;
   void* c;
   int64_t c_step;
@@ -117,6 +117,7 @@ enum class Operands {
   both_signed,
   both_unsigned,
   int16,
+  bfloat16,
 };
 
 namespace int8 {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "arch/cpu.hpp"
 #include "cpu/microkernels/contract.hpp"
@@ -19,7 +20,9 @@ inline const Rates& rates() { return this_cpu().rates; }
 
 /// One multiply-add of a whole vector, at best.
 inline double vector_cycles(const ProductKernels& dot) {
-  return dot.cycles * std::max(dot.lanes / rates().pipe_lanes, 1.0);
+  if (dot.tile_rows > 1) return dot.cycles;
+  return dot.cycles * std::max(dot.lanes / rates().pipe_lanes, 1.0) *
+         (dot.operands == Operands::bfloat16 ? this_cpu().bfloat16_dot_turns : 1);
 }
 
 inline double estimated_seconds(double rated_cycles, const Target& target, const Schedule& schedule) {
@@ -96,6 +99,12 @@ inline double move_cycles(int vector_lanes, Steps tensor, bool tile_channels_las
 inline double product_cycles(const ProductKernels& dot, double rows, double vectors, double depth) {
   const auto& product = rates().product;
   const double fma = vector_cycles(dot);
+  if (dot.tile_rows >= dot.lanes) {
+    // Tiles are configured for each call, and their sums leave through memory.
+    constexpr double kConfiguring = 250, kPerSum = 6;
+    return product.call + kConfiguring +
+           std::ceil(rows / dot.tile_rows) * dot.tile_rows * vectors * (kPerSum + depth * fma);
+  }
   const double held = dot.panel_rows * dot.panel_vectors, block_rows = std::min(8.0, held / vectors);
   const double blocks = real(static_cast<int64_t>(rows / block_rows + 0.999)), mean_rows = rows / blocks;
   const double loads = mean_rows + vectors + 1, fmas = mean_rows * vectors;

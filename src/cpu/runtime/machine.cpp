@@ -1,10 +1,13 @@
 #include "cpu/runtime/machine.hpp"
 
+#include <algorithm>
 #include <string>
 
 #include "arch/cpu.hpp"
 #include "core/text.hpp"
 #include "cpu/microkernels/int8/contract.hpp"
+#include "cpu/microkernels/matrix/contract.hpp"
+#include "system/system.hpp"
 
 namespace tilefold::cpu {
 namespace {
@@ -20,6 +23,9 @@ struct Entry {
 // Every product of the architecture, best first.
 constexpr Entry kProducts[] = {
 #if defined(__x86_64__)
+    {kHasAmx, &kAvx512, &matrix::kAmxQuads},
+    {kHasAmx, &kAvx512, &matrix::kAmxBfloat16},
+    {kHasAvx512Bf16, &kAvx512, &matrix::kAvx512Bfloat16},
     {kHasAvx512Vnni, &kAvx512, &int8::kAvx512Quads},
     {kHasAvx512Vnni, &kAvx512, &int8::kAvx512Pairs},
     {kHasAvx512, &kAvx512, &kAvx512.dot},
@@ -27,8 +33,12 @@ constexpr Entry kProducts[] = {
     {kHasAvx2, &kAvx2, &int8::kAvx2Pairs},
     {kHasAvx2, &kAvx2, &kAvx2.dot},
 #elif defined(__aarch64__)
-    {kHasNeonDot, &kNeon, &int8::kNeonSignedQuads}, {kHasNeonDot, &kNeon, &int8::kNeonUnsignedQuads},
-    {kBaseline, &kNeon, &int8::kNeonPairs},         {kBaseline, &kNeon, &kNeon.dot},
+    {kHasNeonMatrix, &kNeon, &matrix::kNeonMatrixQuads},
+    {kHasNeonMatrix, &kNeon, &matrix::kNeonBfloat16},
+    {kHasNeonDot, &kNeon, &int8::kNeonSignedQuads},
+    {kHasNeonDot, &kNeon, &int8::kNeonUnsignedQuads},
+    {kBaseline, &kNeon, &int8::kNeonPairs},
+    {kBaseline, &kNeon, &kNeon.dot},
 #endif
     {kBaseline, &kPortable, &int8::kPortablePairs},
     {kBaseline, &kPortable, &kPortable.dot},
@@ -65,6 +75,13 @@ std::vector<const ProductKernels*> supported_products(const Microkernels& cap) {
     if (allowed && this_cpu().has(entry.features)) supported.push_back(entry.products);
   }
   return supported;
+}
+
+bool is_granted(const ProductKernels& products) {
+  const auto* entry = std::ranges::find(kProducts, &products, &Entry::products);
+  if (entry == std::end(kProducts) || entry->features != kHasAmx) return true;
+  static const bool granted = request_tile_state();
+  return granted;
 }
 
 }  // namespace tilefold::cpu

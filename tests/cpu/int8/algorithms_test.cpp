@@ -11,6 +11,10 @@ namespace tilefold::cpu::int8 {
 extern const ProductKernels kEvexTwin;
 }
 
+namespace tilefold::cpu::matrix {
+extern const ProductKernels kModelledAmxQuads;
+}
+
 namespace tilefold::testing {
 namespace {
 
@@ -20,13 +24,16 @@ std::vector<cpu::int8::Isa> integer_isas() {
   for (const cpu::Microkernels* isa : cpu::supported_isas()) {
     const std::vector<const cpu::ProductKernels*> products = cpu::supported_products(*isa);
     for (size_t i = 0; products[i] != &isa->dot; ++i) {
-      if (i == 0 || std::string_view(products[i]->name) != products[i - 1]->name)
+      // A matrix unit is taken along by the first set, which has the vectors that follow it.
+      if (i == 0 || (products[i - 1]->multiply_lanewise != nullptr &&
+                     std::string_view(products[i]->name) != products[i - 1]->name))
         isas.emplace_back(std::span(products).subspan(i), *isa);
     }
   }
 #if defined(__x86_64__)
   if (&isas[0].for_int8 == &cpu::int8::kAvx512Quads)
-    isas.emplace_back(std::array{&cpu::int8::kEvexTwin, &cpu::int8::kAvx2Pairs}, cpu::kAvx2);
+    isas.emplace_back(std::array{&cpu::matrix::kModelledAmxQuads, &cpu::int8::kEvexTwin, &cpu::int8::kAvx2Pairs},
+                      cpu::kAvx2);
 #endif
   return isas;
 }
@@ -162,6 +169,8 @@ TEST(CpuInt8, ExtremeSumsAreExact) {
     }
   }
   EXPECT_EQ(runs["direct:int8"], 8 * integer_isas().size());
+  EXPECT_EQ(runs["matrix:int8"],
+            8 * std::ranges::count_if(integer_isas(), [](const auto& isa) { return isa.matrix != nullptr; }));
 }
 
 }  // namespace

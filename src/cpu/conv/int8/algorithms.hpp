@@ -15,7 +15,8 @@ struct Isa {
   Isa(std::span<const ProductKernels* const> products, const Microkernels& floats);
 
   const ProductKernels &for_int8, &for_uint8;
-  const ProductKernels& wide;  ///< of int16; may be lanewise alone
+  const ProductKernels& wide;    ///< of int16; may be lanewise alone
+  const ProductKernels* matrix;  ///< null if there is no matrix unit
   const Microkernels& floats;
 };
 

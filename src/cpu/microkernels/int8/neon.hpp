@@ -13,6 +13,7 @@ struct Neon : Integers<Neon<Tag>, 4> {
   using Bits = VectorOf<uint32_t, 4>::Type;
   static constexpr int kRegisters = 32;
 
+  TILEFOLD_INLINE static bool any(int32x4_t mask) { return vminvq_s32(mask) != 0; }
   TILEFOLD_INLINE static Vec within(Vec value, Vec low, Vec high) { return vminq_f32(vmaxq_f32(value, low), high); }
   TILEFOLD_INLINE static Bits round_half_even(Vec value) { return vreinterpretq_u32_s32(vcvtnq_s32_f32(value)); }
   TILEFOLD_INLINE static Bits round_half_away(Vec value) { return vreinterpretq_u32_s32(vcvtaq_s32_f32(value)); }
