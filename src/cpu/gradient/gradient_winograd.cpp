@@ -96,10 +96,10 @@ class WinogradKernel final : public DenseKernel {
           float* to = sums + point * sum_point_ + column;
           // Meanwhile, as much of the next point's sums comes to the cache.
           const float* next = sums + (point + 1) % c_.points() * sum_point_ + column * std::ssize(rows_);
-          isa_.dot.multiply_panel({cells_.x_tile.in(scratch) + point * cells_.x_point, rows_.data(), std::ssize(rows_),
-                                   steps_.data(), depth,
-                                   cells_.y_tile.in(scratch) + point * cells_.y_point + column * c_.depth, width, to,
-                                   pitch_, to, pitch_, queue.take(1, next, width * std::ssize(rows_))});
+          isa_.dot.multiply_panel(
+              {cells_.x_tile.in(scratch) + point * cells_.x_point, rows_.data(), std::ssize(rows_), steps_.data(),
+               depth, cells_.y_tile.in(scratch) + point * cells_.y_point + column * c_.depth, width,
+               tile > first ? to : nullptr, pitch_, to, pitch_, queue.take(1, next, width * std::ssize(rows_))});
         }
       }
     }
@@ -179,6 +179,11 @@ class WinogradKernel final : public DenseKernel {
         }
       });
     }
+  }
+
+  // The first tile sets every sum, but for the vectors that a narrower block lacks.
+  void clear(int64_t block, float* sums) const override {
+    if (round_up(block_at(block).out.count, isa_.lanes) < pitch_) DenseKernel::clear(block, sums);
   }
 
   const float* sum_tiles(const Sources& sources, int64_t index, int64_t first, int64_t end, float* sums,

@@ -118,6 +118,10 @@ Kernel::Needs ReductionKernel::needs() const {
           .detail = detail_};
 }
 
+void ReductionKernel::clear(int64_t /*block*/, float* sums) const {
+  std::memset(sums, 0, work_.sum_floats * sizeof(float));
+}
+
 void ReductionKernel::run_task(const Sources& sources, const WeightGradientArgs& args, int64_t task,
                                char* scratch) const {
   const int64_t block = task % work_.blocks, split = task / work_.blocks;
@@ -125,7 +129,7 @@ void ReductionKernel::run_task(const Sources& sources, const WeightGradientArgs&
   float* sums = sums_.in(scratch);
   float* total = splits_ > 1 ? static_cast<float*>(args.workspace) + task * slab_floats(work_) : total_.in(scratch);
   for (int64_t tile = first; tile < end; tile += kTilesInRun) {
-    std::memset(sums, 0, work_.sum_floats * sizeof(float));
+    clear(block, sums);
     const float* result = sum_tiles(sources, block, tile, std::min(tile + kTilesInRun, end), sums, scratch);
     if (splits_ == 1 && work_.tiles <= kTilesInRun) return write(block, result, args.w);
     if (tile == first) {

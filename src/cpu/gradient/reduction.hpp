@@ -71,7 +71,9 @@ class ReductionKernel : public WeightGradientKernel {
   /// To be called once, by the constructor, after it has added its own parts to `scratch_`.
   void settle(const Work& work, const Target& target, std::string detail);
 
-  /// Adds the tiles [first, end) to the block's sums, which start as zeros. Gives the block's result, in `sums` or in
+  /// Makes the block's sums ready for `sum_tiles`: by default, zeros.
+  virtual void clear(int64_t block, float* sums) const;
+  /// Adds the tiles [first, end) to the block's sums. Gives the block's result, in `sums` or in
   /// the scratch memory.
   virtual const float* sum_tiles(const Sources& sources, int64_t block, int64_t first, int64_t end, float* sums,
                                  char* scratch) const = 0;
