@@ -25,7 +25,7 @@ constexpr size_t kFacts = 2;
 constexpr double kJitter = 0.35;
 constexpr int kTilings = 3, kRuns = 3;
 // Algorithms whose estimates are further from the lowest are not worth their time.
-constexpr double kMostExcess = 2.5;
+constexpr double kMostExcess = 2;
 
 Candidate plan_with(const RateList& rates, const Algorithm& algorithm, const Problem& problem) {
   cpu::probed_cpu().rates = std::bit_cast<cpu::Rates>(rates);
@@ -46,19 +46,53 @@ std::vector<double> slopes_of(const RateList& rates, const Algorithm& algorithm,
   return slopes;
 }
 
-// One thread does the work of all, and only its own time counts, so a busy machine disturbs little.
-double seconds_of(const Testbed& testbed, Candidate candidate) {
-  Entrant entrant = entrant_of(std::shared_ptr<const Kernel>(std::move(candidate.kernel)));
-  double least = std::numeric_limits<double>::infinity();
-  entrant.run = [&, run = entrant.run](const Addresses& at, Buffer packed, Buffer workspace, const Context& context) {
-    for (int i = 0; i < kRuns; ++i) {
-      const std::clock_t start = std::clock();
-      run(at, packed, workspace, context);
-      least = std::min(least, static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC);
+struct Trial {
+  Entrant entrant;
+  RateList rates;
+  std::vector<double> slopes;
+  double seconds = std::numeric_limits<double>::infinity();
+};
+
+std::vector<Trial> trials_of(const Problem& problem, const RateList& rates, std::mt19937& random) {
+  cpu::probed_cpu().rates = std::bit_cast<cpu::Rates>(rates);
+  const double lowest = choose(cpu::algorithms(), {problem, {.workers = cpu::kRatedWorkers}}).info.estimated_seconds;
+  std::vector<Trial> trials;
+  for (const Algorithm& algorithm : cpu::algorithms()) {
+    std::set<std::string> seen;
+    for (int tiling = 0; tiling < kTilings && !algorithm.last_resort; ++tiling) {
+      RateList tried = rates;
+      for (size_t i = kFacts; i < rates.size() && tiling > 0; ++i)
+        tried[i] *= std::lognormal_distribution(0.0, kJitter)(random);
+      Candidate plan = plan_with(tried, algorithm, problem);
+      if (!plan.kernel || (tiling == 0 && plan.info.estimated_seconds > kMostExcess * lowest)) break;
+      if (!seen.insert(plan.info.detail).second) continue;
+      std::vector<double> slopes = slopes_of(tried, algorithm, problem, plan.info);
+      if (slopes.empty()) continue;
+      trials.push_back({entrant_of(std::shared_ptr<const Kernel>(std::move(plan.kernel))), tried, std::move(slopes)});
+      trials.back().entrant.info = plan.info;
     }
-  };
-  static_cast<void>(testbed.measure(entrant, 0));
-  return least / cpu::kRatedWorkers;
+  }
+  return trials;
+}
+
+// Plans take turns, so each finds its weights as cold as a model's layer does, and all meet the same disturbances. One
+// thread does the work of all, and only its own time counts.
+void time_in_turns(std::vector<Trial>& trials, const Addresses& at, const Context& context) {
+  std::vector<Memory> packed;
+  size_t workspace_bytes = 0;
+  for (const Trial& trial : trials) {
+    packed.push_back(Memory::lasting({}, trial.entrant.info.packed_bytes));
+    trial.entrant.pack(at, packed.back().buffer(), {}, context);
+    workspace_bytes = std::max(workspace_bytes, trial.entrant.info.workspace_bytes);
+  }
+  const Memory workspace = Memory::lasting({}, workspace_bytes);
+  for (size_t turn = 0; turn < kRuns * trials.size(); ++turn) {
+    Trial& trial = trials[turn % trials.size()];
+    const std::clock_t start = std::clock();
+    trial.entrant.run(at, packed[turn % trials.size()].buffer(), workspace.buffer(), context);
+    trial.seconds =
+        std::min(trial.seconds, static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC / cpu::kRatedWorkers);
+  }
 }
 
 }  // namespace
@@ -71,26 +105,18 @@ void measure_cpu(const std::vector<NamedWorkload>& workloads, const std::vector<
   set_num_threads(1);
   std::mt19937 random(given.size());
   for (const NamedWorkload& w : workloads) {
-    const Testbed testbed(forward_job(w.workload)->scene());
-    cpu::probed_cpu().rates = std::bit_cast<cpu::Rates>(rates);
-    const double lowest =
-        choose(cpu::algorithms(), {w.problem, {.workers = cpu::kRatedWorkers}}).info.estimated_seconds;
-    for (const Algorithm& algorithm : cpu::algorithms()) {
-      std::set<std::string> seen;
-      for (int tiling = 0; tiling < kTilings && !algorithm.last_resort; ++tiling) {
-        RateList tried = rates;
-        for (size_t i = kFacts; i < rates.size() && tiling > 0; ++i)
-          tried[i] *= std::lognormal_distribution(0.0, kJitter)(random);
-        Candidate candidate = plan_with(tried, algorithm, w.problem);
-        const AlgorithmInfo plan = candidate.info;
-        if (!candidate.kernel || (tiling == 0 && plan.estimated_seconds > kMostExcess * lowest)) break;
-        if (!seen.insert(plan.detail).second) continue;
-        const std::vector<double> slopes = slopes_of(tried, algorithm, w.problem, plan);
-        if (slopes.empty()) continue;
-        fmt::print("{}\t{}: {}\t{} {}\t{}\t{}\n", w.name, plan.name, plan.detail,
-                   seconds_of(testbed, std::move(candidate)), plan.estimated_seconds, fmt::join(tried, " "),
-                   fmt::join(slopes, " "));
-      }
+    std::vector<Trial> trials = trials_of(w.problem, rates, random);
+    if (trials.size() < 2) continue;
+    // The testbed lends its tensors, and checks what the last plan leaves in them.
+    const Entrant all{
+        .info = {}, .compile = {}, .run = [&](const Addresses& at, Buffer, Buffer, const Context& context) {
+          time_in_turns(trials, at, context);
+        }};
+    static_cast<void>(Testbed(forward_job(w.workload)->scene()).measure(all, 0));
+    for (const Trial& trial : trials) {
+      const AlgorithmInfo& plan = trial.entrant.info;
+      fmt::print("{}\t{}: {}\t{} {}\t{}\t{}\n", w.name, plan.name, plan.detail, trial.seconds, plan.estimated_seconds,
+                 fmt::join(trial.rates, " "), fmt::join(trial.slopes, " "));
     }
   }
 }

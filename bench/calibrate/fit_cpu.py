@@ -15,6 +15,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from fit import Model, fit, score
+
 from harness.plausible import plausible_layers
 
 # Smaller layers mostly time the call.
@@ -35,7 +36,14 @@ def model_of(rows: list[list[str]]) -> Model:
 
 
 def refit(rows: list[list[str]], rates: np.ndarray) -> np.ndarray:
-    rows = sorted(rows)
+    # A plan that was timed twice keeps its shorter time, and the later of its estimates.
+    least: dict[tuple[str, str], list[str]] = {}
+    for name, plan, times, *rest in rows:
+        seconds, estimate = times.split()
+        if (name, plan) in least:
+            seconds = min(seconds, least[name, plan][2].split()[0], key=float)
+        least[name, plan] = [name, plan, f"{seconds} {estimate}", *rest]
+    rows = sorted(least.values())
     layers = np.unique([row[0] for row in rows], return_inverse=True)[1]
     model, measured = model_of(rows), np.array([row[2].split()[0] for row in rows], float)
     print(f"{len(rows)} plans of {layers[-1] + 1} layers\nbefore:", score(model(rates), measured, layers))
@@ -48,7 +56,9 @@ def refit(rows: list[list[str]], rates: np.ndarray) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help="to fit on, beside the drawn layers")
-    parser.add_argument("--count", type=int, default=600, help="layers to draw as sweep.py does, with a seed of their own")
+    parser.add_argument(
+        "--count", type=int, default=600, help="layers to draw as sweep.py does, with a seed of their own"
+    )
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--program", default="build/bench/calibrate/tilefold_calibrate")
     args = parser.parse_args()

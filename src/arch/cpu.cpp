@@ -11,7 +11,7 @@
 namespace tilefold::cpu {
 namespace {
 
-// Fitted on an AMD EPYC of the Zen 4 generation. No other family has been fitted, so all borrow these.
+// Fitted on an AMD EPYC of the Zen 4 generation. The families that have not been fitted borrow these.
 constexpr Rates kZen4{
     .cycles_per_second = 3.5e9,
     .pipe_lanes = 8,
@@ -23,7 +23,8 @@ constexpr Rates kZen4{
                .main_rate = 6,
                .least_prefetched_bytes = 8e6,
                .usable_share = 0.6,
-               .exposed_share = 0.3},
+               .exposed_share = 0.3,
+               .cold_share = 0},
     .product = {.call = 60, .block = 35, .per_sum = 2, .per_load = 0.12},
     .move = {.call = 60,
              .per_row = 2,
@@ -41,9 +42,47 @@ constexpr Rates kZen4{
     .winograd = {
         .pass = 50, .per_input_vector = 2.4, .per_output_vector = 2.4, .per_point = 0, .spill = 1, .weights = 1}};
 
+// Fitted by bench/calibrate/fit_cpu.py on a Xeon of the Ice Lake generation, but for `wake` and `pack`. Its units are
+// twice as wide as Zen 4's and its outer caches slower, so fewer multiplications for more traffic pay less often.
+constexpr Rates kIceLake{
+    .cycles_per_second = 2.9e9,
+    .pipe_lanes = 16,
+    .fma_latency = 7.9,
+    .task = 2100,
+    .wake = 4000,
+    .memory = {.shared_cache_bytes = 12e6,
+               .shared_cache_rate = 10,
+               .main_rate = 8.2,
+               .least_prefetched_bytes = 8e6,
+               .usable_share = 0.63,
+               .exposed_share = 0.7,
+               .cold_share = 0.94},
+    .product = {.call = 42, .block = 55, .per_sum = 0.92, .per_load = 0.43},
+    .move = {.call = 124,
+             .per_row = 1.9,
+             .per_vector = 3,
+             .per_transposed_vector = 7.4,
+             .per_element = 1.2,
+             .per_stream = 7.1,
+             .narrow_vector = 0.6},
+    .pack = kZen4.pack,
+    .tiled = {.spill = 0.74, .weights = 1.2},
+    .planar = {.unaligned_load = 5.3, .per_column = 0.28},
+    .tapwise = {.call = 50, .per_shifted_vector = 9.6},
+    .depthwise = {.call = 14, .block = 13, .per_spread_vector = 16, .per_tap = 0.94, .per_sum = 11},
+    .col2im = {.per_added_vector = 1.4, .spill = 0.14},
+    .winograd = {.pass = 360,
+                 .per_input_vector = 8.3,
+                 .per_output_vector = 0.82,
+                 .per_point = 8.5,
+                 .spill = 0.74,
+                 .weights = 1.4}};
+
 // The second-level cache is the usual one, for where the system does not tell.
 [[maybe_unused]] constexpr Cpu kAmd{"AMD", kZen4, 1 << 20};
 [[maybe_unused]] constexpr Cpu kIntel{"Intel", kZen4, 1 << 20};
+// Intel with AVX-512. Its dot product of bfloat16 has not been timed, so it is rated too slow to be chosen untuned.
+[[maybe_unused]] constexpr Cpu kXeon{"Intel with AVX-512", kIceLake, 1 << 20, 4};
 [[maybe_unused]] constexpr Cpu kArm{"ARM", kZen4, 1 << 20};
 [[maybe_unused]] constexpr Cpu kOther{"other", kZen4, 1 << 20};
 
@@ -68,7 +107,9 @@ Cpu identify() {
   cpu.features |= kHasAvx2;
   if (extended.a >= 1 && all(Leaf(7, 1).a, bit_AVXVNNI)) cpu.features |= kHasAvxVnni;
   if (!all(saved, kZmmState) || !all(extended.b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) return cpu;
-  cpu.features |= kHasAvx512;
+  const uint32_t features = cpu.features;
+  if (vendor == signature_INTEL_ebx) cpu = kXeon;
+  cpu.features = features | kHasAvx512;
   if (all(extended.c, bit_AVX512VNNI)) cpu.features |= kHasAvx512Vnni;
   if (extended.a >= 1 && all(Leaf(7, 1).a, bit_AVX512BF16)) cpu.features |= kHasAvx512Bf16;
   // AMX-BF16, AMX-TILE and AMX-INT8, which compilers name differently; the tiles' configuration and data.

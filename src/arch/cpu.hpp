@@ -22,16 +22,17 @@ enum Feature : uint32_t {
 /// What the cost model knows of a family. Times are cycles of one core. bench/calibrate reads it as a list of doubles.
 struct Rates {
   double cycles_per_second;
-  double pipe_lanes;  ///< floats that a multiply-add unit takes at once; a wider vector takes several turns
-  double fma_latency;
-  double task;  ///< claiming a task and working out its place
-  double wake;  ///< handing work to other threads and hearing back from them
+  double pipe_lanes;   ///< floats that a multiply-add unit takes at once; a wider vector takes several turns
+  double fma_latency;  ///< or whatever else keeps a step of a small block from being shorter
+  double task;         ///< claiming a task and working out its place
+  double wake;         ///< handing work to other threads and hearing back from them
   struct {
     double shared_cache_bytes;
     double shared_cache_rate, main_rate;  ///< bytes in a cycle
     double least_prefetched_bytes;        ///< tensors below this do not repay the instructions
     double usable_share;                  ///< of the second-level cache
     double exposed_share;                 ///< of the shorter of arithmetic and fetching, which run side by side
+    double cold_share;                    ///< of weights that fit in that cache, at their first use in a call
   } memory;
   struct {
     double call, block, per_sum;  ///< of a product microkernel, beside its multiply-adds

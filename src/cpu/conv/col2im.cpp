@@ -143,9 +143,11 @@ class Col2imKernel final : public Kernel {
     const double moved =
         (stagings * staged_lines * width * real(pitch_) + columns * real(positions_in(size)) * channels) * kFloat;
     const double spilled = reached * overflow(held + weights) * (weights + held * columns);
+    const double cold =
+        fetched_share(0, real(positions_in(size)) / real(problem_.batch) / real(problem_.out_pixels())) * weights;
     return rates().task + stage +
            columns * (units * (products + lines * width * (runs + 1) * own.per_added_vector) + store) +
-           fetch_cycles(moved + spilled * own.spill, problem_.least_bytes());
+           fetch_cycles(moved + spilled * own.spill + reached * cold, problem_.least_bytes());
   }
 
   // Calls `visit(image, z, y)` for each line of two ranges, with the image counted within the box.

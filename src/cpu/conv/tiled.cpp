@@ -116,7 +116,9 @@ double TiledKernel::task_cycles(const Index5& size, int64_t scratch_bytes) const
   const double held =
       tile_bytes + written + std::min(need.inputs * (problem_.quantized() ? 2 : kWordBytes), tile_bytes);
   const double spilled = (overflow(held) + 2 * overflow(held / 3)) * (tile_bytes + written) * real(size[kColumns] + 1);
-  const double memory = fetch_cycles(moved + overflow(held + weights) * weights * rates().tiled.weights, footprint);
+  const double share = real(positions_in(size)) / real(positions_in(grid_.extent));
+  const double memory =
+      fetch_cycles(moved + fetched_share(held + weights, share) * weights * rates().tiled.weights, footprint);
   return rates().task + overlapped(need.cycles, memory) + fetch_cycles(spilled * rates().tiled.spill, 0);
 }
 

@@ -16,6 +16,11 @@ constexpr std::array<int64_t, 3> kDepths{32, 64, 128};
 // Cycles for each vector that a transform writes, and for each call.
 constexpr double kPerPoint = 5, kPerTransform = 120;
 
+// Transforms wait on the cache, so units of a whole line's width do not speed them up.
+double point_cycles(const Microkernels& isa) {
+  return kPerPoint * std::max(vector_cycles(isa.dot), real(isa.lanes) / kLineFloats);
+}
+
 // To load and transform one strip of x, for one piece, or of y.
 LoadCost strip_cost(const Problem& p, const Microkernels& isa, const Covering& c, bool of_x, double cells) {
   const auto& [z, y, x] = c.axes;
@@ -25,7 +30,7 @@ LoadCost strip_cost(const Problem& p, const Microkernels& isa, const Covering& c
   LoadCost cost = load_cost(p, isa, steps, true, given(z) * given(y), pixels, channels);
   const double points = (z.pixels > 1 ? z.points * given(y) * pixels : 0) +
                         (y.pixels > 1 ? z.points * y.points * pixels : 0) + real(c.points()) * cells;
-  cost.moving += 3 * kPerTransform + points * std::ceil(channels / isa.lanes) * kPerPoint * vector_cycles(isa.dot);
+  cost.moving += 3 * kPerTransform + points * std::ceil(channels / isa.lanes) * point_cycles(isa);
   return cost;
 }
 
@@ -52,7 +57,7 @@ bool weigh(const Problem& p, const Microkernels& isa, Covering& c) {
             .sum_floats = static_cast<int64_t>(sum_bytes / sizeof(float)),
             .result_floats = result_floats,
             .tile_cycles = rates().task + loading + products + spilled,
-            .condense_cycles = 2 * kPerPoint * vector_cycles(isa.dot) * sum_vectors + spilled};
+            .condense_cycles = 2 * point_cycles(isa) * sum_vectors + spilled};
   return true;
 }
 

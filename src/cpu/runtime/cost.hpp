@@ -67,6 +67,11 @@ inline double cache_budget() { return rates().memory.usable_share * real(this_cp
 /// The share of a working set that has left that cache by the time it is read again.
 inline double overflow(double bytes) { return std::clamp(bytes / cache_budget() - 1, 0.0, 1.0); }
 
+/// The share of its weights that a task fetches, where it has `share` of the positions that they serve.
+inline double fetched_share(double held_bytes, double share) {
+  return std::max(overflow(held_bytes), std::min(1.0, share * rates().memory.cold_share));
+}
+
 /// To bring in `bytes` that belong to `footprint` bytes, all of which are read in turn.
 inline double fetch_cycles(double bytes, double footprint) {
   const auto& memory = rates().memory;

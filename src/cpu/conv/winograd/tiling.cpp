@@ -216,9 +216,10 @@ double Tiling::task_cycles(const Index5& size) const {
                         columns * real(p.out_pixels() * blocks.size) / real(std::ssize(lowering->units)));
   const double held = input_bytes + sum_bytes + late_bytes + kStripFloats * kFloat,
                footprint = p.least_bytes() + all_weights;
-  const double memory = fetch_cycles(moved, footprint) +
-                        fetch_cycles(overflow(held + weights) * weights * rates().winograd.weights, 2 * all_weights) +
-                        fetch_cycles(overflow(held) * input_bytes * columns, 0);
+  const double memory =
+      fetch_cycles(moved, footprint) +
+      fetch_cycles(fetched_share(held + weights, share) * weights * rates().winograd.weights, 2 * all_weights) +
+      fetch_cycles(overflow(held) * input_bytes * columns, 0);
   const double spilled = overflow(held) * input_bytes * stagings + overflow(2 * sum_bytes) * 2 * sum_bytes * columns;
   const double strips = std::max(bundles, real(strip_bundles) / 2);
   const double transforms = late ? kLateCycles * load_.terms * filled * columns : 0;
