@@ -24,7 +24,9 @@ void add_family(Checks& checks, const Family& family, Device device) {
   const bool on_gpu = device.kind == DeviceKind::cuda;
   std::set<std::string> waiting = expected_algorithms(family, device);
   const std::set<std::string> expected = waiting;
-  for (const auto& [dtype, layout] : family.forms) {
+  auto forms = family.forms;
+  if (waiting.contains("direct:bf16")) forms.emplace_back(DType::bfloat16, forms[0].second);
+  for (const auto& [dtype, layout] : forms) {
     for (const auto& [kind, layer] : family.layers) {
       Case c = recast(layer, dtype, layout);
       if (on_gpu && dtype == DType::float32) c.options.precision = Precision::tf32;
