@@ -54,16 +54,21 @@ std::string layer_name(const NormProblem& p) {
              " groups=", p.groups, " channels=", p.channels, " pixels=", p.pixels);
 }
 
+// Another process may replace the file at any moment, so its size is asked of the one that was opened.
 std::string read_text(const std::filesystem::path& path) {
   std::error_code error;
-  const uintmax_t bytes = std::filesystem::file_size(path, error);
-  if (error == std::errc::no_such_file_or_directory || error == std::errc::not_a_directory) return "";
-  require(!error, "it cannot be read as a file: ", error.message());
-  require(bytes <= kLargestTuningFileBytes, "it has ", bytes, " bytes, but may have at most ", kLargestTuningFileBytes);
+  const std::filesystem::file_type type = std::filesystem::status(path, error).type();
+  if (type == std::filesystem::file_type::not_found) return "";
+  require(type == std::filesystem::file_type::regular,
+          "it cannot be read as a file: ", error ? error.message() : "it is not a regular one");
   std::ifstream file = open_to_read(path);
+  const std::streamoff bytes = file.seekg(0, std::ios::end).tellg();
+  require(bytes >= 0, "it cannot be read: ", std::generic_category().message(errno));
+  require(static_cast<uintmax_t>(bytes) <= kLargestTuningFileBytes, "it has ", bytes, " bytes, but may have at most ",
+          kLargestTuningFileBytes);
   std::string text(bytes, '\0');
-  file.read(text.data(), std::ssize(text));
-  require(file.is_open() && !file.bad(), "it cannot be read: ", std::generic_category().message(errno));
+  file.seekg(0).read(text.data(), bytes);
+  require(!file.bad(), "it cannot be read: ", std::generic_category().message(errno));
   text.resize(file.gcount());
   return text;
 }

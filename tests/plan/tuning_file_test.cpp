@@ -3,9 +3,13 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <thread>
+
 #include "support/cases.hpp"
 #include "support/errors.hpp"
 #include "support/folder.hpp"
+#include "system/system.hpp"
 
 namespace tilefold::testing {
 namespace {
@@ -100,6 +104,23 @@ TEST(TuningFile, ProcessesThatWriteAtOnceLoseNothing) {
     EXPECT_EQ(status, 0);
   }
   EXPECT_EQ(read_tuning_file(path).size(), kProcesses * kEntries);
+}
+
+TEST(TuningFile, AReaderSeesAWholeFileWhileItIsReplaced) {
+  const Folder folder;
+  const std::string empty = R"({"version": 1, "entries": []})", path = folder.write("tuning.json", empty);
+  const std::string versions[] = {folder.write("long.json", std::string(100, ' ') + empty),
+                                  folder.write("short.json", empty)};
+  std::atomic<bool> done = false;
+  std::thread writer([&] {
+    for (int i = 0; i < 5000; ++i) {
+      std::filesystem::create_hard_link(versions[i % 2], path + ".next");
+      EXPECT_TRUE(replace_file(path + ".next", path));
+    }
+    done = true;
+  });
+  while (!done && !HasFailure()) EXPECT_NO_THROW(read_tuning_file(path));
+  writer.join();
 }
 
 TEST(TuningFile, ADamagedOrLaterFileIsReportedAndKept) {
