@@ -94,19 +94,19 @@ def become(tensor: Tensor, real: Tensor) -> None:
     """The two trade their contents. `real` is left as what C++ may still hold, and leads it to the values."""
     meta, attributes = _core.lazy_meta(tensor), vars(tensor)
     methods = _equip(real, meta)
-    real._tilefold_successor = lambda: tensor  # type: ignore[attr-defined]
+    real._tilefold_successor = lambda: tensor
     torch._C._swap_tensor_impl(tensor, real)
     for name in (*_PAST_THE_DISPATCHER, "__torch_dispatch__", "dim"):
         attributes.pop(name, None)
     if Tensor._use_count(real) == 1:
-        del real._tilefold_successor  # type: ignore[attr-defined]
+        del real._tilefold_successor
         _core.recycle_lazy(real, methods, meta, real.is_inference())
 
 
 def abandon(tensor: Tensor, error: BaseException) -> None:
     """For a tensor whose record has failed."""
     lost: Callable[[], Tensor] = functools.partial(_refuse, repr(error))
-    tensor._tilefold_successor = lost  # type: ignore[attr-defined]
+    tensor._tilefold_successor = lost
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -35,7 +35,7 @@ _MAKERS = {
 # These give out a tensor's address.
 _EXPOSURES = {
     *(getattr(Tensor, name) for name in ("data_ptr", "untyped_storage", "storage", "numpy", "__array__", "__dlpack__")),
-    Tensor.__cuda_array_interface__.__get__,  # type: ignore[attr-defined]
+    Tensor.__cuda_array_interface__.__get__,
 }
 # These are worth recording even on ordinary tensors.
 STARTERS = (

@@ -60,7 +60,7 @@ def _on_values(theirs: Any, at: int) -> Any:
 
 @functools.cache
 def _follow_memory() -> None:
-    torch.Tensor._make_subclass = staticmethod(_on_values(torch.Tensor._make_subclass, 1))  # type: ignore[method-assign]
+    torch.Tensor._make_subclass = staticmethod(_on_values(torch.Tensor._make_subclass, 1))
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = _on_values(torch.utils.dlpack.to_dlpack, 0)
 
 
