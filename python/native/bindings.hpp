@@ -35,6 +35,21 @@ struct Options {
   static inline int64_t last_serial = 0;
 };
 
+/// An attribute's name. It is never released.
+struct Name : nb::handle {
+  explicit Name(const char* text) : nb::handle(PyUnicode_InternFromString(text)) {}
+};
+
+inline nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+inline nb::object call_method(nb::handle object, nb::handle name) {
+  PyObject* self = object.ptr();
+  return checked(PyObject_VectorcallMethod(name.ptr(), &self, 1, nullptr));
+}
+
 inline void* pointer(Address address) { return reinterpret_cast<void*>(address); }  // NOLINT(performance-no-int-to-ptr)
 
 /// Python names a device by its CUDA ordinal, and the CPU by -1.
@@ -61,6 +76,10 @@ struct Watched {
   bool borrows_memory;  // from the framework, and not from the library
 };
 
+/// `_core.run`, with no residual and a new output.
+nb::object run_layer(const Options& layer, nb::handle framework, nb::handle x, nb::handle w, nb::handle bias,
+                     Watched* kept, uint64_t version);
+
 /// What a `_core.Layer` holds.
 Layer layer_of(nb::handle prepared);
 
@@ -72,6 +91,7 @@ void bind_layout(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_norm(nb::module_& module);
 void bind_options(nb::module_& module);
+void bind_shortcut(nb::module_& module);
 void bind_streamer(nb::module_& module);
 void bind_tape(nb::module_& module);
 void bind_tensors(nb::module_& module);

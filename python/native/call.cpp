@@ -183,6 +183,11 @@ std::vector<std::tuple<std::string, double>> tune(const Planned& self) {
 
 }  // namespace
 
+nb::object run_layer(const Options& layer, nb::handle framework, nb::handle x, nb::handle w, nb::handle bias,
+                     Watched* kept, uint64_t version) {
+  return run(layer, framework, x, w, bias, Py_None, Py_None, Py_None, Py_None, kept, version);
+}
+
 Layer layer_of(nb::handle prepared) { return Layer::State::as_layer(nb::cast<const Prepared&>(prepared).state); }
 
 void bind_call(nb::module_& module) {

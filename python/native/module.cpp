@@ -54,6 +54,7 @@ void bind(nb::module_& module) {
   bind_memory(module);
   bind_norm(module);
   bind_options(module);
+  bind_shortcut(module);
   bind_streamer(module);
   bind_tape(module);
   bind_tensors(module);

@@ -22,8 +22,7 @@ struct PyTorch {
   nb::handle framework, tensor, parameter, empty_cpu, empty_cuda, current_device, stream, allocate, free, threads;
   const ExchangeApi* exchange = nullptr;  // PyTorch 2.9 has none
   std::array<nb::handle, kTypes.size()> dtypes{};
-  nb::handle data_ptr = PyUnicode_InternFromString("data_ptr"), is_neg = PyUnicode_InternFromString("is_neg"),
-             is_zero = PyUnicode_InternFromString("_is_zerotensor");
+  Name data_ptr{"data_ptr"}, is_neg{"is_neg"}, is_zero{"_is_zerotensor"};
 };
 
 const PyTorch* pytorch = nullptr;
@@ -132,10 +131,8 @@ std::optional<TensorView> read_plain(nb::handle tensor) {
 
 std::pair<nb::object, void*> make_plain(Device device, nb::handle layout) {
   const nb::handle empty = device.kind == DeviceKind::cpu ? pytorch->empty_cpu : pytorch->empty_cuda;
-  const nb::object tensor = nb::steal(PyObject_Call(empty.ptr(), layout.ptr(), nullptr));
-  const nb::object address = tensor.is_valid() ? answer(tensor, pytorch->data_ptr) : tensor;
-  if (!address.is_valid()) throw nb::python_error();
-  return {tensor, PyLong_AsVoidPtr(address.ptr())};
+  const nb::object tensor = checked(PyObject_Call(empty.ptr(), layout.ptr(), nullptr));
+  return {tensor, PyLong_AsVoidPtr(call_method(tensor, pytorch->data_ptr).ptr())};
 }
 
 TensorView view_of(const Layout& layout, const char* name) {

@@ -1,14 +1,9 @@
-// What tilefold.torch._capture lends to its hot path, and two quick ways to call Python.
+// What tilefold.torch._capture lends to its hot path.
 #pragma once
 
 #include "../bindings.hpp"
 
 namespace tilefold::python {
-
-/// An attribute's name. It is never released.
-struct Name : nb::handle {
-  explicit Name(const char* text) : nb::handle(PyUnicode_InternFromString(text)) {}
-};
 
 /// _capture/mode.py says what each of these is.
 struct Package {
@@ -19,15 +14,5 @@ struct Package {
 
 /// Never released: the interpreter may have ended by then.
 inline const Package* package = nullptr;
-
-inline nb::object checked(PyObject* result) {
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
-}
-
-inline nb::object call_method(nb::handle object, nb::handle name) {
-  PyObject* self = object.ptr();
-  return checked(PyObject_VectorcallMethod(name.ptr(), &self, 1, nullptr));
-}
 
 }  // namespace tilefold::python

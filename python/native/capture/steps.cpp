@@ -40,6 +40,17 @@ size_t bytes_if_dense(const TensorView& view) {
   return byte_range(view).end == bytes ? static_cast<size_t>(bytes) : 0;
 }
 
+// A tensor that was made in inference mode refuses, which is slow. Most programs have no such weights.
+std::optional<int64_t> version_of(nb::handle tensor) {
+  static bool has_been_refused = false;
+  if (has_been_refused && call_method(tensor, names().is_inference).is(Py_True)) return std::nullopt;
+  const nb::object version = nb::steal(PyObject_GetAttr(tensor.ptr(), names().version.ptr()));
+  if (version.is_valid()) return nb::cast<int64_t>(version);
+  PyErr_Clear();
+  has_been_refused = true;
+  return std::nullopt;
+}
+
 // Nothing for a tensor that has no storage.
 std::optional<int64_t> storage_of(nb::handle tensor) {
   const nb::object id = nb::steal(PyObject_CallFunctionObjArgs(package->storage_id.ptr(), tensor.ptr(), nullptr));
@@ -76,9 +87,7 @@ int64_t Steps::add_leaf(nb::handle tensor, const void* address, nb::handle meta,
 }
 
 void Steps::borrow(nb::handle tensor, const TensorView& view) {
-  std::optional<int64_t> version;
-  if (call_method(tensor, names().is_inference).is(Py_False))
-    version = nb::cast<int64_t>(nb::getattr(tensor, names().version));
+  const std::optional<int64_t> version = version_of(tensor);
   const size_t bytes = view.device.kind == DeviceKind::cpu ? bytes_if_dense(view) : 0;
   borrowed_.push_back({nb::borrow(tensor), leaves.size() - 1, view.data, version, bytes, sample_of(view.data, bytes)});
 }

@@ -126,6 +126,35 @@ def test_the_output_has_pytorchs_strides_so_that_view_works(kind, channels, kern
             assert ours(each).stride() == layer(each).stride()
 
 
+def test_a_layer_follows_its_attributes_and_pytorchs_flags_from_call_to_call():
+    plain, x = nn.Conv2d(4, 4, 3), torch.randn(1, 4, 9, 9)
+    ours, padding = convert(copy.deepcopy(plain)), [1, 1]
+    changes = [
+        lambda layer: None,
+        lambda layer: setattr(layer, "stride", (2, 1)),
+        lambda layer: setattr(layer, "dilation", 2),
+        lambda layer: setattr(layer, "padding", padding),
+        lambda layer: padding.__setitem__(0, 3),
+        lambda layer: setattr(layer, "padding", (0, 1)),
+        lambda layer: setattr(layer, "bias", None),
+        lambda layer: layer.bfloat16(),
+        lambda layer: layer.double(),
+        lambda layer: layer.float().to(memory_format=torch.channels_last),
+        lambda layer: setattr(layer, "padding_mode", "reflect"),
+    ]
+    for change in changes:
+        change(plain), change(ours)
+        given = x.to(plain.weight.dtype)
+        for _ in range(2):
+            torch.testing.assert_close(ours(given), plain(given), check_stride=True)
+    ours.padding_mode = "zeros"
+    assert ours(x).dtype is torch.float32
+    with torch.autocast("cpu"):
+        assert ours(x).dtype is torch.bfloat16
+    with torch.enable_grad():
+        assert ours(x).requires_grad
+
+
 def test_weights_are_read_on_every_call():
     layer, x = convert(nn.Conv2d(3, 4, 3)), image()
     layer(x)

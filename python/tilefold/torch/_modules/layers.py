@@ -3,20 +3,26 @@
 `self` is also one of PyTorch's convolution modules, whose attributes are read on each call, as PyTorch does.
 """
 
+import functools
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import _C, Tensor, nn
+from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.nn import functional as F
 
+from ... import _core
+from ..._frameworks.torch import TORCH
 from .._capture.mode import active, offer
 from .._ops import int8, kernels
 from .._ops.convolve import convolve
 from .._ops.kept import Kept
 from .._ops.recipe import Geometry, Recipe
-from .._ops.routing import PLAIN, PYTORCH, is_bare, route
+from .._ops.routing import DTYPES, PLAIN, PYTORCH, route
 from .._ops.standard import arranged, function_for
 from .classes import Converted, pytorchs_class
 
@@ -33,6 +39,7 @@ class Settings:
     levels: int8.Levels | None = None  # of the input, if the layer is quantised
     kept: Kept = field(default_factory=Kept)
     integers: int8.Remembered = field(default_factory=int8.Remembered)
+    shortcut: _core.Shortcut = field(default_factory=_core.Shortcut)
 
 
 def is_pytorchs(method: Any) -> bool:
@@ -46,6 +53,45 @@ def _in_format(layer: Any, y: Any, w: Any) -> Any:
     if last is None or type(w) not in PLAIN or not isinstance(y, Tensor):
         return y
     return arranged(y, last, -1 - len(layer.kernel_size))
+
+
+def _kept_for(settings: Settings, w: Any, bias: Any) -> Kept | None:
+    """Weights that are computed, as by weight norm, may differ from the last call's with no trace."""
+    keeps = settings.frozen and type(w) is Parameter and (bias is None or type(bias) is Parameter)
+    return settings.kept if keeps else None
+
+
+_geometry_of = operator.attrgetter(*Geometry._fields)
+
+
+def _decide(layer: Any, x: Tensor, w: Tensor, bias: Any) -> tuple[_core.Options | None, Kept | None]:
+    """For the shortcut, which asks again when one of the things named below is another object. A list could change."""
+    settings, geometry = layer._tilefold, Geometry(*_geometry_of(layer))
+    values = [each for value in geometry for each in (value if type(value) is tuple else (value,))]
+    is_fixed = all(type(each) in (int, bool, str) for each in values)
+    if not (is_fixed and layer.padding_mode == "zeros" and x.dtype is w.dtype and x.dtype in DTYPES):
+        return None, None
+    return kernels.options_for(Recipe(geometry, None, settings.channels_last), x, w), _kept_for(settings, w, bias)
+
+
+_core.adopt_layers(
+    decide=_decide,
+    # It is not taken while one of these says so, nor under forward-mode autograd or the profiler.
+    watchers=(
+        *(_C.is_grad_enabled, _C._is_any_autocast_enabled, _C._are_functorch_transforms_active, _C._is_tracing),
+        *(_C._len_torch_function_stack, _C._len_torch_dispatch_stack),
+    ),
+    forward_ad=forward_ad,
+    profiler=profiler,
+    # Beside the tensors' classes, types and device, a decision rests on the layer's attributes and these flags.
+    attributes=(*Geometry._fields, "padding_mode"),
+    of_cpu=(_C._get_mkldnn_enabled,),
+    of_cuda=(_C._get_cudnn_enabled,),
+    of_cuda_in_float32=(_C._get_cudnn_enabled, functools.partial(_C._get_fp32_precision_getter, "cuda", "conv")),
+    tensor=Tensor,
+    float32=torch.float32,
+    framework=TORCH,
+)
 
 
 class Layer(Converted):
@@ -79,23 +125,19 @@ class Layer(Converted):
             x, geometry = self._tilefold_prepare(x, output_size)
             recipe = Recipe(geometry, None, settings.channels_last)
             return int8.convolve(x, w, bias, None, recipe, settings.levels, settings.integers)
-        # Weights that are computed, as by weight norm, may differ from the last call's with no trace.
-        keeps = settings.frozen and type(w) is Parameter and (bias is None or type(bias) is Parameter)
-        kept = settings.kept if keeps else None
-        if not is_dynamo_compiling() and output_size is None and self.padding_mode == "zeros":  # two short ways
-            plain = self.transposed, self.stride, self.padding, self.output_padding, self.dilation, self.groups
-            if active.recorder is not None:
-                function, arguments = function_for(plain, len(self.kernel_size))
+        if not is_dynamo_compiling() and output_size is None:
+            if active.recorder is None:
+                if (y := settings.shortcut.call(self, x, w, bias)) is not None:
+                    return y
+            elif self.padding_mode == "zeros":
+                function, arguments = function_for(_geometry_of(self), len(self.kernel_size))
                 if (y := offer(function, (x, w, bias, *arguments))) is not NotImplemented:
                     return y if settings.channels_last is None else _in_format(self, y, w)
-            elif is_bare(x, w):
-                fields = plain, None, settings.channels_last, None, 1.0
-                if (y := kernels.forward(x, w, bias, None, fields, None, kept)) is not None:
-                    return y
         if (way := route(x, w, bias)) is PYTORCH:
             return None
         x, geometry = self._tilefold_prepare(x, output_size)
-        return convolve(x, w, bias, _new(Recipe, (geometry, None, settings.channels_last, None, 1.0)), way, kept)
+        recipe = _new(Recipe, (geometry, None, settings.channels_last, None, 1.0))
+        return convolve(x, w, bias, recipe, way, _kept_for(settings, w, bias))
 
     def _load_from_state_dict(self: Any, *args: Any, **kwargs: Any) -> None:
         """Parameters that were made in inference mode keep no count of their changes."""

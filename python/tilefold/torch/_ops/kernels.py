@@ -19,8 +19,6 @@ from . import ahead, standard
 from .kept import Kept
 from .recipe import Geometry, Recipe, Wanted, as_tuples
 
-Fields = tuple[Any, ...]  # a Recipe, or its fields in plain tuples, which are quicker to make
-
 _HALVES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _MOST_REMEMBERED = 2048
 _UNNAMED = contextlib.nullcontext()
@@ -44,7 +42,7 @@ def _options(
     return options.with_format(ask if recipe.channels_last is None else recipe.channels_last, True)
 
 
-def options_for(recipe: Fields, x: Tensor, w: Tensor) -> _core.Options:
+def options_for(recipe: Recipe, x: Tensor, w: Tensor) -> _core.Options:
     """The flags are read without the microseconds of their Python wrappers."""
     dtype, precision = x.dtype, None
     if not x.is_cuda:
@@ -58,8 +56,8 @@ def options_for(recipe: Fields, x: Tensor, w: Tensor) -> _core.Options:
     return _options(as_tuples(recipe), dtype, w.dtype, enabled, precision)
 
 
-def _event(recipe: Fields, w: Tensor, suffix: str = "") -> Any:
-    return _RecordFunctionFast(f"tilefold.conv{'_transpose' * Geometry(*recipe[0]).transposed}{w.dim() - 2}d{suffix}")
+def _event(recipe: Recipe, w: Tensor, suffix: str = "") -> Any:
+    return _RecordFunctionFast(f"tilefold.conv{'_transpose' * recipe.geometry.transposed}{w.dim() - 2}d{suffix}")
 
 
 def forward(
@@ -67,7 +65,7 @@ def forward(
     w: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
-    recipe: Fields,
+    recipe: Recipe,
     scale: Tensor | None = None,
     kept: Kept | None = None,
 ) -> Tensor | None:

@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
-    _is_any_autocast_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
     _len_torch_function_stack,
-    is_grad_enabled,
 )
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -51,23 +49,6 @@ def function_modes() -> set[type]:
 def is_transforming() -> bool:
     """Whether forward-mode autograd or a transform of `torch.func` is at work."""
     return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
-
-
-def is_bare(x: Any, w: Any) -> bool:
-    """Whether the route is direct, with no autograd and no cast. It is quicker than `route` to say so."""
-    return not (
-        is_grad_enabled()
-        or type(x) is not Tensor
-        or type(w) not in PLAIN
-        or _len_torch_function_stack()
-        or _len_torch_dispatch_stack()
-        or _is_any_autocast_enabled()
-        or _is_tracing()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or (dtype := x.dtype) is not w.dtype
-        or dtype not in DTYPES
-    )
 
 
 def route(x: Any, w: Any, bias: Any) -> Route:
