@@ -169,8 +169,9 @@ TEST(CpuInt8, ExtremeSumsAreExact) {
     }
   }
   EXPECT_EQ(runs["direct:int8"], 8 * integer_isas().size());
-  EXPECT_EQ(runs["matrix:int8"],
-            8 * std::ranges::count_if(integer_isas(), [](const auto& isa) { return isa.matrix != nullptr; }));
+  EXPECT_EQ(runs["matrix:int8"], 8 * std::ranges::count_if(integer_isas(), [](const auto& isa) {
+                                   return isa.matrix != nullptr && cpu::is_granted(*isa.matrix);
+                                 }));
 }
 
 }  // namespace
