@@ -14,8 +14,7 @@ from pathlib import Path
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from fit import Model, fit, score
-
+from calibrate.fit import Model, fit, score
 from harness.plausible import plausible_layers
 
 # Smaller layers mostly time the call.

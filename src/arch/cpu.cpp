@@ -42,8 +42,9 @@ constexpr Rates kZen4{
     .winograd = {
         .pass = 50, .per_input_vector = 2.4, .per_output_vector = 2.4, .per_point = 0, .spill = 1, .weights = 1}};
 
-// Fitted by bench/calibrate/fit_cpu.py on a Xeon of the Ice Lake generation, but for `wake` and `pack`. Its units are
-// twice as wide as Zen 4's and its outer caches slower, so fewer multiplications for more traffic pay less often.
+// Fitted by bench/calibrate/fit_cpu.py on a Xeon of the Ice Lake generation, but for `wake`, `pack` and the threshold
+// for prefetching, which was timed apart. Its units are twice as wide as Zen 4's and its outer caches slower, so fewer
+// multiplications for more traffic pay less often.
 constexpr Rates kIceLake{
     .cycles_per_second = 2.9e9,
     .pipe_lanes = 16,
@@ -53,7 +54,7 @@ constexpr Rates kIceLake{
     .memory = {.shared_cache_bytes = 12e6,
                .shared_cache_rate = 10,
                .main_rate = 8.2,
-               .least_prefetched_bytes = 8e6,
+               .least_prefetched_bytes = 5e6,
                .usable_share = 0.63,
                .exposed_share = 0.7,
                .cold_share = 0.94},
