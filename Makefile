@@ -8,6 +8,8 @@
 #   make fuzz       libFuzzer on layers, suites and tuning files, for FUZZ_SECONDS each
 #   make dist       a source distribution, and a wheel built from it and repaired by auditwheel, in dist/
 #   make test-wheel installs that wheel outside the checkout, once for each of TORCHES, and checks it
+#   make dist-windows  the wheel for x86-64 Windows, cross-built, in dist/
+#   make test-windows  the C++ tests and that wheel's Python tests, under Wine
 #   make lint       clang-format, clang-tidy, ruff and mypy; make format applies the formatters
 
 BUILD ?= build
@@ -33,9 +35,13 @@ ALL_PARTS = -DTILEFOLD_BUILD_CLI=ON -DTILEFOLD_BUILD_TESTS=ON -DTILEFOLD_BUILD_P
   -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
 SANITIZE = $(CONFIGURE_UNITY) -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None -DTILEFOLD_WARNINGS_AS_ERRORS=OFF \
   -DCMAKE_CXX_COMPILER_LAUNCHER=
+WINDOWS_PYTHON = $(abspath $(BUILD))-windows-python
+FOR_WINDOWS = -DCMAKE_TOOLCHAIN_FILE=$(abspath cmake/x86_64-windows.cmake) -DCMAKE_UNITY_BUILD=ON \
+  -DTILEFOLD_WINDOWS_PYTHON=$(WINDOWS_PYTHON) -DTILEFOLD_GOOGLETEST_SOURCE=/usr/src/googletest
 
 .PHONY: run cli test test-cpp test-python test-arm test-asan test-tsan test-large test-shared test-wheel fuzz dist
 .PHONY: everything cross-compile lint format clean build-tools test-tools arm-tools clang-tools
+.PHONY: dist-windows test-windows compile-windows windows-tools
 .NOTPARALLEL:
 
 run: cli $(if $(HAS_GPU),$(VENV)/bin/uv)
@@ -98,7 +104,25 @@ dist: build-tools $(VENV)/bin/uv
 	CMAKE_ARGS="$(CMAKE_FLAGS)" scripts/make-dist.sh $(VENV) $(BUILD)-dist
 
 test-wheel: dist
-	tests/package/wheel_test.sh $(VENV) dist/*.whl $(TORCHES)
+	tests/package/wheel_test.sh $(VENV) dist/*linux*.whl $(TORCHES)
+
+# The tests are configured in the wheel's own build, so that they run the very objects that it has.
+dist-windows: windows-tools
+	rm -f dist/*win_amd64.whl
+	CMAKE_ARGS="$(FOR_WINDOWS) $(CMAKE_FLAGS)" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(VENV)/bin/uv build --quiet --wheel \
+	  --python $(VENV) --no-build-isolation -C build-dir=$(BUILD)-windows -C wheel.tags=cp312-abi3-win_amd64 \
+	  -C cmake.define.TILEFOLD_BUILD_CLI=ON -C cmake.define.TILEFOLD_BUILD_TESTS=ON
+	tests/package/windows_imports_test.sh dist/*win_amd64.whl
+
+test-windows: dist-windows
+	@scripts/apt-install.sh wine wine64
+	cmake --build $(BUILD)-windows --parallel $(JOBS)
+	tests/package/wine_test.sh $(VENV) $(WINDOWS_PYTHON) $(BUILD)-windows dist/*win_amd64.whl $(JOBS)
+
+# Compiles and links every part, unoptimised.
+compile-windows: windows-tools
+	$(CONFIGURE) -B $(BUILD)-windows-check $(FOR_WINDOWS) $(ALL_PARTS) -DCMAKE_BUILD_TYPE=Check -DCMAKE_CXX_COMPILER_LAUNCHER=
+	cmake --build $(BUILD)-windows-check --parallel $(JOBS)
 
 # clang-tidy reads every source of this architecture's build, a folder at a time, and the project's headers through them.
 # It reads a template only where that is used, which spares it most of the standard library.
@@ -121,7 +145,7 @@ format: $(VENV)/.installed
 	$(VENV)/bin/ruff format .
 
 clean:
-	rm -rf $(BUILD) $(addprefix $(BUILD)-,arm asan tsan fuzz lint dist) dist
+	rm -rf $(BUILD) $(addprefix $(BUILD)-,arm asan tsan fuzz lint dist windows windows-check windows-python) dist
 
 build-tools:
 	@scripts/apt-install.sh g++ cmake ninja-build libcli11-dev nlohmann-json3-dev libfmt-dev
@@ -134,6 +158,11 @@ arm-tools: test-tools
 
 clang-tools: test-tools
 	@scripts/apt-install.sh clang libclang-rt-dev
+
+windows-tools: build-tools $(VENV)/bin/uv
+	@scripts/apt-install.sh clang lld g++-mingw-w64-x86-64-posix googletest unzip
+	$(PIP_INSTALL) nanobind scikit-build-core py-rattler
+	test -e $(WINDOWS_PYTHON)/python.exe || $(VENV)/bin/python scripts/windows-python.py $(WINDOWS_PYTHON)
 
 $(VENV)/bin/uv:
 	@scripts/apt-install.sh python3-venv ca-certificates

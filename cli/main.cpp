@@ -103,6 +103,7 @@ int run(const std::vector<std::string>& words) {
   CLI::App app("Checks, times, explains, tunes and compiles tilefold's kernels.", "tilefold");
   app.set_version_flag("--version", "tilefold " TILEFOLD_VERSION);
   app.require_subcommand(0, 1);
+  app.allow_windows_style_options(false);  // or a path that starts with a slash would be an option
   CLI::App& bench = add_command(app, "bench", "Check each layer's result, then time it", arguments);
   bench.add_flag("--all", arguments.all, "Every usable algorithm")->excludes(add_choice(bench, arguments));
   add_seconds(bench, arguments);

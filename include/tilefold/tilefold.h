@@ -32,7 +32,8 @@ const char* tilefold_last_error(void);
 const char* tilefold_version(void);
 /* Sizes tilefold's own pool. */
 tilefold_status tilefold_set_num_threads(int32_t count);
-/* Follows this file of `tilefold tune` in place of the one in the cache folder. "" follows none. */
+/* Follows this file of `tilefold tune` in place of the one in the cache folder. "" follows none. On Windows the
+ * path is UTF-8. */
 tilefold_status tilefold_set_tuning_file(const char* path);
 
 /* ---- Tensors and contexts ---- */

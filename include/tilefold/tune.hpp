@@ -29,6 +29,7 @@ TuneResult tune(Operator op, const ConvTensors& tensors, const ConvOptions& opti
 
 /// Reads this file in place of `tuning.json` in the cache folder, and makes `tune` write to it. It need not exist yet.
 /// With an empty path no file is read or written. Throws, and changes nothing, if it is damaged or of a later version.
+/// On Windows the path is UTF-8.
 void set_tuning_file(const std::string& path);
 
 }  // namespace tilefold

@@ -1,6 +1,7 @@
 #include "openmp.hpp"
 
 #include <atomic>
+#include <cstdint>
 
 #include "core/process.hpp"
 #include "cpu/backend.hpp"
@@ -8,8 +9,25 @@
 namespace tilefold::python {
 namespace {
 
-// What GCC compiles `#pragma omp parallel` to. LLVM's and Intel's runtimes export it too.
+// What GCC compiles `#pragma omp parallel` to. LLVM's and Intel's runtimes export it too, but not on Windows.
 using Parallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+
+// What Clang compiles it to: the calling thread's number, a request for the next team's size, and the fork.
+struct Location {
+  int32_t reserved = 0, flags = 2, unused[2] = {};
+  const char* source = ";unknown;unknown;0;0;;";
+};
+using Body = void (*)(int32_t* thread, int32_t* member, void (*body)(void*), void* data);
+int32_t (*thread_number)(Location*) = nullptr;
+void (*request_threads)(Location*, int32_t thread, int32_t threads) = nullptr;
+void (*fork_call)(Location*, int32_t arguments, Body, ...) = nullptr;
+
+void parallel_by_fork_call(void (*body)(void*), void* data, unsigned threads, unsigned /*flags*/) {
+  static Location location;
+  request_threads(&location, thread_number(&location), static_cast<int32_t>(threads));
+  fork_call(
+      &location, 2, [](int32_t*, int32_t*, void (*given)(void*), void* state) { given(state); }, body, data);
+}
 
 // omp_pause_resource_all, which returns 0 if it has ended the calling thread's team.
 using Pause = int (*)(int kind);
@@ -48,7 +66,13 @@ void work(void* data) {
 bool OpenMP::adopt(const std::string& library) {
   void* handle = open_library(library);
   if (handle == nullptr) return false;
+  const auto bind = [&]<class Function>(Function& function, const char* name) {
+    return (function = reinterpret_cast<Function>(find_symbol(handle, name))) != nullptr;
+  };
   parallel = reinterpret_cast<Parallel>(find_symbol(handle, "GOMP_parallel"));
+  if (parallel == nullptr && bind(thread_number, "__kmpc_global_thread_num") &&
+      bind(request_threads, "__kmpc_push_num_threads") && bind(fork_call, "__kmpc_fork_call"))
+    parallel = parallel_by_fork_call;
   pause_team = reinterpret_cast<Pause>(find_symbol(handle, "omp_pause_resource_all"));
   [[maybe_unused]] static const bool registered =
       call_in_forked_child(in_forked_child) && call_around_fork(before_fork, nullptr);

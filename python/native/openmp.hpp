@@ -10,7 +10,7 @@ namespace tilefold::python {
 
 class OpenMP final : public Executor {
  public:
-  /// Finds the runtime that the shared library at this path is linked to. Returns false if it has none.
+  /// Takes the runtime that this shared library is or, on Linux, is linked to. Returns false if there is none.
   static bool adopt(const std::string& library);
 
   explicit OpenMP(int threads) : threads_(threads) {}

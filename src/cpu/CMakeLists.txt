@@ -6,8 +6,8 @@ target_sources(tilefold PRIVATE ${sources} ${PROJECT_SOURCE_DIR}/src/arch/cpu.cp
 # source says so: a value must not depend on which copy of a loop computed it.
 function(tilefold_add_microkernels name)
   target_sources(tilefold PRIVATE microkernels/${name}.cpp)
-  set(options -O2 -ffp-contract=off -fno-math-errno ${ARGN})
-  if(TILEFOLD_SANITIZE)
+  set(options -O2 ${gnu}-ffp-contract=off ${gnu}-fno-math-errno ${ARGN})
+  if(TILEFOLD_SANITIZE OR CMAKE_BUILD_TYPE STREQUAL "Check")
     # Only a layer's planning is fuzzed, and that runs no microkernel.
     list(APPEND options -O0 $<$<BOOL:${TILEFOLD_BUILD_FUZZERS}>:-fno-sanitize=all>)
   endif()

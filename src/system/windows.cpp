@@ -54,14 +54,10 @@ std::error_code last_error() {
 // A file cannot be replaced while a reader or a virus scanner has it open, nor opened while it is being replaced. Both
 // pass in moments, and Windows has no call that waits for that.
 template <class Attempt>
-bool persist(Attempt attempt) {
+void retry_while(Attempt is_refused) {
   constexpr ULONGLONG kPatienceMilliseconds = 2000;
-  for (const ULONGLONG start = GetTickCount64(); !attempt(); Sleep(1)) {
-    const DWORD error = GetLastError();
-    if (error != ERROR_SHARING_VIOLATION && error != ERROR_ACCESS_DENIED) return false;
-    if (GetTickCount64() - start > kPatienceMilliseconds) return false;
-  }
-  return true;
+  const ULONGLONG start = GetTickCount64();
+  while (is_refused() && GetTickCount64() - start < kPatienceMilliseconds) Sleep(1);
 }
 
 HMODULE pin(const void* address) {
@@ -162,16 +158,19 @@ fs::path follow_links(const fs::path& path, std::error_code& error) {
 }
 
 bool replace_file(const fs::path& draft, const fs::path& path) {
-  return persist([&] { return MoveFileExW(draft.c_str(), path.c_str(), MOVEFILE_REPLACE_EXISTING) != 0; });
+  bool moved = false;
+  retry_while([&] {
+    moved = MoveFileExW(draft.c_str(), path.c_str(), MOVEFILE_REPLACE_EXISTING) != 0;
+    return !moved && (GetLastError() == ERROR_SHARING_VIOLATION || GetLastError() == ERROR_ACCESS_DENIED);
+  });
+  return moved;
 }
 
 std::ifstream open_to_read(const fs::path& path) {
   std::ifstream file;
-  std::error_code error;
-  persist([&] {
-    const bool hopeless = fs::is_directory(path, error);
+  retry_while([&] {
     file.open(path, std::ios::binary);
-    return file.is_open() || hopeless;
+    return !file.is_open() && errno == EACCES;
   });
   return file;
 }

@@ -1,15 +1,13 @@
 // The `tilefold` command, run as a user runs it.
-#include <sys/wait.h>
-
 #include <algorithm>
 #include <csignal>
 #include <nlohmann/json.hpp>
 
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/nvrtc.hpp"
-#include "faults/fake_driver.hpp"
 #include "support/errors.hpp"
 #include "support/folder.hpp"
+#include "support/os.hpp"
 
 namespace tilefold::testing {
 namespace {
@@ -41,12 +39,11 @@ class Command : public ::testing::Test {
  protected:
   /// Runs in the folder, which is the cache folder too. Returns the exit status.
   int run(const std::string& arguments) {
-    const std::string line = "cd '" + folder_.path() + "' && TILEFOLD_CACHE_DIR=. " + environment_ +
-                             " '" TILEFOLD_COMMAND "' " + arguments + " >out 2>err";
-    const int status = std::system(line.c_str());
+    const Variable cache("TILEFOLD_CACHE_DIR", ".");
+    const int status = run_in_shell(folder_.path(), wrapper_ + " '" TILEFOLD_COMMAND "' " + arguments + " >out 2>err");
     out_ = folder_.read("out");
     err_ = folder_.read("err");
-    return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+    return status;
   }
 
   json layers(const std::string& arguments, int status = 0) {
@@ -61,7 +58,8 @@ class Command : public ::testing::Test {
   }
 
   Folder folder_;
-  std::string suite_ = folder_.write("suite.jsonl", kUp + "\n" + kDown + "\n"), out_, err_, environment_;
+  std::string suite_ = folder_.write("suite.jsonl", kUp + "\n" + kDown + "\n"), out_, err_;
+  std::string wrapper_;  ///< a command that runs it
 };
 
 TEST_F(Command, BenchChecksAndTimesEachLayer) {
@@ -82,7 +80,7 @@ TEST_F(Command, BenchChecksAndTimesEachLayer) {
 }
 
 TEST_F(Command, ReportsKeepEveryFieldOfVersion1) {
-  std::filesystem::copy_file(TILEFOLD_SOURCE_DIR "/tests/fixtures/suite-v1.jsonl", folder_.path("SUITE"));
+  std::filesystem::copy_file(TILEFOLD_SOURCE_DIR "/tests/fixtures/suite-v1.jsonl", folder_.file("SUITE"));
   const json reports = json::parse(std::ifstream(TILEFOLD_SOURCE_DIR "/tests/fixtures/report-v1.json"));
   ASSERT_EQ(reports.size(), 4U);
   for (const auto& [arguments, released] : reports.items()) {
@@ -187,18 +185,20 @@ TEST_F(Command, CompilesAheadWhatThenLoadsWithoutNvrtc) {
   EXPECT_TRUE(covers(json::parse(out_), {{"version", 1}, {"command", "compile"}, {"cache", "."}})) << out_;
 
   // The fake driver runs no kernel, so a layer that was loaded and launched ends with a wrong result.
-  environment_ = "TILEFOLD_NVRTC=missing LD_LIBRARY_PATH='" + fake_driver_folder().string() + "'";
+  const Variable nvrtc("TILEFOLD_NVRTC", "missing"), driver(kLibraryPath, to_text(fake_driver_folder()));
   const json found = layers("bench suite.jsonl --device cuda", 1);
   EXPECT_TRUE(contains(found[0]["reason"], "wrong result"));
   EXPECT_TRUE(contains(found[1]["reason"], "is not in the cache"));
 }
 
+#ifndef _WIN32
 TEST_F(Command, StopsAtOnceOnCtrlC) {
-  environment_ = "timeout --preserve-status --signal INT --kill-after 5 0.3";
+  wrapper_ = "timeout --preserve-status --signal INT --kill-after 5 0.3";
   EXPECT_EQ(run("tune suite.jsonl --seconds 60" + kOnCpu), 128 + SIGINT);
-  environment_.clear();
+  wrapper_.clear();
   EXPECT_EQ(run("tune suite.jsonl" + kQuickly), 0) << err_;
 }
+#endif
 
 TEST_F(Command, TakesOneLayerByFlagsAndAPin) {
   json found = layers("bench --op conv -x 1,4,9,9 -w 6x2x3x3 --groups 2 --stride 2,1 --padding '[[0,2],[1,1]]'" +
@@ -247,6 +247,14 @@ TEST_F(Command, ReadsASuiteAsPeopleSaveIt) {
   EXPECT_EQ(layers("explain - <saved.jsonl" + kOnCpu), clean);
 }
 
+TEST_F(Command, TakesNamesInAnyScript) {
+  folder_.write("слои 層.jsonl", kUp);
+  ASSERT_EQ(run("tune 'слои 層.jsonl' --tuning-file 'été/調整.json' --json" + kQuickly), 0) << err_;
+  EXPECT_TRUE(json::parse(out_)["tuning_file"].get<std::string>().ends_with("調整.json")) << out_;
+  EXPECT_EQ(json::parse(folder_.read("été/調整.json"))["entries"].size(), 1U);
+  expect_refusal("bench 無.jsonl", "cannot read the suite 無.jsonl");
+}
+
 TEST_F(Command, NamesTheBadLineOfASuite) {
   for (const auto& [line, message] :
        std::map<std::string, std::string>{{kUp + ",", "not valid JSON at column"},
@@ -269,7 +277,9 @@ TEST_F(Command, NamesTheBadLineOfASuite) {
 }
 
 TEST_F(Command, RefusesFilesPastTheirLimitsInLittleMemory) {
-  environment_ = "prlimit --as=1073741824";
+#ifndef _WIN32
+  wrapper_ = "prlimit --as=1073741824";
+#endif
   const auto repeated = [](const std::string& part, int times) {
     std::string text;
     for (int i = 0; i < times; ++i) text += part;
@@ -281,7 +291,7 @@ TEST_F(Command, RefusesFilesPastTheirLimitsInLittleMemory) {
   expect_refusal("explain wide.jsonl", "wide.jsonl:2: the line has 1048577 bytes, but may have at most 1048576");
   folder_.write("long.jsonl", kUp + std::string(100001, '\n'));
   expect_refusal("explain long.jsonl", "long.jsonl has more than 100000 lines");
-  std::filesystem::resize_file(folder_.write("vast.jsonl", kUp + "\n"), size_t{4} << 30);
+  std::filesystem::resize_file(to_path(folder_.write("vast.jsonl", kUp + "\n")), size_t{4} << 30);
   expect_refusal("explain vast.jsonl", "vast.jsonl has more than 67108864 bytes");
   expect_refusal("explain - <vast.jsonl", "standard input has more than 67108864 bytes");
   expect_refusal("explain suite.jsonl --tuning-file vast.jsonl" + kOnCpu, "but may have at most 67108864");

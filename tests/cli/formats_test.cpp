@@ -35,7 +35,8 @@ std::string meaning(const cli::SuiteLayer& layer) {
 
 TEST(StoredFormats, ASuiteOfVersion1KeepsItsMeaning) {
   std::string found;
-  for (const cli::SuiteLayer& layer : cli::read_suite(kFixtures / "suite-v1.jsonl")) found += '\n' + meaning(layer);
+  for (const cli::SuiteLayer& layer : cli::read_suite((kFixtures / "suite-v1.jsonl").string()))
+    found += '\n' + meaning(layer);
   EXPECT_EQ(found, R"(
 block any x(1, 4, 9) conv w(4, 2, 3) G2 dilation(2) begin(1) end(3) auto_pad 0 leaky_relu(0.1, 0) + *0.5 clamp(-1, 1)
 shaped bfloat16 x(1, 4, 3, 3) conv_transpose w(4, 2, 3, 3) G1 stride(2) extra(1) shape(6, 7) auto_pad 0 none(0, 0) *1 none(0, 0)
@@ -54,8 +55,8 @@ TEST(StoredFormats, AKernelOfVersion1IsReadAndWrittenAlike) {
   EXPECT_EQ(released.find(key), cubin);
 
   const Folder folder;
-  std::filesystem::copy_file(kFixtures / "cache-v1" / file, folder.path("released"));
-  ASSERT_TRUE(cuda::KernelCache(folder.path()).store(key, cubin));
+  std::filesystem::copy_file(kFixtures / "cache-v1" / file, folder.file("released"));
+  ASSERT_TRUE(cuda::KernelCache(folder.file()).store(key, cubin));
   EXPECT_EQ(folder.read(file), folder.read("released"));
 
   // The key begins with this release's device sources, so another's kernel is never run with these arguments.

@@ -1,6 +1,4 @@
 // Every algorithm on every instruction set, against the reference, over seeded random geometry.
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstring>
 #include <map>
@@ -8,6 +6,7 @@
 
 #include "cpu/harness.hpp"
 #include "reference/check.hpp"
+#include "support/os.hpp"
 
 namespace tilefold::testing {
 namespace {
@@ -177,9 +176,10 @@ TEST(CpuAlgorithms, PlainFloatChannelsLast) {
 TEST(CpuAlgorithms, OffsetsBeyondThirtyTwoBits) {
   constexpr int64_t kRowStep = int64_t{1} << 30, kRows = 6, kWidth = 20, kChannels = 16, kRow = kWidth * kChannels;
   constexpr size_t kBytes = kRows * kRowStep * sizeof(float);
-  void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (memory == MAP_FAILED) GTEST_SKIP() << "could not reserve " << kBytes << " bytes of address space";
-  float *x = static_cast<float*>(memory), *y = x + kRow;
+  char* memory = reserve_pages(kBytes);
+  if (memory == nullptr) GTEST_SKIP() << "could not reserve " << kBytes << " bytes of address space";
+  float *x = reinterpret_cast<float*>(memory), *y = x + kRow;
+  for (int64_t row = 0; row < kRows; ++row) ASSERT_TRUE(open_pages(x + row * kRowStep, 2 * kRow * sizeof(float)));
   for (int64_t i = 0; i < kRows * kRow; ++i) x[i / kRow * kRowStep + i % kRow] = static_cast<float>(i * 7 % 23 - 11);
   for (const auto& [op, kernel] : {std::pair{Operator::conv, 1}, {Operator::conv, 3}, {Operator::conv_transpose, 3}}) {
     const Case c{.op = op,
@@ -203,7 +203,7 @@ TEST(CpuAlgorithms, OffsetsBeyondThirtyTwoBits) {
           << subject << "; " << c;
     }
   }
-  munmap(memory, kBytes);
+  release_pages(memory, kBytes);
 }
 
 TEST(CpuAlgorithms, Pointwise) {

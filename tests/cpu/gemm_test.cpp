@@ -1,6 +1,8 @@
 // A user's GEMM, plugged in through the public interface.
 #include "tilefold/gemm.hpp"
 
+#include <cstdlib>
+
 #include "cpu/harness.hpp"
 #include "tilefold/error.hpp"
 
@@ -45,7 +47,7 @@ class LoopGemm : public Gemm {
 
 // Registering lasts for the process, so each test does it in a child.
 void expect_in_child(void (*body)()) {
-  EXPECT_EXIT((body(), _exit(::testing::Test::HasFailure() ? 1 : 0)), ::testing::ExitedWithCode(0), "");
+  EXPECT_EXIT((body(), std::_Exit(::testing::Test::HasFailure() ? 1 : 0)), ::testing::ExitedWithCode(0), "");
 }
 
 TEST(CpuGemm, EachPackingGivesTheReferencesResult) {

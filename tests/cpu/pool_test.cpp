@@ -1,8 +1,10 @@
 // tilefold's own threads, and the choice of instruction set.
 #include "cpu/runtime/pool.hpp"
 
+#ifndef _WIN32
 #include <sys/wait.h>
 #include <unistd.h>
+#endif
 
 #include <atomic>
 #include <cfenv>
@@ -97,6 +99,7 @@ TEST_F(CpuPool, ServesACallFromWithinAJob) {
   EXPECT_EQ(served, 4);
 }
 
+#ifndef _WIN32
 TEST_F(CpuPool, AChildForkedDuringACallHasThreadsOfItsOwn) {
 #if defined(TILEFOLD_EMULATED) || defined(__SANITIZE_THREAD__)
   GTEST_SKIP() << "neither qemu-user nor ThreadSanitizer can start threads in the child of a threaded process";
@@ -111,6 +114,7 @@ TEST_F(CpuPool, AChildForkedDuringACallHasThreadsOfItsOwn) {
   });
   EXPECT_EQ(status, 0);
 }
+#endif
 
 TEST_F(CpuPool, RealThreadsGiveTheBitsOfOne) {
   const Case c{.x = {2, 32, 40, 40}, .w = {48, 32, 3, 3}, .options = {.padding = {1}}};
@@ -125,6 +129,20 @@ TEST_F(CpuPool, RealThreadsGiveTheBitsOfOne) {
   EXPECT_TRUE(trial.verify(500));
 }
 
+#ifdef _WIN32
+TEST(CpuCores, WorkersFillEachProcessorGroupInTurn) {
+  const std::vector<int> cpus{64, 65, 127, 0, 2};
+  for (const size_t worker : {0, 2, 5}) {
+    EXPECT_EQ(processor_group(cpus, worker).number, 1);
+    EXPECT_EQ(processor_group(cpus, worker).mask, 0x8000000000000003);
+  }
+  for (const size_t worker : {3, 4, 8}) {
+    EXPECT_EQ(processor_group(cpus, worker).number, 0);
+    EXPECT_EQ(processor_group(cpus, worker).mask, 5U);
+  }
+  EXPECT_FALSE(usable_cpus().empty());
+}
+#else
 TEST(CpuCores, TheTightestQuotaOfEitherVersionCounts) {
   const Folder folder;
   const auto quota = [&](const char* membership) {
@@ -148,6 +166,7 @@ TEST(CpuCores, TheTightestQuotaOfEitherVersionCounts) {
   folder.write("cpu,cpuacct/cpu.cfs_quota_us", "200000\n");
   EXPECT_EQ(quota("5:cpuset:/\n4:cpu,cpuacct:/docker/not:mounted\n0::/\n"), 4);
 }
+#endif
 
 TEST(CpuCores, AThreadCountIsTheFirstOfAList) {
   for (const char* text : {"3", " 3 ", "3,2", "3\r\n"}) EXPECT_EQ(cpu::first_count(text), 3) << text;

@@ -1,11 +1,13 @@
-// A stand-in for libcuda.so.1 that describes an H100 with 1 GiB, keeps its memory on the host, and runs no kernel. It
-// lets the handling of faults be tested where there is no GPU.
-#include <cstdlib>
+// A stand-in for NVIDIA's driver that describes an H100 with 1 GiB, keeps its memory on the host, and runs no kernel.
+// It lets the handling of faults be tested where there is no GPU.
 #include <cstring>
+#include <new>
 
 #include "cuda/runtime/driver.hpp"
 
 using namespace tilefold::cuda;
+
+constexpr std::align_val_t kAlignment{256};
 
 extern "C" {
 
@@ -26,9 +28,10 @@ Result cuDeviceGetAttribute(int* value, int which, int) {
 }
 
 Result cuMemAlloc_v2(void** data, size_t bytes) {
-  return bytes <= size_t{1} << 30 && posix_memalign(data, 256, bytes) == 0 ? 0 : kOutOfMemory;
+  *data = bytes <= size_t{1} << 30 ? operator new(bytes, kAlignment, std::nothrow) : nullptr;
+  return *data != nullptr ? 0 : kOutOfMemory;
 }
-Result cuMemFree_v2(void* data) { return std::free(data), 0; }
+Result cuMemFree_v2(void* data) { return operator delete(data, kAlignment), 0; }
 Result cuMemAllocFromPoolAsync(void** data, size_t bytes, Handle, Handle) { return cuMemAlloc_v2(data, bytes); }
 Result cuMemFreeAsync(void* data, Handle) { return cuMemFree_v2(data); }
 Result cuMemcpyAsync(void* to, const void* from, size_t bytes, Handle) { return std::memcpy(to, from, bytes), 0; }

@@ -1,12 +1,14 @@
 // Faults of the process: memory that runs out, a fork, a missing compiler. Each gives an error, and the process lives
 // on. These tests change the process for good, so each starts a new one.
+#ifndef _WIN32
 #include <sys/resource.h>
 #include <sys/wait.h>
+#endif
 
 #include "core/process.hpp"
-#include "faults/fake_driver.hpp"
 #include "support/errors.hpp"
 #include "support/folder.hpp"
+#include "support/os.hpp"
 #include "support/trial.hpp"
 #include "tilefold/tilefold.hpp"
 
@@ -22,19 +24,12 @@ void in_new_process(const std::function<void()>& body) {
     // A child's failures are not printed otherwise.
     const ::testing::TestResult& result = *::testing::UnitTest::GetInstance()->current_test_info()->result();
     for (int i = 0; i < result.total_part_count(); ++i) std::cerr << result.GetTestPartResult(i);
-    _exit(result.Failed() ? 1 : 0);
+    std::_Exit(result.Failed() ? 1 : 0);
   };
   EXPECT_EXIT(child(), ::testing::ExitedWithCode(0), "");
 }
 
-void use_fake_driver() { ASSERT_NE(open_library(fake_driver_folder() / "libcuda.so.1"), nullptr); }
-
-void cap_memory(size_t more_bytes) {
-  size_t pages = 0;
-  std::ifstream("/proc/self/statm") >> pages;
-  const rlimit limit{pages * sysconf(_SC_PAGESIZE) + more_bytes, RLIM_INFINITY};
-  ASSERT_EQ(setrlimit(RLIMIT_AS, &limit), 0);
-}
+void use_fake_driver() { ASSERT_NE(open_library(to_text(fake_driver_folder() / kNvidiaLibraries.driver)), nullptr); }
 
 // One weight, repeated by strides of 0, whose packed form takes tens of gigabytes more than any GPU has.
 void expect_out_of_memory(Device device) {
@@ -48,6 +43,52 @@ void expect_out_of_memory(Device device) {
   t.bias.reset();
   EXPECT_TRUE(refuses([&] { conv(t); }, "could not allocate", ErrorCode::out_of_memory));
   EXPECT_TRUE(refuses([&] { Conv(t.w).run(t.x, t.y); }, "could not allocate", ErrorCode::out_of_memory));
+}
+
+TEST(Faults, DeviceMemoryRunsOut) {
+  in_new_process([] {
+    use_fake_driver();
+    expect_out_of_memory(kGpu);
+  });
+  if (!cuda::unavailable_reason().empty()) return;
+  expect_out_of_memory(kGpu);
+  EXPECT_TRUE(passes(kCase, kGpu));
+}
+
+TEST(Faults, NvidiasOverrideSwitchesTf32Off) {
+  in_new_process([] {
+    use_fake_driver();
+    set_environment("NVIDIA_TF32_OVERRIDE", "0");
+    const Case c{.x = {8, 64, 56, 56}, .w = {64, 64, 3, 3}, .options = {.precision = Precision::tf32}};
+    EXPECT_EQ(Plan(c.op, describe(c, kGpu), c.options).info().name, "tiled:fma");
+  });
+}
+
+TEST(Faults, AMissingNvrtcIsNamedWithItsRemedies) {
+  in_new_process([] {
+    use_fake_driver();
+    const Folder cache;
+    set_environment("TILEFOLD_CACHE_DIR", cache.path().c_str());
+    set_environment("TILEFOLD_NVRTC", cache.path("no-nvrtc").c_str());
+    const Trial trial(kCase, kGpu);
+    for (const char* part : {"NVRTC could not be loaded", "tilefold compile --arch sm_90:132"})
+      EXPECT_TRUE(refuses([&] { conv(trial.tensors()); }, part, ErrorCode::device));
+    EXPECT_TRUE(passes(kCase));
+  });
+}
+
+#ifdef _WIN32
+// Windows promises no more memory than it has, so this needs no cap.
+TEST(Faults, HostMemoryRunsOut) {
+  expect_out_of_memory(kCpu);
+  EXPECT_TRUE(passes(kCase));
+}
+#else
+void cap_memory(size_t more_bytes) {
+  size_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages;
+  const rlimit limit{pages * sysconf(_SC_PAGESIZE) + more_bytes, RLIM_INFINITY};
+  ASSERT_EQ(setrlimit(RLIMIT_AS, &limit), 0);
 }
 
 void expect_refusal_in_a_child() {
@@ -100,16 +141,6 @@ TEST(Faults, SizesPastTheLimitsAreRefusedUnderACapOnMemory) {
   });
 }
 
-TEST(Faults, DeviceMemoryRunsOut) {
-  in_new_process([] {
-    use_fake_driver();
-    expect_out_of_memory(kGpu);
-  });
-  if (!cuda::unavailable_reason().empty()) return;
-  expect_out_of_memory(kGpu);
-  EXPECT_TRUE(passes(kCase, kGpu));
-}
-
 TEST(Faults, AForkedChildIsRefusedTheGpuAndKeepsTheCpu) {
   in_new_process([] {
     use_fake_driver();
@@ -119,28 +150,7 @@ TEST(Faults, AForkedChildIsRefusedTheGpuAndKeepsTheCpu) {
   expect_refusal_in_a_child();
   EXPECT_TRUE(passes(kCase, kGpu));
 }
-
-TEST(Faults, NvidiasOverrideSwitchesTf32Off) {
-  in_new_process([] {
-    use_fake_driver();
-    setenv("NVIDIA_TF32_OVERRIDE", "0", 1);
-    const Case c{.x = {8, 64, 56, 56}, .w = {64, 64, 3, 3}, .options = {.precision = Precision::tf32}};
-    EXPECT_EQ(Plan(c.op, describe(c, kGpu), c.options).info().name, "tiled:fma");
-  });
-}
-
-TEST(Faults, AMissingNvrtcIsNamedWithItsRemedies) {
-  in_new_process([] {
-    use_fake_driver();
-    const Folder cache;
-    setenv("TILEFOLD_CACHE_DIR", cache.path().c_str(), 1);
-    setenv("TILEFOLD_NVRTC", cache.path("libnvrtc.so").c_str(), 1);
-    const Trial trial(kCase, kGpu);
-    for (const char* part : {"NVRTC could not be loaded", "tilefold compile --arch sm_90:132"})
-      EXPECT_TRUE(refuses([&] { conv(trial.tensors()); }, part, ErrorCode::device));
-    EXPECT_TRUE(passes(kCase));
-  });
-}
+#endif
 
 }  // namespace
 }  // namespace tilefold::testing

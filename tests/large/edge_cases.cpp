@@ -61,7 +61,7 @@ void expect_few_formats(Case c, Device device) {
 void add_edge_cases(Checks& checks, Device device) {
   // The second path serves a build that was carried to another machine.
   const std::filesystem::path suite = "bench/workloads/edge-cases.jsonl", home = TILEFOLD_SOURCE_DIR / suite;
-  for (const cli::SuiteLayer& layer : cli::read_suite(std::filesystem::exists(home) ? home : suite)) {
+  for (const cli::SuiteLayer& layer : cli::read_suite((std::filesystem::exists(home) ? home : suite).string())) {
     const Case given = case_of(layer);
     for (const Layout layout : {Layout::channels_first, Layout::channels_last}) {
       const Case c = recast(given, given.dtype, layout);

@@ -121,8 +121,8 @@ TEST_F(Tune, KeepsAWinnerThatIsNoSlowerThanTheUntunedChoice) {
     EXPECT_GE(timing.seconds * 1.021, result.tuned.seconds) << timing.algorithm;
   }
   EXPECT_EQ(chosen(), result.tuned.algorithm);
-  ASSERT_EQ(read_tuning_file(path_).size(), 1U);
-  EXPECT_EQ(read_tuning_file(path_).begin()->second.algorithm, result.tuned.algorithm);
+  ASSERT_EQ(read_tuning_file(to_path(path_)).size(), 1U);
+  EXPECT_EQ(read_tuning_file(to_path(path_)).begin()->second.algorithm, result.tuned.algorithm);
 }
 
 TEST_F(Tune, CallsFollowTheFileInUse) {
@@ -147,7 +147,7 @@ TEST_F(Tune, EveryPassHasAnEntryOfItsOwnAndFollowsIt) {
     record_tuning(job->key(), {last, 1});
     EXPECT_EQ(job->enter("").info.name, last);
   }
-  EXPECT_EQ(read_tuning_file(path_).size(), jobs.size());
+  EXPECT_EQ(read_tuning_file(to_path(path_)).size(), jobs.size());
 }
 
 TEST_F(Tune, ABackwardPlanFollowsTheTuningOfBothGradients) {

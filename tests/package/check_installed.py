@@ -1,19 +1,31 @@
-"""Checks an installed tilefold with what is here: NumPy, and PyTorch and a GPU if there are any. Needs no pytest."""
+"""Checks an installed tilefold with what is here: NumPy, and PyTorch and a GPU if there are any. Needs no pytest.
+
+With the folder of the stand-in for NVIDIA's driver as its argument, it also checks that NVRTC is found in its wheel.
+"""
 
 import importlib.util
+import json
+import os
+import subprocess
 import sys
+import sysconfig
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
 import tilefold
+from tilefold import _system
+
+COMMAND = Path(sysconfig.get_path("scripts"), "tilefold")
 
 
 def check_files():
     folder = Path(tilefold.__file__).parent
     assert not (folder.parents[1] / "CMakeLists.txt").exists(), f"{folder} is in a checkout"
     assert (folder / "py.typed").is_file() and (folder / "_core.pyi").is_file()
-    assert (folder / "_core.abi3.so").is_file() == (sys.version_info >= (3, 12))
+    stable = folder / ("_core.pyd" if sys.platform == "win32" else "_core.abi3.so")
+    assert stable.is_file() == (sys.version_info >= (3, 12))
 
 
 def check_numpy():
@@ -24,6 +36,39 @@ def check_numpy():
     assert tilefold.carafe(x[None], np.full((1, 1, 1, 3), 2, np.float32), 1, 1, 1).ravel().tolist() == [2, 4, 6]
     assert tilefold.to_layout(x, "NC1HWC0", c0=2).ravel().tolist() == [1, 0, 2, 0, 3, 0]
     assert "torch" not in sys.modules
+
+
+def start(line, folder, **variables):
+    environment = os.environ | {"TILEFOLD_CACHE_DIR": str(folder)} | variables
+    return subprocess.Popen([COMMAND, *line.split(), "--json"], stdout=subprocess.PIPE, env=environment)
+
+
+def layer_of(process, status=0):
+    report, _ = process.communicate()
+    assert process.returncode == status, report
+    return json.loads(report)["layers"][0]
+
+
+def check_command(folder):
+    """Several processes tune into one file at once, and lose nothing."""
+    lines = [f"tune --op conv -x 1,4,{width} -w 4,4,3 --device cpu --seconds 0.001" for width in range(8, 14)]
+    for process in [start(line, folder) for line in lines]:
+        assert layer_of(process)["tuned"]
+    assert len(json.loads((folder / "tuning.json").read_bytes())["entries"]) == len(lines)
+    assert layer_of(start("bench --op conv -x 1,4,8 -w 4,5,3 --device cpu", folder), 1)["status"] == "failed"
+    version = subprocess.check_output([sys.executable, "-m", "tilefold", "--version"], text=True)
+    assert version.split() == ["tilefold", tilefold.__version__]
+
+
+def check_nvrtc_is_found(folder, driver):
+    """The stand-in runs no kernel, so one that was compiled, loaded and launched gives a wrong result."""
+    process = start("bench --op conv -x 1,4,8 -w 4,4,3 --device cuda", folder, **{_system.LIBRARY_PATH: driver})
+    assert "wrong result" in layer_of(process, 1)["reason"]
+    assert any((folder / "kernels").iterdir())
+    from tilefold import _nvrtc
+
+    _nvrtc.preload()
+    assert any(map(_system.is_loaded, _system.NVRTC))
 
 
 def check_torch(device):
@@ -55,10 +100,17 @@ def check_nvrtc_is_pytorchs():
 check_files()
 check_numpy()
 print(f"tilefold {tilefold.__version__} in {Path(tilefold.__file__).parent}: NumPy calls are right")
+with tempfile.TemporaryDirectory(prefix="tilefold é木") as scratch:
+    check_command(Path(scratch))
+    print("The command works")
+    for driver in sys.argv[1:]:
+        check_nvrtc_is_found(Path(scratch), os.path.abspath(driver))
+        print("The command and the package find NVRTC")
 if importlib.util.find_spec("torch"):
     import torch
 
     check_torch("cpu")
     if torch.cuda.is_available():
         check_torch("cuda")
-        check_nvrtc_is_pytorchs()
+        if sys.platform == "linux":
+            check_nvrtc_is_pytorchs()

@@ -1,7 +1,9 @@
 #include "plan/tuning_file.hpp"
 
+#ifndef _WIN32
 #include <sys/wait.h>
 #include <unistd.h>
+#endif
 
 #include <atomic>
 #include <thread>
@@ -44,8 +46,8 @@ TEST(TuningFile, Version1StillNamesItsLayers) {
 
 TEST(TuningFile, IsWrittenAsVersion1) {
   const Folder folder;
-  std::filesystem::copy_file(kFixture, folder.path("released.json"));
-  update_tuning_file(folder.path("written.json"), read_tuning_file(kFixture));
+  std::filesystem::copy_file(kFixture, folder.file("released.json"));
+  update_tuning_file(folder.file("written.json"), read_tuning_file(kFixture));
   EXPECT_EQ(folder.read("written.json"), folder.read("released.json"));
 }
 
@@ -67,22 +69,48 @@ TEST(TuningFile, KeysTellApartWhatChangesTheWinner) {
 
 TEST(TuningFile, AnUpdateKeepsOtherEntriesAndAnyText) {
   const Folder folder;
-  const std::string path = folder.path("tuning.json"), link = folder.path("link.json");
+  const std::filesystem::path path = folder.file("tuning.json");
   std::filesystem::copy_file(kFixture, path);
-  std::filesystem::create_symlink(path, link);
   const TuningKey odd{"a \"GPU\"\\\n", "set", "layer"};
-  update_tuning_file(link, {{odd, {"im2col:\"x\"", 1}}, {key_of(kLayer), {"first", 2}}});
+  update_tuning_file(path, {{odd, {"im2col:\"x\"", 1}}, {key_of(kLayer), {"first", 2}}});
   const TuningTable table = read_tuning_file(path);
   EXPECT_EQ(table.size(), 4U);
   EXPECT_EQ(table.at(odd).algorithm, "im2col:\"x\"");
   EXPECT_EQ(table.at(key_of(kLayer)).algorithm, "first");
+}
+
+TEST(TuningFile, ThreadsThatWriteAndReadAtOnceLoseNothing) {
+  constexpr size_t kThreads = 4, kEntries = 20;
+  const Folder folder;
+  const std::filesystem::path path = folder.file("new/tuning.json");
+  const auto write = [&](size_t thread) {
+    for (size_t i = 0; i < kEntries; ++i) {
+      update_tuning_file(path, {{{cat(thread), "set", cat(i)}, {"winner", 1}}});
+      EXPECT_GT(read_tuning_file(path).size(), i);
+    }
+  };
+  std::vector<std::thread> threads;
+  while (threads.size() < kThreads)
+    threads.emplace_back([&, thread = threads.size()] { EXPECT_NO_THROW(write(thread)); });
+  for (std::thread& thread : threads) thread.join();
+  EXPECT_EQ(read_tuning_file(path).size(), kThreads * kEntries);
+}
+
+#ifndef _WIN32  // which has no fork, and lets only some accounts make links
+TEST(TuningFile, ALinkStaysALink) {
+  const Folder folder;
+  const std::filesystem::path path = folder.file("tuning.json"), link = folder.file("link.json");
+  std::filesystem::copy_file(kFixture, path);
+  std::filesystem::create_symlink(path, link);
+  update_tuning_file(link, {{{"device", "set", "layer"}, {"first", 2}}});
+  EXPECT_EQ(read_tuning_file(path).size(), 4U);
   EXPECT_TRUE(std::filesystem::is_symlink(link));
 }
 
 TEST(TuningFile, ProcessesThatWriteAtOnceLoseNothing) {
   constexpr size_t kProcesses = 4, kEntries = 20;
   const Folder folder;
-  const std::string path = folder.path("new/tuning.json");
+  const std::filesystem::path path = folder.file("new/tuning.json");
   std::vector<pid_t> children;
   for (size_t process = 0; process < kProcesses; ++process) {
     children.push_back(fork());
@@ -105,17 +133,19 @@ TEST(TuningFile, ProcessesThatWriteAtOnceLoseNothing) {
   }
   EXPECT_EQ(read_tuning_file(path).size(), kProcesses * kEntries);
 }
+#endif
 
 TEST(TuningFile, AReaderSeesAWholeFileWhileItIsReplaced) {
   const Folder folder;
-  const std::string empty = R"({"version": 1, "entries": []})", path = folder.write("tuning.json", empty);
-  const std::string versions[] = {folder.write("long.json", std::string(100, ' ') + empty),
-                                  folder.write("short.json", empty)};
+  const std::string empty = R"({"version": 1, "entries": []})";
+  const std::filesystem::path path = to_path(folder.write("tuning.json", empty)), next = folder.file("next.json");
+  const std::filesystem::path versions[] = {to_path(folder.write("long.json", std::string(100, ' ') + empty)),
+                                            to_path(folder.write("short.json", empty))};
   std::atomic<bool> done = false;
   std::thread writer([&] {
     for (int i = 0; i < 5000; ++i) {
-      std::filesystem::create_hard_link(versions[i % 2], path + ".next");
-      EXPECT_TRUE(replace_file(path + ".next", path));
+      std::filesystem::create_hard_link(versions[i % 2], next);
+      EXPECT_TRUE(replace_file(next, path));
     }
     done = true;
   });
@@ -131,19 +161,19 @@ TEST(TuningFile, ADamagedOrLaterFileIsReportedAndKept) {
            {R"({"version": 1, "entries": [{"device": 3}]})", "entry 1 needs \"device\", a string"},
            {R"({"name": "some other file"})", "needs \"version\""},
            {std::string(9, '\0'), "not valid JSON"}}) {
-    const std::string path = folder.write("tuning.json", text);
+    const std::filesystem::path path = to_path(folder.write("tuning.json", text));
     EXPECT_TRUE(refuses([&] { read_tuning_file(path); }, reason));
-    EXPECT_TRUE(refuses([&] { update_tuning_file(path, {{key_of(kLayer), {"first", 1}}}); }, path));
+    EXPECT_TRUE(refuses([&] { update_tuning_file(path, {{key_of(kLayer), {"first", 1}}}); }, to_text(path)));
     EXPECT_EQ(folder.read("tuning.json"), text);
   }
-  EXPECT_TRUE(refuses([&] { read_tuning_file(folder.path()); }, "cannot be read as a file"));
-  EXPECT_TRUE(refuses([&] { update_tuning_file(folder.path("tuning.json/inside"), {}); }, "cannot be locked"));
+  EXPECT_TRUE(refuses([&] { read_tuning_file(folder.file()); }, "cannot be read as a file"));
+  EXPECT_TRUE(refuses([&] { update_tuning_file(folder.file("tuning.json/inside"), {}); }, "cannot be locked"));
 }
 
 #ifndef TILEFOLD_EMULATED
 TEST(TuningFile, NeverGrowsPastWhatCanBeRead) {
   const Folder folder;
-  const std::string path = folder.path("tuning.json");
+  const std::filesystem::path path = folder.file("tuning.json");
   std::filesystem::copy_file(kFixture, path);
   const TuningKey vast{std::string(64 << 20, 'x'), "set", "layer"};
   EXPECT_TRUE(refuses([&] { update_tuning_file(path, {{vast, {"first", 1}}}); }, "is full"));
@@ -153,8 +183,8 @@ TEST(TuningFile, NeverGrowsPastWhatCanBeRead) {
 
 TEST(TuningFile, AMissingOrEmptyFileHasNoEntries) {
   const Folder folder;
-  EXPECT_TRUE(read_tuning_file(folder.path("missing.json")).empty());
-  EXPECT_TRUE(read_tuning_file(folder.write("empty.json", "\r\n")).empty());
+  EXPECT_TRUE(read_tuning_file(folder.file("missing.json")).empty());
+  EXPECT_TRUE(read_tuning_file(to_path(folder.write("empty.json", "\r\n"))).empty());
 }
 
 }  // namespace

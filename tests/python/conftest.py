@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,10 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# The tests of the benchmarks, which are for Linux.
+collect_ignore = (
+    [] if sys.platform == "linux" else ["test_calibrate.py", "test_compare.py", "pytorch/test_torch_models.py"]
+)
 
 
 @pytest.fixture(autouse=True, scope="session")

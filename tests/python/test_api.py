@@ -207,6 +207,7 @@ def test_other_python_threads_run_during_a_call():
     assert "during" in seen
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_call_after_fork():
     x, w = torch.randn(1, 16, 64, 64), torch.randn(16, 16, 3, 3)
@@ -231,7 +232,7 @@ def test_tuning_is_kept_and_followed():
     assert list(times.values()) == sorted(times.values())
     kept = Path(os.environ["TILEFOLD_CACHE_DIR"], "tuning.json").read_text()
     (winner,) = [name for name in times if f'"{name}"' in kept]
-    assert torch.equal(prepared(x), tilefold.conv(x, w, algorithm=winner))
+    assert torch.equal(prepared(x), tilefold.Conv(w, algorithm=winner)(x))
 
 
 def test_pytorch_lends_its_threads():

@@ -4,6 +4,10 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a timer's signal, and a cap on memory")
+
 
 def output_of(script):
     prelude = "import os, resource, signal\nimport numpy as np, tilefold\n"

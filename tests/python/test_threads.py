@@ -7,12 +7,12 @@ import textwrap
 
 import pytest
 
-CPUS = os.sched_getaffinity(0)
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, the CPUs of a thread, or XDG's folders")
 
 PRELUDE = """
-import os, numpy as np, tilefold
+import os, numpy as np, psutil, tilefold
 def threads():
-    return set(map(int, os.listdir("/proc/self/task")))
+    return {thread.id for thread in psutil.Process().threads()}
 def new_threads():
     before = threads()
     tilefold.conv(np.ones((4, 32, 64, 64), "f4"), np.ones((32, 32, 3, 3), "f4"))
@@ -33,6 +33,7 @@ def test_the_pool_follows_omp_num_threads(value, helpers):
     assert output_of("print(len(new_threads()))", OMP_NUM_THREADS=value) == [helpers]
 
 
+@linux_only
 def test_binding_openmp_leaves_the_pool_all_cpus():
     pytest.importorskip("torch")
     script = """
@@ -44,8 +45,20 @@ def test_binding_openmp_leaves_the_pool_all_cpus():
         print(len(made), *(len(os.sched_getaffinity(thread)) for thread in made))
     """
     free = output_of(script)
-    assert free[1:] == [str(len(CPUS))] * int(free[0])
+    assert free[1:] == [str(len(os.sched_getaffinity(0)))] * int(free[0])
     assert output_of("import torch\n" + textwrap.dedent(script), OMP_PROC_BIND="true") == free
+
+
+def test_calls_on_pytorchs_tensors_start_no_threads():
+    script = """
+        import torch
+        torch.set_num_threads(3)
+        x, w = torch.rand(4, 32, 64, 64) + 1, torch.ones(32, 32, 3, 3)
+        before = threads()
+        tilefold.conv(x, w)
+        print(len(threads() - before))
+    """
+    assert output_of(script, OMP_NUM_THREADS="3") == ["0"]
 
 
 def test_flushing_denormals_gives_the_same_bits_on_any_threads():
@@ -64,6 +77,7 @@ def test_flushing_denormals_gives_the_same_bits_on_any_threads():
     assert output_of(script) == ["True", "False", "True"]
 
 
+@linux_only
 def test_a_forked_child_shares_one_team_with_pytorch():
     pytest.importorskip("torch")
     script = """
@@ -81,9 +95,20 @@ def test_a_forked_child_shares_one_team_with_pytorch():
     assert output_of(script) == ["True", "3", "True"]
 
 
+@linux_only
 def test_a_relative_xdg_cache_home_is_ignored(tmp_path):
     script = 'tilefold.Conv(np.ones((1, 1, 1), "f4")).tune(np.ones((1, 1, 4), "f4"))'
     paths = os.pathsep.join(map(os.path.abspath, sys.path))
     output_of(script, cwd=tmp_path, HOME=str(tmp_path / "home"), XDG_CACHE_HOME="relative", PYTHONPATH=paths)
     assert (tmp_path / "home/.cache/tilefold/tuning.json").exists()
     assert not (tmp_path / "relative").exists()
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="the cache folder of Windows")
+def test_the_cache_is_in_local_app_data_as_python_has_set_it(tmp_path):
+    script = """
+        os.environ["LOCALAPPDATA"] = os.path.abspath("Zoë 木")
+        tilefold.Conv(np.ones((1, 1, 1), "f4")).tune(np.ones((1, 1, 4), "f4"))
+    """
+    output_of(script, cwd=tmp_path)
+    assert (tmp_path / "Zoë 木/tilefold/tuning.json").exists()

@@ -1,20 +1,18 @@
 #include "support/guarded.hpp"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
 
 #include "core/element.hpp"
 #include "core/integer.hpp"
 #include "core/views.hpp"
+#include "support/os.hpp"
 
 namespace tilefold::testing {
 namespace {
 
 constexpr char kPoison = static_cast<char>(0xff);
-const auto kPage = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+const size_t kPage = page_bytes();
 
 bool is_poison(const char* begin, const char* end) {
   return std::all_of(begin, end, [](char byte) { return byte == kPoison; });
@@ -37,12 +35,11 @@ GuardedBytes::GuardedBytes(Device device, size_t bytes, Edge edge) : device_(dev
   const bool remote = device.kind == DeviceKind::cuda;
   const size_t band = remote ? kPage : 0;
   inner_bytes_ = round_up(static_cast<int64_t>(bytes), static_cast<int64_t>(kPage)) + 2 * band;
-  mapping_ = static_cast<char*>(mmap(nullptr, inner_bytes_ + 2 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  mapping_ = reserve_pages(inner_bytes_ + 2 * kPage);
+  if (mapping_ == nullptr) throw std::bad_alloc();
   inner_ = mapping_ + kPage;
-  // qemu-user refuses to protect 0 bytes.
-  if (mapping_ == MAP_FAILED || (inner_bytes_ > 0 && mprotect(inner_, inner_bytes_, PROT_READ | PROT_WRITE) != 0)) {
-    throw std::bad_alloc();
-  }
+  // Neither qemu-user nor Windows opens 0 bytes.
+  if (inner_bytes_ > 0 && !open_pages(inner_, inner_bytes_)) throw std::bad_alloc();
   std::memset(inner_, kPoison, inner_bytes_);
   data_ = host_ = inner_ + (edge == Edge::start ? band : inner_bytes_ - band - bytes);
   if (!remote) return;
@@ -51,7 +48,7 @@ GuardedBytes::GuardedBytes(Device device, size_t bytes, Edge edge) : device_(dev
   upload();
 }
 
-GuardedBytes::~GuardedBytes() { munmap(mapping_, inner_bytes_ + 2 * kPage); }
+GuardedBytes::~GuardedBytes() { release_pages(mapping_, inner_bytes_ + 2 * kPage); }
 
 void GuardedBytes::upload() const {
   if (remote_.data() != nullptr) copy_memory(device_, remote_.data(), inner_, inner_bytes_);

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch.autograd import forward_ad
 
-from .. import _core
+from .. import _core, _system
 from .base import CPU, Framework, Layout, Tensor, View
 
 DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype}
@@ -58,7 +58,7 @@ class Torch(Framework):
     name = "PyTorch"
 
     def __init__(self) -> None:
-        self.openmp = _core.adopt_openmp(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
+        self.openmp = _core.adopt_openmp(_system.openmp_library(Path(torch.__file__).parent))
         if self.openmp:
             self.threads = torch.get_num_threads  # type: ignore[method-assign]
         if torch.version.cuda:

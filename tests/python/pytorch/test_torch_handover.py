@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import pickle
+import sys
 import warnings
 
 import pytest
@@ -313,6 +314,8 @@ def test_torchscript():
 def mesh(monkeypatch):
     from torch.distributed.device_mesh import init_device_mesh
 
+    if sys.platform != "linux":
+        pytest.skip("PyTorch for Windows has no HashStore")
     monkeypatch.setitem(os.environ, "GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), world_size=1, rank=0)
     yield init_device_mesh("cpu", (1,))

@@ -4,6 +4,7 @@ import copy
 import io
 import os
 import pickle
+import sys
 from datetime import timedelta
 
 import pytest
@@ -267,6 +268,7 @@ def rank_of_two(rank, folder):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the ranks meet on Linux's loopback interface")
 def test_two_distributed_ranks_match_one_process(tmp_path):
     model, batches = convert(network(), memory_format=torch.channels_last), [image() for _ in range(3)]
     torch.save((model, batches), tmp_path / "job")

@@ -1,0 +1,50 @@
+"""What is particular to a system: where other packages keep libraries, and how to start a program."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+if sys.platform == "win32":
+    # Each version of NVRTC, with the packages and folders that may hold it.
+    NVRTC = {
+        "nvrtc64_130_0.dll": ["torch/lib", "nvidia/cu13/bin/x86_64"],
+        "nvrtc64_120_0.dll": ["torch/lib", "nvidia/cuda_nvrtc/bin"],
+    }
+    NVRTC_BUILTINS = "nvrtc-builtins64_*.dll"
+    LIBRARY_PATH = "PATH"
+    COMMAND = "tilefold.exe"
+
+    def openmp_library(torch: Path) -> str:
+        return "libiomp5md.dll"  # by name, since conda keeps it elsewhere and PyTorch has loaded it
+
+    def is_loaded(name: str) -> bool:
+        return ctypes.WinDLL("kernel32").GetModuleHandleW(name) != 0
+
+    def become(command: list[str]) -> NoReturn:
+        """A process cannot replace itself here, so this one waits. Ctrl-C reaches both, and is the other's affair."""
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        sys.exit(subprocess.call(command))
+
+else:
+    NVRTC = {"libnvrtc.so.13": ["nvidia/cu13/lib"], "libnvrtc.so.12": ["nvidia/cuda_nvrtc/lib"]}
+    NVRTC_BUILTINS = "libnvrtc-builtins.so.*"
+    LIBRARY_PATH = "LD_LIBRARY_PATH"
+    COMMAND = "tilefold"
+
+    def openmp_library(torch: Path) -> str:
+        return str(torch / "lib" / "libtorch_cpu.so")
+
+    def is_loaded(name: str) -> bool:
+        try:
+            ctypes.CDLL(name, os.RTLD_NOLOAD)
+        except OSError:
+            return False
+        return True
+
+    def become(command: list[str]) -> NoReturn:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # which Python ignores, as the program then would
+        os.execv(command[0], command)
