@@ -158,7 +158,9 @@ void Costs::walk(Goal& goal, int grid, std::optional<Id> measured) {
 
   std::vector<int64_t> in_use(goal.end);
   int64_t peak_bytes = 0, packed_bytes = 0, most_packed_bytes = 0;
-  double work = 0, moving_within = 0, steps = measured ? 4 : 0, pack_seconds = 0;
+  // A tile's moments take a pass, and three small ones to store them.
+  const int done = goal.end + (measured ? *outline_[goal.end].moments : 0);
+  double work = untiled_work(goal.end, done) / tiles, moving_within = 0, steps = measured ? 4 : 0, pack_seconds = 0;
   const auto compute = [&](int value) {
     const Id id = outline_[value].node;
     const int64_t own = !measured && outline_.outlives(value, goal.end) ? ask_for_share(id) : 0;
@@ -190,8 +192,8 @@ void Costs::walk(Goal& goal, int grid, std::optional<Id> measured) {
         compute(value);
       }
     }
-    if (work * tiles > most_rework() * untiled_work(aim_ == Aim::memory ? 0 : position, goal.end)) return;
-    if (work * tiles > most_rework() * untiled_work(position, goal.end)) continue;
+    if (work * tiles > most_rework() * untiled_work(aim_ == Aim::memory ? 0 : position, done)) return;
+    if (work * tiles > most_rework() * untiled_work(position, done)) continue;
     const auto offer = [&](Tiles how, int64_t bytes, double tile_seconds, double packings) {
       const double reading_weights = real(packed_bytes) / speeds_.bytes_per_second;
       goal.from[stop].push_back({grid, how, peak_bytes + bytes,
