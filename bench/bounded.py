@@ -218,7 +218,7 @@ def _draw(decoded: Tensor, levels: dict[str, Tensor], path: Path) -> None:
 
 
 def tests(args: argparse.Namespace) -> bool:
-    commands = (
+    commands: tuple[list[str | Path], ...] = (
         [args.tests, "--gtest_filter=*Tile*", "--gtest_brief=1"],
         [sys.executable, "-m", "pytest", "-q", ROOT / "tests/python/pytorch/test_torch_memory.py"],
     )

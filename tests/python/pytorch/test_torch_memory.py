@@ -249,6 +249,20 @@ def test_with_no_limit_a_graph_tiles_just_where_memory_is_short(monkeypatch):
         assert not free or peak_bytes(lambda: ours(x), x.device) <= free
 
 
+def test_free_memory_is_the_allocators_whole_segments_and_what_the_process_may_still_take(monkeypatch):
+    def stats(device):
+        sizes = {"reserved": 500, "active": 300, "inactive_split": 50}
+        return {f"{name}_bytes": {"all": {"current": size}} for name, size in sizes.items()}
+
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", stats)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (400, 1000))
+    for fraction, enough, free in ((1.0, 100, 150), (1.0, 200, 550), (0.6, 200, 250), (0.25, 200, 150)):
+        monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device, fraction=fraction: fraction)
+        assert room.free_bytes(torch.device("cuda", 0), enough) == free
+
+
 @needs_gpu
 def test_a_call_that_would_not_fit_in_the_gpu_tiles_by_itself():
     model, x = tt.convert(Decoder().cuda()), torch.randn(1, 4, 1024, 1024, device="cuda")
