@@ -12,6 +12,8 @@ Id blend(Graph& graph, Id x, const Dims& extents, std::span<const Line> lines, i
   if (first == extents.size()) return x;
   const Line& line = lines[static_cast<size_t>(first)];
   const int axis = graph[x].shape.size() - extents.size() + first;
+  if (line == Line{} && extents[first] == graph[x].shape[axis])
+    return blend(graph, x, extents, lines, first + 1, dtype);
   const auto side = [&](int64_t step) {
     const Line tap{line.multiplier, line.offset + step * line.divisor, line.divisor};
     return blend(graph, graph.remap(x, axis, extents[first], tap), extents, lines, first + 1, DType::float32);

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "core/quantization.hpp"
+
 namespace tilefold::graph {
 namespace {
 
@@ -43,6 +45,9 @@ class Epilogue {
     const Node& node = graph[conv];
     block_ = {node.as<Convolution>()->op, *node.as<Convolution>()->options, node.args[0], node.args[1]};
     if (node.args.size() > 2) block_.bias = node.args[2];
+    block_.levels = node.as<Convolution>()->levels;
+    const Input* w = graph[block_.w].as<Input>();
+    folds_ = !block_.levels && (w == nullptr || !w->constant);
   }
 
   [[nodiscard]] Id last() const { return last_; }
@@ -53,7 +58,8 @@ class Epilogue {
   /// Takes the only user of the last node, if it can.
   bool take(Id id) {
     const Node node = (*graph_)[id];
-    if (node.shape != shape_ || !node.as<Pointwise>() || (node.dtype != dtype_ && node.dtype != DType::float32))
+    if (is_integer(dtype_) || node.shape != shape_ || !node.as<Pointwise>() ||
+        (node.dtype != dtype_ && node.dtype != DType::float32))
       return false;
     const auto [function, activation] = *node.as<Pointwise>();
     const bool first = node.args[0] == last_;
@@ -74,6 +80,7 @@ class Epilogue {
   enum class Stage { affine, summed, scaled, activated };
 
   [[nodiscard]] bool per_channel(Id id) const {
+    if (!folds_) return false;
     const Dims& shape = (*graph_)[id].shape;
     for (int axis = 0; axis < shape.size(); ++axis) {
       if (shape[axis] != 1 && axis + shape_.size() - shape.size() != 1) return false;
@@ -91,7 +98,7 @@ class Epilogue {
   }
 
   bool shift(Function function, Id other) {
-    if (stage_ == Stage::activated) return false;
+    if (stage_ == Stage::activated || (stage_ == Stage::scaled && !folds_)) return false;
     if (block_.residual && (stage_ != Stage::summed || !per_channel(other))) return false;
     if (!per_channel(other) && (function != Function::add || (*graph_)[other].dtype != dtype_)) return false;
     // The output's scale would apply to this term too.
@@ -132,6 +139,7 @@ class Epilogue {
   DType dtype_;
   Block block_{};
   Stage stage_ = Stage::affine;
+  bool folds_;  // whether the scale and the bias, which are packed with the weights, may take other nodes
 };
 
 class Fuser {
@@ -151,7 +159,7 @@ class Fuser {
     }
     fused_.blocks.resize(fused_.graph.size());
     for (std::optional<Block>& block : fused_.blocks) {
-      if (block) take_prologue(*block);
+      if (block && !block->levels) take_prologue(*block);
     }
     put_in_order(outputs);
   }

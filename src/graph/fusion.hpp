@@ -12,6 +12,7 @@ struct Block {
   Id x, w;
   std::optional<Id> bias{}, scale{};
   std::optional<Id> residual{};  ///< of a shape that broadcasts
+  std::shared_ptr<const Levels> levels{};
 };
 
 /// A graph in which each convolution has become a block, which gives the value of the last node that it took.

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "core/text.hpp"
-#include "tilefold/plan.hpp"
 
 namespace tilefold::graph {
 namespace {
@@ -38,6 +37,11 @@ Dims broadcast(const Dims& a, const Dims& b) {
 }
 
 }  // namespace
+
+void Levels::add_to(ConvTensors& tensors) const {
+  if (!scales.empty()) tensors.w_scale = {scales.data(), {DType::float32, {std::ssize(scales)}}};
+  if (!zero_points.empty()) tensors.w_zero_point = {zero_points.data(), {tensors.w.dtype, {std::ssize(zero_points)}}};
+}
 
 int64_t Node::elements() const {
   int64_t count = 1;
@@ -82,8 +86,7 @@ const Node& Graph::at(Id id) const {
 }
 
 Id Graph::add(Node node) {
-  require(node.dtype == DType::float32 || node.dtype == DType::float16 || node.dtype == DType::bfloat16, "a node is ",
-          node.dtype, ", but must be float32, float16 or bfloat16");
+  require(node.dtype != DType::float64, "a node is ", node.dtype, ", but must have 32 bits at most");
   int64_t room = kMostElements;
   for (const int64_t extent : node.shape) {
     require(extent >= 1 && extent <= std::min(kMostExtent, room), "a node has the shape ", node.shape,
@@ -95,9 +98,9 @@ Id Graph::add(Node node) {
   return size() - 1;
 }
 
-Id Graph::input(DType dtype, const Dims& shape, const Dims& strides, int alignment) {
+Id Graph::input(DType dtype, const Dims& shape, const Dims& strides, int alignment, bool constant) {
   require(strides.size() == shape.size(), "strides are ", strides, ", but must suit the shape ", shape);
-  return add({Input{inputs_, strides, alignment}, dtype, shape});
+  return add({Input{inputs_, strides, alignment, constant}, dtype, shape});
 }
 
 Id Graph::constant(float value) { return add({Constant{value}, DType::float32, {}}); }
@@ -215,6 +218,15 @@ Id Graph::convolve(Operator op, Id x, Id w, std::optional<Id> bias, ConvOptions 
     args.push_back(*bias);
   }
   return add({Convolution{op, std::make_shared<const ConvOptions>(std::move(options))}, dtype, shape, std::move(args)});
+}
+
+Id Graph::convolve(Operator op, Id x, Id w, std::optional<Id> bias, ConvOptions options, DType dtype, Levels levels) {
+  const Dims shape = output_desc(op, {at(x).dtype, at(x).shape}, {at(w).dtype, at(w).shape}, options).shape;
+  std::vector<Id> args{x, w};
+  if (bias) args.push_back(*bias);
+  return add({Convolution{op, std::make_shared<const ConvOptions>(std::move(options)),
+                          std::make_shared<const Levels>(std::move(levels))},
+              dtype, shape, std::move(args)});
 }
 
 // The builders run again, since an argument's type may be narrower than the part took it to be.

@@ -3,6 +3,7 @@
 //
 // Arithmetic between nodes is float32. A node's type says how it is rounded where it has to be stored, so a chain of
 // 16-bit nodes is rounded less often than its definition says, and never more. Only `Function::round` must round.
+// Integer types are for the CPU. An int32 that a pass reads is rounded to float32.
 #pragma once
 
 #include <memory>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "graph/function.hpp"
+#include "tilefold/plan.hpp"
 
 namespace tilefold::graph {
 
@@ -31,7 +33,8 @@ enum class Moment { mean, variance };
 struct Input {
   int index;
   Dims strides;
-  int alignment;  ///< bytes: the largest power of two, up to 16, that divides the address
+  int alignment;          ///< bytes: the largest power of two, up to 16, that divides the address
+  bool constant = false;  ///< weights that are packed once, so that nothing of a single run may be folded into them
 };
 struct Constant {
   float value;
@@ -63,10 +66,19 @@ struct Statistic {
   unsigned axes;
   int64_t group;
 };
+/// The scales and zero points of 8-bit weights: none, one, or one for each output channel.
+struct Levels {
+  std::vector<float> scales;
+  std::vector<uint8_t> zero_points;  ///< as bytes of w's type
+
+  /// Gives `tensors` views of these.
+  void add_to(ConvTensors& tensors) const;
+};
 /// Of x, w and perhaps a bias. The options hold the geometry and the precision.
 struct Convolution {
   Operator op;
   std::shared_ptr<const ConvOptions> options;
+  std::shared_ptr<const Levels> levels{};  ///< only if x and w are 8-bit
 };
 
 struct Node {
@@ -96,7 +108,7 @@ struct Output {
 /// Each builder validates its arguments, and may return a node that exists. No tensor is empty.
 class Graph {
  public:
-  Id input(DType dtype, const Dims& shape, const Dims& strides, int alignment = 16);
+  Id input(DType dtype, const Dims& shape, const Dims& strides, int alignment = 16, bool constant = false);
   Id constant(float value);
   Id ramp(int64_t extent, const Line& line);
   Id apply(Function function, std::vector<Id> args, DType dtype = DType::float32);
@@ -110,6 +122,8 @@ class Graph {
   Id statistic(Id x, Moment moment, unsigned axes, int64_t group = 1);
   /// The result has `dtype`, which w has too unless it is float32.
   Id convolve(Operator op, Id x, Id w, std::optional<Id> bias, ConvOptions options, DType dtype);
+  /// The same for 8-bit x and w. `options.quantization` decides which types the result may have.
+  Id convolve(Operator op, Id x, Id w, std::optional<Id> bias, ConvOptions options, DType dtype, Levels levels);
 
   /// Adds the nodes of `part`, with `args` for its inputs, and returns what stands for its node `result`.
   Id append(const Graph& part, std::span<const Id> args, Id result);

@@ -4,6 +4,8 @@
 #include <bit>
 #include <numeric>
 
+#include "core/quantization.hpp"
+
 namespace tilefold::graph {
 namespace {
 
@@ -200,9 +202,10 @@ void Lowering::store(int value, const Place& place) {
   Position at;
   for (int axis = 0; axis < shape_.size(); ++axis)
     at.push_back(place.shape[axis] == 1 ? Linear{} : indexer_.coordinate(box_axis_[axis]));
-  // The store rounds anyway.
+  // A store of floats rounds anyway.
   const Value& stored = pass_.values[value];
-  const bool rounded = stored.op == Value::Op::function && stored.pointwise.function == Function::round;
+  const bool rounded =
+      stored.op == Value::Op::function && stored.pointwise.function == Function::round && !is_integer(place.dtype);
   pass_.stores.push_back({rounded && stored.dtype == place.dtype ? stored.args[0] : value, access(place, at, kNone)});
 }
 

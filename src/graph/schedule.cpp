@@ -289,17 +289,21 @@ class Scheduler final : Storage {
 
   void convolve(Id id, const Block& block) {
     const DType dtype = graph_[id].dtype;
-    const auto own_or_float = [&](Id operand) { return graph_[operand].dtype == dtype ? dtype : DType::float32; };
+    const auto own_or_float = [&](Id operand) {
+      return graph_[operand].dtype == dtype || block.levels ? graph_[operand].dtype : DType::float32;
+    };
     ConvStep step{block.op,
                   block.options,
-                  operand(block.x, dtype, true),
+                  operand(block.x, block.levels ? graph_[block.x].dtype : dtype, true),
                   operand(block.w, own_or_float(block.w)),
                   home(id),
                   {},
                   {},
-                  {}};
+                  {},
+                  block.levels};
     if (block.bias)
-      step.bias = operand(*block.bias, step.w.dtype == dtype ? own_or_float(*block.bias) : DType::float32);
+      step.bias =
+          operand(*block.bias, step.w.dtype == dtype || block.levels ? own_or_float(*block.bias) : DType::float32);
     if (block.scale) step.scale = operand(*block.scale, DType::float32);
     if (block.residual) step.residual = broadcast(operand(*block.residual, dtype), step.y.shape);
     // A kernel's output must be seen to lie apart from what it reads, as other channels of the same pixels are.

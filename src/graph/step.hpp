@@ -25,6 +25,7 @@ struct ConvStep {
   ConvOptions options;
   Place x, w, y;
   std::optional<Place> bias, scale, residual;
+  std::shared_ptr<const Levels> levels{};
 };
 
 struct TileKind;

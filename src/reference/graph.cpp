@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "core/element.hpp"
+#include "core/quantization.hpp"
 #include "reference/reference.hpp"
 
 namespace tilefold::reference {
@@ -36,6 +37,10 @@ Values tabulate(const Dims& shape, F f) {
 double nearest(DType dtype, double value) {
   const auto single = static_cast<float>(value);
   if (dtype == DType::float32) return single;
+  if (is_integer(dtype)) {
+    const float low = graph::lowest_float(dtype), high = graph::highest_float(dtype);
+    return single > low ? std::nearbyint(std::min(single, high)) : low;
+  }
   return dtype == DType::float16 ? fp16_to_float(float_to_fp16(single)) : bf16_to_float(float_to_bf16(single));
 }
 
@@ -63,6 +68,10 @@ double apply(const graph::Pointwise& pointwise, DType dtype, const double (&x)[3
       return std::sin(x[0]);
     case Function::cos:
       return std::cos(x[0]);
+    case Function::erf:
+      return std::erf(x[0]);
+    case Function::nearest:
+      return std::nearbyint(x[0]);
     case Function::add:
       return x[0] + x[1];
     case Function::subtract:
@@ -159,13 +168,28 @@ class Evaluator {
   }
 
   Values operator()(const graph::Convolution& conv) const {
-    const auto view = [&](size_t arg) { return ConstTensorView(values(arg).data(), {DType::float64, shape(arg)}); };
-    ConvTensors tensors{view(0), view(1), {nullptr, {DType::float64, node_.shape}}};
+    // A quantised one has its own arithmetic, so it takes its operands in their own types.
+    std::vector<Values> stored(node_.args.size());
+    const auto view = [&](size_t arg) {
+      const DType dtype = conv.levels ? graph_[node_.args[arg]].dtype : DType::float64;
+      stored[arg].resize(values(arg).size());
+      for (int64_t i = 0; i < std::ssize(values(arg)); ++i) store_element(dtype, stored[arg].data(), i, values(arg)[i]);
+      return ConstTensorView(stored[arg].data(), {dtype, shape(arg)});
+    };
+    ConvTensors tensors{view(0), view(1), {nullptr, {conv.levels ? node_.dtype : DType::float64, node_.shape}}};
     if (node_.args.size() > 2) tensors.bias = view(2);
+    if (conv.levels) conv.levels->add_to(tensors);
     ConvOptions options = *conv.options;
     options.precision = Precision::automatic;
     const Problem problem = make_problem(conv.op, tensors, options);
-    const Inputs inputs{tensors.x.data, tensors.w.data, tensors.bias ? tensors.bias->data : nullptr, nullptr};
+    const auto data = [](const std::optional<ConstTensorView>& tensor) { return tensor ? tensor->data : nullptr; };
+    const Inputs inputs{tensors.x.data,
+                        tensors.w.data,
+                        data(tensors.bias),
+                        nullptr,
+                        0,
+                        data(tensors.w_scale),
+                        data(tensors.w_zero_point)};
     return each([&](const Dims& at) {
       Index3 pixel{};
       for (int axis = 2; axis < at.size(); ++axis) pixel[axis + kAxes - at.size()] = at[axis];

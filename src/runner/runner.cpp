@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <exception>
 #include <functional>
 #include <thread>
@@ -21,7 +22,8 @@ namespace {
 std::string variant_of(const graph::ConvStep& step) {
   const ConvOptions& o = step.options;
   return cat("graph ", step.op, o.stride, o.padding, o.padding_end, o.dilation, o.output_padding, o.upsample, o.groups,
-             ' ', o.precision, ' ', step.x.dtype);
+             ' ', o.precision, ' ', step.x.dtype, ' ', step.y.dtype, ' ', o.quantization.y_zero_point, ' ',
+             std::bit_cast<uint32_t>(o.quantization.y_scale.value_or(0)));
 }
 
 // Neighbours often share a program, and would wait for each other. So threads take indices that lie far apart.
@@ -122,6 +124,7 @@ Runner::Layer Runner::plan_layer(const graph::ConvStep& step, const Context& con
   if (step.bias) tensors.bias = stand_in(*step.bias, device_);
   if (step.residual) tensors.residual = stand_in(*step.residual, device_);
   if (step.scale) tensors.w_scale = stand_in(*step.scale, device_);
+  if (step.levels) step.levels->add_to(tensors);
   // What a run computes for itself is new each time.
   const bool keeps = std::find(frozen.begin(), frozen.end(), step.w.buffer) != frozen.end() && !step.scale &&
                      (!step.bias || step.bias->buffer < schedule_.inputs);

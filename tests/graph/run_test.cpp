@@ -48,7 +48,8 @@ GraphCase scaled_function(Function function, float scale) {
 }
 
 void expect_right_functions(Device device) {
-  for (const Function function : {Function::sin, Function::cos, Function::log1p, Function::exp, Function::expm1}) {
+  for (const Function function :
+       {Function::sin, Function::cos, Function::log1p, Function::exp, Function::expm1, Function::erf}) {
     for (const float scale : {0x1p-30F, 0x1p-4F, 4.F, 64.F, 4096.F, 0x1p16F, 0x1p30F}) {
       if (scale > 64 && (function == Function::exp || function == Function::expm1)) continue;
       EXPECT_TRUE(runs_right(scaled_function(function, scale), device, 4e-7))

@@ -28,6 +28,15 @@ class Activator {
   /// e^-x for x >= 0.
   TILEFOLD_INLINE static Vec exp_of_minus(Vec x) { return decay(x).value(); }
 
+  /// For z >= 0. The caller may know z's square better than z.
+  TILEFOLD_INLINE static Vec erfc(Vec z, Vec square) {
+    // A least-squares fit of erfc(z) * exp(z * z) / t in t = 1 / (1 + z / 2), for z from 0 to 10.
+    static constexpr float kFit[] = {-0.0601011783F, 0.289414446F, -0.496773996F, 0.288462228F, -0.0333693453F,
+                                     0.205350472F,   0.242481313F, 0.282453645F,  0.282082365F};
+    const Vec t = 1 / (1 + 0.5F * z);
+    return t * polynomial(t, kFit) * decay(square).value();
+  }
+
   template <int kCount>
   TILEFOLD_INLINE static Vec polynomial(Vec x, const float (&coefficients)[kCount]) {
     Vec sum = Isa::broadcast(coefficients[0]);
@@ -69,12 +78,7 @@ class Activator {
   }
 
   TILEFOLD_INLINE static Vec gelu(Vec x) {
-    // A least-squares fit of erfc(z) * exp(z * z) / t in t = 1 / (1 + z / 2), for z from 0 to 10.
-    static constexpr float kFit[] = {-0.0601011783F, 0.289414446F, -0.496773996F, 0.288462228F, -0.0333693453F,
-                                     0.205350472F,   0.242481313F, 0.282453645F,  0.282082365F};
-    constexpr float kHalfOverRoot2 = 0.353553391F;
-    const Vec t = 1 / (1 + magnitude(x) * kHalfOverRoot2);
-    const Vec tail = 0.5F * t * polynomial(t, kFit) * decay(0.5F * x * x).value();
+    const Vec tail = 0.5F * erfc(magnitude(x) * 0.707106781F, 0.5F * x * x);
     return x * (x < 0 ? tail : 1 - tail);
   }
 

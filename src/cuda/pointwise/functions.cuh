@@ -13,6 +13,8 @@ DEV float rsqrt(float x) { return rsqrtf(x); }
 DEV float exp(float x) { return expf(x); }
 DEV float expm1(float x) { return expm1f(x); }
 DEV float log1p(float x) { return log1pf(x); }
+DEV float erf(float x) { return erff(x); }
+DEV float nearest(float x) { return rintf(x); }
 DEV float add(float a, float b) { return __fadd_rn(a, b); }
 DEV float subtract(float a, float b) { return __fsub_rn(a, b); }
 DEV float multiply(float a, float b) { return __fmul_rn(a, b); }

@@ -66,7 +66,8 @@ Costs::Value Costs::estimate(int value, const ScratchOf& scratch_of) const {
     return input != nullptr ? Place{input->index, of.dtype, of.shape, input->strides, 0, input->alignment}
                             : Place{kNone, of.dtype, of.shape, dense_strides(of.shape, innermost)};
   };
-  made.scratch = scratch_of({block->op, block->options, place(x, 1), place(w, {}), place(node, 1), {}, {}, {}});
+  made.scratch =
+      scratch_of({block->op, block->options, place(x, 1), place(w, {}), place(node, 1), {}, {}, {}, block->levels});
   made.pack_seconds =
       speeds_.step_seconds + kPackingOverCopy * real(made.scratch.packed_bytes) / speeds_.bytes_per_second;
   return made;

@@ -7,24 +7,26 @@
 namespace tilefold::cpu::kernels {
 
 // Rows in and out of tiles, as elements of kType.
-template <class Isa, DType kType>
+template <class Isa, DType kType, class Element>
 class RowMover {
   using Vec = typename Isa::Vec;
-  using Element = std::conditional_t<kType == DType::float32, float, uint16_t>;
   static constexpr int kLanes = Isa::kLanes;
+  using Raw = typename VectorOf<Element, kLanes>::Type;
+  static constexpr bool kWhole = kType >= DType::int8;
 
  public:
-  template <class Raw>
   TILEFOLD_INLINE static Vec widen(Raw raw) {
     if constexpr (kType == DType::float32) return raw;
     if constexpr (kType == DType::float16) return Isa::from_fp16(raw);
     if constexpr (kType == DType::bfloat16) return Isa::from_bf16(raw);
+    if constexpr (kWhole) return __builtin_convertvector(__builtin_convertvector(raw, typename Isa::Ints), Vec);
   }
 
-  TILEFOLD_INLINE static auto narrow(Vec value) {
+  TILEFOLD_INLINE static Raw narrow(Vec value) {
     if constexpr (kType == DType::float32) return value;
     if constexpr (kType == DType::float16) return Isa::to_fp16(value);
     if constexpr (kType == DType::bfloat16) return Isa::to_bf16(value);
+    if constexpr (kWhole) return __builtin_convertvector(__builtin_convertvector(value, typename Isa::Ints), Raw);
   }
 
   static void load(const RowAccess& a, float* tile) {
@@ -71,17 +73,22 @@ class RowMover {
 
   TILEFOLD_INLINE static void load_run(const Element* from, int64_t step, float* to, int64_t count) {
     int64_t i = 0;
-    for (; step == 1 && i + kLanes <= count; i += kLanes) Isa::store(to + i, widen(Isa::load(from + i)));
+    for (; step == 1 && i + kLanes <= count; i += kLanes) Isa::store(to + i, widen(Isa::template fetch<Raw>(from + i)));
     for (; i < count; i += kLanes) {
       const int64_t some = Isa::least(kLanes, count - i);
-      Isa::store(to + i, widen(step == 1 ? Isa::load_first(from + i, some) : Isa::gather(from + i * step, step, some)));
+      if constexpr (!kWhole) {
+        if (step == 1) return Isa::store(to + i, widen(Isa::load_first(from + i, some)));
+      }
+      Isa::store(to + i, widen(Isa::gather(from + i * step, step, some)));
     }
   }
 
   TILEFOLD_INLINE static void store_run(const float* from, Element* to, int64_t step, int64_t count) {
     int64_t i = 0;
-    for (; step == 1 && i + kLanes <= count; i += kLanes) Isa::store(to + i, narrow(Isa::load(from + i)));
-    if (step == 1 && i < count) return Isa::store_first(to + i, narrow(Isa::load(from + i)), count - i);
+    for (; step == 1 && i + kLanes <= count; i += kLanes) Isa::put(to + i, narrow(Isa::load(from + i)));
+    if constexpr (!kWhole) {
+      if (step == 1 && i < count) return Isa::store_first(to + i, narrow(Isa::load(from + i)), count - i);
+    }
     for (; i < count; i += kLanes)
       Isa::scatter(to + i * step, step, narrow(Isa::load(from + i)), Isa::least(kLanes, count - i));
   }
@@ -93,7 +100,7 @@ class RowMover {
       Vec block[kLanes];
       TILEFOLD_UNROLL
       for (int i = 0; i < kLanes; ++i)
-        block[i] = i < some ? widen(Isa::load(from + (lane + i) * a.lane_stride)) : Vec{};
+        block[i] = i < some ? widen(Isa::template fetch<Raw>(from + (lane + i) * a.lane_stride)) : Vec{};
       Isa::transpose(block);
       TILEFOLD_UNROLL
       for (int i = 0; i < kLanes; ++i) {
@@ -111,7 +118,7 @@ class RowMover {
       Isa::transpose(block);
       TILEFOLD_UNROLL
       for (int i = 0; i < kLanes; ++i) {
-        if (lane + i < a.lanes) Isa::store(to + (lane + i) * a.lane_stride, narrow(block[i]));
+        if (lane + i < a.lanes) Isa::put(to + (lane + i) * a.lane_stride, narrow(block[i]));
       }
     }
   }
@@ -132,6 +139,11 @@ class Elementary {
       case Function::copy:
         return unary([](Vec x) { return x; });
       case Function::round:
+        if (dtype >= DType::int8) {
+          const Vec low = Isa::broadcast(graph::lowest_float(dtype)),
+                    high = Isa::broadcast(graph::highest_float(dtype));
+          return unary([=](Vec x) { return nearest(Isa::at_most(x > low ? x : low, high)); });
+        }
         if (dtype == DType::float16) return unary([](Vec x) { return Isa::from_fp16(Isa::to_fp16(x)); });
         return unary([](Vec x) { return Isa::from_bf16(Isa::to_bf16(x)); });
       case Function::activation:
@@ -152,6 +164,10 @@ class Elementary {
         return unary([](Vec x) { return wave<false>(x); });
       case Function::cos:
         return unary([](Vec x) { return wave<true>(x); });
+      case Function::erf:
+        return unary([](Vec x) { return erf(x); });
+      case Function::nearest:
+        return unary([](Vec x) { return nearest(x); });
       case Function::add:
         return binary([](Vec a, Vec b) { return a + b; });
       case Function::subtract:
@@ -223,6 +239,24 @@ class Elementary {
   TILEFOLD_INLINE static Vec absolute(Vec x) { return from(bits(x) & 0x7fffffff); }
   TILEFOLD_INLINE static auto is_number(Vec x) { return absolute(x) <= __builtin_inff(); }
 
+  TILEFOLD_INLINE static Vec with_sign_of(Vec x, Vec magnitude) {
+    return from(bits(magnitude) | (bits(x) & 0x80000000));
+  }
+
+  // From 2^23 on, every float is an integer.
+  TILEFOLD_INLINE static Vec nearest(Vec x) {
+    return absolute(x) < 0x1p23F ? with_sign_of(x, absolute(x) + 0x1p23F - 0x1p23F) + 0 : x;
+  }
+
+  // Near 0, where 1 - erfc would cancel, it is the Taylor series.
+  TILEFOLD_INLINE static Vec erf(Vec x) {
+    static constexpr float kSeries[] = {1.F / 685440, -1.F / 75600, 1.F / 9360, -1.F / 1320, 1.F / 216, -1.F / 42,
+                                        1.F / 10,     -1.F / 3,     1};
+    const Vec size = absolute(x), square = x * x;
+    return size < 0.875F ? x * 1.12837917F * polynomial(square, kSeries)
+                         : with_sign_of(x, absolute(1 - Activator<Isa>::erfc(size, square)));
+  }
+
   TILEFOLD_INLINE static Vec root(Vec x) {
     TILEFOLD_UNROLL
     for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
@@ -280,18 +314,24 @@ class Elementary {
   }
 };
 
+template <class Isa, class Move>
+TILEFOLD_INLINE void with_mover(DType dtype, Move move) {
+  if (dtype == DType::float32) return move(RowMover<Isa, DType::float32, float>());
+  if (dtype == DType::float16) return move(RowMover<Isa, DType::float16, uint16_t>());
+  if (dtype == DType::bfloat16) return move(RowMover<Isa, DType::bfloat16, uint16_t>());
+  if (dtype == DType::int8) return move(RowMover<Isa, DType::int8, int8_t>());
+  if (dtype == DType::uint8) return move(RowMover<Isa, DType::uint8, uint8_t>());
+  move(RowMover<Isa, DType::int32, int32_t>());
+}
+
 template <class Isa>
 void load_rows(const RowAccess& from, float* tile) {
-  if (from.dtype == DType::float32) return RowMover<Isa, DType::float32>::load(from, tile);
-  if (from.dtype == DType::float16) return RowMover<Isa, DType::float16>::load(from, tile);
-  RowMover<Isa, DType::bfloat16>::load(from, tile);
+  with_mover<Isa>(from.dtype, [&](auto mover) { mover.load(from, tile); });
 }
 
 template <class Isa>
 void store_rows(const RowAccess& to, const float* tile) {
-  if (to.dtype == DType::float32) return RowMover<Isa, DType::float32>::store(to, tile);
-  if (to.dtype == DType::float16) return RowMover<Isa, DType::float16>::store(to, tile);
-  RowMover<Isa, DType::bfloat16>::store(to, tile);
+  with_mover<Isa>(to.dtype, [&](auto mover) { mover.store(to, tile); });
 }
 
 template <class Isa>
