@@ -17,6 +17,7 @@ if sys.platform == "win32":
     NVRTC_BUILTINS = "nvrtc-builtins64_*.dll"
     LIBRARY_PATH = "PATH"
     COMMAND = "tilefold.exe"
+    ONNX_PLUGIN = "libtilefold_onnx.dll"
 
     def openmp_library(torch: Path) -> str:
         return "libiomp5md.dll"  # by name, since conda keeps it elsewhere and PyTorch has loaded it
@@ -34,6 +35,7 @@ else:
     NVRTC_BUILTINS = "libnvrtc-builtins.so.*"
     LIBRARY_PATH = "LD_LIBRARY_PATH"
     COMMAND = "tilefold"
+    ONNX_PLUGIN = "libtilefold_onnx.so"
 
     def openmp_library(torch: Path) -> str:
         return str(torch / "lib" / "libtorch_cpu.so")
