@@ -4,6 +4,7 @@
 #   make test-arm   the C++ tests, cross-compiled for aarch64 and run under qemu-user, with and without sdot
 #   make test-asan  the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make test-tsan  the threaded ones under ThreadSanitizer
+#   make test-onnx  the provider against ONNX Runtime's own headers, from C++, and on its oldest release
 #   make test-large the slow tier: tensors of gigabytes, on the CPU and on a GPU if there is one
 #   make fuzz       libFuzzer on layers, suites and tuning files, for FUZZ_SECONDS each
 #   make dist       a source distribution, and a wheel built from it and repaired by auditwheel, in dist/
@@ -40,7 +41,7 @@ FOR_WINDOWS = -DCMAKE_TOOLCHAIN_FILE=$(abspath cmake/x86_64-windows.cmake) -DCMA
   -DTILEFOLD_WINDOWS_PYTHON=$(WINDOWS_PYTHON) -DTILEFOLD_GOOGLETEST_SOURCE=/usr/src/googletest
 
 .PHONY: run cli test test-cpp test-python test-arm test-asan test-tsan test-large test-shared test-wheel fuzz dist
-.PHONY: everything cross-compile lint format clean build-tools test-tools arm-tools clang-tools
+.PHONY: test-onnx everything cross-compile lint format clean build-tools test-tools arm-tools clang-tools
 .PHONY: dist-windows test-windows compile-windows windows-tools
 .NOTPARALLEL:
 
@@ -74,6 +75,15 @@ test-arm: cross-compile
 
 test-large: everything
 	$(OWN_CACHE) $(WITH_NVRTC) $(BUILD)/tests/tilefold_large_tests --gtest_filter='*Slow.*' $(ARGS)
+
+# `test` has the newest release.
+test-onnx: everything
+	$(PIP_INSTALL) py-rattler
+	test -e $(BUILD)-onnx/cpp/include || $(VENV)/bin/python scripts/conda-install.py $(BUILD)-onnx/cpp linux-64 'onnxruntime-cpp 1.24.2 *_cpu'
+	tests/package/onnx_test.sh $(BUILD)-onnx/cpp $(BUILD)/python/tilefold/onnx/libtilefold_onnx.so $(VENV)/bin/python
+	env -u UV_CONSTRAINT $(PIP_INSTALL) --no-deps --target $(BUILD)-onnx/oldest onnxruntime==1.23.2
+	$(OWN_CACHE) PYTHONPATH=$(abspath $(BUILD))/python:$(BUILD)-onnx/oldest TILEFOLD_TEST_SEEDS=20 $(VENV)/bin/python -m pytest -q \
+	  tests/python/onnx --ignore tests/python/onnx/test_onnx_exports.py
 
 # Only the linking differs, so it shares the usual build.
 test-shared: everything
@@ -145,7 +155,7 @@ format: $(VENV)/.installed
 	$(VENV)/bin/ruff format .
 
 clean:
-	rm -rf $(BUILD) $(addprefix $(BUILD)-,arm asan tsan fuzz lint dist windows windows-check windows-python) dist
+	rm -rf $(BUILD) $(addprefix $(BUILD)-,arm asan onnx tsan fuzz lint dist windows windows-check windows-python) dist
 
 build-tools:
 	@scripts/apt-install.sh g++ cmake ninja-build libcli11-dev nlohmann-json3-dev libfmt-dev
@@ -162,7 +172,7 @@ clang-tools: test-tools
 windows-tools: build-tools $(VENV)/bin/uv
 	@scripts/apt-install.sh clang lld g++-mingw-w64-x86-64-posix googletest unzip
 	$(PIP_INSTALL) nanobind scikit-build-core py-rattler
-	test -e $(WINDOWS_PYTHON)/python.exe || $(VENV)/bin/python scripts/windows-python.py $(WINDOWS_PYTHON)
+	test -e $(WINDOWS_PYTHON)/python.exe || $(VENV)/bin/python scripts/conda-install.py $(WINDOWS_PYTHON) win-64 python=3.12
 
 $(VENV)/bin/uv:
 	@scripts/apt-install.sh python3-venv ca-certificates

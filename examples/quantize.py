@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import vocoder
 from torch import Tensor, nn
 
 import classify
 import speak
 import tilefold.torch
-import vocoder
 from stopwatch import median_milliseconds
 
 CROPS = 8  # of each photo

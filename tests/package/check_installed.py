@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import tilefold
+import tilefold.onnx
 from tilefold import _system
 
 COMMAND = Path(sysconfig.get_path("scripts"), "tilefold")
@@ -23,6 +24,7 @@ COMMAND = Path(sysconfig.get_path("scripts"), "tilefold")
 def check_files():
     folder = Path(tilefold.__file__).parent
     assert not (folder.parents[1] / "CMakeLists.txt").exists(), f"{folder} is in a checkout"
+    assert Path(tilefold.onnx.library_path()).is_file()
     assert (folder / "py.typed").is_file() and (folder / "_core.pyi").is_file()
     stable = folder / ("_core.pyd" if sys.platform == "win32" else "_core.abi3.so")
     assert stable.is_file() == (sys.version_info >= (3, 12))

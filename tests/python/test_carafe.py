@@ -3,12 +3,12 @@
 import io
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 import torch
 from torch.nn import functional
 
+import onnx
 import tilefold
 from helpers import BOUNDS, DEVICES
 from tilefold.torch import CARAFE, CARAFEPack, carafe

@@ -1,5 +1,6 @@
 """The examples' logic, on small models with random weights."""
 
+import json
 import shutil
 import types
 import wave
@@ -12,11 +13,11 @@ from torch import nn
 
 import classify
 import decode
-import speak
 import tilefold
 import upsample
+import voices
 from helpers import assert_close
-from vocoder import Decoder, Layer
+from stream import Decoder, Layer
 
 
 def random_voice():
@@ -54,35 +55,46 @@ def unfused_hifigan(layers, x):
 
 
 @pytest.mark.parametrize("place", [np.asarray, torch.tensor])
-def test_fused_decoder_is_hifigan(place):
+def test_the_streamed_decoder_is_hifigan(place):
     layers, latent = random_voice(), torch.randn(1, 6, 15)
     decoder = Decoder(layers, place)
     x, expected = decoder.arrange(latent.numpy()), unfused_hifigan(layers, latent.double())
-    assert_close(decoder(x), expected)
-    for frames in (1, 4):
+    for frames in (1, 4, 15):
         assert_close(np.concatenate([np.asarray(piece) for piece in decoder.stream(x, frames)], 2), expected)
 
 
 def test_clauses_keep_their_marks_and_numbers_stay_whole():
-    assert speak.clauses(' Well,\r\n"it is 3.5!" Yes') == [("Well", ","), ('"it is 3.5', "!"), ("Yes", "")]
-    assert speak.clauses(" ") == []
+    assert voices.clauses(' Well,\r\n"it is 3.5!" Yes') == [("Well", ","), ('"it is 3.5', "!"), ("Yes", "")]
+    assert voices.clauses(" ") == []
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 def test_text_is_never_an_option_of_espeak():
-    assert speak.phonemes_of("--version", "en") == speak.phonemes_of("version", "en") != ""
+    assert voices.phonemes_of("--version", "en") == voices.phonemes_of("version", "en") != ""
 
 
 def test_phoneme_ids():
     table = {"_": [0], "^": [1], "$": [2], "a": [14], ".": [10]}
-    assert speak.phoneme_ids("a€.", table) == [1, 0, 14, 0, 10, 0, 2]
-    for phonemes in ("", "a" * (speak.MAX_PHONEMES + 1)):
+    assert voices.phoneme_ids("a€.", table) == [1, 0, 14, 0, 10, 0, 2]
+    for phonemes in ("", "a" * (voices.MAX_PHONEMES + 1)):
         with pytest.raises(ValueError, match=f"has {len(phonemes)} phonemes"):
-            speak.phoneme_ids(phonemes, table)
+            voices.phoneme_ids(phonemes, table)
+
+
+def test_a_voice_comes_from_a_file_or_by_a_well_formed_name(tmp_path):
+    config = {"audio": {"sample_rate": 8000}, "num_speakers": 2, "phoneme_type": "text"}
+    config["inference"] = {"noise_scale": 0.5, "length_scale": 1, "noise_w": 0.25}
+    config["phoneme_id_map"] = {"_": [0], "^": [1], "$": [2], "a": [4]}
+    (tmp_path / "a.onnx").touch()
+    (tmp_path / "a.onnx.json").write_text(json.dumps(config, indent=1), encoding="utf-8-sig", newline="\r\n")
+    inputs = {name: value.tolist() for name, value in voices.Voice(str(tmp_path / "a.onnx")).inputs("a").items()}
+    assert inputs == {"input": [[1, 0, 4, 0, 2]], "input_lengths": [5], "scales": [0.5, 1, 0.25], "sid": [0]}
+    with pytest.raises(ValueError, match="--voice is 'john'"):
+        voices.Voice("john")
 
 
 def test_wav_file(tmp_path):
-    speak.write_wav(tmp_path / "a.wav", np.array([0, 0.25, -2], np.float32), 22050)
+    voices.write_wav(tmp_path / "a.wav", np.array([0, 0.25, -2], np.float32), 22050)
     with wave.open(str(tmp_path / "a.wav")) as wav:
         assert (wav.getnchannels(), wav.getframerate()) == (1, 22050)
         assert np.frombuffer(wav.readframes(9), np.int16).tolist() == [0, 8192, -32767]

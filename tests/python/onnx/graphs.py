@@ -1,10 +1,10 @@
 """Builds small ONNX models, and holds tilefold's results against ONNX Runtime's."""
 
 import numpy as np
-import onnx
 import onnxruntime
-from onnx import helper, numpy_helper
 
+import onnx
+from onnx import helper, numpy_helper
 from tilefold.onnx._report import recorded_session
 
 OPSET = 21

@@ -10,12 +10,12 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
-from graphs import options, plain
-from onnx import helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
+import onnx
+from graphs import options, plain
+from onnx import helper, numpy_helper
 from tilefold.onnx._report import recorded_session
 
 RULES = Path(__file__).parents[3] / "src/onnx/rules"

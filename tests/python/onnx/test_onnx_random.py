@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+
 from graphs import Graph, compare, regions
 
 SEEDS = int(os.environ.get("TILEFOLD_TEST_SEEDS", 120))

@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
-from graphs import Graph, compare, left, options, plain, regions
-from onnx import TensorProto
 
 import tilefold.onnx
+from graphs import Graph, compare, left, options, plain, regions
+from onnx import TensorProto
 
 
 def after_a_convolution(rank=2):

@@ -7,12 +7,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
-from graphs import Graph, assert_close, compare, left, options, plain, regions
 
+import onnx
 import tilefold.onnx
+from graphs import Graph, assert_close, compare, left, options, plain, regions
 
 NAME = "TilefoldExecutionProvider"
 
