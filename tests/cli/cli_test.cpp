@@ -85,7 +85,9 @@ TEST_F(Command, ReportsKeepEveryFieldOfVersion1) {
   ASSERT_EQ(reports.size(), 4U);
   for (const auto& [arguments, released] : reports.items()) {
     run(cat(arguments, kOnCpu, " --threads 2 --json"));
-    EXPECT_TRUE(covers(json::parse(out_), released)) << arguments << ": " << out_;
+    json found = json::parse(out_);
+    found["tuning_file"] = to_path(found["tuning_file"].get<std::string>()).generic_string();
+    EXPECT_TRUE(covers(found, released)) << arguments << ": " << out_;
   }
 }
 
