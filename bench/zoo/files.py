@@ -55,7 +55,8 @@ def _quantized(name: str, form: str) -> File:
         if not path.exists():
             from onnxruntime import quantization as q
 
-            source = FILES[name].make(path.with_stem(name))
+            source = path.with_stem(f"{name}_prepared")
+            q.quant_pre_process(FILES[name].make(path.with_stem(name)), source, skip_symbolic_shape=True)
             if form == "dynamic":
                 q.quantize_dynamic(source, path, weight_type=q.QuantType.QUInt8)
             else:
