@@ -15,7 +15,8 @@ using graph::kWithLane;
 using graph::kWithRow;
 using graph::Value;
 
-constexpr int64_t kTileFloats = 2048;
+constexpr int64_t kTileFloats = 1024;
+constexpr int64_t kLineBytes = 64;
 // With more rows than this, the indices would take more room than the values.
 constexpr int64_t kMostTileRows = 256;
 // Rows that are turned need this many, whatever the vector length, to read whole cache lines.
@@ -23,7 +24,7 @@ constexpr int64_t kTurnedRows = 32;
 constexpr int64_t kWidestVector = 16;
 constexpr int kSpares = 3;
 
-bool turns(const graph::Pass& pass) {
+bool is_turned(const graph::Pass& pass) {
   const auto strided = [&](const graph::Access& access) {
     return std::abs(access.lane_stride) >= kWidestVector && (pass.indices[access.start].varies & kWithRow) != 0;
   };
@@ -35,7 +36,7 @@ bool turns(const graph::Pass& pass) {
 
 TilePlan::TilePlan(const graph::Pass& pass)
     : lanes(pass.has_row_means() ? pass.lanes()
-                                 : std::min(pass.lanes(), turns(pass) ? kTileFloats / kTurnedRows : kTileFloats)),
+                                 : std::min(pass.lanes(), is_turned(pass) ? kTileFloats / kTurnedRows : kTileFloats)),
       rows(std::clamp<int64_t>(kTileFloats / lanes, 1, std::min(pass.rows(), kMostTileRows))) {
   if (rows > kWidestVector) rows -= rows % kWidestVector;
   floats = round_up(rows * lanes, kWidestVector) + kWidestVector;
@@ -60,6 +61,7 @@ TilePlan::TilePlan(const graph::Pass& pass)
       last_use[arg] = kNone;
     }
   }
+  turns = std::ranges::count_if(pass.values, [](const Value& value) { return (value.varies & kWithRow) != 0; });
   spare_integers = 0;
   for (const Index& index : pass.indices) {
     place_of_index.push_back(spare_integers);
@@ -263,14 +265,34 @@ void Interpreter::store(const graph::Store& store) {
     store_element(access.dtype, base, starts[row], floats(store.value)[same ? 0 : row]);
 }
 
+void Interpreter::look_ahead(const graph::Access& access) {
+  if (access.lane_stride != 1 || access.scatter != kNone || rows_ < 2 || stream_count_ == kMostStreams) return;
+  const Integers start = integers(access.start);
+  if (start(rows_ - 1, 0) - start(0, 0) != (rows_ - 1) * lanes_) return;
+  const auto size = static_cast<int64_t>(element_bytes(access.dtype));
+  streams_[stream_count_++] = {
+      static_cast<const char*>(buffers_[access.buffer]) + (start(0, 0) + rows_ * lanes_) * size, rows_ * lanes_ * size};
+}
+
 void Interpreter::run(int64_t first_row, int64_t rows) {
   const unsigned stale = rows_ == 0 ? 0U : kWithRow;
   first_row_ = first_row, rows_ = rows;
   for (int id = 0; id < static_cast<int>(pass_.indices.size()); ++id) {
     if ((pass_.indices[id].varies & stale) == stale) compute_index(id);
   }
-  for (int id = 0; id < static_cast<int>(pass_.values.size()); ++id) {
-    if ((pass_.values[id].varies & stale) == stale) compute_value(id);
+  stream_count_ = 0;
+  for (const graph::Access& access : pass_.loads) look_ahead(access);
+  for (const graph::Store& each : pass_.stores) look_ahead(each.access);
+  for (int id = 0, turn = 0; id < static_cast<int>(pass_.values.size()); ++id) {
+    if ((pass_.values[id].varies & stale) != stale) continue;
+    compute_value(id);
+    if ((pass_.values[id].varies & kWithRow) == 0) continue;
+    for (const auto& [first, bytes] : std::span(streams_).first(stream_count_)) {
+      const int64_t share = round_up(ceil_div(bytes, plan_.turns), kLineBytes);
+      for (int64_t at = turn * share; at < std::min(bytes, (turn + 1) * share); at += kLineBytes)
+        __builtin_prefetch(first + at, 0, 2);
+    }
+    ++turn;
   }
   for (const graph::Store& each : pass_.stores) store(each);
 }

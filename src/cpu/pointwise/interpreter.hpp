@@ -15,6 +15,7 @@ struct TilePlan {
 
   int64_t lanes, rows;                  ///< of a whole tile
   int64_t floats;                       ///< from one register to the next
+  int64_t turns;                        ///< the values that each tile computes
   std::vector<int> register_of_value;   ///< a register serves again once its value has been read for the last time
   int spare_registers;                  ///< the first of three, for arguments that must be spread over a tile
   std::vector<int64_t> place_of_index;  ///< in integers
@@ -51,6 +52,7 @@ class Interpreter {
   void compute_value(int id);
   void load(const graph::Access& access, unsigned varies, float* to) const;
   void store(const graph::Store& store);
+  void look_ahead(const graph::Access& access);
   void select(const graph::Value& value, float* to);
   TileOperand operand(int value, unsigned varies, int spare);
 
@@ -61,6 +63,10 @@ class Interpreter {
   int64_t* integers_;
   float* registers_;
   int64_t outer_, first_lane_, lanes_, first_row_ = 0, rows_ = 0;
+  // Where the next tile's memory probably lies. It is fetched a little with each value, while this one is computed.
+  static constexpr int kMostStreams = 6;
+  std::array<std::pair<const char*, int64_t>, kMostStreams> streams_{};
+  int stream_count_ = 0;
 };
 
 }  // namespace tilefold::cpu

@@ -12,6 +12,8 @@ class RowMover {
   using Vec = typename Isa::Vec;
   static constexpr int kLanes = Isa::kLanes;
   using Raw = typename VectorOf<Element, kLanes>::Type;
+  using Ints = typename Isa::Ints;
+  static constexpr uint8_t kSign = kType == DType::int8 ? 0x80 : 0;  // bytes are moved as unsigned ones
   static constexpr bool kWhole = kType >= DType::int8;
 
  public:
@@ -19,14 +21,23 @@ class RowMover {
     if constexpr (kType == DType::float32) return raw;
     if constexpr (kType == DType::float16) return Isa::from_fp16(raw);
     if constexpr (kType == DType::bfloat16) return Isa::from_bf16(raw);
-    if constexpr (kWhole) return __builtin_convertvector(__builtin_convertvector(raw, typename Isa::Ints), Vec);
+    if constexpr (kType == DType::int32) return __builtin_convertvector(raw, Vec);
+    if constexpr (sizeof(Element) == 1) {
+      // GCC has vector instructions only for conversions that double or halve a width.
+      const auto levels = Isa::widen(__builtin_convertvector(raw ^ kSign, typename Isa::Halves));
+      return __builtin_convertvector(Isa::template as<Ints>(levels), Vec) - float{kSign};
+    }
   }
 
   TILEFOLD_INLINE static Raw narrow(Vec value) {
     if constexpr (kType == DType::float32) return value;
     if constexpr (kType == DType::float16) return Isa::to_fp16(value);
     if constexpr (kType == DType::bfloat16) return Isa::to_bf16(value);
-    if constexpr (kWhole) return __builtin_convertvector(__builtin_convertvector(value, typename Isa::Ints), Raw);
+    if constexpr (kType == DType::int32) return __builtin_convertvector(value, Ints);
+    if constexpr (sizeof(Element) == 1) {
+      const Ints levels = __builtin_convertvector(value + float{kSign}, Ints);
+      return __builtin_convertvector(Isa::narrow(Isa::template as<typename Isa::Bits>(levels)), Raw) ^ kSign;
+    }
   }
 
   static void load(const RowAccess& a, float* tile) {
@@ -319,7 +330,7 @@ TILEFOLD_INLINE void with_mover(DType dtype, Move move) {
   if (dtype == DType::float32) return move(RowMover<Isa, DType::float32, float>());
   if (dtype == DType::float16) return move(RowMover<Isa, DType::float16, uint16_t>());
   if (dtype == DType::bfloat16) return move(RowMover<Isa, DType::bfloat16, uint16_t>());
-  if (dtype == DType::int8) return move(RowMover<Isa, DType::int8, int8_t>());
+  if (dtype == DType::int8) return move(RowMover<Isa, DType::int8, uint8_t>());
   if (dtype == DType::uint8) return move(RowMover<Isa, DType::uint8, uint8_t>());
   move(RowMover<Isa, DType::int32, int32_t>());
 }
