@@ -8,20 +8,19 @@ Needs tilefold[examples], and espeak-ng for piper. The models come from the Hugg
 
 import argparse
 import copy
-import json
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import vocoder
 from torch import Tensor, nn
 
 import classify
-import speak
+import stream
 import tilefold.torch
 from stopwatch import median_milliseconds
+from voices import USUAL_VOICE, Voice
 
 CROPS = 8  # of each photo
 CALIBRATION = ("The quick brown fox jumps over the lazy dog.", "Should we measure first, or is a guess enough?")
@@ -29,9 +28,9 @@ SPOKEN = "Eight bits are plenty for some layers, and too few for others."
 
 
 class Decoder(nn.Module):
-    """`vocoder.Decoder` as a PyTorch user would write it."""
+    """`stream.Decoder` as a PyTorch user would write it."""
 
-    def __init__(self, layers: Mapping[str, vocoder.Layer]) -> None:
+    def __init__(self, layers: Mapping[str, stream.Layer]) -> None:
         super().__init__()
         for name, (w, bias, stride, padding, dilation) in layers.items():
             up = name.startswith("ups.")
@@ -41,7 +40,7 @@ class Decoder(nn.Module):
             layer.load_state_dict({key: torch.tensor(v) for key, v in (("weight", w), ("bias", bias)) if v is not None})
             self.add_module(name.replace(".", "_"), layer)
 
-    def _after_leaky(self, name: str, x: Tensor, slope: float = vocoder.LEAKY[1]) -> Tensor:
+    def _after_leaky(self, name: str, x: Tensor, slope: float = stream.LEAKY[1]) -> Tensor:
         return self.get_submodule(name)(nn.functional.leaky_relu(x, slope))
 
     def _block(self, index: int, x: Tensor) -> Tensor:
@@ -50,14 +49,14 @@ class Decoder(nn.Module):
         return x
 
     def forward(self, latent: Tensor) -> Tensor:
-        x, count = self.get_submodule("conv_pre")(latent), vocoder.BLOCKS_PER_STAGE
-        for stage in range(vocoder.STAGES):
+        x, count = self.get_submodule("conv_pre")(latent), stream.BLOCKS_PER_STAGE
+        for stage in range(stream.STAGES):
             upsampled = self._after_leaky(f"ups_{stage}", x)
             x = self._block(stage * count, upsampled)
             for block in range(1, count):
                 x += self._block(stage * count + block, upsampled)
             x /= count
-        return self._after_leaky("conv_post", x, vocoder.LAST_LEAKY[1]).tanh()
+        return self._after_leaky("conv_post", x, stream.LAST_LEAKY[1]).tanh()
 
 
 def compare(model: nn.Module, batches: Sequence[Tensor], x: Tensor, skip: Sequence[str]) -> nn.Module:
@@ -93,16 +92,15 @@ def resnet(photos: Sequence[Path], skip: Sequence[str]) -> None:
 
 def piper(skip: Sequence[str]) -> None:
     import onnxruntime
-    from huggingface_hub import hf_hub_download
 
     onnxruntime.set_seed(0)
-    config = json.loads(Path(hf_hub_download(speak.REPOSITORY, speak.VOICE + ".json")).read_bytes())
-    encoder, _, layers = speak.split_voice(hf_hub_download(speak.REPOSITORY, speak.VOICE))
-    latent, *batches = (torch.tensor(speak.encode(encoder, text, config)) for text in (SPOKEN, *CALIBRATION))
+    voice = Voice(USUAL_VOICE)
+    encoder, _, layers = stream.split_voice(voice.path)
+    latent, *batches = (torch.tensor(encoder.run(None, voice.inputs(text))[0]) for text in (SPOKEN, *CALIBRATION))
     model = Decoder(layers)
     expected, waveform = model(latent), compare(model, batches, latent, skip)(latent)
     ratio = 20 * (expected.norm() / (waveform - expected).norm()).log10()
-    seconds = expected.numel() / config["audio"]["sample_rate"]
+    seconds = expected.numel() / voice.rate
     print(f"{seconds:.1f} s of speech; the signal-to-noise ratio is {ratio:.1f} dB.")
 
 

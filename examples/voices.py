@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-REPOSITORY = "rhasspy/piper-voices"
+REPOSITORY, USUAL_VOICE = "rhasspy/piper-voices", "en_US-ljspeech-medium"
 MAX_PHONEMES = 2000  # about two minutes: the voice's attention needs memory for the square of this
 
 
@@ -86,7 +86,5 @@ def make_parser(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("text")
     parser.add_argument("-o", "--output", type=Path, default=Path("speech.wav"), help="default: %(default)s")
-    parser.add_argument(
-        "--voice", default="en_US-ljspeech-medium", help="a name or an .onnx file; default: %(default)s"
-    )
+    parser.add_argument("--voice", default=USUAL_VOICE, help="a name or an .onnx file; default: %(default)s")
     return parser

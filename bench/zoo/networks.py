@@ -104,7 +104,7 @@ def _pix2pix() -> nn.Module:
 
 
 class PiperDecoder(nn.Module):
-    """The network of examples/vocoder.py in PyTorch's modules, with the sizes of a voice of medium quality."""
+    """The network of examples/stream.py in PyTorch's modules, with the sizes of a voice of medium quality."""
 
     def __init__(self) -> None:
         super().__init__()
