@@ -1,7 +1,7 @@
 """Whole ONNX files on tilefold's provider, beside ONNX Runtime's own and OpenVINO.
 
-Each runtime gets a process of its own, which times making the session and running it, and reads its peak memory. A
-voice gets a text of a new length for every run, as it does in use. Needs tilefold[bench,models,examples].
+Each runtime gets a process of its own, for its peak memory, and they take turns, since a machine's speed drifts. A
+voice gets a text of a new length for every turn, as it does in use. Needs tilefold[bench,models,examples].
 """
 
 import argparse
@@ -10,22 +10,21 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from zoo.files import FILES, Inputs
 
 Run = Callable[[Inputs], Any]
+RUNTIMES = ["onnxruntime", "openvino", "tilefold"]
 
+# Before each turn, for the threads of the last runtime to stop spinning; and the least time that a turn takes.
+PAUSE_SECONDS = TURN_SECONDS = 0.1
 
-class Figures(NamedTuple):
-    run_seconds: float
-    load_seconds: float
-    first_seconds: float
-    peak_bytes: int
-    output: np.ndarray
+_run: Run  # in a runtime's process
 
 
 def _loader(runtime: str, threads: int) -> Callable[[str], Run]:
@@ -53,30 +52,48 @@ def _timed(call: Callable[[Any], Any], argument: Any) -> tuple[Any, float]:
     return call(argument), time.perf_counter() - start
 
 
-def measure(runtime: str, path: str, feeds: list[Inputs], threads: int) -> Figures:
-    run, load_seconds = _timed(_loader(runtime, threads), path)
-    outputs, first_seconds = _timed(run, feeds[0])
-    seconds = statistics.median(_timed(run, inputs)[1] for inputs in feeds[1:])
-    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
-    return Figures(seconds, load_seconds, first_seconds, int(peak.split()[1]) << 10, np.array(outputs[0]))
+def start(runtime: str, path: str, threads: int, inputs: Inputs) -> tuple[float, float, np.ndarray]:
+    """The times of loading and of the first run, and its output."""
+    global _run
+    _run, load_seconds = _timed(_loader(runtime, threads), path)
+    outputs, first_seconds = _timed(_run, inputs)
+    return load_seconds, first_seconds, np.array(outputs[0])
 
 
-def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def turn(inputs: Inputs, repeats: bool) -> float:
+    time.sleep(PAUSE_SECONDS)
+    times = [_timed(_run, inputs)[1]]
+    while repeats and sum(times) < TURN_SECONDS:
+        times.append(_timed(_run, inputs)[1])
+    return statistics.median(times)
 
 
-def row(name: str, path: str, runs: int, threads: int, openvino: bool) -> str:
-    feeds = [FILES[name].inputs(run) for run in range(runs + 1)]
-    theirs, ours = (apart(measure, runtime, path, feeds, threads) for runtime in ("onnxruntime", "tilefold"))
-    try:
-        other = f"{1e3 * apart(measure, 'openvino', path, feeds, threads).run_seconds:.1f}" if openvino else ""
-    except RuntimeError:
-        other = "fails"
-    error = np.linalg.norm(ours.output - theirs.output) / np.linalg.norm(theirs.output)
-    cells = [f"{1e3 * theirs.run_seconds:.1f}", other, f"{1e3 * ours.run_seconds:.1f}"]
-    cells += [f"{theirs.run_seconds / ours.run_seconds:.2f}x"]
-    cells += [f"{mine / peer:.2f}x" for mine, peer in zip(ours[1:4], theirs[1:4], strict=True)]
+def peak_bytes() -> int:
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    return int(line.split()[1]) << 10
+
+
+def row(name: str, path: str, turns: int, threads: int, runtimes: list[str]) -> str:
+    with ExitStack() as stack:
+        pools, firsts = {}, {}
+        for runtime in runtimes:
+            pool = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            try:
+                firsts[runtime] = pool.submit(start, runtime, path, threads, FILES[name].inputs(0)).result()
+                pools[runtime] = pool
+            except RuntimeError:
+                if runtime != "openvino":
+                    raise
+        times: dict[str, list[float]] = {runtime: [] for runtime in pools}
+        for index in range(turns):
+            for runtime, pool in pools.items():
+                times[runtime].append(pool.submit(turn, FILES[name].inputs(index + 1), not FILES[name].varies).result())
+        memory = pools["tilefold"].submit(peak_bytes).result() / pools["onnxruntime"].submit(peak_bytes).result()
+    cells = [f"{1e3 * statistics.median(times[each]):.1f}" if each in times else "" for each in RUNTIMES]
+    ours, theirs = firsts["tilefold"], firsts["onnxruntime"]
+    gain = np.median(np.divide(times["onnxruntime"], times["tilefold"]))
+    cells += [f"{ratio:.2f}x" for ratio in (gain, ours[0] / theirs[0], ours[1] / theirs[1], memory)]
+    error = np.linalg.norm(ours[2] - theirs[2]) / np.linalg.norm(theirs[2])
     return f"| {' | '.join([name, *cells])} | {error:.0e} |"
 
 
@@ -85,7 +102,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="MODEL", help=f"of {', '.join(FILES)}; default: all")
     parser.add_argument("--folder", type=Path, default=Path("build/onnx"), help="for the exported files")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--runs", type=int, default=9, help="after the first; with 0 it only makes the files")
+    parser.add_argument("--turns", type=int, default=9, help="with 0 it only makes the files")
     parser.add_argument("--openvino", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
     if unknown := set(args.names) - set(FILES):
@@ -94,8 +111,9 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     for name in args.names or FILES:
         path = FILES[name].make(args.folder / f"{name}.onnx")
-        if args.runs > 0:
-            print(row(name, path, args.runs, args.threads, args.openvino), flush=True)
+        if args.turns > 0:
+            runtimes = [each for each in RUNTIMES if args.openvino or each != "openvino"]
+            print(row(name, path, args.turns, args.threads, runtimes), flush=True)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ Inputs = dict[str, np.ndarray]
 
 class File(NamedTuple):
     make: Callable[[Path], str]  # writes it there if need be, and returns where it is
-    inputs: Callable[[int], Inputs]  # of each run
+    inputs: Callable[[int], Inputs]  # of each turn
+    varies: bool = False  # whether their shapes do
 
 
 def _published(repository: str, name: str) -> Callable[[Path], str]:
@@ -83,19 +84,20 @@ def _unet(nets: Any) -> Any:
 
 
 FILES = {
-    "piper": File(_published("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"), _piper),
-    "kokoro": File(_published("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"), _kokoro),
+    "piper": File(
+        _published("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"), _piper, True
+    ),
+    "kokoro": File(_published("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"), _kokoro, True),
     "sd_vae": _exported("diffusers", _vae, (1, 4, 24, 24)),
     "unet3d": _exported("monai.networks.nets", _unet, (1, 1, 64, 64, 64)),
     "resnet50": _classifier("resnet50"),
     "taesd": _exported("diffusers", lambda diffusers: diffusers.AutoencoderTiny().decoder, (1, 4, 32, 32)),
-    "mobilenetv3": _classifier("mobilenetv3_large_100"),
+    "efficientnetv2": _classifier("tf_efficientnetv2_s"),
     "efficientnet": _classifier("efficientnet_b0"),
-    "convnext": _classifier("convnext_tiny"),
+    "regnet": _classifier("regnetx_016"),
     "densenet": _classifier("densenet121"),
-    "vit": _classifier("vit_small_patch16_224"),
     "resnet50_qdq": _quantized("resnet50", "QDQ"),
-    "resnet50_qlinear": _quantized("resnet50", "QOperator"),
-    "resnet50_dynamic": _quantized("resnet50", "dynamic"),
-    "mobilenetv3_qdq": _quantized("mobilenetv3", "QDQ"),
+    "unet3d_qdq": _quantized("unet3d", "QDQ"),
+    "unet3d_qlinear": _quantized("unet3d", "QOperator"),
+    "piper_dynamic": _quantized("piper", "dynamic")._replace(varies=True),
 }

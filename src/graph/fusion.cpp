@@ -47,7 +47,7 @@ class Epilogue {
     if (node.args.size() > 2) block_.bias = node.args[2];
     block_.levels = node.as<Convolution>()->levels;
     const Input* w = graph[block_.w].as<Input>();
-    folds_ = !block_.levels && (w == nullptr || !w->constant);
+    folds_ = !block_.levels && (w == nullptr || w->weights == Weights::changing);
   }
 
   [[nodiscard]] Id last() const { return last_; }

@@ -98,9 +98,9 @@ Id Graph::add(Node node) {
   return size() - 1;
 }
 
-Id Graph::input(DType dtype, const Dims& shape, const Dims& strides, int alignment, bool constant) {
+Id Graph::input(DType dtype, const Dims& shape, const Dims& strides, int alignment, Weights weights) {
   require(strides.size() == shape.size(), "strides are ", strides, ", but must suit the shape ", shape);
-  return add({Input{inputs_, strides, alignment, constant}, dtype, shape});
+  return add({Input{inputs_, strides, alignment, weights}, dtype, shape});
 }
 
 Id Graph::constant(float value) { return add({Constant{value}, DType::float32, {}}); }

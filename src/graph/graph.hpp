@@ -30,11 +30,18 @@ enum class Edge { fill, replicate, reflect, wrap };
 
 enum class Moment { mean, variance };
 
+/// What is known of an input that is a convolution's weights.
+enum class Weights {
+  changing,
+  constant,  ///< they are packed once, so nothing of a single run may be folded into them
+  shared,    ///< the same, and graphs of other extents use the packed copy too
+};
+
 struct Input {
   int index;
   Dims strides;
-  int alignment;          ///< bytes: the largest power of two, up to 16, that divides the address
-  bool constant = false;  ///< weights that are packed once, so that nothing of a single run may be folded into them
+  int alignment;  ///< bytes: the largest power of two, up to 16, that divides the address
+  Weights weights = Weights::changing;
 };
 struct Constant {
   float value;
@@ -108,7 +115,8 @@ struct Output {
 /// Each builder validates its arguments, and may return a node that exists. No tensor is empty.
 class Graph {
  public:
-  Id input(DType dtype, const Dims& shape, const Dims& strides, int alignment = 16, bool constant = false);
+  Id input(DType dtype, const Dims& shape, const Dims& strides, int alignment = 16,
+           Weights weights = Weights::changing);
   Id constant(float value);
   Id ramp(int64_t extent, const Line& line);
   Id apply(Function function, std::vector<Id> args, DType dtype = DType::float32);

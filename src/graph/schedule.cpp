@@ -301,6 +301,7 @@ class Scheduler final : Storage {
                   {},
                   {},
                   block.levels};
+    if (const Input* w = graph_[block.w].as<Input>()) step.weights = w->weights;
     if (block.bias)
       step.bias =
           operand(*block.bias, step.w.dtype == dtype || block.levels ? own_or_float(*block.bias) : DType::float32);

@@ -26,6 +26,7 @@ struct ConvStep {
   Place x, w, y;
   std::optional<Place> bias, scale, residual;
   std::shared_ptr<const Levels> levels{};
+  Weights weights = Weights::changing;
 };
 
 struct TileKind;

@@ -29,20 +29,26 @@ class Partitioner {
   }
 
   Partition result() && {
-    std::vector<bool> convolves(count_);
-    for (int id = 0; id < count_; ++id)
-      convolves[root(id)] = convolves[root(id)] || (claims(id) && is_convolution(model_.nodes[id]));
+    std::vector<bool> convolves(count_), pays(count_);
+    for (int id = 0; id < count_; ++id) {
+      if (!claims(id) || !is_convolution(model_.nodes[id])) continue;
+      const int before = producer_[model_.nodes[id].inputs[0]];
+      convolves[root(id)] = true;
+      if (gains(model_, model_.nodes[id], before != kAbsent && model_.nodes[before].op == "DequantizeLinear"))
+        pays[root(id)] = true;
+    }
     std::vector<int> region(count_, kAbsent);
     for (int id = count_ - 1; id >= 0; --id) {
-      if (claims(id)) region[id] = convolves[root(id)] ? root(id) : region_of_readers(id, region);
+      if (claims(id)) region[id] = pays[root(id)] ? root(id) : region_of_readers(id, region);
     }
     std::map<int, std::vector<int>> members;
     for (int id = 0; id < count_; ++id) {
       if (region[id] != kAbsent && !belongs_to_neighbour(id, region)) {
         members[region[id]].push_back(id);
       } else if (claims(id)) {
-        reasons_[id] =
-            region[id] == kAbsent ? "no convolution runs with it" : "ONNX Runtime may fuse it with its neighbour";
+        reasons_[id] = region[id] != kAbsent ? "ONNX Runtime may fuse it with its neighbour"
+                       : convolves[root(id)] ? "ONNX Runtime is as fast on its convolutions"
+                                             : "no convolution runs with it";
         region[id] = kAbsent;
       }
     }

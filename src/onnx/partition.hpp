@@ -1,7 +1,7 @@
 // Decides which nodes the provider claims, and cuts them into regions.
 //
-// A region is a convolution with all the claimable nodes that can run in one go with it. Nodes with no convolution
-// among them stay with ONNX Runtime, which fuses those in its own ways.
+// A region is a convolution that gains, with all the claimable nodes that can run in one go with it. Nodes with no
+// convolution among them stay with ONNX Runtime, which fuses those in its own ways.
 #pragma once
 
 #include "onnx/model.hpp"

@@ -101,6 +101,10 @@ Region::Region(Model model, std::shared_ptr<Settings> settings)
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       if (node.inputs[i] != kAbsent && rule->operand(i) == 'v') read[node.inputs[i]] = true;
     }
+    if (is_convolution(node)) {
+      const Ints& shape = model_.input(node, 0)->shape;
+      is_dynamic_ = is_dynamic_ || shape.size() < 3 || *std::min_element(shape.begin() + 2, shape.end()) < 0;
+    }
     packed_.emplace_back(PackedWeights::Source::fixed);
   }
   for (const int input : model_.inputs) by_value_.push_back(read[input] || model_.tensors[input].type == Type::int64);
@@ -120,7 +124,7 @@ std::string Region::key_of(std::span<const Argument> arguments) const {
 }
 
 std::shared_ptr<const Region::Program> Region::plan(std::span<const Argument> arguments, const Context& context) const {
-  Builder builder(arguments);
+  Builder builder(arguments, is_dynamic_ ? graph::Weights::shared : graph::Weights::constant);
   std::vector<Value> values(model_.tensors.size());
   for (size_t i = 0; i < arguments.size(); ++i)
     values[model_.inputs[i]] =

@@ -42,6 +42,7 @@ class Region {
 
   Model model_;
   std::shared_ptr<Settings> settings_;
+  bool is_dynamic_ = false;           // whether the model leaves an extent open, beside the batch
   std::vector<bool> by_value_;        // for each input, whether a plan depends on its elements
   std::deque<PackedWeights> packed_;  // for each node
   std::mutex lock_;

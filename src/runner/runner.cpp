@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <cmath>
 #include <exception>
 #include <functional>
 #include <thread>
@@ -17,6 +18,10 @@
 
 namespace tilefold {
 namespace {
+
+// Winograd's packed weights are up to seven times the plain ones. Constant weights of this many elements get those only
+// where a single run would repay making them, which is where the tensors are large too.
+constexpr int64_t kLargeWeights = 1'000'000;
 
 // All that the packed bytes depend on, besides the tensors and the algorithm's format.
 std::string variant_of(const graph::ConvStep& step) {
@@ -50,6 +55,38 @@ void side_by_side(size_t count, size_t threads, const std::function<void(size_t)
   for (const std::exception_ptr& error : errors) {
     if (error) std::rethrow_exception(error);
   }
+}
+
+// Extents that differ a little often have different winners that are about as fast, and each would need its own packed
+// weights. So shared weights take the winner for the nearest of a few sizes, each some ten times the last.
+std::string algorithm_for_like_sizes(Operator op, ConvTensors tensors, ConvOptions options, const Context& context) {
+  constexpr double kOctaves[] = {3, 2, 1};
+  constexpr int64_t kLeastRounded = 16;
+  Dims shape = tensors.x.shape;
+  const double octaves = kOctaves[shape.size() - 3];
+  for (int axis = 2; axis < shape.size(); ++axis) {
+    const auto rounded = static_cast<int64_t>(std::exp2(octaves * std::round(std::log2(shape[axis]) / octaves)));
+    if (shape[axis] >= kLeastRounded) shape[axis] = rounded;
+  }
+  options.output_shape = {};
+  tensors.x = {nullptr, {tensors.x.dtype, shape, MemoryFormat::channels_last}};
+  tensors.y = {nullptr,
+               {tensors.y.dtype, output_desc(op, tensors.x, tensors.w, options).shape, MemoryFormat::channels_last}};
+  tensors.residual.reset();
+  return Plan(op, tensors, options, context).info().name;
+}
+
+Plan plan_for(const graph::ConvStep& step, const ConvTensors& tensors, const ConvOptions& options,
+              const Context& context) {
+  if (step.weights == graph::Weights::shared) {
+    try {
+      ConvOptions pinned = options;
+      pinned.algorithm = algorithm_for_like_sizes(step.op, tensors, options, context);
+      return {step.op, tensors, pinned, context};
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the layer does not fit that size, or its winner this one
+    }
+  }
+  return {step.op, tensors, options, context};
 }
 
 size_t planning_threads(Device device) {
@@ -129,8 +166,9 @@ Runner::Layer Runner::plan_layer(const graph::ConvStep& step, const Context& con
   const bool keeps = std::find(frozen.begin(), frozen.end(), step.w.buffer) != frozen.end() && !step.scale &&
                      (!step.bias || step.bias->buffer < schedule_.inputs);
   ConvOptions options = step.options;
-  options.packs_every_call = !keeps && !steady;
-  return {tensors, Plan(step.op, tensors, options, context), keeps ? std::optional(variant_of(step)) : std::nullopt};
+  const bool is_large = step.weights != graph::Weights::changing && tensors.w.elements() >= kLargeWeights;
+  options.packs_every_call = (!keeps && !steady) || is_large;
+  return {tensors, plan_for(step, tensors, options, context), keeps ? std::optional(variant_of(step)) : std::nullopt};
 }
 
 const AlgorithmInfo* Runner::algorithm(size_t step) const {

@@ -43,8 +43,9 @@ Dims broadcast(const Dims& a, const Dims& b) {
 Value sizes(const Dims& shape, Ints ints) { return {.type = Type::int64, .shape = shape, .ints = std::move(ints)}; }
 
 Id Builder::feed(const Value& x, int layer) {
-  const Id id = graph.input(dtype_of(x.type), x.shape, graph::dense_strides(x.shape),
-                            alignment_of(arguments_[x.source].data), layer != kAbsent);
+  const Id id =
+      graph.input(dtype_of(x.type), x.shape, graph::dense_strides(x.shape), alignment_of(arguments_[x.source].data),
+                  layer == kAbsent ? graph::Weights::changing : weights_);
   feeds.push_back({x.source, layer});
   return id;
 }

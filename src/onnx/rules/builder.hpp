@@ -63,7 +63,8 @@ class Builder {
     int layer = kAbsent;  ///< the node whose constant weights it is
   };
 
-  explicit Builder(std::span<const Argument> arguments) : arguments_(arguments) {}
+  /// `weights` says how constant ones are used.
+  Builder(std::span<const Argument> arguments, graph::Weights weights) : arguments_(arguments), weights_(weights) {}
 
   graph::Graph graph;
   std::vector<Feed> feeds;
@@ -98,6 +99,7 @@ class Builder {
   Id feed(const Value& x, int layer);
 
   std::span<const Argument> arguments_;
+  graph::Weights weights_;
   std::multimap<int, Id> fed_;  // by source
 };
 

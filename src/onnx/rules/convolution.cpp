@@ -199,6 +199,15 @@ Value qlinear_conv(Builder& b, const Call& call) {
 
 bool is_convolution(const Node& node) { return node.op.find("Conv") != std::string::npos; }
 
+// ONNX Runtime has kernels near the peak for convolutions of two axes, and only Winograd's fewer products beat those.
+bool gains(const Model& model, const Node& node, bool dequantized) {
+  constexpr int64_t kLeastChannels = 8;
+  const Ints &w = model.input(node, node.op == "QLinearConv" ? 3 : 1)->shape, strides = node.ints("strides");
+  if (node.op == "ConvTranspose" || w.size() != 4) return true;
+  const bool overlaps = w[2] > (strides.empty() ? 1 : strides.front()) || w[3] > (strides.empty() ? 1 : strides.back());
+  return node.op == "Conv" && !dequantized && overlaps && w[1] >= kLeastChannels;
+}
+
 Rules convolution_rules() {
   constexpr std::string_view kGeometry = "auto_pad dilations group kernel_shape pads strides";
   return {{"Conv", "f", kGeometry, conv, check_convolution<1>},

@@ -48,6 +48,8 @@ using Rules = std::vector<Rule>;
 Rules convolution_rules(), quantization_rules(), pointwise_rules(), statistic_rules(), view_rules(), resampling_rules();
 
 bool is_convolution(const Node& node);
+/// Whether tilefold runs this convolution clearly faster than ONNX Runtime. `dequantized` says that its input is.
+bool gains(const Model& model, const Node& node, bool dequantized);
 
 // What rules share.
 Value dequantize(Builder& b, const Value& x, const Value& scale, const Value* zero_point, int64_t axis = 1);

@@ -30,14 +30,14 @@ def hifigan():
     return transformers.SpeechT5HifiGan(config), (2, 9, 80)
 
 
-def convnext():
+def resnet():
     transformers = pytest.importorskip("transformers")
-    config = transformers.ConvNextConfig(num_stages=2, hidden_sizes=[8, 16], depths=[1, 1], layer_scale_init_value=1.0)
-    return transformers.ConvNextModel(config), (1, 3, 32, 24)
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[32, 64], depths=[1, 1])
+    return transformers.ResNetModel(config), (1, 3, 32, 24)
 
 
 @pytest.mark.parametrize("dynamo", [False, True])
-@pytest.mark.parametrize("build", [vae_decoder, dac_decoder, hifigan, convnext])
+@pytest.mark.parametrize("build", [vae_decoder, dac_decoder, hifigan, resnet])
 def test_an_exported_model_gives_what_pytorch_does_at_any_size(build, dynamo, tmp_path):
     model, shape = build()
     axis, path = 1 if build is hifigan else 2, tmp_path / "model.onnx"

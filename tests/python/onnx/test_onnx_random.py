@@ -23,7 +23,7 @@ class Dealer(Graph):
         steps = [self.convolve] * 3 + [self.activate, self.norm, self.pad, self.join, self.gate, self.upsample]
         steps += [self.residual, self.residual, self.halve, self.flip, self.pool, self.snake, self.tokens]
         self.values = []
-        for step in [*(self.pick(*steps) for _ in range(self.pick(3, 6, 12))), self.convolve, self.activate]:
+        for step in [*(self.pick(*steps) for _ in range(self.pick(3, 6, 12))), self.widen, self.activate]:
             x, c = step(x, c)
             self.values.append(x)
 
@@ -44,6 +44,10 @@ class Dealer(Graph):
         before = [self.pick(r // 2, r) for r in reach]
         pads = before + [r - b for r, b in zip(reach, before, strict=True)]
         return self.conv(x, (out, c // groups, *kernel), group=groups, dilations=dilations, pads=pads), out
+
+    def widen(self, x, c):
+        """A layer that is always worth claiming."""
+        return self.op("ConvTranspose", x, self.noise(c, 5, *self.each(1, 2), scale=c**-0.5)), 5
 
     def activate(self, x, c):
         return self.op(self.pick(*ACTIVATIONS), x), c

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 
 import tilefold.onnx
+from tilefold.onnx._report import recorded_session
 from graphs import Graph, compare, left, options, plain, regions
 from onnx import TensorProto
 
 
 def after_a_convolution(rank=2):
     g = Graph()
-    return g, g.conv(g.input(["n", 3, *"dhw"[:rank]]), (4, 3, *[1] * rank))
+    return g, g.op("ConvTranspose", g.input(["n", 3, *"dhw"[:rank]]), g.noise(3, 4, *[1] * rank))
 
 
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
@@ -122,19 +123,19 @@ def levels(g, dtype, *shape):
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 def test_8_bit_layers_are_exact(dtype):
     g = Graph()
-    x, zero = g.input([1, 20, "h", "w"], dtype), dtype(3)
+    x, zero = g.input([1, 20, "d", "h", 2], dtype), dtype(3)
     # With both in one type, ONNX Runtime's sums saturate on no processor.
-    w, scales, points = levels(g, dtype, 24, 20, 3, 3), g.random.uniform(0.001, 0.002, 24), np.full(24, 5, dtype)
+    w, scales, points = levels(g, dtype, 24, 20, 3, 3, 1), g.random.uniform(0.001, 0.002, 24), np.full(24, 5, dtype)
     bias = g.random.integers(-9999, 9999, 24).astype(np.int32)
-    y = g.op("QLinearConv", x, 0.02, zero, w, scales, points, 0.05, dtype(7), bias, pads=[1, 0, 1, 2])
-    y = g.op("MaxPool", y, kernel_shape=[2, 2])
+    y = g.op("QLinearConv", x, 0.02, zero, w, scales, points, 0.05, dtype(7), bias, pads=[1, 0, 0, 1, 2, 0])
+    y = g.op("MaxPool", y, kernel_shape=[2, 2, 1])
     sums = g.op(
-        "ConvInteger", y, levels(g, np.uint8, 4, 24, 1, 3), g.input([], dtype), np.uint8(100), pads=[0, 1, 0, 1]
+        "ConvInteger", y, levels(g, np.uint8, 4, 24, 1, 3, 1), g.input([], dtype), np.uint8(100), pads=[0, 1, 0] * 2
     )
     outputs = (y, sums, g.op("Cast", sums, to=TensorProto.FLOAT)) if dtype == np.uint8 else (y,)
     if dtype == np.int8:
         g.nodes.pop()
-    feeds = [[levels(g, dtype, 1, 20, size, 9), np.array(size, dtype)] for size in (5, 12, 5)]
+    feeds = [[levels(g, dtype, 1, 20, size, 9, 2), np.array(size, dtype)] for size in (5, 12, 5)]
     assert not left(compare(g.model(*outputs), *feeds))
 
 
@@ -142,15 +143,15 @@ def test_8_bit_layers_are_exact(dtype):
 @pytest.mark.parametrize("largest_bias", [999, 2**31 - 1])
 def test_layers_between_quantising_pairs_are_within_a_level(op, largest_bias):
     g = Graph()
-    x = g.op(
-        "DequantizeLinear", g.op("QuantizeLinear", g.input([1, 8, 9, 9]), 0.03, np.uint8(131)), 0.03, np.uint8(131)
-    )
+    x = g.op("DequantizeLinear", g.op("QuantizeLinear", g.input([1, 8, 81]), 0.03, np.uint8(131)), 0.03, np.uint8(131))
     scales = g.random.uniform(0.001, 0.002, 8).astype(np.float32)
-    w = g.op("DequantizeLinear", levels(g, np.int8, 8, 8, 3, 3), scales, np.zeros(8, np.int8), axis=int(op != "Conv"))
+    w = g.op("DequantizeLinear", levels(g, np.int8, 8, 8, 9), scales, np.zeros(8, np.int8), axis=int(op != "Conv"))
     bias = g.op("DequantizeLinear", np.array([largest_bias, *range(7)], np.int32), scales * np.float32(0.03), axis=0)
-    model = g.model(g.op("QuantizeLinear", g.op(op, x, w, bias, pads=[1] * 4), 0.04, np.uint8(101)))
-    inputs = {"x0": g.noise(1, 8, 9, 9)}
-    [got], [wanted] = tilefold.onnx.session(model, options()).run(None, inputs), plain(model).run(None, inputs)
+    model = g.model(g.op("QuantizeLinear", g.op(op, x, w, bias, pads=[4, 4]), 0.04, np.uint8(101)))
+    inputs = {"x0": g.noise(1, 8, 81)}
+    session, nodes = recorded_session(model, options())
+    assert not left(nodes)
+    [got], [wanted] = session.run(None, inputs), plain(model).run(None, inputs)
     assert np.abs(got.astype(int) - wanted).max() <= 1
     assert (got != wanted).mean() < 0.01
 

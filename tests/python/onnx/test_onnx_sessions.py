@@ -88,6 +88,14 @@ def test_regions_go_around_what_is_not_claimed():
     assert (regions(nodes), left(nodes)) == (2, ["Exp", "Softmax", "Softsign"])
 
 
+def test_layers_that_gain_nothing_are_claimed_only_beside_one_that_does():
+    for kernel, stride, claimed in ((1, 1, 0), (2, 2, 0), (3, 1, 1)):
+        g = Graph()
+        y = g.conv(g.conv(g.input([1, 8, 9, 9]), (8, 1, 3, 3), group=8), (8, 8, kernel, kernel), strides=[stride] * 2)
+        nodes = compare(g.model(y), [g.noise(1, 8, 9, 9)])
+        assert (regions(nodes), left(nodes)) == (claimed, [] if claimed else ["Conv", "Conv"])
+
+
 def test_other_types_and_ranks_stay_with_onnx_runtime():
     g = Graph()
     x = g.op("Unsqueeze", g.conv(g.input([1, 4, 9]), (4, 4, 1)), list(range(6)))
