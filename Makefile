@@ -79,7 +79,7 @@ test-large: everything
 # `test` has the newest release.
 test-onnx: everything
 	$(PIP_INSTALL) py-rattler
-	test -e $(BUILD)-onnx/cpp/include || $(VENV)/bin/python scripts/conda-install.py $(BUILD)-onnx/cpp linux-64 'onnxruntime-cpp 1.24.2 *_cpu'
+	test -e $(BUILD)-onnx/cpp/include || $(VENV)/bin/python scripts/conda-install.py $(BUILD)-onnx/cpp linux-64 'onnxruntime-cpp ==1.24.2 *_cpu'
 	tests/package/onnx_test.sh $(BUILD)-onnx/cpp $(BUILD)/python/tilefold/onnx/libtilefold_onnx.so $(VENV)/bin/python
 	env -u UV_CONSTRAINT $(PIP_INSTALL) --no-deps --target $(BUILD)-onnx/oldest onnxruntime==1.23.2
 	$(OWN_CACHE) PYTHONPATH=$(abspath $(BUILD))/python:$(BUILD)-onnx/oldest TILEFOLD_TEST_SEEDS=20 $(VENV)/bin/python -m pytest -q \

@@ -137,7 +137,9 @@ void bind_enums(nb::module_& module) {
 
 void bind_builders(nb::class_<Graph>& builder) {
   using Optional = std::optional<Id>;
-  builder.def("input", &Graph::input)
+  builder
+      .def("input", [](Graph& self, DType dtype, const Dims& shape, const Dims& strides,
+                       int alignment) { return self.input(dtype, shape, strides, alignment); })
       .def("constant", &Graph::constant)
       .def("apply", &Graph::apply)
       .def("cast", &Graph::cast)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+import tilefold.onnx
 import tilefold.torch
 
 GEOMETRY = "stride=1, padding=0, dilation=1, groups=1, upsample=1"
@@ -51,6 +52,10 @@ SURFACE = {
     "to_layout": "a, layout, *, c0=None, groups=1, out=None, stream=None",
     "from_layout": "a, layout, shape, *, groups=1, channels_last=False, out=None, stream=None",
     "set_num_threads": "n",
+    "onnx.session": "model, sess_options=None, *, memory_limit=None",
+    "onnx.report": "model, inputs, sess_options=None, **options",
+    "onnx.register": "",
+    "onnx.library_path": "",
     "torch.convert": "model, *, fuse=True, memory_limit=None, frozen=False, memory_format=None, report=None",
     "torch.revert": "model",
     "torch.report": "model, *inputs, fuse=True, frozen=False, memory_format=None, backward=False, **keywords",
@@ -102,9 +107,9 @@ def test_names_and_signatures():
     assert dict(surface_of(tilefold)) == SURFACE
 
 
-@pytest.mark.parametrize("module", [tilefold, tilefold.torch, tilefold.torch.functional])
+@pytest.mark.parametrize("module", [tilefold, tilefold.onnx, tilefold.torch, tilefold.torch.functional])
 def test_all_lists_each_name(module):
-    assert set(module.__all__) - {"__version__"} == public_names(module) - {"torch"}
+    assert set(module.__all__) - {"__version__"} == public_names(module) - {"onnx", "torch"}
 
 
 def test_the_options_of_the_quantised_operators():
