@@ -93,8 +93,9 @@ def row(name: str, path: str, turns: int, threads: int, runtimes: list[str]) -> 
     ours, theirs = firsts["tilefold"], firsts["onnxruntime"]
     gain = np.median(np.divide(times["onnxruntime"], times["tilefold"]))
     cells += [f"{ratio:.2f}x" for ratio in (gain, ours[0] / theirs[0], ours[1] / theirs[1], memory)]
-    error = np.linalg.norm(ours[2] - theirs[2]) / np.linalg.norm(theirs[2])
-    return f"| {' | '.join([name, *cells])} | {error:.0e} |"
+    alike = ours[2].shape == theirs[2].shape
+    cells += [f"{np.linalg.norm(ours[2] - theirs[2]) / np.linalg.norm(theirs[2]):.0e}" if alike else "in length"]
+    return f"| {' | '.join([name, *cells])} |"
 
 
 def main() -> None:
