@@ -7,7 +7,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 compile=(c++ -std=c++20 -Wall -Wextra -Werror -isystem "$(dirname "$(find "$prefix/include" -name onnxruntime_c_api.h -print -quit)")")
 
-"${compile[@]}" -fsyntax-only -Isrc -Iinclude tests/package/onnx_abi.cpp
+"${compile[@]}" -fsyntax-only -Wno-ignored-attributes -Isrc -Iinclude tests/package/onnx_abi.cpp
 "${compile[@]}" examples/onnx/session.cpp "$prefix/lib/libonnxruntime.so" -Wl,-rpath,"$prefix/lib",--allow-shlib-undefined -o "$work/session"
 "$python" - "$work/model.onnx" <<'PYTHON'
 import sys, onnx

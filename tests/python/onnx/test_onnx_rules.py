@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import tilefold.onnx
-from tilefold.onnx._report import recorded_session
 from graphs import Graph, compare, left, options, plain, regions
 from onnx import TensorProto
+from tilefold.onnx._report import recorded_session
 
 
 def after_a_convolution(rank=2):
