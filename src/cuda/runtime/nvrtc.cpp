@@ -73,10 +73,10 @@ Compiled compile_once(const Program& program) {
 
   const std::string architecture = cat("-arch=", program.architecture);
   std::vector<const char*> options{architecture.c_str(), "-std=c++17", "-default-device", "-w", "--ptxas-options=-v"};
-  // NVRTC 13 keeps a disk cache of its own, which would only repeat ours.
+  // Since 12.9 NVRTC keeps a disk cache of its own, which would only repeat ours.
   int major = 0, minor = 0;
   call("nvrtcVersion", &major, &minor);
-  if (major >= 13) options.push_back("--no-cache");
+  if (major * 100 + minor >= 1209) options.push_back("--no-cache");
   result = call("nvrtcCompileProgram", handle, static_cast<int>(options.size()), options.data());
   const std::string log = fetch(handle, "nvrtcGetProgramLogSize", "nvrtcGetProgramLog");
   if (result != 0) {
