@@ -40,7 +40,12 @@ struct TileState {
   kernels::TileConfiguration configuration;
   uint32_t words[kTiles][kMostRows][kMostRowBytes / kWordBytes];
 };
-thread_local TileState state;
+// On the heap, since Wine aligns a thread's own variables to 16 bytes at most.
+thread_local struct Owner {
+  ~Owner() { delete tiles; }
+  TileState* tiles = new TileState{};
+} owner;
+thread_local TileState& state = *owner.tiles;
 
 int rows_of(int tile) {
   insist(state.configuration.palette == 1 && state.configuration.rows[tile] > 0);
