@@ -27,4 +27,5 @@ WINEPATH=$(winepath --windows "$packages/nvidia/cu13/bin/x86_64") \
 windows_python() { true | wine "$python/python.exe" "$@" 2>&1 | cat; }
 windows_python -m pip install --quiet --no-index --no-deps --force-reinstall --no-warn-script-location "$wheel"
 windows_python tests/package/check_installed.py "$build/tests/fake_driver"
-windows_python -m pytest -q -p no:cacheprovider
+# Those models come from packages whose Rust needs bcryptprimitives.dll, which Wine 8 lacks.
+windows_python -m pytest -q -p no:cacheprovider --ignore tests/python/onnx/test_onnx_exports.py
