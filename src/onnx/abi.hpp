@@ -38,6 +38,7 @@ using Table = const void*;
 
 struct ApiBase {
   Table (*GetApi)(uint32_t);
+  const char* (*GetVersionString)();
 };
 
 struct NodeComputeInfo {
@@ -113,6 +114,7 @@ struct EpFactory {
   X(333, Graph_GetName, Status, const OrtGraph*, const char**)                                                       \
   X(344, Graph_GetNumNodes, Status, const OrtGraph*, size_t*)                                                        \
   X(345, Graph_GetNodes, Status, const OrtGraph*, const OrtNode**, size_t)                                           \
+  X(346, Graph_GetParentNode, Status, const OrtGraph*, const OrtNode**)                                              \
   X(349, Node_GetName, Status, const OrtNode*, const char**)                                                         \
   X(350, Node_GetOperatorType, Status, const OrtNode*, const char**)                                                 \
   X(351, Node_GetDomain, Status, const OrtNode*, const char**)                                                       \

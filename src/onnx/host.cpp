@@ -14,6 +14,7 @@ namespace {
 constexpr int64_t kMostReadElements = 64;
 
 abi::Api api;
+bool is_oldest_version = false;
 
 template <class Function>
 void fetch(Function& function, abi::Table table, size_t slot) {
@@ -137,6 +138,7 @@ class Reader {
 bool connect(const abi::ApiBase& base) {
   abi::Table table = base.GetApi(abi::kVersion);
   if (table == nullptr) return false;
+  is_oldest_version = std::string_view(base.GetVersionString()).starts_with("1.23.");
 #define TILEFOLD_FETCH(slot, name, ...) fetch(api.name, table, slot);
   TILEFOLD_ORT_API(TILEFOLD_FETCH)
   table = api.GetEpApi();
@@ -146,6 +148,9 @@ bool connect(const abi::ApiBase& base) {
 }
 
 const abi::Api& ort() { return api; }
+
+bool takes_one_answer() { return is_oldest_version; }
+bool is_subgraph(const OrtGraph* graph) { return ask(api.Graph_GetParentNode, graph) != nullptr; }
 
 void check(abi::Status status) {
   if (status == nullptr) return;

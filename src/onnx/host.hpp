@@ -11,6 +11,10 @@ namespace tilefold::onnx {
 bool connect(const abi::ApiBase& base);
 const abi::Api& ort();
 
+/// Version 1.23 numbers the regions of each answer from 0, and a session fails if two have one number.
+bool takes_one_answer();
+bool is_subgraph(const OrtGraph* graph);
+
 /// Throws the message of a status that is not null.
 void check(abi::Status status);
 

@@ -83,8 +83,8 @@ class Provider : public abi::Ep {
       if (key == "memory_limit") settings_->memory_limit = count_from(key, value, INT64_MAX);
     }
     GetName = [](const Ep*) { return kName; };
-    GetCapability = [](Ep*, const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
-      return guarded([&] { claim(graph, support); });
+    GetCapability = [](Ep* self, const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
+      return guarded([&] { static_cast<Provider*>(self)->claim(graph, support); });
     };
     Compile = [](Ep* self, const OrtGraph** graphs, const OrtNode** fused, size_t count, abi::NodeComputeInfo** infos,
                  OrtNode**) {
@@ -97,9 +97,14 @@ class Provider : public abi::Ep {
   }
 
  private:
-  static void claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
+  void claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) const {
     const Model model = read_model(graph);
-    const Partition parts = partition(model);
+    Partition parts = partition(model);
+    if (takes_one_answer() && (is_subgraph(graph) || !nodes_.empty())) {
+      for (const std::vector<int>& region : std::exchange(parts.regions, {})) {
+        for (const int id : region) parts.reasons[id] = "a subgraph needs ONNX Runtime 1.24";
+      }
+    }
     const std::vector<const OrtNode*> nodes = nodes_of(graph);
     for (const std::vector<int>& region : parts.regions) {
       std::vector<const OrtNode*> members;

@@ -57,6 +57,7 @@ TILEFOLD_ORT_EP_API(IN_EP_API)
   static_assert(offsetof(Ort##type, name) == offsetof(abi::type, name) && \
                 std::is_same_v<Our<decltype(Ort##type::name)>, decltype(abi::type::name)>)
 MEMBER(ApiBase, GetApi);
+MEMBER(ApiBase, GetVersionString);
 MEMBER(NodeComputeInfo, ort_version_supported);
 MEMBER(NodeComputeInfo, CreateState);
 MEMBER(NodeComputeInfo, Compute);
