@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kMostReadElements = 64;
 
 abi::Api api;
-bool is_oldest_version = false;
+bool is_before_1_25 = false;
 
 template <class Function>
 void fetch(Function& function, abi::Table table, size_t slot) {
@@ -138,7 +138,8 @@ class Reader {
 bool connect(const abi::ApiBase& base) {
   abi::Table table = base.GetApi(abi::kVersion);
   if (table == nullptr) return false;
-  is_oldest_version = std::string_view(base.GetVersionString()).starts_with("1.23.");
+  const std::string_view version = base.GetVersionString();
+  is_before_1_25 = version.starts_with("1.23.") || version.starts_with("1.24.");
 #define TILEFOLD_FETCH(slot, name, ...) fetch(api.name, table, slot);
   TILEFOLD_ORT_API(TILEFOLD_FETCH)
   table = api.GetEpApi();
@@ -149,7 +150,7 @@ bool connect(const abi::ApiBase& base) {
 
 const abi::Api& ort() { return api; }
 
-bool takes_one_answer() { return is_oldest_version; }
+bool takes_one_answer() { return is_before_1_25; }
 bool is_subgraph(const OrtGraph* graph) { return ask(api.Graph_GetParentNode, graph) != nullptr; }
 
 void check(abi::Status status) {

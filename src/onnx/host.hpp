@@ -11,7 +11,7 @@ namespace tilefold::onnx {
 bool connect(const abi::ApiBase& base);
 const abi::Api& ort();
 
-/// Version 1.23 numbers the regions of each answer from 0, and a session fails if two have one number.
+/// Versions before 1.25 may number the regions of each answer from 0, and a session fails if two have one number.
 bool takes_one_answer();
 bool is_subgraph(const OrtGraph* graph);
 

@@ -102,7 +102,7 @@ class Provider : public abi::Ep {
     Partition parts = partition(model);
     if (takes_one_answer() && (is_subgraph(graph) || !nodes_.empty())) {
       for (const std::vector<int>& region : std::exchange(parts.regions, {})) {
-        for (const int id : region) parts.reasons[id] = "a subgraph needs ONNX Runtime 1.24";
+        for (const int id : region) parts.reasons[id] = "a subgraph needs ONNX Runtime 1.25";
       }
     }
     const std::vector<const OrtNode*> nodes = nodes_of(graph);

@@ -112,7 +112,7 @@ def test_branches_read_values_from_outside():
     branches["else_branch"] = otherwise.graph(otherwise.op("Add", otherwise.conv(x, (4, 4, 1)), x))
     y = g.conv(g.op("Add", g.op("If", g.input([], bool), **branches), x), (2, 4, 3))
     nodes = compare(g.model(y), *([g.noise(1, 4, 9), np.array(way)] for way in (True, False)))
-    oldest = onnxruntime.__version__.startswith("1.23.")
+    oldest = onnxruntime.__version__.startswith(("1.23.", "1.24."))
     assert (regions(nodes), left(nodes)) == ((2, ["Add", "Conv", "Conv", "If", "Relu"]) if oldest else (4, ["If"]))
 
 
