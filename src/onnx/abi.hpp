@@ -111,10 +111,10 @@ struct EpFactory {
   X(326, ValueInfo_GetInitializerValue, Status, const OrtValueInfo*, const OrtValue**)                               \
   X(330, ValueInfo_IsGraphOutput, Status, const OrtValueInfo*, bool*)                                                \
   X(331, ValueInfo_IsConstantInitializer, Status, const OrtValueInfo*, bool*)                                        \
+  X(332, ValueInfo_IsFromOuterScope, Status, const OrtValueInfo*, bool*)                                             \
   X(333, Graph_GetName, Status, const OrtGraph*, const char**)                                                       \
   X(344, Graph_GetNumNodes, Status, const OrtGraph*, size_t*)                                                        \
   X(345, Graph_GetNodes, Status, const OrtGraph*, const OrtNode**, size_t)                                           \
-  X(346, Graph_GetParentNode, Status, const OrtGraph*, const OrtNode**)                                              \
   X(349, Node_GetName, Status, const OrtNode*, const char**)                                                         \
   X(350, Node_GetOperatorType, Status, const OrtNode*, const char**)                                                 \
   X(351, Node_GetDomain, Status, const OrtNode*, const char**)                                                       \

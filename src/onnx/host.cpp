@@ -116,7 +116,8 @@ class Reader {
   Tensor read_tensor(const OrtValueInfo* value, const std::string& name) const {
     Tensor tensor{.name = name,
                   .constant = ask(api.ValueInfo_IsConstantInitializer, value),
-                  .leaves_graph = ask(api.ValueInfo_IsGraphOutput, value)};
+                  .leaves_graph = ask(api.ValueInfo_IsGraphOutput, value),
+                  .from_outside = ask(api.ValueInfo_IsFromOuterScope, value)};
     const OrtTypeInfo* type = nullptr;
     if (const abi::Status untyped = api.GetValueInfoTypeInfo(value, &type)) api.ReleaseStatus(untyped);
     if (const OrtTensorTypeAndShapeInfo* info = type == nullptr ? nullptr : ask(api.CastTypeInfoToTensorInfo, type))
@@ -151,7 +152,6 @@ bool connect(const abi::ApiBase& base) {
 const abi::Api& ort() { return api; }
 
 bool takes_one_answer() { return is_before_1_25; }
-bool is_subgraph(const OrtGraph* graph) { return ask(api.Graph_GetParentNode, graph) != nullptr; }
 
 void check(abi::Status status) {
   if (status == nullptr) return;

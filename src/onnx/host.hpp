@@ -13,7 +13,6 @@ const abi::Api& ort();
 
 /// Versions before 1.25 may number the regions of each answer from 0, and a session fails if two have one number.
 bool takes_one_answer();
-bool is_subgraph(const OrtGraph* graph);
 
 /// Throws the message of a status that is not null.
 void check(abi::Status status);

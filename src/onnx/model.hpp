@@ -30,6 +30,7 @@ struct Tensor {
   Type type = Type::unknown;
   Ints shape{};  ///< with -1 for an unknown extent; empty for a scalar, and for an unknown rank
   bool constant = false, leaves_graph = false;
+  bool from_outside = false;   ///< whether it belongs to a graph around this one
   const void* data = nullptr;  ///< of a small constant, while the host's graph lasts
 };
 

@@ -1,4 +1,5 @@
 // What ONNX Runtime loads: the factory, one provider for each session, and the node of each region.
+#include <algorithm>
 #include <charconv>
 #include <utility>
 
@@ -100,7 +101,9 @@ class Provider : public abi::Ep {
   void claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) const {
     const Model model = read_model(graph);
     Partition parts = partition(model);
-    if (takes_one_answer() && (is_subgraph(graph) || !nodes_.empty())) {
+    // Version 1.23 names no parent for a subgraph at this stage.
+    const bool is_subgraph = std::ranges::any_of(model.tensors, &Tensor::from_outside);
+    if (takes_one_answer() && (is_subgraph || !nodes_.empty())) {
       for (const std::vector<int>& region : std::exchange(parts.regions, {})) {
         for (const int id : region) parts.reasons[id] = "a subgraph needs ONNX Runtime 1.25";
       }
