@@ -64,8 +64,6 @@ Id Builder::operand(const Value& x) {
                                                                     : node(x);
 }
 
-Id Builder::weights(const Value& w, int layer) { return feed(w, layer); }
-
 Value Builder::fill(Type type, const Dims& shape, float number) {
   const auto one = [&] { return graph.cast(graph.constant(number), dtype_of(type)); };
   return expand(make({}, one, type), shape);

@@ -73,8 +73,8 @@ class Builder {
   Id node(const Value& x);
   /// The same, but a constant number stays one.
   Id operand(const Value& x);
-  /// An input of its own, which is packed once.
-  Id weights(const Value& w, int layer);
+  /// An input of its own. Unless `layer` is absent, it is that node's weights, and is packed once.
+  Id feed(const Value& x, int layer);
 
   /// A float32 value. `make` is not called if it is empty.
   template <class Make>
@@ -96,8 +96,6 @@ class Builder {
   Value permute(const Value& x, const Ints& order);
 
  private:
-  Id feed(const Value& x, int layer);
-
   std::span<const Argument> arguments_;
   graph::Weights weights_;
   std::multimap<int, Id> fed_;  // by source

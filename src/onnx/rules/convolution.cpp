@@ -141,7 +141,7 @@ class Layer {
 
   // The bias is packed with the weights.
   [[nodiscard]] Id weights(const Value& w, bool constant) const {
-    return constant && w.constant && (!bias_ || bias_->constant) ? b_->weights(w, index_) : b_->node(w);
+    return constant && w.constant && (!bias_ || bias_->constant) ? b_->feed(w, index_) : b_->node(w);
   }
   [[nodiscard]] std::optional<Id> bias_node() const { return bias_ ? std::optional(b_->node(*bias_)) : std::nullopt; }
 
@@ -161,9 +161,7 @@ Value convolve(Builder& b, const Call& call, const Value& x, const Value& w, con
   return layer.take_levels() ? layer.in_levels(Type::float32) : layer.in_floats();
 }
 
-Value conv(Builder& b, const Call& call) {
-  return convolve(b, call, call[0], call[1], call.has(2) ? &call[2] : nullptr);
-}
+Value conv(Builder& b, const Call& call) { return convolve(b, call, call[0], call[1], call.optional(2)); }
 
 // Numbers for `dequantize` to read on the host. The graph gets them from `node`.
 Value numbers(const std::vector<float>& values, bool constant, Id node) {
@@ -173,7 +171,7 @@ Value numbers(const std::vector<float>& values, bool constant, Id node) {
 
 Value conv_integer(Builder& b, const Call& call) {
   const auto levels = [&](size_t i) {
-    const Value* zero_point = call.has(i + 2) ? &call[i + 2] : nullptr;
+    const Value* zero_point = call.optional(i + 2);
     const std::vector<float> ones(zero_point == nullptr ? 1 : zero_point->elements(), 1);
     return dequantize(b, call[i], numbers(ones, true, b.fill(Type::float32, {std::ssize(ones)}, 1).node), zero_point,
                       0);

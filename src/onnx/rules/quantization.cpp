@@ -24,8 +24,6 @@ bool is_zero(const Value* zero_point) {
   return true;
 }
 
-const Value* optional(const Call& call, size_t i) { return call.has(i) ? &call[i] : nullptr; }
-
 void check_linear(const Model& model, const Node& node) {
   require(node.integer("block_size", 0) == 0, "it quantises in blocks");
   require(node.integer("precision", 0) <= 1 && model.input(node, 1)->type == Type::float32, "its scale is not float32");
@@ -33,19 +31,19 @@ void check_linear(const Model& model, const Node& node) {
 
 Value quantize_linear(Builder& b, const Call& call) {
   const Type type = call.has(2) ? call[2].type : call.node.integer("output_dtype", 0) == 3 ? Type::int8 : Type::uint8;
-  return quantize(b, call[0], call[1], optional(call, 2), type, call.node.integer("axis", 1));
+  return quantize(b, call[0], call[1], call.optional(2), type, call.node.integer("axis", 1));
 }
 
 Value dequantize_linear(Builder& b, const Call& call) {
-  return dequantize(b, call[0], call[1], optional(call, 2), call.node.integer("axis", 1));
+  return dequantize(b, call[0], call[1], call.optional(2), call.node.integer("axis", 1));
 }
 
 // ONNX Runtime's own quantiser writes these between its QLinearConv nodes.
 template <Function kFunction>
 Value qlinear(Builder& b, const Call& call) {
-  const Value y = combine(b, kFunction, dequantize(b, call[0], call[1], optional(call, 2)),
-                          dequantize(b, call[3], call[4], optional(call, 5)));
-  return quantize(b, y, call[6], optional(call, 7), call[0].type);
+  const Value y = combine(b, kFunction, dequantize(b, call[0], call[1], call.optional(2)),
+                          dequantize(b, call[3], call[4], call.optional(5)));
+  return quantize(b, y, call[6], call.optional(7), call[0].type);
 }
 
 void check_cast(const Model& model, const Node& node) {

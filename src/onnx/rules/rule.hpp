@@ -19,6 +19,8 @@ struct Call {
     require(has(i), "input ", i, " is missing");
     return values[node.inputs[i]];
   }
+  /// Null if the node leaves that input out.
+  [[nodiscard]] const Value* optional(size_t i) const { return has(i) ? &(*this)[i] : nullptr; }
   /// A list that older operator sets give as an attribute, and newer ones as an input. Empty if it is neither.
   [[nodiscard]] Ints list(std::string_view attribute, size_t i) const {
     return has(i) ? (*this)[i].ints : node.ints(attribute);
