@@ -1,5 +1,6 @@
 #include "dispatch/memory.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <new>
 #include <utility>
@@ -14,6 +15,8 @@ namespace {
 // workspace covers the second-level cache evenly.
 constexpr size_t kLeastHugeBytes = kHugePageBytes / 2;
 constexpr size_t kLeastLentBytes = 256 << 10;
+
+size_t whole_pages(size_t bytes) { return (bytes + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes; }
 
 // The calling thread's block while it is not lent, or null once the thread's destructors have taken it.
 Memory* spare_block() {
@@ -53,15 +56,19 @@ Memory Memory::scratch(Device device, size_t bytes, const Context& context) {
   Memory memory;
   if (device.kind == DeviceKind::cpu) {
     Memory* spare = spare_block();
-    if (spare == nullptr || bytes < kLeastLentBytes || bytes > kMostLentBytes) return lasting(device, bytes);
+    if (spare == nullptr || bytes < kLeastLentBytes || bytes > kMostOfferedBytes) return lasting(device, bytes);
     // The block leaves its place while it is lent, since an executor may start another call on this thread meanwhile.
     const auto block = std::make_shared<Memory>(std::exchange(*spare, {}));
     if (block->bytes_ < bytes) {
       *block = {};
-      *block = lasting(device, (bytes + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes);
+      *block = lasting(device, whole_pages(bytes));
     }
-    memory.data_ = {block->data(), [block](void*) {
-                      if (Memory* place = spare_block(); place != nullptr && place->bytes_ < block->bytes_)
+    memory.data_ = {block->data(), [block, bytes](void*) {
+                      Memory* place = spare_block();
+                      if (place == nullptr || place->bytes_ >= block->bytes_) return;
+                      // An earlier call has offered whatever this one did not use.
+                      const size_t used = std::max(whole_pages(bytes), kMostLentBytes) - kMostLentBytes;
+                      if (used == 0 || offer_pages(static_cast<char*>(block->data()) + kMostLentBytes, used))
                         *place = std::move(*block);
                     }};
     memory.bytes_ = bytes;

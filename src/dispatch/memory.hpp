@@ -11,7 +11,7 @@ namespace tilefold {
 
 class Memory {
  public:
-  static constexpr size_t kMostLentBytes = 64 << 20;
+  static constexpr size_t kMostLentBytes = 64 << 20, kMostOfferedBytes = 512 << 20;
 
   Memory() = default;
   /// Memory that any thread or stream may use.
@@ -22,7 +22,8 @@ class Memory {
   /// Memory for what many calls will read. On the CPU, a large block asks for huge pages.
   static Memory lasting(Device device, size_t bytes);
   /// Memory for one call. On CUDA it is allocated and freed in the order of the context's stream, without waiting. On
-  /// the CPU, each thread keeps one lasting block of up to `kMostLentBytes` to lend, until it ends.
+  /// the CPU, each thread keeps one lasting block of up to `kMostLentBytes` to lend, until it ends. It keeps one of up
+  /// to `kMostOfferedBytes` only for as long as the system has no other use for the pages.
   static Memory scratch(Device device, size_t bytes, const Context& context);
 
   [[nodiscard]] void* data() const { return data_.get(); }

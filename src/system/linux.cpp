@@ -137,6 +137,8 @@ std::unique_ptr<void, std::function<void(void*)>> map_huge_pages(size_t bytes, s
   return {start, [mapping, mapped](void*) { munmap(mapping, mapped); }};
 }
 
+bool offer_pages(void* start, size_t bytes) { return madvise(start, bytes, MADV_FREE) == 0; }
+
 std::string processor_name() {
   std::ifstream file("/proc/cpuinfo");
   std::string name;

@@ -87,6 +87,9 @@ constexpr size_t kHugePageBytes = 2 << 20;
 
 /// A block that starts at a huge page, and asks for such pages for its first `huge_bytes`; null if there is no room.
 std::unique_ptr<void, std::function<void(void*)>> map_huge_pages(size_t bytes, size_t huge_bytes);
+/// Lets the system take the pages of such a block if it runs short. They can be written at any time, but what they held
+/// is lost. Returns whether the system knows of such offers.
+bool offer_pages(void* start, size_t bytes);
 
 // Processors
 

@@ -231,6 +231,9 @@ std::unique_ptr<void, std::function<void(void*)>> map_huge_pages(size_t bytes, s
   return block;
 }
 
+// Pages that are reset still count against the limit on committed memory.
+bool offer_pages(void* /*start*/, size_t /*bytes*/) { return false; }
+
 std::string processor_name() {
   std::array<wchar_t, 256> wide{};
   DWORD bytes = sizeof wide;
