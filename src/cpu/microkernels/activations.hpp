@@ -37,6 +37,8 @@ class Activator {
     return t * polynomial(t, kFit) * decay(square).value();
   }
 
+  TILEFOLD_INLINE static Vec fma(Vec a, float factor, Vec c) { return Isa::fma(a, Isa::broadcast(factor), c); }
+
   template <int kCount>
   TILEFOLD_INLINE static Vec polynomial(Vec x, const float (&coefficients)[kCount]) {
     Vec sum = Isa::broadcast(coefficients[0]);
@@ -45,10 +47,12 @@ class Activator {
     return sum;
   }
 
+  TILEFOLD_INLINE static Vec silu(Vec x) { return x * sigmoid(x); }
+
  private:
   static constexpr float kLargestExponent = 87;  // e to the power of this, or of minus this, is a normal float
 
-  TILEFOLD_INLINE static Vec magnitude(Vec x) { return x < 0 ? -x : x; }
+  TILEFOLD_INLINE static Vec magnitude(Vec x) { return Isa::template as<Vec>(Isa::template as<Bits>(x) & 0x7fffffff); }
 
   // e^-x = power * (1 + rest) for x >= 0, where the power of two is 0 in place of a denormal.
   struct Decay {
@@ -60,8 +64,8 @@ class Activator {
     constexpr float kRounder = 0x1.8p23F, kLog2E = 1.44269504F, kLn2High = 0.693359375F, kLn2Low = -2.12194440e-4F;
     static constexpr float kSeries[] = {1.F / 5040, 1.F / 720, 1.F / 120, 1.F / 24, 1.F / 6, 1.F / 2, 1};
     const Vec exponent = -Isa::at_most(x, Isa::broadcast(kLargestExponent));
-    const Vec rounded = exponent * kLog2E + kRounder, n = rounded - kRounder;
-    const Vec r = exponent - n * kLn2High - n * kLn2Low;
+    const Vec rounded = fma(exponent, kLog2E, Isa::broadcast(kRounder)), n = rounded - kRounder;
+    const Vec r = fma(n, -kLn2Low, fma(n, -kLn2High, exponent));
     const Vec power = Isa::template as<Vec>((Isa::template as<Bits>(rounded) + 127) << 23);
     return {x > kLargestExponent ? Vec{} : power, r * polynomial(r, kSeries)};
   }
@@ -89,7 +93,7 @@ class Activator {
       case ActivationKind::tanh:
         return tanh(x);
       case ActivationKind::silu:
-        return x * sigmoid(x);
+        return silu(x);
       case ActivationKind::gelu:
         return gelu(x);
       default:

@@ -27,6 +27,8 @@ struct PointwiseKernels {
   /// `dtype` is what `Function::round` rounds to. `to` may be an argument.
   void (*apply)(const graph::Pointwise& pointwise, DType dtype, const TileOperand* args, float* to, int64_t count);
   void (*row_means)(const float* tile, int64_t rows, int64_t lanes, float* means);
+  /// Fills each row with its entry of `values`, which lie `step` apart.
+  void (*spread)(const float* values, int64_t step, int64_t rows, int64_t lanes, float* tile);
   /// Adds each element's distance from `shifts` to `sums`, and its square to `squares`.
   void (*add_deviations)(const float* tile, const float* shifts, float* sums, float* squares, int64_t count);
 };

@@ -1,6 +1,7 @@
 #include "cpu/pointwise/interpreter.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 
 #include "core/element.hpp"
@@ -120,11 +121,16 @@ void Interpreter::compute_index(int id) {
   int64_t* to = integers(id).data;
   const int64_t rows = (index.varies & kWithRow) != 0 ? rows_ : 1, lanes = (index.varies & kWithLane) != 0 ? lanes_ : 1;
   const int64_t a = index.a;
+  const int shift = std::has_single_bit(static_cast<uint64_t>(a)) ? std::countr_zero(static_cast<uint64_t>(a)) : -1;
   // Replaces each element with f(itself, the other index there).
   const auto update = [&](int other, auto f) {
     const Integers from = integers(other);
+    if (lanes == 1 && from.row_step == 1) {
+      std::transform(to, to + rows, from.data, to, f);
+      return;
+    }
     if (lanes == 1) {
-      for (int64_t row = 0; row < rows; ++row) to[row] = f(to[row], from(row, 0));
+      std::transform(to, to + rows, to, [f, same = from.data[0]](int64_t old) { return f(old, same); });
       return;
     }
     for (int64_t row = 0; row < rows; ++row) {
@@ -141,8 +147,11 @@ void Interpreter::compute_index(int id) {
         update(term.index, [factor = term.factor](int64_t sum, int64_t x) { return sum + x * factor; });
       return;
     case Index::Op::divide:
+      if (shift >= 0)
+        return map([shift](int64_t x) { return static_cast<int64_t>(static_cast<uint64_t>(x) >> shift); });
       return map([a](int64_t x) { return x / a; });
     case Index::Op::modulo:
+      if (shift >= 0) return map([a](int64_t x) { return x & (a - 1); });
       return map([a](int64_t x) { return x % a; });
     case Index::Op::clamp:
       return map([a](int64_t x) { return std::clamp<int64_t>(x, 0, a); });
@@ -199,11 +208,7 @@ const float* Interpreter::whole(int value, int spare) {
   const float* from = floats(value);
   if ((varies & kWithLane) != 0) return from;
   float* to = registers_ + (plan_.spare_registers + spare) * plan_.floats;
-  for (int64_t row = 0; row < rows_; ++row) {
-    const float each = from[varies == 0 ? 0 : row];
-    for (int64_t lane = 0; lane < lanes_; lane += kWidestVector)
-      std::fill_n(to + row * lanes_ + lane, kWidestVector, each);
-  }
+  kernels_.spread(from, varies == 0 ? 0 : 1, rows_, lanes_, to);
   return to;
 }
 
@@ -233,10 +238,13 @@ void Interpreter::compute_value(int id) {
     case Value::Op::constant:
       to[0] = value.number;
       break;
-    case Value::Op::integer:
-      for (int64_t i = 0; i < rows * lanes; ++i)
-        to[i] = static_cast<float>(integers(value.source)(i / lanes, i % lanes));
+    case Value::Op::integer: {
+      const Integers from = integers(value.source);
+      for (int64_t row = 0; row < rows; ++row) {
+        for (int64_t lane = 0; lane < lanes; ++lane) to[row * lanes + lane] = static_cast<float>(from(row, lane));
+      }
       break;
+    }
     case Value::Op::function: {
       TileOperand args[3];
       for (int i = 0; i < arity(value.pointwise.function); ++i) args[i] = operand(value.args[i], value.varies, i);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/microkernels/activations.hpp"
+#include "cpu/microkernels/float/peaks.hpp"
 #include "cpu/microkernels/pointwise_contract.hpp"
 
 namespace tilefold::cpu::kernels {
@@ -40,7 +41,16 @@ class RowMover {
     }
   }
 
-  static void load(const RowAccess& a, float* tile) {
+  static void load(const RowAccess& given, float* tile) {
+    const RowAccess a = given;
+    if (a.lane_stride == 1 && a.guards == nullptr && a.lanes % kLanes == 0) {
+      for (int64_t row = 0; row < a.rows; ++row) {
+        const Element* from = static_cast<const Element*>(a.base) + a.starts[row];
+        for (const Element* end = from + a.lanes; from != end; from += kLanes, tile += kLanes)
+          Isa::store(tile, widen(Isa::template fetch<Raw>(from)));
+      }
+      return;
+    }
     for (int64_t row = 0; row < a.rows;) {
       const Element* from = static_cast<const Element*>(a.base) + a.starts[row];
       float* to = tile + row * a.lanes;
@@ -58,7 +68,8 @@ class RowMover {
     }
   }
 
-  static void store(const RowAccess& a, const float* tile) {
+  static void store(const RowAccess& given, const float* tile) {
+    const RowAccess a = given;
     for (int64_t row = 0; row < a.rows;) {
       Element* to = static_cast<Element*>(a.base) + a.starts[row];
       const float* from = tile + row * a.lanes;
@@ -158,6 +169,8 @@ class Elementary {
         if (dtype == DType::float16) return unary([](Vec x) { return Isa::from_fp16(Isa::to_fp16(x)); });
         return unary([](Vec x) { return Isa::from_bf16(Isa::to_bf16(x)); });
       case Function::activation:
+        if (pointwise.activation.kind == ActivationKind::silu)
+          return unary([](Vec x) { return Activator<Isa>::silu(x); });
         return unary(Activator<Isa>(pointwise.activation));
       case Function::absolute:
         return unary([](Vec x) { return absolute(x); });
@@ -172,8 +185,10 @@ class Elementary {
       case Function::log1p:
         return unary([](Vec x) { return log1p(x); });
       case Function::sin:
+        if (is_near(args[0], count)) return unary([](Vec x) { return near_wave<false>(x); });
         return unary([](Vec x) { return wave<false>(x); });
       case Function::cos:
+        if (is_near(args[0], count)) return unary([](Vec x) { return near_wave<true>(x); });
         return unary([](Vec x) { return wave<true>(x); });
       case Function::erf:
         return unary([](Vec x) { return erf(x); });
@@ -213,6 +228,13 @@ class Elementary {
     }
   }
 
+  static void spread(const float* values, int64_t step, int64_t rows, int64_t lanes, float* tile) {
+    for (int64_t row = 0; row < rows; ++row, tile += lanes) {
+      const Vec each = Isa::broadcast(values[row * step]);
+      for (int64_t i = 0; i < lanes; i += kLanes) Isa::store(tile + i, each);
+    }
+  }
+
   static void add_deviations(const float* tile, const float* shifts, float* sums, float* squares, int64_t count) {
     for (int64_t i = 0; i < count; i += kLanes) {
       const int64_t some = count - i;
@@ -225,18 +247,19 @@ class Elementary {
 
  private:
   static constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
+  static constexpr float kFarthest = 6000;      // of the angles that `near_wave` takes
 
   template <int kArity, class F>
   [[gnu::noinline]] static void each(const TileOperand* args, float* to, int64_t count, F f) {
     const float* from[kArity];
-    int64_t mask[kArity];
+    int64_t step[kArity];
     TILEFOLD_UNROLL
-    for (int a = 0; a < kArity; ++a) from[a] = args[a].data, mask[a] = args[a].uniform ? 0 : -1;
-    for (int64_t i = 0; i < count; i += kLanes) {
+    for (int a = 0; a < kArity; ++a) from[a] = args[a].data, step[a] = args[a].uniform ? 0 : kLanes;
+    for (float* end = to + count; to < end; to += kLanes) {
       Vec x[kArity];
       TILEFOLD_UNROLL
-      for (int a = 0; a < kArity; ++a) x[a] = Isa::load(from[a] + (i & mask[a]));
-      Isa::store(to + i, f(x));
+      for (int a = 0; a < kArity; ++a) x[a] = Isa::load(from[a]), from[a] += step[a];
+      Isa::store(to, f(x));
     }
   }
 
@@ -245,6 +268,7 @@ class Elementary {
     return Activator<Isa>::polynomial(x, coefficients);
   }
 
+  TILEFOLD_INLINE static Vec fma(Vec a, float factor, Vec c) { return Activator<Isa>::fma(a, factor, c); }
   TILEFOLD_INLINE static Bits bits(Vec x) { return Isa::template as<Bits>(x); }
   TILEFOLD_INLINE static Vec from(Bits x) { return Isa::template as<Vec>(x); }
   TILEFOLD_INLINE static Vec absolute(Vec x) { return from(bits(x) & 0x7fffffff); }
@@ -280,8 +304,8 @@ class Elementary {
     constexpr float kLog2E = 1.44269504F, kLn2High = 0.693359375F, kLn2Low = -2.12194440e-4F;
     static constexpr float kSeries[] = {1.F / 5040, 1.F / 720, 1.F / 120, 1.F / 24, 1.F / 6, 1.F / 2, 1};
     x = Isa::within(x, Isa::broadcast(-110), Isa::broadcast(100));
-    const Vec n = x * kLog2E + kRounder - kRounder, r = x - n * kLn2High - n * kLn2Low;
-    const Vec half = n * 0.5F + kRounder, rest = r * polynomial(r, kSeries);
+    const Vec n = fma(x, kLog2E, Isa::broadcast(kRounder)) - kRounder, r = fma(n, -kLn2Low, fma(n, -kLn2High, x));
+    const Vec half = fma(n, 0.5F, Isa::broadcast(kRounder)), rest = r * polynomial(r, kSeries);
     const Vec first = from((bits(half) + 127) << 23),
               second = from((bits(n - (half - kRounder) + kRounder) + 127) << 23);
     const Vec value = Isa::fma(first, rest, first) * second;
@@ -303,25 +327,38 @@ class Elementary {
 
   // x = n * pi + r, with n a half-integer for the cosine. Pi's first parts are so short that n times each is exact.
   template <bool kCosine>
-  TILEFOLD_INLINE static Vec wave(Vec x) {
-    constexpr float kLargest = 6000, kPi[] = {0x1.92p+1F, 0x1.fb4p-11F, 0x1.444p-23F, 0x1.68c234p-38F};
+  TILEFOLD_INLINE static Vec near_wave(Vec x) {
+    constexpr float kPi[] = {0x1.92p+1F, 0x1.fb4p-11F, 0x1.444p-23F, 0x1.68c234p-38F};
     static constexpr float kSeries[] = {1.F / 6227020800, -1.F / 39916800, 1.F / 362880,
                                         -1.F / 5040,      1.F / 120,       -1.F / 6};
-    const Vec rounded = x * 0.318309886F + (kCosine ? 0.5F : 0.F) + kRounder,
+    const Vec rounded = kCosine ? fma(x, 0.318309886F, Isa::broadcast(0.5F)) + kRounder
+                                : fma(x, 0.318309886F, Isa::broadcast(kRounder)),
               n = rounded - kRounder - (kCosine ? 0.5F : 0.F);
     Vec r = x;
     TILEFOLD_UNROLL
     for (const float part : kPi) r = Isa::fma(n, Isa::broadcast(-part), r);
     const Vec square = r * r;
-    Vec value = from(bits(Isa::fma(r * square, polynomial(square, kSeries), r)) ^ bits(rounded) << 31);
-    const auto far = absolute(x) > kLargest;
-    decltype(far + 0) none{};
-    if (__builtin_memcmp(&far, &none, sizeof far) != 0) {
-      for (int i = 0; i < kLanes; ++i) {
-        if (far[i] != 0) value[i] = kCosine ? __builtin_cosf(x[i]) : __builtin_sinf(x[i]);
-      }
+    return from(bits(Isa::fma(r * square, polynomial(square, kSeries), r)) ^ bits(rounded) << 31);
+  }
+
+  template <bool kCosine>
+  TILEFOLD_INLINE static Vec wave(Vec x) {
+    Vec value = near_wave<kCosine>(x);
+    for (int i = 0; i < kLanes; ++i) {
+      if (__builtin_fabsf(x[i]) > kFarthest) value[i] = kCosine ? __builtin_cosf(x[i]) : __builtin_sinf(x[i]);
     }
     return value;
+  }
+
+  static bool is_near(const TileOperand& tile, int64_t count) {
+    if (tile.uniform) return false;
+    typename Isa::Ints peaks{};
+    int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes) peaks = larger(peaks, peak_of<Isa>(Isa::load(tile.data + i)));
+    if (i < count) peaks = larger(peaks, peak_of<Isa>(Isa::load_first(tile.data + i, count - i)));
+    Peak peak = 0;
+    for (int lane = 0; lane < kLanes; ++lane) peak = peaks[lane] > peak ? peaks[lane] : peak;
+    return peak <= Isa::template as<Peak>(kFarthest);
   }
 };
 
@@ -347,8 +384,9 @@ void store_rows(const RowAccess& to, const float* tile) {
 
 template <class Isa>
 constexpr PointwiseKernels make_pointwise() {
-  return {load_rows<Isa>, store_rows<Isa>, Elementary<Isa>::apply, Elementary<Isa>::row_means,
-          Elementary<Isa>::add_deviations};
+  return {load_rows<Isa>,          store_rows<Isa>,
+          Elementary<Isa>::apply,  Elementary<Isa>::row_means,
+          Elementary<Isa>::spread, Elementary<Isa>::add_deviations};
 }
 
 }  // namespace tilefold::cpu::kernels
