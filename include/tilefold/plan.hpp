@@ -63,6 +63,8 @@ class Plan {
 
  private:
   friend class PackedWeights;
+  friend void pack_and_run(const Plan& plan, const ConvTensors& tensors, const Context& context, Buffer scratch);
+  void run_once(const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context) const;
   void pack_if_changed(const ConvTensors& tensors, Buffer packed, void* fingerprint, const Context& context) const;
 
   struct State;

@@ -33,7 +33,7 @@ constexpr Rates kZen4{
              .per_element = 2,
              .per_stream = 15,
              .narrow_vector = 0.6},
-    .pack = {.per_weight = 0.8, .per_packed_float = 1.5, .per_fresh_float = 4},
+    .pack = {.per_weight = 0.8, .per_packed_float = 1.5, .per_fresh_float = 4, .per_late_float = 0.4},
     .tiled = {.spill = 1, .weights = 1},
     .planar = {.unaligned_load = 1.5, .per_column = 0.25},
     .tapwise = {.call = 80, .per_shifted_vector = 2.5},
@@ -79,10 +79,83 @@ constexpr Rates kIceLake{
                  .spill = 0.74,
                  .weights = 1.4}};
 
+// Fitted likewise on an EPYC of the Zen 5 generation, whose units are as wide as Intel's and whose outer caches are
+// fast.
+constexpr Rates kZen5{.cycles_per_second = 2.9e9,
+                      .pipe_lanes = 16,
+                      .fma_latency = 7.7,
+                      .task = 620,
+                      .wake = 4000,
+                      .memory = {.shared_cache_bytes = 16e6,
+                                 .shared_cache_rate = 24,
+                                 .main_rate = 13,
+                                 .least_prefetched_bytes = 8e6,
+                                 .usable_share = 0.65,
+                                 .exposed_share = 0.69,
+                                 .cold_share = 0.83},
+                      .product = {.call = 160, .block = 18, .per_sum = 0.96, .per_load = 0.14},
+                      .move = {.call = 89,
+                               .per_row = 1.4,
+                               .per_vector = 1.7,
+                               .per_transposed_vector = 3.7,
+                               .per_element = 1.9,
+                               .per_stream = 4.7,
+                               .narrow_vector = 0.6},
+                      .pack = {.per_weight = 0.8, .per_packed_float = 1, .per_fresh_float = 4, .per_late_float = 0.3},
+                      .tiled = {.spill = 0.95, .weights = 1.3},
+                      .planar = {.unaligned_load = 3.3, .per_column = 0.38},
+                      .tapwise = {.call = 62, .per_shifted_vector = 3.7},
+                      .depthwise = {.call = 24, .block = 17, .per_spread_vector = 7.4, .per_tap = 1.3, .per_sum = 5.6},
+                      .col2im = {.per_added_vector = 1, .spill = 0.21},
+                      .winograd = {.pass = 210,
+                                   .per_input_vector = 4.6,
+                                   .per_output_vector = 1.1,
+                                   .per_point = 3.1,
+                                   .spill = 1.1,
+                                   .weights = 1.3}};
+
+// Fitted likewise on a Xeon of the Emerald Rapids generation, whose cores are those of Sapphire Rapids, with ten of
+// them busy.
+constexpr Rates kSapphireRapids{
+    .cycles_per_second = 2.9e9,
+    .pipe_lanes = 16,
+    .fma_latency = 7.9,
+    .task = 1500,
+    .wake = 4000,
+    .memory = {.shared_cache_bytes = 11e6,
+               .shared_cache_rate = 13,
+               .main_rate = 8.9,
+               .least_prefetched_bytes = 5e6,
+               .usable_share = 0.65,
+               .exposed_share = 0.89,
+               .cold_share = 1.4},
+    .product = {.call = 210, .block = 24, .per_sum = 1.5, .per_load = 0.43},
+    .move = {.call = 81,
+             .per_row = 1.1,
+             .per_vector = 3.6,
+             .per_transposed_vector = 8.6,
+             .per_element = 2,
+             .per_stream = 6,
+             .narrow_vector = 0.6},
+    .pack = {.per_weight = 0.8, .per_packed_float = 1.5, .per_fresh_float = 4, .per_late_float = 0.8},
+    .tiled = {.spill = 0.35, .weights = 1.1},
+    .planar = {.unaligned_load = 5.7, .per_column = 0.21},
+    .tapwise = {.call = 61, .per_shifted_vector = 7.4},
+    .depthwise = {.call = 39, .block = 12, .per_spread_vector = 17, .per_tap = 1.1, .per_sum = 8.8},
+    .col2im = {.per_added_vector = 2.2, .spill = 0.065},
+    .winograd = {.pass = 290,
+                 .per_input_vector = 8,
+                 .per_output_vector = 0.83,
+                 .per_point = 7.1,
+                 .spill = 0.38,
+                 .weights = 1.9}};
+
 // The second-level cache is the usual one, for where the system does not tell.
 [[maybe_unused]] constexpr Cpu kAmd{"AMD", kZen4, 1 << 20};
 [[maybe_unused]] constexpr Cpu kIntel{"Intel", kZen4, 1 << 20};
-// Intel with AVX-512. Its dot product of bfloat16 has not been timed, so it is rated too slow to be chosen untuned.
+[[maybe_unused]] constexpr Cpu kWideAmd{"AMD from Zen 5 on", kZen5, 1 << 20};
+// On Emerald Rapids the dot product of bfloat16 takes four times as long as a multiply-add of floats.
+[[maybe_unused]] constexpr Cpu kXeonWithAmx{"Intel with AMX", kSapphireRapids, 2 << 20, 4};
 [[maybe_unused]] constexpr Cpu kXeon{"Intel with AVX-512", kIceLake, 1 << 20, 4};
 [[maybe_unused]] constexpr Cpu kArm{"ARM", kZen4, 1 << 20};
 [[maybe_unused]] constexpr Cpu kOther{"other", kZen4, 1 << 20};
@@ -109,12 +182,15 @@ Cpu identify() {
   if (extended.a >= 1 && all(Leaf(7, 1).a, bit_AVXVNNI)) cpu.features |= kHasAvxVnni;
   if (!all(saved, kZmmState) || !all(extended.b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) return cpu;
   const uint32_t features = cpu.features;
-  if (vendor == signature_INTEL_ebx) cpu = kXeon;
+  // AMX-BF16, AMX-TILE and AMX-INT8, which compilers name differently; the tiles' configuration and data.
+  constexpr unsigned kAmx = 1U << 22 | 1U << 24 | 1U << 25, kTileState = 3U << 17;
+  // AMD's families are 15 plus this field, and Zen 5's is 26.
+  constexpr unsigned kZen5Field = 11;
+  if (vendor == signature_INTEL_ebx) cpu = all(extended.d, kAmx) ? kXeonWithAmx : kXeon;
+  if (vendor == signature_AMD_ebx && (Leaf(1).a >> 20 & 255) >= kZen5Field) cpu = kWideAmd;
   cpu.features = features | kHasAvx512;
   if (all(extended.c, bit_AVX512VNNI)) cpu.features |= kHasAvx512Vnni;
   if (extended.a >= 1 && all(Leaf(7, 1).a, bit_AVX512BF16)) cpu.features |= kHasAvx512Bf16;
-  // AMX-BF16, AMX-TILE and AMX-INT8, which compilers name differently; the tiles' configuration and data.
-  constexpr unsigned kAmx = 1U << 22 | 1U << 24 | 1U << 25, kTileState = 3U << 17;
   if (all(extended.d, kAmx) && all(saved, kTileState)) cpu.features |= kHasAmx;
   return cpu;
 }

@@ -46,6 +46,7 @@ struct Rates {
   struct {
     double per_weight, per_packed_float;
     double per_fresh_float;  ///< more, on pages that are touched for the first time
+    double per_late_float;   ///< in place of all three, where a task packs within its own cache
   } pack;
   // Each algorithm's own loops. A `spill` or `weights` multiplies the bytes that leave the cache.
   struct {

@@ -46,10 +46,7 @@ struct Listing {
 std::atomic<const Listing*>& current_listing() {
   static std::atomic<const Listing*> current = [] {
     Listing listing{algorithms_on(active_isa())};
-    std::vector<const ProductKernels*> products = supported_products(active_isa());
-    // Matrix units go beyond every set that has a name.
-    if (!environment("TILEFOLD_ISA").empty())
-      std::erase_if(products, [](const ProductKernels* dot) { return dot->tile_rows > 1; });
+    const std::vector<const ProductKernels*> products = active_products();
     if (auto algorithm = bfloat16_algorithm(active_isa(), products))
       listing.algorithms.push_back(std::move(*algorithm));
     for (Algorithm& algorithm : int8::algorithms_on({products, active_isa()}))
@@ -99,6 +96,14 @@ AlgorithmList algorithms() { return current_listing().load()->algorithms; }
 const Microkernels& active_isa() {
   static const Microkernels& isa = capped_isa(environment("TILEFOLD_ISA"));
   return isa;
+}
+
+std::vector<const ProductKernels*> active_products() {
+  std::vector<const ProductKernels*> products = supported_products(active_isa());
+  // Matrix units go beyond every set that has a name.
+  if (!environment("TILEFOLD_ISA").empty())
+    std::erase_if(products, [](const ProductKernels* dot) { return dot->tile_rows > 1; });
+  return products;
 }
 
 const char* isa_name() { return active_isa().name; }

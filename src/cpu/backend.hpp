@@ -13,5 +13,7 @@ AlgorithmList algorithms();
 /// The instruction set that those algorithms use: "avx512", "avx2", "neon" or "portable".
 const char* isa_name();
 const Microkernels& active_isa();
+/// The products that may be used beside it, best first.
+std::vector<const ProductKernels*> active_products();
 
 }  // namespace tilefold::cpu

@@ -241,8 +241,7 @@ void pack_and_run(const Plan& plan, const ConvTensors& tensors, const Context& c
   const bool given = scratch.data != nullptr;
   const Memory own = Memory::scratch(tensors.w.device, given ? 0 : packed_bytes + workspace_bytes, context);
   char* start = static_cast<char*>(given ? scratch.data : own.data());
-  plan.pack(tensors, {start, packed_bytes}, context);
-  plan.run(tensors, {start, packed_bytes}, {start + packed_bytes, workspace_bytes}, context);
+  plan.run_once(tensors, {start, packed_bytes}, {start + packed_bytes, workspace_bytes}, context);
 }
 
 }  // namespace tilefold

@@ -39,6 +39,13 @@ struct Plan::State {
   Quantized quant;
   std::unique_ptr<const BlockedSteps> blocked;  // null if nothing is
   std::unique_ptr<const UpsamplingSteps> upsampling;
+
+  [[nodiscard]] const AlgorithmInfo& info() const { return whole_info(choice->info, blocked.get(), upsampling.get()); }
+  PackArgs prepare_pack(const ConvTensors& tensors, Buffer packed, void* fingerprint, const Context& context) const;
+  [[nodiscard]] RunArgs check_run(const ConvTensors& tensors, Buffer packed, Buffer workspace,
+                                  const Context& context) const;
+  // Packs too, if given the weights.
+  void run(RunArgs args, const PackArgs* weights, const Context& context) const;
 };
 
 Plan::Plan(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context) {
@@ -59,9 +66,7 @@ Plan::Plan(Operator op, const ConvTensors& tensors, const ConvOptions& options, 
                                                upsampling_steps(tensors, options, choice->info)});
 }
 
-const AlgorithmInfo& Plan::info() const {
-  return whole_info(state_->choice->info, state_->blocked.get(), state_->upsampling.get());
-}
+const AlgorithmInfo& Plan::info() const { return state_->info(); }
 
 void Plan::compile() const {
   state_->choice->kernel->compile();
@@ -73,32 +78,34 @@ void Plan::pack(const ConvTensors& tensors, Buffer packed, const Context& contex
   pack_if_changed(tensors, packed, nullptr, context);
 }
 
-void Plan::pack_if_changed(const ConvTensors& tensors, Buffer packed, void* fingerprint, const Context& context) const {
+PackArgs Plan::State::prepare_pack(const ConvTensors& tensors, Buffer packed, void* fingerprint,
+                                   const Context& context) const {
   const auto check = [&](const Expected& expected, const ConstTensorView* tensor) {
     expected.check(tensor);
     check_apart(packed, info().packed_bytes, "packed", tensor, expected.name);
   };
   void* start = aligned_start(packed, info().packed_bytes, "packed");
-  check(state_->w, &tensors.w);
-  check(state_->bias, pointer_to(tensors.bias));
-  check(state_->w_scale, pointer_to(tensors.w_scale));
-  check(state_->w_zero_point, pointer_to(tensors.w_zero_point));
-  if (tensors.w_scale && is_8_bit(tensors.w.dtype) && state_->device.kind == DeviceKind::cpu)
-    check_weight_scales(*tensors.w_scale, state_->quant.x_scale, state_->quant.y_scale);
-  if (is_8_bit(tensors.w.dtype)) check_sums(state_->quant, tensors, context);
-  PackArgs args = pack_args(tensors, start, complete(context, state_->device));
+  check(w, &tensors.w);
+  check(bias, pointer_to(tensors.bias));
+  check(w_scale, pointer_to(tensors.w_scale));
+  check(w_zero_point, pointer_to(tensors.w_zero_point));
+  if (tensors.w_scale && is_8_bit(tensors.w.dtype) && device.kind == DeviceKind::cpu)
+    check_weight_scales(*tensors.w_scale, quant.x_scale, quant.y_scale);
+  if (is_8_bit(tensors.w.dtype)) check_sums(quant, tensors, context);
+  PackArgs args = pack_args(tensors, start, complete(context, device));
   args.fingerprint = fingerprint;
-  if (state_->blocked) args.w = state_->blocked->unblock(args.w, start, context);
-  if (state_->upsampling) args.w = state_->upsampling->sum_taps(args.w, start, fingerprint, args.context);
-  state_->choice->kernel->pack(args);
+  if (blocked) args.w = blocked->unblock(args.w, start, context);
+  if (upsampling) args.w = upsampling->sum_taps(args.w, start, fingerprint, args.context);
+  return args;
 }
 
-void Plan::run(const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context) const {
+RunArgs Plan::State::check_run(const ConvTensors& tensors, Buffer packed, Buffer workspace,
+                               const Context& context) const {
   const ConstTensorView y = tensors.y;
   const ConstTensorView* residual = pointer_to(tensors.residual);
-  state_->x.check(&tensors.x);
-  state_->y.check(&y);
-  state_->residual.check(residual);
+  x.check(&tensors.x);
+  this->y.check(&y);
+  this->residual.check(residual);
   require(!may_overlap(y, tensors.x), "the output at address ", y.data, " must not overlap x, at ", tensors.x.data);
   require(residual == nullptr || same_elements(y, *residual) || !may_overlap(y, *residual), "the output at address ",
           y.data, " overlaps residual, but must be either the same view or apart from it");
@@ -107,17 +114,42 @@ void Plan::run(const ConvTensors& tensors, Buffer packed, Buffer workspace, cons
                residual != nullptr ? residual->data : nullptr,
                tensors.y.data,
                aligned_start(workspace, info().workspace_bytes, "workspace"),
-               complete(context, state_->device)};
+               complete(context, device)};
   check_apart(packed, info().packed_bytes, "packed", &y, "the output");
   check_apart(workspace, info().workspace_bytes, "workspace", &y, "the output");
   check_apart(workspace, info().workspace_bytes, "workspace", &tensors.x, "x");
   check_apart(workspace, info().workspace_bytes, "workspace", residual, "residual");
   check_apart(workspace, info().workspace_bytes, "workspace", packed.data,
               {0, static_cast<int64_t>(info().packed_bytes)}, "packed");
-  if (y.elements() == 0) return;
-  if (state_->upsampling) args.x = state_->upsampling->repeat(args.x, args.workspace, args.context);
-  state_->choice->kernel->run(args);
-  if (state_->blocked) state_->blocked->clear_padding(args.y, context);
+  return args;
+}
+
+void Plan::State::run(RunArgs args, const PackArgs* weights, const Context& context) const {
+  if (upsampling) args.x = upsampling->repeat(args.x, args.workspace, args.context);
+  weights != nullptr ? choice->kernel->pack_and_run(*weights, args) : choice->kernel->run(args);
+  if (blocked) blocked->clear_padding(args.y, context);
+}
+
+void Plan::pack_if_changed(const ConvTensors& tensors, Buffer packed, void* fingerprint, const Context& context) const {
+  state_->choice->kernel->pack(state_->prepare_pack(tensors, packed, fingerprint, context));
+}
+
+void Plan::run(const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context) const {
+  const RunArgs args = state_->check_run(tensors, packed, workspace, context);
+  if (tensors.y.elements() > 0) state_->run(args, nullptr, context);
+}
+
+void Plan::run_once(const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context) const {
+  const auto under_y = [&](const std::optional<ConstTensorView>& tensor) {
+    return tensor && may_overlap(tensors.y, *tensor);
+  };
+  if (state_->device.kind != DeviceKind::cpu || tensors.y.elements() == 0 || under_y(tensors.w) ||
+      under_y(tensors.bias) || under_y(tensors.w_scale)) {
+    pack(tensors, packed, context);
+    return run(tensors, packed, workspace, context);
+  }
+  const PackArgs weights = state_->prepare_pack(tensors, packed, nullptr, context);
+  state_->run(state_->check_run(tensors, packed, workspace, context), &weights, context);
 }
 
 std::vector<AlgorithmInfo> explain(Operator op, const ConvTensors& tensors, const ConvOptions& options,

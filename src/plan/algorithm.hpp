@@ -91,6 +91,11 @@ class BasicKernel {
 class Kernel : public BasicKernel<RunArgs> {
  public:
   virtual void pack(const PackArgs& args) const = 0;
+  /// Gives the bits of `pack` and then `run`, but may leave anything in the packed buffer. y is apart from the weights.
+  virtual void pack_and_run(const PackArgs& weights, const RunArgs& args) const {
+    pack(weights);
+    run(args);
+  }
 };
 
 /// What the chooser knows of the pass whose kernels are K.

@@ -3,6 +3,7 @@
 
 #include "cpu/gradient/algorithms.hpp"
 #include "cpu/harness.hpp"
+#include "cpu/matrix/products.hpp"
 #include "cpu/runtime/tasks.hpp"
 #include "dispatch/backends.hpp"
 #include "support/backward_trial.hpp"
@@ -23,8 +24,17 @@ template <class Args>
                    });
 }
 
+std::vector<WeightGradientAlgorithm> gradient_algorithms(const cpu::Microkernels& isa, bool of_bfloat16) {
+  if (!of_bfloat16) return cpu::gradient::algorithms_on(isa);
+  std::vector<WeightGradientAlgorithm> algorithms;
+  for (const cpu::ProductKernels* dot : bfloat16_products()) {
+    if (&isa == cpu::supported_isas()[0]) algorithms.push_back(cpu::gradient::bfloat16_algorithm(isa, {dot}));
+  }
+  return algorithms;
+}
+
 // Counts the runs of each algorithm.
-void check_weight_gradients(Case c, std::map<std::string, int>& runs) {
+void check_weight_gradients(Case c, std::map<std::string, int>& runs, bool of_bfloat16 = false) {
   c = without_epilogue(c);
   const BackwardTrial trial(c, kCpu, {.dx = false});
   const BackwardTensors& t = trial.tensors();
@@ -32,7 +42,7 @@ void check_weight_gradients(Case c, std::map<std::string, int>& runs) {
   WeightGradientArgs args{t.x.data, t.dy.data, t.dw->data, nullptr, {}};
   if (steps.transposed) std::swap(args.x, args.y);
   for (const cpu::Microkernels* isa : cpu::supported_isas()) {
-    for (const WeightGradientAlgorithm& algorithm : cpu::gradient::algorithms_on(*isa)) {
+    for (const WeightGradientAlgorithm& algorithm : gradient_algorithms(*isa, of_bfloat16)) {
       std::vector<double> first;
       for (const int threads : {1, 6}) {
         const WeightGradientCandidate candidate = ask(algorithm, {steps.weight_gradient.value(), {.workers = threads}});
@@ -69,6 +79,19 @@ TEST(CpuGradients, LayersOfSeveralBlocksSplitsAndRuns) {
                         Case{.x = {1, 2, 3000}, .w = {3, 2, 1500}, .options = {.stride = {100}}}}) {
     ASSERT_NO_FATAL_FAILURE(check_weight_gradients(c, runs));
   }
+}
+
+TEST(CpuGradients, ProductsOfBfloat16) {
+  if (bfloat16_products().empty()) GTEST_SKIP() << "this processor has neither a product of bfloat16 nor AVX-512";
+  std::map<std::string, int> runs;
+  for (uint64_t seed = 0; seed < seed_count(60); ++seed)
+    ASSERT_NO_FATAL_FAILURE(
+        check_weight_gradients(random_case(seed, {.dtypes = {DType::bfloat16}, .most_flops = 5e5}), runs, true));
+  for (const Case& c : {Case{.x = {1, 150, 3, 6}, .w = {140, 150, 3, 3}, .dtype = DType::bfloat16},
+                        Case{.x = {1, 2, 300000}, .w = {1, 2, 2}, .dtype = DType::bfloat16}}) {
+    ASSERT_NO_FATAL_FAILURE(check_weight_gradients(c, runs, true));
+  }
+  EXPECT_GE(runs["wgrad:bf16"], seed_count(60) * bfloat16_products().size() / 2);
 }
 
 TEST(CpuGradients, ASmallWorkspaceLimitShrinksTheBlocks) {

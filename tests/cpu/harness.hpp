@@ -54,8 +54,10 @@ inline Request request_for(const Case& c, int workers) {
   return {make_problem(c.op, describe(c), c.options), {.workers = workers}};
 }
 
-/// Packs and runs in guarded buffers of just the sizes asked for, on `threads` pretended threads.
-inline ::testing::AssertionResult execute(const Kernel& kernel, const ConvTensors& tensors, int threads) {
+/// Packs and runs, in one call if `at_once`, in guarded buffers of just the sizes asked for, on `threads` pretended
+/// threads.
+inline ::testing::AssertionResult execute(const Kernel& kernel, const ConvTensors& tensors, int threads,
+                                          bool at_once = false) {
   const Kernel::Needs needs = kernel.needs();
   const Edge edge = threads % 2 == 0 ? Edge::end : Edge::start;
   const auto aligned = [](size_t bytes) {
@@ -64,13 +66,11 @@ inline ::testing::AssertionResult execute(const Kernel& kernel, const ConvTensor
   const GuardedBytes packed(kCpu, aligned(needs.packed_bytes), edge);
   const GuardedBytes workspace(kCpu, aligned(needs.workspace_bytes), edge);
   PretendThreads executor(threads);
-  kernel.pack(pack_args(tensors, packed.host(), {&executor}));
-  kernel.run({tensors.x.data,
-              packed.host(),
-              tensors.residual ? tensors.residual->data : nullptr,
-              tensors.y.data,
-              workspace.host(),
-              {&executor}});
+  const PackArgs weights = pack_args(tensors, packed.host(), {&executor});
+  const RunArgs args{tensors.x.data, packed.host(),    tensors.residual ? tensors.residual->data : nullptr,
+                     tensors.y.data, workspace.host(), {&executor}};
+  if (!at_once) kernel.pack(weights);
+  at_once ? kernel.pack_and_run(weights, args) : kernel.run(args);
   if (packed.download() && workspace.download()) return ::testing::AssertionSuccess();
   return ::testing::AssertionFailure() << "wrote outside its buffers";
 }

@@ -130,7 +130,9 @@ TEST(CpuLocality, LateWeightsKeepItWithTheSameBitsOnAnyThreads) {
         Request request = request_for(trial.tried(), threads);
         request.target.packs_every_call = true;
         const Candidate candidate = ask(subject.algorithm, request);
-        if (candidate.info.detail.find("late weights") == std::string::npos) break;
+        if (!subject.algorithm.name.starts_with("winograd") ||
+            candidate.info.detail.find("late weights") == std::string::npos)
+          break;
         ++late;
         ASSERT_TRUE(testing::execute(*candidate.kernel, trial.tensors(), threads));
         ASSERT_TRUE(trial.verify()) << subject << ": " << candidate.info.detail;

@@ -80,5 +80,13 @@ TEST(PackedWeights, TheLeastRecentlyUsedGoButNotFromUnderACall) {
   EXPECT_EQ(layer.y.back(), 256);
 }
 
+TEST(PackAndRun, ReadsAllWeightsBeforeItWritesAnOutputOverThem) {
+  Sums layer(1024);
+  layer.tensors.y.data = &layer.w[layer.w.size() - layer.y.size()];
+  pack_and_run(Plan(Operator::conv, layer.tensors, {.algorithm = "direct", .packs_every_call = true}), layer.tensors,
+               {});
+  EXPECT_EQ(layer.w.back(), 1024);
+}
+
 }  // namespace
 }  // namespace tilefold::testing

@@ -80,7 +80,10 @@ class Col2imKernel final : public Kernel {
                           "x", size[kX], " outputs by ", size[kColumns], " blocks of ", blocks_.size, " channels")};
   }
 
-  void pack(const PackArgs& args) const override { layout_.pack(problem_, taps_, isa_, args); }
+  void pack(const PackArgs& args) const override {
+    layout_.for_each_slab(args,
+                          [&](const PackedLayout::Slab& slab) { layout_.pack(problem_, taps_, isa_, args, slab); });
+  }
 
   void run(const RunArgs& args) const override {
     schedule_.run(args, [&](int64_t task, char* scratch) {

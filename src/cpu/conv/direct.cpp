@@ -14,11 +14,22 @@ namespace {
 // Output channels in a block: the widest panel of any instruction set, and four cache lines of each pixel of y.
 constexpr int64_t kDirectBlockChannels = 64;
 
+// A matrix unit's panel of bfloat16 is one cache line of y. With long sums a block gains nothing from a second panel,
+// and more blocks let more threads have weights of their own.
+Pieces blocks_for(const Format& format) {
+  const Problem& p = format.problem;
+  const ProductKernels& dot = format.dot;
+  const bool narrow =
+      dot.operands == Operands::bfloat16 && dot.tile_rows >= dot.lanes && p.in_channels * p.taps() > 4 * kLongestSum;
+  return Pieces::even(p.out_channels, narrow ? int64_t{dot.lanes} * dot.panel_vectors : kDirectBlockChannels,
+                      dot.lanes);
+}
+
 class DirectKernel final : public TiledKernel {
  public:
   DirectKernel(const std::shared_ptr<Format>& format, PhaseForm form)
       : TiledKernel(format, form,
-                    {.blocks = Pieces::even(format->problem.out_channels, kDirectBlockChannels, format->dot.lanes),
+                    {.blocks = blocks_for(*format),
                      .panels = {format->dot.lanes, format->dot.panel_vectors},
                      .fold = true,
                      .strided_window = true,
@@ -28,6 +39,7 @@ class DirectKernel final : public TiledKernel {
         // Integers may meet anything where their weights are padding. Floats need zeros there.
         pixel_bytes_(problem_.quantized() ? problem_.in_channels * kWordBytes / layout_.wording.per_word
                                           : layout_.wording.words(layout_.slabs.size) * kWordBytes) {
+    may_be_late_ = !problem_.quantized() && !problem_.transposed;
     if (pixel_bytes_ % kWordBytes == 0) pixel_bytes_ = spread_pitch(pixel_bytes_ / kWordBytes) * kWordBytes;
     for (const Kind& kind : kinds_)
       matrix_pitch_ = std::max(matrix_pitch_, layout_.wording.run == Run::window ? kind.depth * kWordBytes : 0);
@@ -65,6 +77,15 @@ class DirectKernel final : public TiledKernel {
     return dot_.tile_rows * (matrix_pitch_ > 0 ? matrix_pitch_ : pixel_bytes_ * x.in_step);
   }
 
+  // The rows that the microkernel multiplies. A tile of it goes on into the next line only where that lies on its grid.
+  [[nodiscard]] double multiplied_rows(const Index5& size) const {
+    const double rows = real(positions_in(size));
+    if (dot_.tile_rows < dot_.lanes || matrix_pitch_ > 0) return rows;
+    const int64_t line = round_up(size[kX], dot_.tile_rows), pitch = halo_.axis(2).extent(size[kX]);
+    const bool is_grid = lowering_.axes[2].in_step == 1 || pitch == size[kX];
+    return rows / real(size[kX]) * real(is_grid ? std::min(line, pitch) : line);
+  }
+
   [[nodiscard]] Demand demand(const Index5& size) const override {
     constexpr double kPerCopiedRun = 3, kPerCopiedWord = 0.15, kPerCopy = 30;
     const double rows = real(positions_in(size)), slabs = real(layout_.slabs.count());
@@ -73,8 +94,9 @@ class DirectKernel final : public TiledKernel {
     for (const Kind& kind : kinds_) {
       const int64_t vectors = ceil_div(kind.phases * layout_.blocks.size, dot_.lanes);
       const double panels = real(ceil_div(vectors, dot_.panel_vectors)), depth = real(kind.depth);
-      cycles += kind.count * slabs * panels * product_cycles(dot_, rows, real(vectors) / panels, depth / slabs) *
-                channels / real(layout_.blocks.size);
+      cycles += kind.count * slabs * panels *
+                product_cycles(dot_, multiplied_rows(size), real(vectors) / panels, depth / slabs) * channels /
+                real(layout_.blocks.size);
       if (matrix_pitch_ > 0) cycles += kind.count * rows * depth * kPerCopiedWord;
       products += kind.depth > 0 ? kind.count : 0;
     }

@@ -27,7 +27,8 @@ class Format {
     char* scratch;
     LineQueue queue;
     Box box;
-    int64_t staged = -1;  ///< the algorithm's own note of what its tile holds
+    const PackArgs* late;  ///< the weights, if the task packs its own
+    int64_t staged = -1;   ///< the algorithm's own note of what its tile holds
   };
 
   /// A row of y within its box: `line` counts the box's rows of positions, and `pixel` the (position, phase) pairs
@@ -46,7 +47,12 @@ class Format {
   /// Names what the packed bytes depend on, beside the layout.
   [[nodiscard]] virtual std::string name() const { return {}; }
   virtual void pack(const PackedLayout& layout, const Lowering& lowering, const PackArgs& args) const {
-    layout.pack(problem, lowering, isa, args);
+    layout.for_each_slab(args, [&](const PackedLayout::Slab& slab) { pack_slab(layout, lowering, args, slab); });
+  }
+  /// Quantised formats have none.
+  virtual void pack_slab(const PackedLayout& layout, const Lowering& lowering, const PackArgs& args,
+                         const PackedLayout::Slab& slab) const {
+    layout.pack(problem, lowering, isa, args, slab);
   }
 
   /// Called once the tile is settled. The layout and the lowering outlive every later call.
@@ -63,14 +69,14 @@ class Format {
 
   /// Whether this product's microkernels can write y themselves.
   [[nodiscard]] virtual bool writes_y(Pieces blocks, const Product& product) const {
-    return writes_plainly(problem) && product.taps > 0 &&
-           (product.phases == 1 || (problem.y.stride[2] == blocks.total && blocks.count() == 1));
+    return writes_plainly(problem) && panels_are_runs(blocks, product);
   }
   /// Has a panel's last call do so. The panel starts at column `first`, row i of column 0 goes to `y_rows[i]` elements
   /// from `y`, and `spare` outlives the call.
-  virtual void aim(const Work& /*work*/, const Column& /*column*/, int64_t first, char* y, const int64_t* y_rows,
+  virtual void aim(const Work& /*work*/, const Column& column, int64_t first, char* y, const int64_t* y_rows,
                    ProductArgs& call, Requantization& /*spare*/) const {
-    call.c = reinterpret_cast<float*>(y) + first;
+    const int64_t place = first / column.channels * problem.y.stride[2] + first % column.channels;
+    call.c = y + place * static_cast<int64_t>(element_bytes(problem.y.dtype));
     call.c_rows = y_rows;
     call.bounds = output_bounds(problem);
   }
@@ -98,6 +104,14 @@ class Format {
   const Microkernels& isa;  ///< moves words, and stores floats
   const ProductKernels& dot;
   const Wording wording;
+
+ protected:
+  /// Whether the columns of each panel of a product with taps are neighbours in a channels-last y.
+  [[nodiscard]] bool panels_are_runs(Pieces blocks, const Product& product) const {
+    const int64_t panel = int64_t{dot.lanes} * dot.panel_vectors;
+    return product.taps > 0 && (product.phases == 1 || (problem.y.stride[2] == blocks.total && blocks.count() == 1) ||
+                                (blocks.total % panel == 0 && blocks.size % panel == 0));
+  }
 };
 
 }  // namespace tilefold::cpu

@@ -10,9 +10,15 @@ constexpr int64_t kUnitColumns = 512, kLeastUnitPhases = 8;
 
 // The usual words of one call of a microkernel. The weights of many more leave the cache between rows.
 constexpr int64_t kDepth = 512;
+// A matrix unit reads them from the second-level cache in any case, and takes long to hand over its sums.
+constexpr int64_t kMatrixDepth = 1152;
+
+// Packing that takes less of a call than this is not worth a second search.
+constexpr double kLeastLateShare = 0.05;
 
 Pieces slabs_for(int64_t channels, int64_t taps, const Wording& wording) {
-  const int64_t words = wording.words(channels), most = std::max<int64_t>(kDepth / std::max<int64_t>(taps, 1), 1);
+  const int64_t depth = wording.step_words >= kLineFloats ? kMatrixDepth : kDepth;
+  const int64_t words = wording.words(channels), most = std::max<int64_t>(depth / std::max<int64_t>(taps, 1), 1);
   if (words <= most * 3 / 2) return {channels, channels};
   const Pieces slabs = most >= kLineFloats / 2
                            ? Pieces::even(words, round_up(most - kLineFloats / 2 + 1, kLineFloats), kLineFloats)
@@ -94,14 +100,20 @@ double TiledKernel::weight_bytes(const Index5& size) const {
   return real(layout_.floats()) * sizeof(float) * real(size[kColumns]) / real(grid_.extent[kColumns]);
 }
 
-double TiledKernel::task_cycles(const Index5& size, int64_t scratch_bytes) const {
+int64_t TiledKernel::slab_floats() const {
+  return layout_.panels.padded(layout_.blocks.size) * layout_.rows_before(0, 1);
+}
+
+double TiledKernel::task_cycles(const Index5& size, int64_t scratch_bytes, bool late) const {
   const Demand need = demand(size);
   // Beside the tile and the sums: a line of interleaved sums, two tables of rows, the queue and some padding.
   constexpr double kSlackBytes = 1024;
-  const double lines_bytes = prefetches_ ? LineQueue::kCapacity * sizeof(char*) : 0;
+  const double lines_bytes = prefetches_ || late ? LineQueue::kCapacity * sizeof(char*) : 0;
+  const double slab_bytes = late ? real(slab_floats()) * sizeof(float) : 0;
   const double own_words = format_->scratch_words(halo_.pixels(size), real(halo_.axis(2).extent(size[kX])));
   const double tile_bytes = (need.tile_words + own_words) * kWordBytes, sum_bytes = need.sum_words * kWordBytes;
-  if (tile_bytes + 2 * sum_bytes + 16 * real(positions_in(size)) + lines_bytes + kSlackBytes > real(scratch_bytes))
+  if (tile_bytes + 2 * sum_bytes + 16 * real(positions_in(size)) + lines_bytes + slab_bytes + kSlackBytes >
+      real(scratch_bytes))
     return kDoesNotFit;
   const double outputs = real(positions_in(size)) * real(size[kColumns] * unit_phases_) * real(layout_.blocks.size);
   // Blocks of channels write pieces of each pixel, which is slower once the pixels leave the cache in between.
@@ -113,34 +125,43 @@ double TiledKernel::task_cycles(const Index5& size, int64_t scratch_bytes) const
   // The tile shares the cache with the sums, the rows of y and the next tile's input. What overflows is fetched again
   // for each column, and weights that do not fit beside all this for each task.
   const double written = writes_plainly_ && !problem_.quantized() ? sum_bytes : 2 * sum_bytes;
-  const double held =
-      tile_bytes + written + std::min(need.inputs * (problem_.quantized() ? 2 : kWordBytes), tile_bytes);
+  const double held = tile_bytes + written + 2 * slab_bytes +
+                      std::min(need.inputs * (problem_.quantized() ? 2 : kWordBytes), tile_bytes);
   const double spilled = (overflow(held) + 2 * overflow(held / 3)) * (tile_bytes + written) * real(size[kColumns] + 1);
   const double share = real(positions_in(size)) / real(positions_in(grid_.extent));
   const double memory =
       fetch_cycles(moved + fetched_share(held + weights, share) * weights * rates().tiled.weights, footprint);
-  return rates().task + overlapped(need.cycles, memory) + fetch_cycles(spilled * rates().tiled.spill, 0);
+  const double packing = late ? format_->packing_passes() * weights / sizeof(float) * rates().pack.per_late_float : 0;
+  return rates().task + packing + overlapped(need.cycles, memory) + fetch_cycles(spilled * rates().tiled.spill, 0);
 }
 
-Grid TiledKernel::search(int workers, int64_t scratch_bytes) const {
-  return search_grid(grid_.extent, workers, [&](const Index5& size) { return task_cycles(size, scratch_bytes); });
+Grid TiledKernel::search(int workers, int64_t scratch_bytes, bool late) const {
+  return search_grid(grid_.extent, workers, [&](const Index5& size) { return task_cycles(size, scratch_bytes, late); });
 }
 
 void TiledKernel::settle(Target target) {
   const Target rated = target;
-  const double cycles =
-      grid_.cycles + format_->packing_passes() * pack_cycles(problem_, target, real(layout_.floats()));
+  const double packing = format_->packing_passes() * pack_cycles(problem_, target, real(layout_.floats()));
+  const bool may_be_late =
+      may_be_late_ && packing > kLeastLateShare * grid_.cycles && real(slab_floats()) * sizeof(float) <= cache_budget();
+  Grid late = may_be_late ? search(kRatedWorkers, kMaxScratchBytes, true) : Grid{.cycles = kDoesNotFit};
+  const double cycles = std::clamp(late.cycles, grid_.cycles, grid_.cycles + packing);
   if (grid_.cycles < rates().wake) target.workers = 1;
   const int workers = target.workers;
   const auto room = static_cast<int64_t>(std::min<size_t>(target.workspace_limit / workers, kMaxScratchBytes));
   if (workers != kRatedWorkers || room < kMaxScratchBytes) {
     if (const Grid grid = search(workers, room); grid.cycles < kDoesNotFit) grid_ = grid;
+    if (may_be_late) late = search(workers, room, true);
   }
+  // Both give the same bits, so here the threads may have a say.
+  late_ = late.cycles < grid_.cycles + packing * kRatedWorkers / workers + (workers > 1 ? rates().wake : 0);
+  if (late_) grid_ = late;
   const Index5 size = grid_.largest();
   streams_weights_ = weight_bytes(size) > cache_budget() / 2 || grid_.parts[kColumns] > workers;
   halo_.settle(size);
   ScratchLayout scratch;
-  lines_ = scratch.add<const char*>(prefetches_ ? LineQueue::kCapacity : 0);
+  lines_ = scratch.add<const char*>(prefetches_ || late_ ? LineQueue::kCapacity : 0);
+  late_slab_ = scratch.add<float>(late_ ? slab_floats() : 0);
   format_->prepare(layout_, lowering_, halo_, size, scratch);
   prepare(size, scratch);
   schedule_ = Schedule(grid_.tasks(), target, scratch.bytes());
@@ -153,9 +174,10 @@ Kernel::Needs TiledKernel::needs() const {
           .workspace_bytes = schedule_.workspace_bytes(),
           .packed_bytes = static_cast<size_t>(layout_.floats()) * sizeof(float),
           .packed_format = layout_.format(lowering_) + format_->name(),
-          .detail = cat(dot_.name, lowering_.form == PhaseForm::shifted ? ", shifted phases, " : ", ", grid_.tasks(),
-                        " tasks of ", size[kImages], "x", size[kZ], "x", size[kY], "x", size[kX], " positions by ",
-                        size[kColumns], " blocks of ", unit_phases_ * layout_.blocks.size, " columns")};
+          .detail = cat(dot_.name, lowering_.form == PhaseForm::shifted ? ", shifted phases" : "",
+                        late_ ? ", late weights, " : ", ", grid_.tasks(), " tasks of ", size[kImages], "x", size[kZ],
+                        "x", size[kY], "x", size[kX], " positions by ", size[kColumns], " blocks of ",
+                        unit_phases_ * layout_.blocks.size, " columns")};
 }
 
 void TiledKernel::list_steps(const std::vector<int64_t>& places, Steps bytes) {
@@ -173,8 +195,29 @@ void TiledKernel::list_steps(const std::vector<int64_t>& places, Steps bytes) {
 }
 
 void TiledKernel::multiply(Work& work, ProductArgs& call, int64_t words) const {
-  call.lookahead = work.queue.take(words, static_cast<const float*>(call.b) + words, streams_weights_ ? words : 0);
+  call.lookahead = work.queue.take(words, static_cast<const float*>(call.b) + words,
+                                   streams_weights_ && work.late == nullptr ? words : 0);
   dot_.multiply_panel(call);
+}
+
+// Returns the slab's bias, which its panels follow.
+const float* TiledKernel::pack_late(Work& work, const Column& column, int64_t slab) const {
+  PackArgs args = *work.late;
+  args.packed = late_slab_.in(work.scratch);
+  format_->pack_slab(layout_, lowering_, args, {column.group, column.block, slab, true});
+  work.queue.restart(layout_.depth(0, slab) * layout_.panels.padded(column.channels));
+  const Pieces &slabs = layout_.slabs, &blocks = layout_.blocks;
+  const int64_t next = (slab + 1) % slabs.count(), block = column.block + (next == 0 ? 1 : 0);
+  if (block == blocks.count()) return late_slab_.in(work.scratch);
+  const Weights& w = problem_.w;
+  const auto bytes = static_cast<int64_t>(element_bytes(w.dtype));
+  // Each filter's part is one run or, if its channels are innermost, one for each tap.
+  for_each_index(w.in_stride == 1 ? kernel_of(problem_) : Index3{1, 1, 1}, [&](const Index3& tap) {
+    work.queue.add(
+        static_cast<const char*>(args.w) + bytes * w.offset(column.group, block * blocks.size, next * slabs.size, tap),
+        bytes, {w.out_stride, 1}, blocks.size_of(block), slabs.size_of(next) * std::max<int64_t>(w.in_stride, 0));
+  });
+  return late_slab_.in(work.scratch);
 }
 
 void TiledKernel::sum_slab(Work& work, const Column& column, const Product& product, int64_t slab, ProductArgs call,
@@ -182,8 +225,10 @@ void TiledKernel::sum_slab(Work& work, const Column& column, const Product& prod
   const Wording& wording = layout_.wording;
   const int64_t index = index_of(product), columns = product.phases * column.channels;
   const int64_t depth = layout_.depth(index, slab);
-  const float* bias = weights_of(work, column, product);
-  const float* b = bias + layout_.panels.padded(columns) * layout_.rows_before(index, slab);
+  const float* bias = work.late != nullptr ? pack_late(work, column, slab) : weights_of(work, column, product);
+  const float* b = bias + layout_.panels.padded(columns) * layout_.rows_before(index, work.late != nullptr ? 0 : slab);
+  // A matrix unit adds up a whole step before that meets the running sum.
+  const int64_t longest = kLongestSum * (dot_.tile_rows > 1 ? wording.step_words : 1);
   const auto* a = static_cast<const char*>(call.a);
   auto* c = static_cast<float*>(call.c);
   if (y != nullptr && slab != layout_.slabs_of(product) - 1) y = nullptr;
@@ -199,7 +244,7 @@ void TiledKernel::sum_slab(Work& work, const Column& column, const Product& prod
     call.requantization = nullptr;
     int64_t done = 0;
     do {
-      const int64_t words = std::min(kLongestSum, depth - done);
+      const int64_t words = std::min(longest, depth - done);
       const bool opens = slab == 0 && done == 0;
       call.depth = call.long_steps ? words / wording.step_words : words;
       call.b = b;
@@ -255,8 +300,8 @@ void TiledKernel::store_sums(const Work& work, const Column& column, float* sums
   });
 }
 
-void TiledKernel::run_task(const RunArgs& args, int64_t task, char* scratch) const {
-  Work work{args, {problem_, isa_, args}, scratch, LineQueue(lines_.in(scratch)), grid_.box(task)};
+void TiledKernel::run_task(const RunArgs& args, const PackArgs* late, int64_t task, char* scratch) const {
+  Work work{args, {problem_, isa_, args}, scratch, LineQueue(lines_.in(scratch)), grid_.box(task), late};
   const int64_t end = work.box.first[kColumns] + work.box.size[kColumns];
   for (int64_t index = work.box.first[kColumns]; index < end; ++index) {
     const Column current = column(index);
@@ -264,7 +309,7 @@ void TiledKernel::run_task(const RunArgs& args, int64_t task, char* scratch) con
     for (const Product& product : lowering_.products_of(current.unit))
       terms += layout_.depth(index_of(product)) * layout_.panels.padded(product.phases * current.channels);
     work.queue.restart(terms);
-    if (prefetches_) {
+    if (prefetches_ && late == nullptr) {
       for_each_output(work.box, current, [&](const Output& output) { work.io.expect_store(output.row, work.queue); });
       if (index == end - 1 && task + 1 < grid_.tasks()) {
         const Box next = grid_.box(task + 1);
@@ -277,7 +322,12 @@ void TiledKernel::run_task(const RunArgs& args, int64_t task, char* scratch) con
 }
 
 void TiledKernel::run(const RunArgs& args) const {
-  schedule_.run(args, [&](int64_t task, char* scratch) { run_task(args, task, scratch); });
+  schedule_.run(args, [&](int64_t task, char* scratch) { run_task(args, nullptr, task, scratch); });
+}
+
+void TiledKernel::pack_and_run(const PackArgs& weights, const RunArgs& args) const {
+  if (!late_) return Kernel::pack_and_run(weights, args);
+  schedule_.run(args, [&](int64_t task, char* scratch) { run_task(args, &weights, task, scratch); });
 }
 
 }  // namespace tilefold::cpu

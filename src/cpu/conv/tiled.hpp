@@ -4,6 +4,9 @@
 // A task stages the input of a box of positions once, as its Format's words. For each of its columns, which are a unit
 // of the lowering for one block of output channels, it sums every tap into a tile of sums and stores that through the
 // epilogue. The algorithms differ in which axis their vectors run along.
+//
+// Where weights serve one call and few positions, writing them out packed and reading them back costs more than the
+// products. Such weights are late: a task packs a slab at a time for itself, while it prefetches the next.
 #pragma once
 
 #include <memory>
@@ -35,6 +38,7 @@ class TiledKernel : public Kernel {
   [[nodiscard]] Needs needs() const override;
   void pack(const PackArgs& args) const override { format_->pack(layout_, lowering_, args); }
   void run(const RunArgs& args) const final;
+  void pack_and_run(const PackArgs& weights, const RunArgs& args) const final;
   [[nodiscard]] const Grid& grid() const { return grid_; }
 
  protected:
@@ -172,7 +176,8 @@ class TiledKernel : public Kernel {
   Index5 output_steps_{};       ///< in y, between neighbouring positions
   /// Whether a task's weights come from beyond the core's own cache, and so are worth prefetching.
   bool streams_weights_ = false;
-  bool prefetches_ = false;  ///< whether a Work's queue has room for lines
+  bool may_be_late_ = false;  ///< whether the algorithm reads its weights by `sum_slab` alone
+  bool prefetches_ = false;   ///< whether a Work's queue has room for lines
   /// For each product, from its entry of `first_steps_` on: the offset of each step of a slab from a row's start.
   std::vector<int64_t> steps_, first_steps_;
   ScratchLayout::Part<float> sums_;
@@ -181,17 +186,21 @@ class TiledKernel : public Kernel {
   [[nodiscard]] Column column(int64_t index) const;
   [[nodiscard]] ProductArgs open_rows(const Work& work, const Column& column) const;
   [[nodiscard]] double weight_bytes(const Index5& size) const;
-  [[nodiscard]] double task_cycles(const Index5& size, int64_t scratch_bytes) const;
-  [[nodiscard]] Grid search(int workers, int64_t scratch_bytes) const;
+  [[nodiscard]] double task_cycles(const Index5& size, int64_t scratch_bytes, bool late) const;
+  [[nodiscard]] int64_t slab_floats() const;
+  [[nodiscard]] Grid search(int workers, int64_t scratch_bytes, bool late = false) const;
   void settle(Target target);
-  void run_task(const RunArgs& args, int64_t task, char* scratch) const;
+  const float* pack_late(Work& work, const Column& column, int64_t slab) const;
+  void run_task(const RunArgs& args, const PackArgs* late, int64_t task, char* scratch) const;
 
   int64_t x_bytes_, y_bytes_;  // of an element
   Grid grid_;
+  bool late_ = false;
   double seconds_ = 0;
   Schedule schedule_;
   Index5 row_steps_{};
   ScratchLayout::Part<const char*> lines_;
+  ScratchLayout::Part<float> late_slab_;
   ScratchLayout::Part<int64_t> rows_, y_rows_;
 };
 

@@ -12,6 +12,17 @@ struct Block {
   int64_t x_channel, y_channel;  ///< the first, counted over all groups
 };
 
+/// With this many inputs, each tap is a product of its own, which leaves out the padding at both ends of a tile.
+constexpr int64_t kLeastInputsForOneTap = 16;
+
+struct BlockSize {
+  int64_t inputs, outputs;
+};
+
+/// The bytes for each of a block's sums, a tile of x and a tile of y.
+double part_bytes(const Target& target);
+BlockSize block_size(const Problem& p, const Microkernels& isa, const Target& target);
+
 class DenseKernel : public ReductionKernel {
  protected:
   DenseKernel(const Problem& problem, const Microkernels& isa, int64_t inputs, int64_t outputs)

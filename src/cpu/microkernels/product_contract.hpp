@@ -68,7 +68,8 @@ struct ProductArgs {
   void* c;
   int64_t c_step;
   Lookahead lookahead;
-  /// For a panel of float sums, and if given: row i goes to `c + c_rows[i]` instead, within `bounds`.
+  /// For a panel of float sums, and if given: row i goes to `c + c_rows[i]` instead, within `bounds`. Products of
+  /// bfloat16 write bfloat16 there.
   const int64_t* c_rows = nullptr;
   Bounds bounds = kUnbounded;
   const Requantization* requantization = nullptr;  ///< where integer sums go instead, unless planar
@@ -123,6 +124,9 @@ enum class Operands {
 namespace int8 {
 struct IntegerKernels;
 }
+namespace matrix {
+struct PairKernels;
+}
 
 /// One number format on one instruction set. A form that it lacks is null.
 struct ProductKernels {
@@ -144,6 +148,7 @@ struct ProductKernels {
   /// The rows that one instruction multiplies. With more than one, every step is long.
   int tile_rows = 1;
   int column_words = 1;  ///< neighbouring words of a column that lie together: b is [k][word / these][j][word % these]
+  const matrix::PairKernels* pairs = nullptr;  ///< of bfloat16
 };
 
 }  // namespace tilefold::cpu

@@ -46,9 +46,10 @@ inline double least_product_cycles(const Problem& problem, const Microkernels& i
   return products / isa.lanes * vector_cycles(isa.dot) / kRatedWorkers;
 }
 
-/// The rated cycles of packing, where it counts. A buffer past the 64 MiB that a thread keeps is fresh pages each time.
+/// The rated cycles of packing, where it counts. A buffer past the 512 MiB that a thread keeps is fresh pages each
+/// time.
 inline double pack_cycles(const Problem& problem, const Target& target, double packed_floats) {
-  constexpr double kRecycledFloats = 16e6;
+  constexpr double kRecycledFloats = 134e6;
   const auto& pack = rates().pack;
   if (!target.packs_every_call) return 0;
   const double weights = real(problem.groups * problem.in_channels * problem.out_channels * problem.taps());
@@ -106,7 +107,7 @@ inline double product_cycles(const ProductKernels& dot, double rows, double vect
   const double fma = vector_cycles(dot);
   if (dot.tile_rows >= dot.lanes) {
     // Tiles are configured for each call, and their sums leave through memory.
-    constexpr double kConfiguring = 250, kPerSum = 6;
+    constexpr double kConfiguring = 250, kPerSum = 14;
     return product.call + kConfiguring +
            std::ceil(rows / dot.tile_rows) * dot.tile_rows * vectors * (kPerSum + depth * fma);
   }

@@ -8,8 +8,9 @@
 namespace tilefold::cpu {
 namespace {
 
-// A worker that is held up delays the end by part of a task, so of two equal cuts the finer is better.
-constexpr double kStraggle = 0.03;
+// A worker that is held up delays the end by part of a task, so of two equal cuts the finer is better. Each
+// other worker adds to the odds: of 16 virtual cores, the slowest often has half the speed of the rest.
+constexpr double kStraggle = 0.03, kMostStraggle = 0.45;
 // A worker without a task is not quite free: the estimates of the others are less sure than that it does nothing.
 constexpr double kIdleness = 0.5;
 constexpr int kRefinements = 4;
@@ -35,9 +36,9 @@ Rated rate(Grid grid, int workers, const TaskCost& cost) {
     tasks *= real(grid.parts[axis]);
     mean_share *= real(grid.extent[axis]) / real(grid.parts[axis] * size[axis]);
   }
-  const double longest = cost(size);
-  grid.cycles =
-      longest * (1 + (workers > 1 && tasks > 1 ? kStraggle : 0) + (std::ceil(tasks / workers) - 1) * mean_share);
+  const double longest = cost(size),
+               straggle = std::min(kStraggle * (std::min<double>(workers, tasks) - 1), kMostStraggle);
+  grid.cycles = longest * (1 + straggle + (std::ceil(tasks / workers) - 1) * mean_share);
   if (tasks > 1) grid.cycles *= 1 + kIdleness * (1 - tasks / (std::ceil(tasks / workers) * workers));
   return {grid, longest * mean_share * tasks};
 }
@@ -63,8 +64,8 @@ Box Grid::box(int64_t task) const {
   return box;
 }
 
-Grid search_grid(const Index5& extent, int workers, const TaskCost& cost) {
-  Rated grown = rate({extent, extent}, workers, cost);
+Grid search_grid(const Index5& extent, int workers, const TaskCost& cost, const Index5& most_parts) {
+  Rated grown = rate({extent, most_parts}, workers, cost);
   Grid best = grown.grid;
   const auto consider = [&](Grid grid, int axis, int64_t parts) {
     grid.parts[axis] = parts;
@@ -86,7 +87,7 @@ Grid search_grid(const Index5& extent, int workers, const TaskCost& cost) {
   for (int round = 0; round < kRefinements && best.cycles < kDoesNotFit; ++round) {
     const Grid start = best;
     const auto attempt = [&](const Grid& grid, int axis, int64_t parts) {
-      if (parts >= 1 && parts <= extent[axis] && parts != start.parts[axis]) consider(grid, axis, parts);
+      if (parts >= 1 && parts <= most_parts[axis] && parts != start.parts[axis]) consider(grid, axis, parts);
     };
     // The parts of one axis that give each worker `more` tasks than now, with none left waiting.
     const auto filling = [&](const Grid& grid, int axis, int64_t more) {
@@ -100,7 +101,7 @@ Grid search_grid(const Index5& extent, int workers, const TaskCost& cost) {
       for (int64_t more = 0; more < 3; ++more) attempt(start, axis, filling(start, axis, more));
       for (int other = 0; other < kGridAxes; ++other) {
         for (const int64_t changed : {start.parts[other] - 1, start.parts[other] + 1, start.parts[other] * 2}) {
-          if (other == axis || changed < 1 || changed > extent[other]) continue;
+          if (other == axis || changed < 1 || changed > most_parts[other]) continue;
           Grid grid = start;
           grid.parts[other] = changed;
           attempt(grid, axis, filling(grid, axis, 0));

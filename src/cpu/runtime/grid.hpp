@@ -43,6 +43,9 @@ using TaskCost = std::function<double(const Index5& size)>;
 
 /// Grows the task from a single position, always along the axis that pays most, then tries the neighbours of the best
 /// size met. That takes a few hundred estimates at most. `cycles` is kDoesNotFit if no task fits.
-Grid search_grid(const Index5& extent, int workers, const TaskCost& cost);
+Grid search_grid(const Index5& extent, int workers, const TaskCost& cost, const Index5& most_parts);
+inline Grid search_grid(const Index5& extent, int workers, const TaskCost& cost) {
+  return search_grid(extent, workers, cost, extent);
+}
 
 }  // namespace tilefold::cpu

@@ -75,21 +75,32 @@ class Schedule {
   [[nodiscard]] double slowdown() const { return static_cast<double>(wanted_jobs_) / jobs_; }
   [[nodiscard]] size_t workspace_bytes() const { return jobs_ * (sizeof(Cursor) + scratch_bytes_); }
 
+  /// The parts of scratch memory. Any job may use one that another's tasks have left something in.
+  [[nodiscard]] int parts() const { return jobs_; }
+  [[nodiscard]] char* scratch(const RunArgs& args, int64_t part) const {
+    return static_cast<char*>(args.workspace) + jobs_ * sizeof(Cursor) + part * scratch_bytes_;
+  }
+
   /// Calls `work(task, scratch)` for each task.
   template <class Work>
   void run(const RunArgs& args, Work work) const {
+    run(args, tasks_, work);
+  }
+
+  /// The same for another stage, with other tasks.
+  template <class Work>
+  void run(const RunArgs& args, int64_t tasks, Work work) const {
     Executor& executor = *args.context.executor;
     const int jobs = std::clamp(executor.concurrency(), 1, jobs_);
     auto* cursors = static_cast<Cursor*>(args.workspace);
     for (int job = 0; job < jobs; ++job)
-      new (cursors + job) Cursor{share_start(tasks_, jobs, job), share_start(tasks_, jobs, job + 1)};
+      new (cursors + job) Cursor{share_start(tasks, jobs, job), share_start(tasks, jobs, job + 1)};
     run_jobs(executor, jobs, [&](int job) {
-      char* scratch = reinterpret_cast<char*>(cursors + jobs_) + job * scratch_bytes_;
       for (int i = 0; i < jobs; ++i) {
         Cursor& share = cursors[(job + i) % jobs];
         while (share.next.load(std::memory_order_relaxed) < share.end) {
           const int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
-          if (task < share.end) work(task, scratch);
+          if (task < share.end) work(task, scratch(args, job));
         }
       }
     });

@@ -19,15 +19,18 @@ class CroppedKernel final : public Kernel {
     return needs;
   }
 
-  void pack(const PackArgs& args) const override {
-    PackArgs cropped = args;
-    cropped.w = static_cast<const char*>(args.w) + offset_bytes_;
-    kernel_->pack(cropped);
+  void pack(const PackArgs& args) const override { kernel_->pack(cropped(args)); }
+  void run(const RunArgs& args) const override { kernel_->run(args); }
+  void pack_and_run(const PackArgs& weights, const RunArgs& args) const override {
+    kernel_->pack_and_run(cropped(weights), args);
   }
 
-  void run(const RunArgs& args) const override { kernel_->run(args); }
-
  private:
+  [[nodiscard]] PackArgs cropped(PackArgs args) const {
+    args.w = static_cast<const char*>(args.w) + offset_bytes_;
+    return args;
+  }
+
   std::unique_ptr<const Kernel> kernel_;
   int64_t offset_bytes_;
   std::string taps_;

@@ -63,6 +63,19 @@ struct Lowering {
     }
   }
 
+  /// Calls `visit(product, its tap, that tap's place in the kernel)` for each tap of every product.
+  template <class Visit>
+  void for_each_product_tap(Visit visit) const {
+    for (const Unit& unit : units) {
+      for (const Product& product : products_of(unit)) {
+        int64_t tap = 0;
+        for_each_tap(unit, product, [&](const Tap& z, const Tap& y, const Tap& x) {
+          visit(product, tap++, Index3{z.index, y.index, x.index});
+        });
+      }
+    }
+  }
+
   /// `place(z, y, x)` of each tap of every product.
   template <class Place>
   [[nodiscard]] std::vector<int64_t> list_taps(Place place) const {

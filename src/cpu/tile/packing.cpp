@@ -139,7 +139,7 @@ std::string PackedLayout::format(const Lowering& lowering) const {
 class PackedLayout::Packer {
  public:
   Packer(const PackedLayout& layout, const Problem& problem, const Lowering& lowering, const Microkernels& isa,
-         const PackArgs& args, int64_t task)
+         const PackArgs& args, const Slab& slab)
       : layout_(layout),
         problem_(problem),
         lowering_(lowering),
@@ -147,16 +147,14 @@ class PackedLayout::Packer {
         args_(args),
         reader_(problem, isa, args),
         kernel_(kernel_of(problem)),
-        slab_(task % layout.slabs.count()),
-        block_(task / layout.slabs.count() % layout.blocks.count()),
-        group_(task / layout.slabs.count() / layout.blocks.count()),
-        first_out_(group_ * layout.blocks.total + block_ * layout.blocks.size),
-        outs_(layout.blocks.size_of(block_)),
-        first_in_(slab_ * layout.slabs.size),
-        ins_(layout.slabs.size_of(slab_)) {}
+        slab_(slab),
+        first_out_(slab.group * layout.blocks.total + slab.block * layout.blocks.size),
+        outs_(layout.blocks.size_of(slab.block)),
+        first_in_(slab.index * layout.slabs.size),
+        ins_(layout.slabs.size_of(slab.index)) {}
 
   void pack() {
-    if (slab_ == 0) pack_bias();
+    if (slab_.index == 0) pack_bias();
     if (const int64_t span = span_of_taps(problem_); should_deal(span)) return deal(span);
     if (!problem_.transposed) return pack_in_order();
     problem_.taps() * outs_ <= WeightReader::kBufferFloats ? pack_through_buffer() : pack_tap_by_tap();
@@ -166,11 +164,11 @@ class PackedLayout::Packer {
   static constexpr int64_t kMostPlaces = 1024;  // on the stack
 
   [[nodiscard]] float* start_of(const Product& product) const {
-    return static_cast<float*>(args_.packed) + layout_.offset(group_, block_, &product - lowering_.products.data());
+    return layout_.bias_of(args_, slab_, &product - lowering_.products.data());
   }
 
   [[nodiscard]] float* slab_of(const Product& product) const {
-    return start_of(product) + layout_.panels.padded(product.phases * outs_) * (1 + first_in_ * product.taps);
+    return layout_.panels_of(args_, slab_, &product - lowering_.products.data(), product.phases * outs_);
   }
 
   void pack_bias() {
@@ -197,7 +195,7 @@ class PackedLayout::Packer {
     const int64_t lanes = isa_.lanes;
     std::array<DealArgs::Place, kMostPlaces> places;  // NOLINT(*-member-init): filled as far as it is read
     std::fill_n(places.begin(), span * ceil_div(outs_, lanes), DealArgs::Place{});
-    for_each_tap([&](const Product& product, int64_t tap, const Index3& at) {
+    lowering_.for_each_product_tap([&](const Product& product, int64_t tap, const Index3& at) {
       float* slab = slab_of(product);
       layout_.panels.for_each(product.phases * outs_, [&](int64_t first, int64_t columns, int64_t width) {
         for (int64_t j = 0; j < columns; j += lanes) {
@@ -210,7 +208,7 @@ class PackedLayout::Packer {
     // Where each output channel is a stream of its own, one vector of them is as many as the hardware can follow.
     const int64_t step = std::abs(w.out_stride) < std::abs(w.in_stride) ? outs_ : lanes;
     for (int64_t out = 0; out < outs_; out += step) {
-      const int64_t offset = w.offset(group_, block_ * layout_.blocks.size + out, first_in_, {});
+      const int64_t offset = w.offset(slab_.group, slab_.block * layout_.blocks.size + out, first_in_, {});
       isa_.deal({w.dtype, static_cast<const char*>(args_.w) + offset * static_cast<int64_t>(element_bytes(w.dtype)),
                  ins_, w.in_stride, std::min(step, outs_ - out), w.out_stride, span, &places[out / lanes * span]});
     }
@@ -233,7 +231,7 @@ class PackedLayout::Packer {
     for (int64_t in = 0; in < ins_; in += pieces.size) {
       const int64_t count = std::min(pieces.size, ins_ - in);
       reader_.read(first_out_, outs_, first_in_ + in, count, {}, kernel_, buffer_);
-      for_each_tap([&](const Product& product, int64_t tap, const Index3& at) {
+      lowering_.for_each_product_tap([&](const Product& product, int64_t tap, const Index3& at) {
         place(product, tap, buffer_ + ((at[0] * kernel_[1] + at[1]) * kernel_[2] + at[2]) * outs_, per_in, in, count);
       });
     }
@@ -242,22 +240,10 @@ class PackedLayout::Packer {
   // For kernels so large that one input channel's weights overflow the buffer.
   void pack_tap_by_tap() {
     for (int64_t in = 0; in < ins_; ++in) {
-      for_each_tap([&](const Product& product, int64_t tap, const Index3& at) {
+      lowering_.for_each_product_tap([&](const Product& product, int64_t tap, const Index3& at) {
         reader_.read(first_out_, outs_, first_in_ + in, 1, at, {1, 1, product.phases}, buffer_);
         place(product, tap, buffer_, 0, in, 1);
       });
-    }
-  }
-
-  template <class Visit>
-  void for_each_tap(Visit visit) const {
-    for (const Unit& unit : lowering_.units) {
-      for (const Product& product : lowering_.products_of(unit)) {
-        int64_t tap = 0;
-        lowering_.for_each_tap(unit, product, [&](const Tap& z, const Tap& y, const Tap& x) {
-          visit(product, tap++, Index3{z.index, y.index, x.index});
-        });
-      }
     }
   }
 
@@ -277,14 +263,14 @@ class PackedLayout::Packer {
   const PackArgs& args_;
   WeightReader reader_;
   Index3 kernel_;
-  int64_t slab_, block_, group_, first_out_, outs_, first_in_, ins_;
+  Slab slab_;
+  int64_t first_out_, outs_, first_in_, ins_;
   alignas(kLineBytes) float buffer_[WeightReader::kBufferFloats];
 };
 
-void PackedLayout::pack(const Problem& problem, const Lowering& lowering, const Microkernels& isa,
-                        const PackArgs& args) const {
-  run_evenly(*args.context.executor, groups * blocks.count() * slabs.count(), real(floats()),
-             [&](int64_t task) { Packer(*this, problem, lowering, isa, args, task).pack(); });
+void PackedLayout::pack(const Problem& problem, const Lowering& lowering, const Microkernels& isa, const PackArgs& args,
+                        const Slab& slab) const {
+  Packer(*this, problem, lowering, isa, args, slab).pack();
 }
 
 }  // namespace tilefold::cpu

@@ -131,8 +131,31 @@ class PackedLayout {
   /// Microkernels of narrow operands may read a vector past the last.
   [[nodiscard]] int64_t floats() const { return groups * group_floats_ + (wording.per_word > 1 ? kLineFloats : 0); }
   [[nodiscard]] std::string format(const Lowering& lowering) const;
-  /// As float32. narrow_panel.hpp serves the other formats.
-  void pack(const Problem& problem, const Lowering& lowering, const Microkernels& isa, const PackArgs& args) const;
+
+  /// What one task packs: some input channels of one block, for every product. The first slab brings the bias.
+  struct Slab {
+    int64_t group, block, index;
+    /// For a lowering of one product: whether the buffer is for this slab alone, which then lies as a first one does.
+    bool alone = false;
+  };
+  [[nodiscard]] float* bias_of(const PackArgs& args, const Slab& slab, int64_t product) const {
+    return static_cast<float*>(args.packed) + (slab.alone ? 0 : offset(slab.group, slab.block, product));
+  }
+  [[nodiscard]] float* panels_of(const PackArgs& args, const Slab& slab, int64_t product, int64_t columns) const {
+    return bias_of(args, slab, product) + panels.padded(columns) * rows_before(product, slab.alone ? 0 : slab.index);
+  }
+  /// Calls `visit(slab)` for each, on the executor's threads.
+  template <class Visit>
+  void for_each_slab(const PackArgs& args, Visit visit) const {
+    const int64_t count = slabs.count();
+    run_evenly(*args.context.executor, groups * blocks.count() * count, static_cast<double>(floats()),
+               [&](int64_t task) {
+                 visit(Slab{task / count / blocks.count(), task / count % blocks.count(), task % count});
+               });
+  }
+  /// As float32.
+  void pack(const Problem& problem, const Lowering& lowering, const Microkernels& isa, const PackArgs& args,
+            const Slab& slab) const;
 
   Pieces blocks, slabs;
   PanelShape panels;

@@ -67,11 +67,11 @@ inline bool reads_plainly(const Problem& problem) {
          problem.prologue.empty();
 }
 
-/// Whether they can write y themselves: float, channels-last, with `output_bounds` for the whole epilogue.
-inline bool writes_plainly(const Problem& problem) {
+/// Whether they can write y themselves: of their type, channels-last, with `output_bounds` for the whole epilogue.
+inline bool writes_plainly(const Problem& problem, DType dtype = DType::float32) {
   const Epilogue& epilogue = problem.epilogue;
-  return problem.y.dtype == DType::float32 && problem.y.channel_stride == 1 && problem.y.block == 0 &&
-         !epilogue.has_residual && epilogue.output_scale == 1 && epilogue.activation.kind <= ActivationKind::clamp;
+  return problem.y.dtype == dtype && problem.y.channel_stride == 1 && problem.y.block == 0 && !epilogue.has_residual &&
+         epilogue.output_scale == 1 && epilogue.activation.kind <= ActivationKind::clamp;
 }
 
 inline Bounds output_bounds(const Problem& problem) {

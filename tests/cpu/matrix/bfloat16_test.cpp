@@ -3,13 +3,9 @@
 #include <cstring>
 #include <random>
 
-#include "arch/cpu.hpp"
 #include "cpu/harness.hpp"
+#include "cpu/matrix/products.hpp"
 #include "support/locality.hpp"
-
-namespace tilefold::cpu::matrix {
-extern const ProductKernels kModelledAmxBfloat16, kModelledAvx512Bfloat16;
-}
 
 namespace tilefold::testing {
 namespace {
@@ -18,13 +14,7 @@ class CpuBfloat16 : public ::testing::Test {
  protected:
   void SetUp() override {
     const cpu::Microkernels& isa = *cpu::supported_isas()[0];
-    std::vector<const cpu::ProductKernels*> products = cpu::supported_products(isa);
-#if defined(__x86_64__)
-    if (cpu::this_cpu().has(cpu::kHasAvx512))
-      products.insert(products.end(), {&cpu::matrix::kModelledAmxBfloat16, &cpu::matrix::kModelledAvx512Bfloat16});
-#endif
-    for (const cpu::ProductKernels* dot : products) {
-      if (!cpu::is_granted(*dot)) continue;
+    for (const cpu::ProductKernels* dot : bfloat16_products()) {
       if (auto algorithm = cpu::bfloat16_algorithm(isa, {dot})) algorithms_.push_back(std::move(*algorithm));
     }
     if (algorithms_.empty()) GTEST_SKIP() << "this processor has neither a product of bfloat16 nor AVX-512";
@@ -36,11 +26,13 @@ class CpuBfloat16 : public ::testing::Test {
     for (const Algorithm& algorithm : algorithms_) {
       std::vector<double> first;
       for (const int threads : {1, 2 + static_cast<int>(c.seed % 15)}) {
-        const Candidate candidate = ask(algorithm, request_for(c, threads));
+        Request request = request_for(c, threads);
+        request.target.packs_every_call = c.seed % 2 == 1;
+        const Candidate candidate = ask(algorithm, request);
         if (!candidate.kernel) break;
         SCOPED_TRACE(cat(candidate.info.detail, "; ", c));
         reset();
-        ASSERT_TRUE(execute(*candidate.kernel, tensors, threads));
+        ASSERT_TRUE(execute(*candidate.kernel, tensors, threads, threads > 1));
         if (threads == 1) {
           ++runs_;
           ASSERT_TRUE(verify());

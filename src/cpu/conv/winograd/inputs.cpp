@@ -51,13 +51,13 @@ class Inputs {
   void transform_strip(const Column& column, const Strip& strip, bool guarded) {
     const Unit& unit = lowering_.units[column.unit];
     const int64_t channels = problem_.in_channels, chunk = tiling_.chunks.size;
-    float* inputs = arrangement_.inputs.in(work_.scratch);
+    float* inputs = work_.inputs;
     for (int64_t index = unit.first_product; index < unit.first_product + unit.products; ++index) {
       const Product& product = lowering_.products[index];
       const PointProducts& points = arrangement_.layout.products[index];
       const auto& covers = points.covers;
       if (guarded) guard_.emplace(arrangement_, work_, index, strip);
-      float* to = inputs + strip.first_tile * arrangement_.tables[index].tile_pitch;
+      float* to = inputs + (work_.first_tile + strip.first_tile) * arrangement_.tables[index].tile_pitch;
       for_each_index({covers[0].pieces, covers[1].pieces, 1}, [&](const Index3& piece) {
         Window part = window(unit, product, strip, piece, column.group);
         for (int64_t in = 0; in < channels; in += chunk, part.row.first_channel += chunk) {

@@ -1,6 +1,7 @@
 // Winograd's algorithm, with its three stages fused per task so that they meet in the cache. This file has the tasks
 // and the middle stage, the products.
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "cpu/conv/winograd/task.hpp"
@@ -8,16 +9,39 @@
 namespace tilefold::cpu::winograd {
 namespace {
 
+// How the work is dealt to the threads that there are. None of it changes a bit of the result.
+struct Cut {
+  Grid grid;
+  bool shared;
+};
+
+Cut cut_for(const Tiling& tiling, const Target& target) {
+  const int workers = target.workers;
+  const Cut own{workers == kRatedWorkers ? tiling.grid : tiling.search(workers), false};
+  // A limit on the workspace could leave out a thread whose scratch memory is to hold an input.
+  if (workers <= kRatedWorkers || target.workspace_limit / workers <= kMaxScratchBytes + kBufferAlignment) return own;
+  const Grid shared = tiling.search(workers, true);
+  const bool has_room = shared.parts[kColumns] >= tiling.stagings();
+  return has_room && shared.cycles < own.grid.cycles ? Cut{shared, true} : own;
+}
+
 class WinogradKernel final : public Kernel {
  public:
-  WinogradKernel(std::unique_ptr<const Arithmetic> arithmetic, Tiling tiling, const Target& target)
+  WinogradKernel(std::unique_ptr<const Arithmetic> arithmetic, Tiling tiling, const Cut& cut, const Target& target)
       : arithmetic_(std::move(arithmetic)),
-        grid_(target.workers == kRatedWorkers ? tiling.grid : tiling.search(target.workers)),
+        grid_(cut.grid),
+        shared_(cut.shared),
         tiles_(grid_.largest()[kX] * tiling.interleaved),
         arrangement_(*arithmetic_, std::move(tiling), tiles_),
         schedule_(grid_.tasks(), target, arrangement_.scratch.bytes()),
         seconds_(estimated_seconds(tiling_.grid.cycles + pack_cycles(problem_, target, real(layout_.floats())), target,
-                                   schedule_)) {}
+                                   schedule_)) {
+    for (const Unit& unit : lowering_.units) {
+      const int64_t index = &unit - lowering_.units.data();
+      if (index == 0 || !tiling_.same_input(unit, (&unit)[-1])) first_readers_.push_back(index);
+      input_of_.push_back(std::ssize(first_readers_) - 1);
+    }
+  }
 
   [[nodiscard]] Needs needs() const override {
     std::string name;
@@ -28,14 +52,15 @@ class WinogradKernel final : public Kernel {
           .append(std::to_string(cover.taps))
           .append(")");
     const char *isa = arrangement_.dot.name, *form = lowering_.form == PhaseForm::shifted ? ", shifted phases" : "";
-    return {.estimated_seconds = seconds_,
-            .workspace_bytes = schedule_.workspace_bytes(),
-            .packed_bytes = static_cast<size_t>(layout_.floats()) * sizeof(float),
-            .packed_format = cat(isa, name, tiling_.scheme.most_taps, lowering_.format(), tiling_.late ? ":late" : ":",
-                                 tiling_.depth),
-            .detail = cat(isa, ", ", name, form, tiling_.late ? ", late weights, " : ", ", grid_.tasks(), " tasks of ",
-                          tiles_, " tiles by ", grid_.largest()[kColumns], " blocks of ",
-                          lowering_.units[0].phases * tiling_.blocks.size, " columns")};
+    return {
+        .estimated_seconds = seconds_,
+        .workspace_bytes = schedule_.workspace_bytes(),
+        .packed_bytes = static_cast<size_t>(layout_.floats()) * sizeof(float),
+        .packed_format =
+            cat(isa, name, tiling_.scheme.most_taps, lowering_.format(), tiling_.late ? ":late" : ":", tiling_.depth),
+        .detail = cat(isa, ", ", name, form, tiling_.late ? ", late weights" : "", shared_ ? ", shared inputs, " : ", ",
+                      grid_.tasks(), " tasks of ", tiles_, " tiles by ", grid_.largest()[kColumns], " blocks of ",
+                      lowering_.units[0].phases * tiling_.blocks.size, " columns")};
   }
 
   void pack(const PackArgs& args) const override {
@@ -47,6 +72,7 @@ class WinogradKernel final : public Kernel {
   }
 
   void run(const RunArgs& args) const override {
+    if (shared_) share_inputs(args);
     schedule_.run(args, [&](int64_t task, char* scratch) { run_task(args, task, scratch); });
   }
 
@@ -117,7 +143,7 @@ class WinogradKernel final : public Kernel {
     const float* bias = packed + layout_.offset(column.group, column.unit, column.block);
     const Unit& unit = lowering_.units[column.unit];
     const int64_t channels = tiling_.blocks.size_of(column.block);
-    const float *inputs = arrangement_.inputs.in(work.scratch), *weights = bias;
+    const float *inputs = work.inputs, *weights = bias;
     float* sums = arrangement_.sums.in(work.scratch);
     for (int64_t index = unit.first_product; index < unit.first_product + unit.products; ++index) {
       const int64_t columns = lowering_.products[index].phases * channels, padded = layout_.panels.padded(columns);
@@ -137,28 +163,64 @@ class WinogradKernel final : public Kernel {
     transform_outputs(arrangement_, work, column, bias);
   }
 
-  void run_task(const RunArgs& args, int64_t task, char* scratch) const {
-    const Box box = grid_.box(task);
+  [[nodiscard]] Work work_on(const RunArgs& args, int64_t first_bundle, int64_t bundles, char* scratch) const {
     Work work{args,
               {arithmetic_->given, arithmetic_->isa, args},
               scratch,
               LineQueue(arrangement_.lines.in(scratch)),
-              box.first[kX],
-              box.size[kX],
+              first_bundle,
+              bundles,
               {},
+              arrangement_.inputs.in(scratch),
               arrangement_.plain.in(scratch)};
     if (!arithmetic_->exact) std::memcpy(&work.limits, args.packed, sizeof work.limits);
+    return work;
+  }
+
+  // Each shared input, of one part of the tiles, lies in the scratch memory of one thread.
+  void find_shared(Work& work, const Column& column, int64_t part) const {
+    const int64_t input = column.group * std::ssize(first_readers_) + input_of_[column.unit];
+    char* scratch = schedule_.scratch(work.args, input * grid_.parts[kX] + part);
+    work.inputs = arrangement_.inputs.in(scratch);
+    work.plain = arrangement_.plain.in(scratch);
+  }
+
+  void share_inputs(const RunArgs& args) const {
+    const int64_t parts = grid_.parts[kX], inputs = std::ssize(first_readers_),
+                  count = parts * inputs * problem_.groups;
+    const int64_t pieces = schedule_.parts() / std::gcd<int64_t>(count, schedule_.parts());
+    schedule_.run(args, count * pieces, [&](int64_t task, char* scratch) {
+      const int64_t part = task / pieces % parts, input = task / pieces / parts;
+      const Box box = grid_.box(part);
+      const int64_t first = share_start(box.size[kX], pieces, task % pieces),
+                    end = share_start(box.size[kX], pieces, task % pieces + 1);
+      if (first == end) return;
+      const Column column{input / inputs, first_readers_[input % inputs], 0};
+      Work work = work_on(args, box.first[kX] + first, end - first, scratch);
+      find_shared(work, column, part);
+      work.plain += first;
+      work.first_tile = first * tiling_.interleaved;
+      transform_inputs(arrangement_, work, column);
+    });
+  }
+
+  void run_task(const RunArgs& args, int64_t task, char* scratch) const {
+    const Box box = grid_.box(task);
+    Work work = work_on(args, box.first[kX], box.size[kX], scratch);
     const int64_t end = box.first[kColumns] + box.size[kColumns];
     for (int64_t index = box.first[kColumns]; index < end; ++index) {
       const Column current = column(index);
-      const Unit* unit = &lowering_.units[current.unit];
-      if (index == box.first[kColumns] ||
-          (current.block == 0 && (current.unit == 0 || !tiling_.same_input(*unit, unit[-1]))))
+      if (shared_) {
+        find_shared(work, current, task % grid_.parts[kX]);
+        work.plain_bundles = std::count(work.plain, work.plain + work.bundles, true);
+      } else if (index == box.first[kColumns] ||
+                 (current.block == 0 && first_readers_[input_of_[current.unit]] == current.unit)) {
         transform_inputs(arrangement_, work, current);
+      }
       work.queue.restart(layout_.block_floats(current.unit));
       if (!tiling_.late && is_worth_prefetching(arithmetic_->given)) {
         expect_outputs(arrangement_, work, current);
-        if (index == end - 1 && task + 1 < grid_.tasks()) {
+        if (!shared_ && index == end - 1 && task + 1 < grid_.tasks()) {
           const Box next = grid_.box(task + 1);
           expect_inputs(arrangement_, work, column(next.first[kColumns]), next);
         }
@@ -170,6 +232,7 @@ class WinogradKernel final : public Kernel {
 
   std::unique_ptr<const Arithmetic> arithmetic_;
   Grid grid_;
+  bool shared_;
   int64_t tiles_;
   Arrangement arrangement_;
   const Problem& problem_ = arrangement_.problem;
@@ -178,12 +241,14 @@ class WinogradKernel final : public Kernel {
   const WeightLayout& layout_ = arrangement_.layout;
   Schedule schedule_;
   double seconds_;
+  std::vector<int64_t> input_of_, first_readers_;  // of each unit, which of a group's inputs it reads; and the reverse
 };
 
 }  // namespace
 
 Offer make_kernel(std::unique_ptr<const Arithmetic> arithmetic, Tiling tiling, const Target& target) {
-  return std::make_unique<const WinogradKernel>(std::move(arithmetic), std::move(tiling), target);
+  const Cut cut = cut_for(tiling, target);
+  return std::make_unique<const WinogradKernel>(std::move(arithmetic), std::move(tiling), cut, target);
 }
 
 }  // namespace tilefold::cpu::winograd

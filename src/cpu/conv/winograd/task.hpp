@@ -4,6 +4,9 @@
 // channels, it runs a matrix product per point into [point][tile][column] and transforms that back, row by row, on its
 // way to y. Transforms along z and y work in place on whole rows; only those along x see single tiles.
 //
+// Where many threads have the same tiles and other channels, they first transform those inputs together, and share
+// them.
+//
 // A Guard watches the first stage. The bundles that it marks as plain are left out of the other two, and then take a
 // turn of their own through all three with no transform.
 #pragma once
@@ -96,7 +99,9 @@ struct Work {
   LineQueue queue;
   int64_t first_bundle, bundles;
   Limits limits;
-  bool* plain;  ///< for each bundle
+  float* inputs;           ///< the transformed ones
+  bool* plain;             ///< for each bundle
+  int64_t first_tile = 0;  ///< among `inputs`, where a task transforms a part of them
   int64_t plain_bundles = 0;
   bool plain_turn = false;  ///< which bundles the stages work on
   int64_t tiles = 0;        ///< of those

@@ -195,14 +195,15 @@ Strip Tiling::strip_at(int64_t bundle, int64_t left, int64_t done) const {
   return strip;
 }
 
-double Tiling::task_cycles(const Index5& size) const {
+double Tiling::task_cycles(const Index5& size, bool shared) const {
   constexpr double kFloat = sizeof(float), kFixedBytes = 3e6;  // staged rows, their peaks, the output row and tables
   const Problem& p = *problem_;
   const double bundles = real(size[kX]), tiles = bundles * real(interleaved), columns = real(size[kColumns]);
   const double input_bytes = tiles * real(input_floats) * kFloat, sum_bytes = tiles * real(sum_floats) * kFloat;
   const double late_bytes = real(late_floats) * kFloat;
   if (input_bytes + sum_bytes + late_bytes + kFixedBytes > kMaxScratchBytes) return kDoesNotFit;
-  const double stagings = std::max(1.0, columns / real(blocks.count()) * load_.stagings);
+  const double inputs = std::max(1.0, columns / real(blocks.count()) * load_.stagings);
+  const double stagings = shared ? columns / real(grid.extent[kColumns]) * real(this->stagings()) : inputs;
   const double filled = real(blocks.total) / real(blocks.count() * blocks.size);
   const double terms = load_.terms / load_.vectors, calls = std::ceil(terms / real(depth));
   const double products = load_.panels * calls *
@@ -220,15 +221,27 @@ double Tiling::task_cycles(const Index5& size) const {
       fetch_cycles(moved, footprint) +
       fetch_cycles(fetched_share(held + weights, share) * weights * rates().winograd.weights, 2 * all_weights) +
       fetch_cycles(overflow(held) * input_bytes * columns, 0);
+  const double handed = shared ? (stagings + (1 - overflow(held)) * inputs) * input_bytes : 0;
   const double spilled = overflow(held) * input_bytes * stagings + overflow(2 * sum_bytes) * 2 * sum_bytes * columns;
   const double strips = std::max(bundles, real(strip_bundles) / 2);
   const double transforms = late ? kLateCycles * load_.terms * filled * columns : 0;
-  return rates().task + transforms + overlapped(products, memory) + fetch_cycles(spilled * rates().winograd.spill, 0) +
+  return rates().task + transforms + overlapped(products, memory) +
+         fetch_cycles(handed + spilled * rates().winograd.spill, 0) +
          strips * (stagings * bundle_input_cycles_ + columns * bundle_output_cycles_);
 }
 
-Grid Tiling::search(int workers) const {
-  return search_grid(grid.extent, workers, [this](const Index5& size) { return task_cycles(size); });
+int64_t Tiling::stagings() const {
+  return problem_->groups * std::llround(load_.stagings * real(std::ssize(lowering->units)));
+}
+
+Grid Tiling::search(int workers, bool shared) const {
+  // Shared inputs lie in the threads' own scratch memory, so there is room for as many.
+  const int64_t most_parts = shared ? std::min(workers / stagings(), grid.extent[kX]) : grid.extent[kX];
+  if (most_parts == 0) return {.cycles = kDoesNotFit};
+  Grid found = search_grid(grid.extent, workers, [&](const Index5& size) { return task_cycles(size, shared); },
+                           {grid.extent[kColumns], 1, 1, 1, most_parts});
+  if (shared) found.cycles += rates().wake;
+  return found;
 }
 
 }  // namespace tilefold::cpu::winograd

@@ -28,7 +28,10 @@ class Tiling {
          const Scheme& scheme, Pieces blocks, bool late, double cycles_to_beat);
 
   /// Only the axes kColumns, which counts (group, unit, block), and kX, which counts bundles, are used.
-  [[nodiscard]] Grid search(int workers) const;
+  /// With `shared`, the threads first transform all inputs together.
+  [[nodiscard]] Grid search(int workers, bool shared = false) const;
+  /// How many different transformed inputs the units of all groups read.
+  [[nodiscard]] int64_t stagings() const;
 
   /// Whether two units read the same transformed input.
   [[nodiscard]] bool same_input(const Unit& a, const Unit& b) const;
@@ -81,7 +84,7 @@ class Tiling {
 
   void measure();
   [[nodiscard]] Strip strip_at(int64_t bundle, int64_t left, int64_t done) const;
-  [[nodiscard]] double task_cycles(const Index5& size) const;
+  [[nodiscard]] double task_cycles(const Index5& size, bool shared) const;
 
   const Problem* problem_;
   const ProductKernels* dot_;

@@ -29,24 +29,26 @@ struct Amx {
   static constexpr int kTileRows = 16, kStepWords = 16, kColumnWords = 1, kPanelVectors = 2, kPanelRows = 2 * kTileRows;
   /// The unit itself takes a sixteenth. Loading a tile for each product, mostly from the second-level cache, takes
   /// more.
-  static constexpr double kCycles = 0.1;
+  static constexpr double kCycles = 0.125;
 
   template <int kVectors>
   static void multiply(const ProductArgs& __restrict args) {
     static constexpr TileConfiguration kAllWhole{
         1, 0, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-    Prefetcher<Isa> prefetcher(args.lookahead, (args.row_count + kPanelRows - 1) / kPanelRows);
+    Ahead ahead(args.lookahead, (args.row_count + kPanelRows - 1) / kPanelRows * args.depth);
+    Sums<kVectors> sums;
     Tiles::configure(kAllWhole);
     for (int64_t next = 0; next < args.row_count;) {
       Group groups[2] = {take_rows(args, next), {}};
       if (next == args.row_count) {
-        multiply_block<1, kVectors>(args, groups, prefetcher);
+        multiply_block<1, kVectors>(args, groups, ahead, sums);
       } else {
         groups[1] = take_rows(args, next);
-        multiply_block<2, kVectors>(args, groups, prefetcher);
+        multiply_block<2, kVectors>(args, groups, ahead, sums);
       }
     }
     Tiles::release();
+    sums.finish(args, kPanelRows);
   }
 
  private:
@@ -57,6 +59,41 @@ struct Amx {
   struct Group {
     int64_t first;
     unsigned wanted;
+  };
+
+  // The last block's sums. The vector units finish them a few rows at a time, while the tiles work on the next block.
+  template <int kVectors>
+  struct Sums {
+    alignas(kLineBytes) uint32_t rows[kPanelRows][kVectors * Isa::kLanes];
+    int64_t next = 0;
+    unsigned left = 0;
+
+    TILEFOLD_INLINE void finish(const ProductArgs& args, int64_t count) {
+      for (; count > 0 && left != 0; --count, left &= left - 1)
+        Finisher<Amx, kVectors>::finish(args, next++, rows[__builtin_ctz(left)]);
+    }
+  };
+
+  // A step reads 32 lines of weights, so unlike a Prefetcher it asks for several.
+  class Ahead {
+   public:
+    Ahead(const Lookahead& lookahead, int64_t steps) : left_(lookahead) {
+      const int64_t lines = lookahead.line_count + lookahead.weight_bytes / kLineBytes;
+      per_step_ = steps > 0 ? Isa::least((lines + steps - 1) / steps, kMostLines) : 0;
+    }
+
+    TILEFOLD_INLINE void step() {
+      int64_t count = per_step_;
+      for (; count > 0 && left_.line_count > 0; --count, --left_.line_count) __builtin_prefetch(*left_.lines++, 0, 2);
+      for (; count > 0 && left_.weight_bytes > 0;
+           --count, left_.weight_bytes -= kLineBytes, left_.weights += kLineBytes)
+        __builtin_prefetch(left_.weights, 0, 2);
+    }
+
+   private:
+    static constexpr int64_t kMostLines = 8;  // half of those that a core can wait for at once
+    Lookahead left_;
+    int64_t per_step_;
   };
 
   TILEFOLD_INLINE static Group take_rows(const ProductArgs& args, int64_t& next) {
@@ -75,7 +112,8 @@ struct Amx {
   }
 
   template <int kGroups, int kVectors>
-  static void multiply_block(const ProductArgs& __restrict args, const Group* groups, Prefetcher<Isa>& prefetcher) {
+  static void multiply_block(const ProductArgs& __restrict args, const Group* groups, Ahead& ahead,
+                             Sums<kVectors>& sums) {
     constexpr int64_t kWidth = int64_t{kVectors} * Isa::kLanes, kPitch = kWidth * kWordBytes;
     const auto* a = static_cast<const char*>(args.a);
     const char* const starts[2] = {a + args.rows[groups[0].first], a + args.rows[groups[kGroups - 1].first]};
@@ -83,7 +121,9 @@ struct Amx {
     const int64_t row_step = args.row_step;
     for_each<kGroups>([]<int kI>() { for_each<kVectors>([]<int kJ>() { Tiles::template zero<2 * kI + kJ>(); }); });
     // Tiles are not renamed, so each is loaded as late as can be, when the last product that read it is done.
-    prefetcher.run(args.steps, args.depth, [&](int64_t step) {
+    const int64_t rows_per_step = kPanelRows / (args.depth + 1) + 1;
+    for (int64_t k = 0; k < args.depth; ++k, b += kStepWords * kPitch) {
+      const int64_t step = args.steps[k];
       for_each<kGroups>([&]<int kI>() {
         Tiles::template load<kInputs + kI>(starts[kI] + step, row_step);
         for_each<kVectors>([&]<int kJ>() {
@@ -91,17 +131,15 @@ struct Amx {
           Tiles::template multiply<kKind, 2 * kI + kJ, kInputs + kI, kWeights + kJ>();
         });
       });
-      b += kStepWords * kPitch;
-    });
-    alignas(kLineBytes) uint32_t sums[kGroups][kTileRows][kWidth];
-    for_each<kGroups>([&]<int kI>() {
-      for_each<kVectors>([&]<int kJ>() { Tiles::template store<2 * kI + kJ>(&sums[kI][0][kJ * Isa::kLanes], kPitch); });
-    });
-    for (int i = 0; i < kGroups; ++i) {
-      int64_t row = groups[i].first;
-      for (unsigned left = groups[i].wanted; left != 0; left &= left - 1)
-        Finisher<Amx, kVectors>::finish(args, row++, sums[i][__builtin_ctz(left)]);
+      ahead.step();
+      sums.finish(args, rows_per_step);
     }
+    sums.finish(args, kPanelRows);
+    for_each<kGroups>([&]<int kI>() {
+      for_each<kVectors>(
+          [&]<int kJ>() { Tiles::template store<2 * kI + kJ>(&sums.rows[kI * kTileRows][kJ * Isa::kLanes], kPitch); });
+    });
+    sums.left = groups[0].wanted | groups[1].wanted << kTileRows;
   }
 };
 

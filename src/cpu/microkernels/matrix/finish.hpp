@@ -3,7 +3,7 @@
 
 #include "cpu/microkernels/float/products.hpp"
 #include "cpu/microkernels/int8/table.hpp"
-#include "cpu/microkernels/matrix/contract.hpp"
+#include "cpu/microkernels/matrix/packing.hpp"
 
 namespace tilefold::cpu::matrix::kernels {
 
@@ -33,6 +33,7 @@ class Finisher {
                               : Isa::template fetch<Vec>(sums + j * kLanes) * Isa::load(args.scales + j * kLanes);
         totals[j] = Isa::template as<Bits>(sum + Isa::template fetch<Vec>(addend + j * kLanes));
       }
+      if (args.c_rows != nullptr) return round(args, row, totals);
     } else {
       TILEFOLD_UNROLL
       for (int j = 0; j < kVectors; ++j)
@@ -49,6 +50,17 @@ class Finisher {
   }
 
  private:
+  TILEFOLD_INLINE static void round(const ProductArgs& args, int64_t row, const Bits* totals) {
+    const Vec low = Isa::broadcast(args.bounds.low), high = Isa::broadcast(args.bounds.high);
+    uint16_t* y = static_cast<uint16_t*>(args.c) + args.c_rows[row];
+    TILEFOLD_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      const auto value = Isa::to_bf16(Isa::at_most(Isa::at_least(Isa::template as<Vec>(totals[j]), low), high));
+      const bool whole = j < kVectors - 1 || args.columns == kWidth;
+      whole ? Isa::store(y + j * kLanes, value) : Isa::store_first(y + j * kLanes, value, args.columns - j * kLanes);
+    }
+  }
+
   TILEFOLD_INLINE static void requantize(const ProductArgs& args, int64_t row, const Bits* totals) {
     const Requantization& __restrict to = *args.requantization;
     const Vec low = Isa::broadcast(to.levels.low), high = Isa::broadcast(to.levels.high);
@@ -64,7 +76,7 @@ class Finisher {
     }
   }
 
-  // One finite sum of 2^-60 or more shows an input of over 2^-75, beside which nothing that was flushed counts.
+  // One finite sum of 2^-60 or more shows an input of over 2^-77, beside which nothing that was flushed counts.
   TILEFOLD_INLINE static bool may_be_faint(const uint32_t* sums) {
     constexpr uint32_t kLeast = (127U - 60) << 23, kInfinity = 255U << 23;
     return !Isa::any((Isa::template fetch<Bits>(sums) & 0x7fffffffU) - kLeast < kInfinity - kLeast);
@@ -125,8 +137,11 @@ constexpr ProductKernels make_products(const char* name) {
                        .integers = nullptr,
                        .tile_rows = Unit::kTileRows,
                        .column_words = Unit::kColumnWords};
-  if constexpr (Unit::kOperands != Operands::bfloat16)
+  if constexpr (Unit::kOperands == Operands::bfloat16) {
+    table.pairs = &kPairKernels<Unit>;
+  } else {
     table.integers = &int8::kernels::kIntegerKernels<typename Unit::Isa, false>;
+  }
   return table;
 }
 
