@@ -45,6 +45,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--layout", choices=LAYOUTS, default=LAYOUTS[0], help="of the input and the output")
     add("--peers", nargs="*", metavar="PEER", help=f"of {PEER_NAMES}; default: all; no name: none")
     add("--threads", type=int, help="for every CPU library; default: PyTorch's")
+    add("--turn", type=float, metavar="SECONDS", help="of each library's three turns on the CPU; default: 0.03")
     add("--algorithm", help="pins one of tilefold's algorithms")
     add("--packing", action="store_true", help="also time tilefold with the weights packed on every call")
     add("--reuse-peers", nargs="+", type=Path, default=[], metavar="JSON", help="take peers' times from earlier runs")
@@ -73,10 +74,11 @@ def open_device(args: argparse.Namespace) -> Any:
         from harness.gpu import Gpu
 
         return Gpu(args.algorithm, args.packing, peers, args.no_autotune)
-    from harness.cpu import Cpu
+    from harness import cpu
 
+    cpu.TURN_SECONDS = args.turn or cpu.TURN_SECONDS
     try:
-        return Cpu(args.algorithm, args.packing, peers, args.threads)
+        return cpu.Cpu(args.algorithm, args.packing, peers, args.threads)
     except ModuleNotFoundError as error:
         raise ValueError(f"{error.name} is not installed: install it, or leave it out with --peers") from None
 

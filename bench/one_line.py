@@ -98,7 +98,7 @@ def measure(job: tuple[str, argparse.Namespace], channel: turns.Channel) -> None
     real, on_gpu = MODELS[name], args.device == "cuda"
     torch.manual_seed(0)
     with torch.device(args.device):
-        model = real.build().eval().to(real.dtype if on_gpu else torch.float32)
+        model = real.build().eval().to(torch.bfloat16 if args.bf16 else real.dtype if on_gpu else torch.float32)
         x, small = (torch.randn(real.shapes[i]).to(next(model.parameters()).dtype) for i in (0 if on_gpu else 1, 2))
     ours, (last, x_last) = tilefold.torch.convert(copy.deepcopy(model)), _channels_last(model, x)
 
@@ -123,7 +123,7 @@ def measure(job: tuple[str, argparse.Namespace], channel: turns.Channel) -> None
         results[variant] = call()
         torch.cuda.empty_cache()  # other models share the GPU
     torch.backends.cudnn.allow_tf32 = False
-    exact = real.call(copy.deepcopy(model).float(), x.float()) if on_gpu else results["eager"]
+    exact = real.call(copy.deepcopy(model).float(), x.float()) if x.dtype != torch.float32 else results["eager"]
     row["errors"] = {variant: _error(y, exact) for variant, y in results.items()}
     del results, exact
     torch.cuda.empty_cache()
@@ -209,6 +209,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="MODEL")
+    parser.add_argument("--bf16", action="store_true", help="run every model in bfloat16")
     parser.add_argument("--compile", action="store_true", help="time the decoders beside torch.compile too")
     parser.add_argument("--first-call", type=Path, metavar="FOLDER", help="time first calls, with kernel caches here")
     parser.add_argument("--at-once", type=int, default=1, help="models that prepare side by side; each is timed alone")

@@ -58,11 +58,9 @@ def fault(row: Row) -> str:
 
 
 def measure(args: argparse.Namespace, others: list[str]) -> Results:
-    from harness import cpu
-
-    cpu.TURN_SECONDS = TURN_SECONDS
     suite = args.json.with_suffix(".jsonl")
     options = compare.make_parser().parse_args([str(suite), "--device", args.device, "--json", str(args.json), *others])
+    options.turn = options.turn or TURN_SECONDS
     layers = plausible_layers(args.count, args.seed, args.device)
     suite.parent.mkdir(parents=True, exist_ok=True)
     entries = [{"name": each.name, "op": each.op, "x": each.x, "w": each.w} | each.geometry for each in layers]

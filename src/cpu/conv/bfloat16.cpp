@@ -57,6 +57,8 @@ class Bfloat16 final : public Format {
     const double move = move_cycles(isa.lanes, {channels, 1}, true, pixels, real(wording.words(channels)));
     return copies_ ? 2 * move : 2 * move + Format::load_cycles(step, true, pixels, channels);
   }
+  // The sums leave the registers through memory, and are then checked, scaled and rounded.
+  [[nodiscard]] double aim_cycles() const override { return dot.tile_rows < dot.lanes ? 0.6 : 0; }
   [[nodiscard]] double packing_passes() const override { return 2; }
 
  private:

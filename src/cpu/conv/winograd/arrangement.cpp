@@ -92,6 +92,7 @@ Arrangement::Arrangement(const Arithmetic& arithmetic, Tiling given, int64_t til
   const int64_t slack = tiling.most_points * 2 * odd_lines(1);
   const int64_t positions = tiling.strip_bundles * tiling.interleaved * tiling.scheme.axes[2].outputs;
   lines = scratch.add<const char*>(LineQueue::kCapacity);
+  plane_lines = scratch.add<const char*>(LineQueue::kCapacity);
   staged = scratch.add<float>(
       std::max(tiling.staged_rows * row_floats, positions * lowering.units[0].phases * tiling.blocks.size));
   inputs = scratch.add<float>(tiles * tiling.input_floats + slack);

@@ -9,6 +9,9 @@
 namespace tilefold::cpu::winograd {
 namespace {
 
+// The planes of more tiles are long enough for the hardware to prefetch.
+constexpr int64_t kMostFetchedTiles = 128;
+
 // How the work is dealt to the threads that there are. None of it changes a bit of the result.
 struct Cut {
   Grid grid;
@@ -32,6 +35,7 @@ class WinogradKernel final : public Kernel {
         grid_(cut.grid),
         shared_(cut.shared),
         tiles_(grid_.largest()[kX] * tiling.interleaved),
+        fetches_inputs_(tiles_ <= kMostFetchedTiles && (shared_ || overflow(real(tiles_ * tiling.input_floats) * sizeof(float)) == 1)),
         arrangement_(*arithmetic_, std::move(tiling), tiles_),
         schedule_(grid_.tasks(), target, arrangement_.scratch.bytes()),
         seconds_(estimated_seconds(tiling_.grid.cycles + pack_cycles(problem_, target, real(layout_.floats())), target,
@@ -82,6 +86,16 @@ class WinogradKernel final : public Kernel {
     return {index / blocks / units, index / blocks % units, index % blocks};
   }
 
+  // A product reads its inputs in runs too short for the hardware to foresee.
+  void expect_plane(const Work& work, const float* plane, int64_t floats, Lookahead& lookahead) const {
+    const char** lines = arrangement_.plane_lines.in(work.scratch);
+    const int64_t count = std::min(floats / kLineFloats, LineQueue::kCapacity - lookahead.line_count);
+    for (int64_t i = 0; i < count; ++i) lines[i] = reinterpret_cast<const char*>(plane + i * kLineFloats);
+    std::copy_n(lookahead.lines, lookahead.line_count, lines + count);
+    lookahead.lines = lines;
+    lookahead.line_count += count;
+  }
+
   // As `multiply_late`, from transformed weights.
   void multiply_points(Work& work, int64_t index, ProductArgs call, const float* weights, int64_t columns) const {
     const PointProducts& points = layout_.products[index];
@@ -103,6 +117,8 @@ class WinogradKernel final : public Kernel {
           call.addend = k == 0 ? nullptr : call.c;
           weights += call.depth * width;
           call.lookahead = work.queue.take(call.depth * width, weights, call.depth * width);
+          if (fetches_inputs_ && first == 0 && k == 0 && point + 1 < points.point_count())
+            expect_plane(work, inputs + (point + 1) * tables.plane, work.bundles * tiling_.interleaved * tables.tile_pitch, call.lookahead);
           arrangement_.dot.multiply_panel(call);
         }
       });
@@ -234,6 +250,7 @@ class WinogradKernel final : public Kernel {
   Grid grid_;
   bool shared_;
   int64_t tiles_;
+  bool fetches_inputs_;  // whether the transformed ones come from beyond the core's own cache
   Arrangement arrangement_;
   const Problem& problem_ = arrangement_.problem;
   const Tiling& tiling_ = arrangement_.tiling;

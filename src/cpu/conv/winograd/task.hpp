@@ -81,7 +81,7 @@ struct Arrangement {
   std::vector<Tables> tables;  ///< of each product
   int64_t row_floats;          ///< of a staged row
   ScratchLayout scratch;
-  ScratchLayout::Part<const char*> lines;
+  ScratchLayout::Part<const char*> lines, plane_lines;
   ScratchLayout::Part<float> staged, inputs, sums, plain_sums, late_weights;
   ScratchLayout::Part<int64_t> rows, plain_rows;
   ScratchLayout::Part<Peak> peaks;
