@@ -2,12 +2,13 @@
 // sums are floats.
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstring>
 
 #include "cpu/conv/algorithms.hpp"
 #include "cpu/conv/format.hpp"
+#include "cpu/microkernels/int8/contract.hpp"
 #include "cpu/runtime/machine.hpp"
+#include "cpu/tile/narrow_panel.hpp"
 #include "cpu/tile/pair_packing.hpp"
 
 namespace tilefold::cpu {
@@ -17,14 +18,35 @@ constexpr int64_t kOperandBytes = 2;
 // A part of a row that passes through floats on the stack.
 constexpr int64_t kPartPixels = 32, kPartChannels = 64;
 
+// A few channels would fill little of a matrix unit's step, so the taps of a window share steps.
+Wording wording_for(const Problem& problem, const ProductKernels& dot) {
+  constexpr int64_t kMostChannels = 4, kMostTaps = 1024;
+  Wording wording{.per_word = 2, .step_words = dot.long_step, .scale_rows = 1};
+  if (dot.tile_rows >= dot.lanes && problem.in_channels <= kMostChannels && problem.taps() <= kMostTaps)
+    wording.run = Run::window;
+  return wording;
+}
+
 class Bfloat16 final : public Format {
  public:
   Bfloat16(const Problem& problem, const Microkernels& isa, const ProductKernels& dot)
-      : Format(problem, isa, dot, pair_wording(dot)),
+      : Format(problem, isa, dot, wording_for(problem, dot)),
         copies_(problem.x.channel_stride == 1 && problem.x.block == 0 && problem.prologue.empty()) {}
 
   [[nodiscard]] std::string name() const override { return cat(":bf16:", dot.column_words); }
 
+  void pack(const PackedLayout& layout, const Lowering& lowering, const PackArgs& args) const override {
+    if (wording.run == Run::tap) return Format::pack(layout, lowering, args);
+    const Weights& w = problem.w;
+    NarrowPanel::for_each(problem, dot, layout, lowering, args, [&](const NarrowPanel& panel) {
+      panel.fill<uint16_t>([&](int64_t offset, int64_t) { return static_cast<const uint16_t*>(args.w)[offset]; });
+      for (int64_t j = 0; j < panel.count; ++j) {
+        panel.scales[j] = w.has_scale ? args.w_scale[panel.channel(j) * w.scale_stride] : 1;
+        WeightReader(problem, isa, args).read_bias(panel.channel(j), 1, panel.bias + j);
+      }
+      scale_pairs(dot, reinterpret_cast<uint32_t*>(panel.words), panel.depth, panel.width, panel.scales);
+    });
+  }
   void pack_slab(const PackedLayout& layout, const Lowering& lowering, const PackArgs& args,
                  const PackedLayout::Slab& slab) const override {
     pack_pairs(problem, isa, dot, layout, lowering, args, slab);
@@ -32,7 +54,8 @@ class Bfloat16 final : public Format {
 
   // Each pixel is padded with zeros to whole steps, since a weight of zero would not silence a NaN.
   void load(const Work& work, const Row& row, int64_t /*pixel*/, char* to, Steps bytes) const override {
-    const int64_t used = row.channels * kOperandBytes, padded = wording.words(row.channels) * kWordBytes;
+    const int64_t used = row.channels * kOperandBytes;
+    const int64_t padded = wording.run == Run::tap ? wording.words(row.channels) * kWordBytes : used;
     const auto [first, count] = work.io.clip(row, &Axis::in);
     if (count < row.pixels || used < padded) {
       for (int64_t i = 0; i < row.pixels; ++i) {
@@ -54,12 +77,14 @@ class Bfloat16 final : public Format {
 
   [[nodiscard]] double load_cycles(int64_t step, bool /*channels_last*/, double pixels,
                                    int64_t channels) const override {
-    const double move = move_cycles(isa.lanes, {channels, 1}, true, pixels, real(wording.words(channels)));
+    const double move = wording.run == Run::tap
+                            ? move_cycles(isa.lanes, {channels, 1}, true, pixels, real(wording.words(channels)))
+                            : move_cycles(isa.lanes, {channels, 1}, true, 1, pixels * real(channels));
     return copies_ ? 2 * move : 2 * move + Format::load_cycles(step, true, pixels, channels);
   }
   // The sums leave the registers through memory, and are then checked, scaled and rounded.
   [[nodiscard]] double aim_cycles() const override { return dot.tile_rows < dot.lanes ? 0.6 : 0; }
-  [[nodiscard]] double packing_passes() const override { return 2; }
+  [[nodiscard]] double packing_passes() const override { return wording.run == Run::tap ? 2 : 4; }
 
  private:
   void copy(const Work& work, const Row& row, char* to, int64_t pitch) const {
@@ -68,9 +93,13 @@ class Bfloat16 final : public Format {
         static_cast<const char*>(work.args.x) + x.offset(row.image, row.first_channel, row.at) * kOperandBytes;
     const int64_t used = row.channels * kOperandBytes,
                   step = row.pixels > 1 ? x.stride[2] * row.step * kOperandBytes : 0;
-    if ((reinterpret_cast<uintptr_t>(from) | static_cast<uint64_t>(used | step)) % kWordBytes == 0)
-      return move_words(isa, from, {step / kWordBytes, 1}, to, {pitch / kWordBytes, 1}, row.pixels, row.channels / 2);
-    for (int64_t i = 0; i < row.pixels; ++i) std::memcpy(to + i * pitch, from + i * step, used);
+    dot.integers->copy({reinterpret_cast<const uint8_t*>(from),
+                        {step, 1},
+                        reinterpret_cast<uint8_t*>(to),
+                        {pitch, 1},
+                        row.pixels,
+                        used,
+                        0});
   }
 
   void convert(const Work& work, const Row& row, char* to, int64_t pitch) const {
@@ -106,10 +135,8 @@ class Bfloat16 final : public Format {
 Offer plan_bfloat16(const Problem& problem, const Microkernels& isa, const Target& target,
                     const std::vector<const ProductKernels*>& products) {
   if (problem.x.dtype != DType::bfloat16 || problem.w.dtype != DType::bfloat16) return "needs bfloat16 x and w";
-  // A negative input is rounded again, as in PyTorch. The error bound has room for that while it is at least halved.
-  const Activation& prologue = problem.prologue.activation;
-  if (prologue.kind == ActivationKind::leaky_relu && !(std::abs(prologue.alpha) <= 0.5F))
-    return "needs an input activation whose slope is at most 0.5";
+  // Its results would be rounded, and the error bound has no room for that beside the rounding of y.
+  if (problem.prologue.activation.kind > ActivationKind::relu) return "needs no input activation but relu";
   const auto dot = std::ranges::find_if(products, [](const ProductKernels* each) { return is_granted(*each); });
   if (dot == products.end()) return kNotGranted;
   return plan_direct_in(std::make_shared<Bfloat16>(problem, isa, **dot), target);

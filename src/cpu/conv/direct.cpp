@@ -2,8 +2,8 @@
 //
 // Floats are broadcast one at a time, so their staged tile simply keeps x's own order, channels-last or channels-first.
 // Where no tap meets the padding and x is channels-last float already, nothing is staged at all. Narrower operands fill
-// words along the channels, so their tile is channels-last. If a run is a whole window, as for the quantised im2col,
-// each position's window is then copied into one row of a matrix.
+// words along the channels, so their tile is channels-last. If a run is a whole window, as for the quantised im2col and
+// for few channels of bfloat16, each position's window is then copied into one row of a matrix.
 #include "cpu/conv/algorithms.hpp"
 #include "cpu/conv/tiled.hpp"
 #include "cpu/microkernels/int8/contract.hpp"
@@ -37,9 +37,10 @@ class DirectKernel final : public TiledKernel {
         in_place_(can_read_in_place()),
         planar_(layout_.wording.per_word == 1 && is_planar(problem_.x)),
         // Integers may meet anything where their weights are padding. Floats need zeros there.
-        pixel_bytes_(problem_.quantized() ? problem_.in_channels * kWordBytes / layout_.wording.per_word
-                                          : layout_.wording.words(layout_.slabs.size) * kWordBytes) {
-    may_be_late_ = !problem_.quantized() && !problem_.transposed;
+        pixel_bytes_(problem_.quantized() || layout_.wording.run == Run::window
+                         ? problem_.in_channels * kWordBytes / layout_.wording.per_word
+                         : layout_.wording.words(layout_.slabs.size) * kWordBytes) {
+    may_be_late_ = !problem_.quantized() && !problem_.transposed && layout_.wording.run == Run::tap;
     if (pixel_bytes_ % kWordBytes == 0) pixel_bytes_ = spread_pitch(pixel_bytes_ / kWordBytes) * kWordBytes;
     for (const Kind& kind : kinds_)
       matrix_pitch_ = std::max(matrix_pitch_, layout_.wording.run == Run::window ? kind.depth * kWordBytes : 0);
@@ -165,6 +166,7 @@ class DirectKernel final : public TiledKernel {
     const int64_t tap_bytes = problem_.in_channels * kWordBytes / layout_.wording.per_word;
     const int64_t* places = places_.data() + product.first_tap;
     const Index5& size = work.box.size;
+    const int64_t used = product.taps * tap_bytes, padding = layout_.depth(index_of(product)) * kWordBytes - used;
     for_each_index({size[kImages], size[kZ], size[kY]}, [&](const Index3& at) {
       const auto* from = reinterpret_cast<const uint8_t*>(tile) + line_offset(at, position_bytes_);
       auto* to = reinterpret_cast<uint8_t*>(matrix_.in(work.scratch)) + line_offset(at, matrix_bytes_);
@@ -178,6 +180,9 @@ class DirectKernel final : public TiledKernel {
                              (end - tap) * tap_bytes,
                              0});
       }
+      static constexpr std::array<uint8_t, kLineBytes> kZeros{};
+      if (!problem_.quantized() && padding > 0)
+        dot_.integers->copy({kZeros.data(), {0, 1}, to + used, {matrix_pitch_, 1}, size[kX], padding, 0});
     });
     return matrix_.in(work.scratch);
   }

@@ -144,7 +144,7 @@ struct ProductKernels {
   void (*multiply_lanewise)(const ProductArgs&);
   /// Inputs and weights are words, and outputs are sums. In integers, a transform of four points leaves those doubled.
   Transforms (*winograd)(int outputs, int taps);
-  const int8::IntegerKernels* integers;  ///< null for floats
+  const int8::IntegerKernels* integers;  ///< null for float32; bfloat16 uses only `copy`
   /// The rows that one instruction multiplies. With more than one, every step is long.
   int tile_rows = 1;
   int column_words = 1;  ///< neighbouring words of a column that lie together: b is [k][word / these][j][word % these]

@@ -1,5 +1,4 @@
-// Packs quantised weights, of which several fill a word, one panel of one slab at a time. The format says what each
-// becomes.
+// Packs weights of which several fill a word, one panel of one slab at a time. The format says what each becomes.
 #pragma once
 
 #include <algorithm>
@@ -26,13 +25,14 @@ struct NarrowPanel {
         const int64_t index = &product - lowering.products.data(), depth = layout.depth(index, slab);
         const int64_t columns = product.phases * layout.blocks.size_of(block);
         float* bias = static_cast<float*>(args.packed) + layout.offset(group, block, index);
-        float* words = bias + layout.panels.padded(columns) * layout.rows_before(index, slab);
+        float* scales = bias + layout.panels.padded(columns) * layout.rows_before(index, slab);
         layout.panels.for_each(columns, [&](int64_t first, int64_t count, int64_t width) {
+          float* words = scales + layout.wording.scale_rows * width;
           if (slab == 0) std::fill_n(bias + first, width, 0.F);
-          std::fill_n(words, depth * width, 0.F);
+          std::fill(scales, words + depth * width, 0.F);
           visit(NarrowPanel{problem, dot, layout, lowering, unit, product, group, block, slab, first, count, width,
-                            depth, bias + first, words});
-          words += depth * width;
+                            depth, bias + first, scales, words});
+          scales = words + depth * width;
         });
       }
     });
@@ -85,7 +85,7 @@ struct NarrowPanel {
   int64_t group, block, slab;
   int64_t first, count, width;  ///< of its columns, as in PanelShape
   int64_t depth;                ///< words of each
-  float *bias, *words;
+  float *bias, *scales, *words;
 };
 
 }  // namespace tilefold::cpu

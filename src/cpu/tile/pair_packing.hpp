@@ -6,11 +6,6 @@
 
 namespace tilefold::cpu {
 
-/// The operands of `dot` in the words of a panel.
-inline Wording pair_wording(const ProductKernels& dot) {
-  return {.per_word = 2, .step_words = dot.long_step, .scale_rows = 1};
-}
-
 /// Brings the largest weight of each column of a panel into range, and multiplies its entry of `scales` by what undoes
 /// that.
 void scale_pairs(const ProductKernels& dot, uint32_t* panel, int64_t depth, int64_t width, float* scales);

@@ -21,7 +21,7 @@ const ProductKernels& first_of(std::span<const ProductKernels* const> products, 
 
 const ProductKernels* matrix_among(std::span<const ProductKernels* const> products) {
   const auto found = std::ranges::find_if(
-      products, [](const ProductKernels* dot) { return dot->tile_rows > 1 && dot->integers != nullptr; });
+      products, [](const ProductKernels* dot) { return dot->tile_rows > 1 && dot->operands != Operands::bfloat16; });
   return found != products.end() ? *found : nullptr;
 }
 

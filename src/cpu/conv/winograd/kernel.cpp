@@ -21,8 +21,9 @@ struct Cut {
 Cut cut_for(const Tiling& tiling, const Target& target) {
   const int workers = target.workers;
   const Cut own{workers == kRatedWorkers ? tiling.grid : tiling.search(workers), false};
+  if (workers <= kRatedWorkers || own.grid.parts[kColumns] == 1) return own;
   // A limit on the workspace could leave out a thread whose scratch memory is to hold an input.
-  if (workers <= kRatedWorkers || target.workspace_limit / workers <= kMaxScratchBytes + kBufferAlignment) return own;
+  if (target.workspace_limit / workers <= kMaxScratchBytes + kBufferAlignment) return own;
   const Grid shared = tiling.search(workers, true);
   const bool has_room = shared.parts[kColumns] >= tiling.stagings();
   return has_room && shared.cycles < own.grid.cycles ? Cut{shared, true} : own;
@@ -35,7 +36,8 @@ class WinogradKernel final : public Kernel {
         grid_(cut.grid),
         shared_(cut.shared),
         tiles_(grid_.largest()[kX] * tiling.interleaved),
-        fetches_inputs_(tiles_ <= kMostFetchedTiles && (shared_ || overflow(real(tiles_ * tiling.input_floats) * sizeof(float)) == 1)),
+        fetches_inputs_(tiles_ <= kMostFetchedTiles &&
+                        (shared_ || overflow(real(tiles_ * tiling.input_floats) * sizeof(float)) == 1)),
         arrangement_(*arithmetic_, std::move(tiling), tiles_),
         schedule_(grid_.tasks(), target, arrangement_.scratch.bytes()),
         seconds_(estimated_seconds(tiling_.grid.cycles + pack_cycles(problem_, target, real(layout_.floats())), target,
@@ -118,7 +120,8 @@ class WinogradKernel final : public Kernel {
           weights += call.depth * width;
           call.lookahead = work.queue.take(call.depth * width, weights, call.depth * width);
           if (fetches_inputs_ && first == 0 && k == 0 && point + 1 < points.point_count())
-            expect_plane(work, inputs + (point + 1) * tables.plane, work.bundles * tiling_.interleaved * tables.tile_pitch, call.lookahead);
+            expect_plane(work, inputs + (point + 1) * tables.plane,
+                         work.bundles * tiling_.interleaved * tables.tile_pitch, call.lookahead);
           arrangement_.dot.multiply_panel(call);
         }
       });

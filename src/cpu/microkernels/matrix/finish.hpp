@@ -134,14 +134,10 @@ constexpr ProductKernels make_products(const char* name) {
                        .multiply_planar = nullptr,
                        .multiply_lanewise = nullptr,
                        .winograd = nullptr,
-                       .integers = nullptr,
+                       .integers = &int8::kernels::kIntegerKernels<typename Unit::Isa, false>,
                        .tile_rows = Unit::kTileRows,
                        .column_words = Unit::kColumnWords};
-  if constexpr (Unit::kOperands == Operands::bfloat16) {
-    table.pairs = &kPairKernels<Unit>;
-  } else {
-    table.integers = &int8::kernels::kIntegerKernels<typename Unit::Isa, false>;
-  }
+  if constexpr (Unit::kOperands == Operands::bfloat16) table.pairs = &kPairKernels<Unit>;
   return table;
 }
 
