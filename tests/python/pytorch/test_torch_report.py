@@ -59,6 +59,7 @@ def test_it_measures_each_layer_and_leaves_no_trace(device, options, capsys):
     for layer in (first, twice):
         assert layer.seconds > 0 < layer.pytorch_seconds
         assert layer.error < 1e-5
+        assert layer.algorithm not in ("", "PyTorch's")
         assert f"{layer.error:.1e}  {layer.algorithm}" in str(found)
     assert first.error + twice.error > 0  # one of them may match PyTorch to the bit
     recorded = options.get("fuse", True) and "backward" not in options

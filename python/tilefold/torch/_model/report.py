@@ -10,6 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -136,11 +137,14 @@ def _plan(layer: Any, call: Call) -> Plan | None:
     """Found by listening in on the layer, since a subclass may pad the input first."""
     heard, prepare = [], layer._tilefold_prepare
     layer._tilefold_prepare = lambda *args: heard.append(prepare(*args)) or heard[-1]  # type: ignore[func-returns-value]
+    settings = layer._tilefold
+    shortcut, settings.shortcut = settings.shortcut, SimpleNamespace(call=lambda *args: None)
     call()
     del layer._tilefold_prepare
+    settings.shortcut = shortcut
     if not heard:
         return None
-    (x, geometry), settings = heard[0], layer._tilefold
+    x, geometry = heard[0]
     x, w = x.as_subclass(Tensor), layer.weight
     x = autocast(x if x.dim() == w.dim() else x.unsqueeze(0), autocast_dtype(x))
     options = options_for(Recipe(geometry, None, settings.channels_last), x, w)
