@@ -270,11 +270,27 @@ def test_an_array_may_write_a_weight_in_any_call():
         assert_same(ours(x, writes), plain(x, writes))
 
 
-def test_a_pointer_that_a_call_takes_may_write_a_weight_in_that_call():
+def test_a_waiting_tensor_lends_only_the_users_attributes():
+    def lend(self, x):
+        x.note, y = "seen", torch.ones(2)
+        y.__dict__.update(x.__dict__)
+        assert (y.tolist(), y.dim(), vars(y), dict(vars(x))) == ([1, 1], 1, {"note": "seen"}, {"note": "seen"})
+        self.lender = x
+        return x
+
+    plain, ours, x = pair(lend)
+    assert_same(ours(x), plain(x))
+    assert type(vars(ours.lender)) is dict
+
+
+@pytest.mark.parametrize("once", [False, True])
+def test_a_pointer_that_a_call_takes_may_write_a_weight_in_that_call_or_a_later_one(once):
     class Pointing(Net):
+        write = None
+
         def forward(self, x, writes):
-            write = by_an_old_pointer(self.a.weight)
-            return (super().forward(x), writes and write())[0]
+            self.write = (once and self.write) or by_an_old_pointer(self.a.weight)
+            return (super().forward(x), writes and self.write())[0]
 
     plain, x = Pointing(), torch.randn(2, 4, 9, 10)
     ours = tt.convert(copy.deepcopy(plain))

@@ -2,12 +2,13 @@
 
 A record reads a layer's weights where they lie, when it runs. NumPy, TorchScript or a raw pointer could write them
 first. To copy them all on every call would cost as much as many a convolution, so they are copied where there is cause:
-on a model's first call, on every call of a model that has been caught once, where this call has handed out their
+on a model's first call, on every call of a model that has been caught once, where any call has handed out their
 address, and where NumPy or another process shares their memory. A change that shows in any other weight is an error.
 """
 
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -29,6 +30,7 @@ class Conduct:
 
     tried: set[Any] = field(default_factory=set)  # the methods that have been called
     writes_unseen: bool = False
+    exposed: WeakSet[torch.UntypedStorage] = field(default_factory=WeakSet)  # a call has handed out their addresses
 
 
 def _span_of(tensor: Tensor) -> Tensor:
@@ -50,21 +52,20 @@ class Audit:
     def __init__(self, conduct: Conduct, method: Any) -> None:
         self.conduct, self.on_trial = conduct, method not in conduct.tried
         conduct.tried.add(method)
-        self.exposed: set[int] = set()  # storages
         self.copies: dict[int, Tensor] = {}  # by leaf
         self.bytes_on_trial = 0
         self.room = _MOST_BYTES_ON_TRIAL  # which a limit on the CPU's memory lowers
 
     def suspects_all(self) -> bool:
-        return self.on_trial or self.conduct.writes_unseen or bool(self.exposed)
+        return self.on_trial or self.conduct.writes_unseen or bool(self.conduct.exposed)
 
     def expose(self, tensor: Tensor) -> None:
         if torch._C._has_storage(tensor):
-            self.exposed.add(torch._C._storage_id(tensor))
+            self.conduct.exposed.add(tensor.untyped_storage())
 
     def witness(self, leaf: int, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        if self.conduct.writes_unseen or storage._cdata in self.exposed or _is_shared(storage):
+        if self.conduct.writes_unseen or storage in self.conduct.exposed or _is_shared(storage):
             self.copies[leaf] = _span_of(tensor).clone()
         elif self.on_trial and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
             span = _span_of(tensor)

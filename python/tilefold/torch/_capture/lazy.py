@@ -29,6 +29,29 @@ _PAST_THE_DISPATCHER = (
     *("__deepcopy__", "__reduce_ex__", "__dlpack__"),
     "_use_count",  # which `torch.utils.swap_tensors` asks first
 )
+_OURS = frozenset((*_PAST_THE_DISPATCHER, "__torch_dispatch__", "dim"))
+
+
+class _Attributes(dict[str, Any]):
+    """Those of a tensor that waits. Ours serve that tensor alone, so a copy of them all is not given these."""
+
+    def copy(self) -> dict[str, Any]:
+        return {name: value for name, value in super().items() if name not in _OURS}
+
+    def __iter__(self) -> Any:
+        return iter(self.copy())
+
+    def __len__(self) -> int:
+        return len(self.copy())
+
+    def keys(self) -> Any:
+        return self.copy().keys()
+
+    def values(self) -> Any:
+        return self.copy().values()
+
+    def items(self) -> Any:
+        return self.copy().items()
 
 
 def tensors_in(values: Any, found: list[Tensor]) -> list[Tensor]:
@@ -71,7 +94,7 @@ _METHODS = [functools.partial(_with_values, getattr(Tensor, name)) for name in _
 def _equip(tensor: Tensor, meta: Meta) -> tuple[MethodType, ...]:
     methods = tuple([MethodType(each, tensor) for each in _METHODS])
     # Every norm asks for `dim`, which is quicker so than through the record.
-    vars(tensor).update(
+    tensor.__dict__ = _Attributes(
         zip(_PAST_THE_DISPATCHER, methods, strict=True), __torch_dispatch__=_dispatch, dim=meta.shape.__len__
     )
     return methods
@@ -92,12 +115,11 @@ def stand_in(meta: Meta) -> Tensor:
 
 def become(tensor: Tensor, real: Tensor) -> None:
     """The two trade their contents. `real` is left as what C++ may still hold, and leads it to the values."""
-    meta, attributes = _core.lazy_meta(tensor), vars(tensor)
+    meta = _core.lazy_meta(tensor)
     methods = _equip(real, meta)
     real._tilefold_successor = lambda: tensor
     torch._C._swap_tensor_impl(tensor, real)
-    for name in (*_PAST_THE_DISPATCHER, "__torch_dispatch__", "dim"):
-        attributes.pop(name, None)
+    tensor.__dict__ = vars(tensor).copy()
     if Tensor._use_count(real) == 1:
         del real._tilefold_successor
         _core.recycle_lazy(real, methods, meta, real.is_inference())
