@@ -29,6 +29,9 @@ DEV const char* sample_address(const Sampled& tensor, u32 index, u32 count, u32 
   return at;
 }
 
+// Into the L2, which every write passes too. So it is safe while the previous kernel still runs.
+DEV void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 DEV uint4 load_sample(const char* at, int bytes) {
   uint4 bits = {};
   if (bytes == 16) bits = __ldcg(reinterpret_cast<const uint4*>(at));
@@ -58,7 +61,9 @@ DEV void unless_unchanged(const Gate& gate, Work work) {
     for (int i = 0; i < 2; ++i) {
       at[i] = sample_address(tensor, 2 * (warp < 3 ? lane : threadIdx.x - 3 * 32) + i, warp < 3 ? SMALL : LARGE,
                              warp < 3 ? ~0u / SMALL + 1 : ~0u / LARGE + 1);
+      if (tensor.data != nullptr) prefetch(at[i]);
     }
+    prefetch(gate.seen);
     follow_previous_kernel();
     const u32 seen = __ldcg(gate.seen + blockIdx.x);
     const uint4 samples[2] = {load_sample(at[0], tensor.unit_bytes), load_sample(at[1], tensor.unit_bytes)};
