@@ -62,11 +62,7 @@ class Plan {
   void run(const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context = {}) const;
 
  private:
-  friend class PackedWeights;
-  friend void pack_and_run(const Plan& plan, const ConvTensors& tensors, const Context& context, Buffer scratch);
-  void run_once(const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context) const;
-  void pack_if_changed(const ConvTensors& tensors, Buffer packed, void* fingerprint, const Context& context) const;
-
+  friend struct PlanSteps;
   struct State;
   std::shared_ptr<const State> state_;
 };

@@ -22,6 +22,11 @@ Dims spread(const Dims& given, int rank, int64_t otherwise) {
   return all;
 }
 
+void spread_padding(ConvOptions& options, int rank) {
+  options.padding_end = spread(options.padding_end.empty() ? options.padding : options.padding_end, rank, 0);
+  options.padding = spread(options.padding, rank, 0);
+}
+
 bool all_ones(const Dims& dims) {
   return std::all_of(dims.begin(), dims.end(), [](int64_t value) { return value == 1; });
 }
@@ -36,6 +41,19 @@ bool is_slice(const Graph& graph, Id id) {
       return false;
   }
   return true;
+}
+
+// Where the slice starts, if it is a box within its argument.
+std::optional<Dims> corner_of(const Graph& graph, Id slice) {
+  if (!is_slice(graph, slice)) return std::nullopt;
+  const View& view = *graph[slice].as<View>();
+  const Dims& whole = graph[graph[slice].args[0]].shape;
+  Dims corner;
+  for (int axis = 0; axis < whole.size(); ++axis) {
+    corner.push_back(whole[axis] == 1 ? 0 : view.offset / view.source_strides[axis] % whole[axis]);
+    if (corner[axis] + graph[slice].shape[axis] > whole[axis]) return std::nullopt;
+  }
+  return corner;
 }
 
 // A block's epilogue as it grows, in the order in which kernels apply it.
@@ -151,6 +169,7 @@ class Fuser {
       if (users_[id].empty()) continue;
       for (const Id arg : fused_.graph[id].args) users_[arg].push_back(id);
     }
+    for (Id id = 0; id < made_; ++id) take_crop(id);
     fused_.blocks.resize(made_);
     taken_.resize(made_);
     // Where two convolutions are added, the later one takes the sum.
@@ -167,6 +186,29 @@ class Fuser {
   Fused result() && { return std::move(fused_); }
 
  private:
+  // If all users of a transposed convolution crop it alike, as causal decoders do, that is more padding.
+  void take_crop(Id id) {
+    Graph& graph = fused_.graph;
+    const Convolution* conv = graph[id].as<Convolution>();
+    const std::vector<Id>& users = users_[id];
+    if (conv == nullptr || conv->op != Operator::conv_transpose || conv->options->auto_pad != AutoPad::none ||
+        !conv->options->output_shape.empty() || users.empty() || users[0] == kCaller)
+      return;
+    const std::optional<Dims> corner = corner_of(graph, users[0]);
+    const Dims whole = graph[id].shape, part = graph[users[0]].shape;
+    const auto crops_alike = [&](Id user) { return graph[user].shape == part && corner_of(graph, user) == corner; };
+    if (!corner || part[0] != whole[0] || part[1] != whole[1] || !std::ranges::all_of(users, crops_alike)) return;
+    ConvOptions options = *conv->options;
+    spread_padding(options, whole.size() - 2);
+    for (int axis = 2; axis < whole.size(); ++axis) {
+      options.padding[axis - 2] += (*corner)[axis];
+      options.padding_end[axis - 2] += whole[axis] - part[axis] - (*corner)[axis];
+    }
+    const Convolution cropped{conv->op, std::make_shared<const ConvOptions>(std::move(options)), conv->levels};
+    graph.replace(id, {cropped, graph[id].dtype, part, graph[id].args});
+    for (const Id user : users) graph.replace(user, {Pointwise{Function::copy}, graph[id].dtype, part, {id}});
+  }
+
   void take_epilogue(Id conv) {
     Epilogue growing(fused_.graph, conv), best = growing;
     while (users_[growing.last()].size() == 1) {
@@ -184,8 +226,7 @@ class Fuser {
     ConvOptions& options = block.options;
     const int rank = graph[block.x].shape.size() - 2;
     if (block.op != Operator::conv || options.auto_pad != AutoPad::none) return;
-    options.padding_end = spread(options.padding_end.empty() ? options.padding : options.padding_end, rank, 0);
-    options.padding = spread(options.padding, rank, 0);
+    spread_padding(options, rank);
     Dims factors = spread({}, rank, 1);
     for (const Remap* map = nullptr; (map = graph[block.x].as<Remap>()) != nullptr && map->axis >= 2;) {
       const Id source = graph[block.x].args[0];

@@ -137,6 +137,8 @@ class Graph {
   Id append(const Graph& part, std::span<const Id> args, Id result);
   /// Takes the node as it is, and numbers an input. For rewrites, which know its shape.
   Id add(Node node);
+  /// For rewrites too, which answer for the node's users.
+  void replace(Id id, Node node) { nodes_[static_cast<size_t>(id)] = std::move(node); }
 
   [[nodiscard]] const Node& operator[](Id id) const { return nodes_[static_cast<size_t>(id)]; }
   /// The same, for an id that a caller gave.

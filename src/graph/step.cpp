@@ -13,6 +13,14 @@ void note(std::vector<std::string>& words, bool holds, std::string word) {
   if (holds && std::find(words.begin(), words.end(), word) == words.end()) words.push_back(std::move(word));
 }
 
+void describe_values(std::span<const Value> values, std::vector<std::string>& words) {
+  for (const Value& value : values) {
+    if (value.op != Value::Op::function) continue;
+    const auto [function, activation] = value.pointwise;
+    note(words, true, function == Function::activation ? cat(activation.kind) : "arithmetic");
+  }
+}
+
 void describe_block(const ConvStep& step, std::vector<std::string>& words) {
   const ConvOptions& options = step.options;
   note(words, upsamples(options), "upsampling");
@@ -20,17 +28,15 @@ void describe_block(const ConvStep& step, std::vector<std::string>& words) {
   note(words, step.scale || options.output_scale != 1, "scale");
   note(words, step.residual.has_value(), "residual");
   note(words, options.activation.kind != ActivationKind::none, cat(options.activation.kind));
+  if (step.tail) describe_values(step.tail->values, words);
+  note(words, step.tail && step.tail->beside, "two outputs");
 }
 
 void describe_pass(const Pass& pass, std::vector<std::string>& words) {
   note(words, pass.moments || pass.has_row_means(), "statistics");
   const auto maps = [](const Index& index) { return index.op != Index::Op::coordinate && index.op != Index::Op::sum; };
   note(words, std::any_of(pass.indices.begin(), pass.indices.end(), maps), "index map");
-  for (const Value& value : pass.values) {
-    if (value.op != Value::Op::function) continue;
-    const auto [function, activation] = value.pointwise;
-    note(words, true, function == Function::activation ? cat(activation.kind) : "arithmetic");
-  }
+  describe_values(pass.values, words);
   note(words, words.empty(), "copy");
 }
 
@@ -41,6 +47,9 @@ void visit_buffers(AnyStep& step, Visit visit) {
     for (auto* place : {&conv->bias, &conv->scale, &conv->residual}) {
       if (*place) visit((*place)->buffer);
     }
+    if (!conv->tail) return;
+    for (auto& vector : conv->tail->vectors) visit(vector.buffer);
+    if (conv->tail->beside) visit(conv->tail->beside->buffer);
     return;
   }
   auto& pass = std::get<Pass>(step);

@@ -20,6 +20,14 @@ void* address_of(const Place& place, uintptr_t buffer);
 /// For planning: the tensor at an address with the least alignment that it can have.
 TensorView stand_in(const Place& place, Device device);
 
+/// Pointwise work on each of a convolution's results, beyond what its options can say. See tail.hpp.
+struct Tail {
+  std::vector<Value> values;  ///< a load is of the vector `source` or, if that is kNone, the convolution's result
+  int result;
+  std::vector<Place> vectors;   ///< of y's shape, with one value for each channel or one for all
+  std::optional<Place> beside;  ///< takes the result and has y's strides; without it, the result is y
+};
+
 struct ConvStep {
   Operator op;
   ConvOptions options;
@@ -27,6 +35,7 @@ struct ConvStep {
   std::optional<Place> bias, scale, residual;
   std::shared_ptr<const Levels> levels{};
   Weights weights = Weights::changing;
+  std::optional<Tail> tail{};
 };
 
 struct TileKind;

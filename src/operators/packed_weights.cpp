@@ -159,16 +159,16 @@ std::shared_ptr<const Buffer> PackedWeights::get(const Plan& plan, const ConvTen
     keep(copy, key, stamp);
     if (!key.capturing) make_room(0, tensors.w);  // other threads may have added theirs meanwhile
   }
-  if (key.per_stream) plan.pack_if_changed(tensors, copy->buffer, copy->fingerprint, context);
+  if (key.per_stream) PlanSteps::pack(plan, tensors, copy->buffer, copy->fingerprint, context);
   return {copy, &copy->buffer};
 }
 
 void PackedWeights::run(const Plan& plan, const ConvTensors& tensors, const Context& context, const Use& use,
-                        Buffer workspace) {
+                        Buffer workspace, const TailSlots* tail) {
   const std::shared_ptr<const Buffer> packed = get(plan, tensors, context, use);
   const bool given = workspace.data != nullptr;
   const Memory own = Memory::scratch(tensors.w.device, given ? 0 : plan.info().workspace_bytes, context);
-  plan.run(tensors, *packed, given ? workspace : own.buffer(), context);
+  PlanSteps::run(plan, tensors, *packed, given ? workspace : own.buffer(), context, tail);
 }
 
 std::shared_ptr<PackedWeights::Copy> PackedWeights::find(const Key& key, uint64_t stamp) {
@@ -236,12 +236,13 @@ size_t PackedWeights::bytes() const {
   return total;
 }
 
-void pack_and_run(const Plan& plan, const ConvTensors& tensors, const Context& context, Buffer scratch) {
+void pack_and_run(const Plan& plan, const ConvTensors& tensors, const Context& context, Buffer scratch,
+                  const TailSlots* tail) {
   const size_t packed_bytes = plan.info().packed_bytes, workspace_bytes = plan.info().workspace_bytes;
   const bool given = scratch.data != nullptr;
   const Memory own = Memory::scratch(tensors.w.device, given ? 0 : packed_bytes + workspace_bytes, context);
   char* start = static_cast<char*>(given ? scratch.data : own.data());
-  plan.run_once(tensors, {start, packed_bytes}, {start + packed_bytes, workspace_bytes}, context);
+  PlanSteps::run_once(plan, tensors, {start, packed_bytes}, {start + packed_bytes, workspace_bytes}, context, tail);
 }
 
 }  // namespace tilefold

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "dispatch/memory.hpp"
-#include "tilefold/plan.hpp"
+#include "operators/plan_steps.hpp"
 
 namespace tilefold {
 
@@ -39,7 +39,8 @@ class PackedWeights {
                                     const Use& use);
 
   /// `get`, and the run. Without a `workspace`, allocates what it needs for the length of the call.
-  void run(const Plan& plan, const ConvTensors& tensors, const Context& context, const Use& use, Buffer workspace = {});
+  void run(const Plan& plan, const ConvTensors& tensors, const Context& context, const Use& use, Buffer workspace = {},
+           const TailSlots* tail = nullptr);
 
   /// Frees all copies but those that graphs have captured, and returns whether any is left.
   bool release();
@@ -68,6 +69,7 @@ uint64_t stamp_of(const ConstTensorView& tensor, uint64_t seed);
 
 /// Packs for this call alone, into the start of `scratch`, and runs with the rest as the workspace. Without it,
 /// allocates what it needs for the length of the call.
-void pack_and_run(const Plan& plan, const ConvTensors& tensors, const Context& context, Buffer scratch = {});
+void pack_and_run(const Plan& plan, const ConvTensors& tensors, const Context& context, Buffer scratch = {},
+                  const TailSlots* tail = nullptr);
 
 }  // namespace tilefold

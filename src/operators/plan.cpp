@@ -9,6 +9,7 @@
 #include "dispatch/sums.hpp"
 #include "dispatch/tuning.hpp"
 #include "dispatch/upsampling.hpp"
+#include "operators/plan_steps.hpp"
 
 namespace tilefold {
 namespace {
@@ -37,8 +38,8 @@ struct Plan::State {
   Device device;
   Expected x, w, y, bias, residual, w_scale, w_zero_point;
   Quantized quant;
-  std::unique_ptr<const BlockedSteps> blocked;  // null if nothing is
-  std::unique_ptr<const UpsamplingSteps> upsampling;
+  std::shared_ptr<const BlockedSteps> blocked;  // null if nothing is
+  std::shared_ptr<const UpsamplingSteps> upsampling;
 
   [[nodiscard]] const AlgorithmInfo& info() const { return whole_info(choice->info, blocked.get(), upsampling.get()); }
   PackArgs prepare_pack(const ConvTensors& tensors, Buffer packed, void* fingerprint, const Context& context) const;
@@ -75,7 +76,7 @@ void Plan::compile() const {
 }
 
 void Plan::pack(const ConvTensors& tensors, Buffer packed, const Context& context) const {
-  pack_if_changed(tensors, packed, nullptr, context);
+  PlanSteps::pack(*this, tensors, packed, nullptr, context);
 }
 
 PackArgs Plan::State::prepare_pack(const ConvTensors& tensors, Buffer packed, void* fingerprint,
@@ -130,26 +131,44 @@ void Plan::State::run(RunArgs args, const PackArgs* weights, const Context& cont
   if (blocked) blocked->clear_padding(args.y, context);
 }
 
-void Plan::pack_if_changed(const ConvTensors& tensors, Buffer packed, void* fingerprint, const Context& context) const {
-  state_->choice->kernel->pack(state_->prepare_pack(tensors, packed, fingerprint, context));
-}
-
 void Plan::run(const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context) const {
-  const RunArgs args = state_->check_run(tensors, packed, workspace, context);
-  if (tensors.y.elements() > 0) state_->run(args, nullptr, context);
+  PlanSteps::run(*this, tensors, packed, workspace, context, nullptr);
 }
 
-void Plan::run_once(const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context) const {
+void PlanSteps::pack(const Plan& plan, const ConvTensors& tensors, Buffer packed, void* fingerprint,
+                     const Context& context) {
+  plan.state_->choice->kernel->pack(plan.state_->prepare_pack(tensors, packed, fingerprint, context));
+}
+
+void PlanSteps::run(const Plan& plan, const ConvTensors& tensors, Buffer packed, Buffer workspace,
+                    const Context& context, const TailSlots* tail) {
+  RunArgs args = plan.state_->check_run(tensors, packed, workspace, context);
+  args.tail = tail;
+  if (tensors.y.elements() > 0) plan.state_->run(args, nullptr, context);
+}
+
+void PlanSteps::run_once(const Plan& plan, const ConvTensors& tensors, Buffer packed, Buffer workspace,
+                         const Context& context, const TailSlots* tail) {
+  const Plan::State& state = *plan.state_;
   const auto under_y = [&](const std::optional<ConstTensorView>& tensor) {
     return tensor && may_overlap(tensors.y, *tensor);
   };
-  if (state_->device.kind != DeviceKind::cpu || tensors.y.elements() == 0 || under_y(tensors.w) ||
+  if (state.device.kind != DeviceKind::cpu || tensors.y.elements() == 0 || under_y(tensors.w) ||
       under_y(tensors.bias) || under_y(tensors.w_scale)) {
-    pack(tensors, packed, context);
-    return run(tensors, packed, workspace, context);
+    plan.pack(tensors, packed, context);
+    return run(plan, tensors, packed, workspace, context, tail);
   }
-  const PackArgs weights = state_->prepare_pack(tensors, packed, nullptr, context);
-  state_->run(state_->check_run(tensors, packed, workspace, context), &weights, context);
+  const PackArgs weights = state.prepare_pack(tensors, packed, nullptr, context);
+  state.run(state.check_run(tensors, packed, workspace, context), &weights, context);
+}
+
+std::optional<Plan> PlanSteps::with_tail(Plan plan, std::string_view source) {
+  Plan::State state = *plan.state_;
+  std::unique_ptr<const Kernel> kernel = state.choice->kernel->with_tail(source);
+  if (!kernel) return std::nullopt;
+  state.choice = std::make_shared<const Candidate>(Candidate{state.choice->info, std::move(kernel)});
+  plan.state_ = std::make_shared<const Plan::State>(std::move(state));
+  return plan;
 }
 
 std::vector<AlgorithmInfo> explain(Operator op, const ConvTensors& tensors, const ConvOptions& options,

@@ -57,6 +57,9 @@ inline PackArgs pack_args(const ConvTensors& tensors, void* packed, const Contex
           address(tensors.w_zero_point)};
 }
 
+/// The addresses and numbers that a kernel's tail reads.
+using TailSlots = std::array<int64_t, 10>;
+
 struct RunArgs {
   const void* x;
   const void* packed;
@@ -64,6 +67,7 @@ struct RunArgs {
   void* y;
   void* workspace;
   Context context;  ///< on the CPU the executor is never null, and its concurrency may differ from the Target's
+  const TailSlots* tail = nullptr;
 };
 
 struct KernelNeeds {
@@ -96,6 +100,8 @@ class Kernel : public BasicKernel<RunArgs> {
     pack(weights);
     run(args);
   }
+  /// The same kernel with more work on each result, which is given as its back end's source. Null if it takes none.
+  [[nodiscard]] virtual std::unique_ptr<const Kernel> with_tail(std::string_view /*source*/) const { return nullptr; }
 };
 
 /// What the chooser knows of the pass whose kernels are K.

@@ -13,8 +13,10 @@
 #include "cpu/backend.hpp"
 #include "cpu/pointwise/pass_kernel.hpp"
 #include "cuda/pointwise/pass_kernel.hpp"
+#include "cuda/pointwise/tail.hpp"
 #include "dispatch/addresses.hpp"
 #include "dispatch/backends.hpp"
+#include "graph/tail.hpp"
 
 namespace tilefold {
 namespace {
@@ -89,6 +91,22 @@ Plan plan_for(const graph::ConvStep& step, const ConvTensors& tensors, const Con
   return {step.op, tensors, options, context};
 }
 
+// Extends `steady` from the inputs to all buffers.
+void spread_changes(const graph::Schedule& schedule, std::vector<bool>& steady) {
+  steady.resize(schedule.buffer_bytes.size(), true);
+  for (const graph::Step& step : schedule.steps) {
+    if (std::ranges::all_of(graph::buffers_of(step), [&](int buffer) { return bool{steady[buffer]}; })) continue;
+    if (const auto* conv = std::get_if<graph::ConvStep>(&step)) {
+      steady[conv->y.buffer] = false;
+      if (conv->tail && conv->tail->beside) steady[conv->tail->beside->buffer] = false;
+      continue;
+    }
+    const auto& pass = std::get<graph::Pass>(step);
+    for (const graph::Store& store : pass.stores) steady[store.access.buffer] = false;
+    if (pass.moments) steady[pass.moments->mean_buffer] = steady[pass.moments->variance_buffer] = false;
+  }
+}
+
 size_t planning_threads(Device device) {
   return device.kind == DeviceKind::cuda ? std::max(std::thread::hardware_concurrency(), 1U) : 1;
 }
@@ -101,8 +119,11 @@ Runner::Runner(graph::Schedule schedule, Device device, const Context& context, 
                    .pool = device.kind == DeviceKind::cpu ? graph::Pool::arena : graph::Pool::blocks,
                    .compiles = true}) {}
 
-Runner::Runner(graph::Schedule schedule, Device device, const Context& context, const Setup& setup)
-    : schedule_(std::move(schedule)), device_(device), steps_(schedule_.steps.size()) {
+Runner::Runner(graph::Schedule schedule, Device device, const Context& context, Setup setup)
+    : schedule_(std::move(schedule)), device_(device) {
+  if (device.kind == DeviceKind::cuda) take_tails(context, setup);
+  if (!setup.steady.empty()) spread_changes(schedule_, setup.steady);
+  steps_.resize(schedule_.steps.size());
   side_by_side(steps_.size(), planning_threads(device), [&](size_t step) {
     steps_[step] = prepare(schedule_.steps[step], context, setup);
     if (setup.compiles) compile(steps_[step]);
@@ -116,6 +137,16 @@ Runner::Runner(graph::Schedule schedule, Device device, const Context& context, 
     steady_bytes_ += round_up(static_cast<int64_t>(step.layer->plan.info().packed_bytes), kBufferAlignment);
   }
   memory_ = graph::plan_memory(schedule_, scratch_bytes, setup.pool, setup.released);
+}
+
+// The choices of algorithms are remembered, so these layers are not searched again.
+void Runner::take_tails(const Context& context, const Setup& setup) {
+  std::vector<graph::TailOffer> offers = graph::find_tails(schedule_);
+  side_by_side(offers.size(), planning_threads(device_), [&](size_t i) {
+    if (!plan_layer(offers[i].merged, context, setup.frozen).tail) offers[i].merged.tail.reset();
+  });
+  std::erase_if(offers, [](const graph::TailOffer& offer) { return !offer.merged.tail; });
+  graph::take_tails(schedule_, offers);
 }
 
 void Runner::compile() const {
@@ -168,7 +199,14 @@ Runner::Layer Runner::plan_layer(const graph::ConvStep& step, const Context& con
   ConvOptions options = step.options;
   const bool is_large = step.weights != graph::Weights::changing && tensors.w.elements() >= kLargeWeights;
   options.packs_every_call = (!keeps && !steady) || is_large;
-  return {tensors, plan_for(step, tensors, options, context), keeps ? std::optional(variant_of(step)) : std::nullopt};
+  Layer layer{tensors, plan_for(step, tensors, options, context),
+              keeps ? std::optional(variant_of(step)) : std::nullopt};
+  if (const std::optional<cuda::TailSource> source =
+          step.tail ? cuda::write_tail(*step.tail, step.y.dtype) : std::nullopt) {
+    if (std::optional<Plan> longer = PlanSteps::with_tail(layer.plan, source->macros))
+      layer.plan = std::move(*longer), layer.tail = source->slots;
+  }
+  return layer;
 }
 
 const AlgorithmInfo* Runner::algorithm(size_t step) const {
@@ -188,12 +226,24 @@ ConvTensors Runner::tensors_of(const graph::ConvStep& step, const Layer& layer, 
   return tensors;
 }
 
+TailSlots Runner::tail_of(const graph::ConvStep& step, const Layer& layer, std::span<void* const> buffers) {
+  if (!step.tail || !layer.tail) return {};
+  const auto locate = [&](const graph::Place& place) {
+    return reinterpret_cast<int64_t>(address_of(place, reinterpret_cast<uintptr_t>(buffers[place.buffer])));
+  };
+  TailSlots slots = *layer.tail;
+  if (step.tail->beside) slots[0] = locate(*step.tail->beside) - locate(step.y);
+  std::ranges::transform(step.tail->vectors, slots.begin() + 1, locate);
+  return slots;
+}
+
 void Runner::convolve(const graph::ConvStep& step, const Layer& layer, std::span<void* const> buffers, Buffer scratch,
                       RunHost& host, const Context& context) {
   const ConvTensors tensors = tensors_of(step, layer, buffers);
-  if (!layer.kept_as) return pack_and_run(layer.plan, tensors, context, scratch);
+  const TailSlots tail = tail_of(step, layer, buffers);
+  if (!layer.kept_as) return pack_and_run(layer.plan, tensors, context, scratch, &tail);
   const RunHost::Kept kept = host.kept(step.w.buffer, step.bias ? step.bias->buffer : graph::kNone);
-  kept.packed->run(layer.plan, tensors, context, {*layer.kept_as, kept.version, kept.allocator}, scratch);
+  kept.packed->run(layer.plan, tensors, context, {*layer.kept_as, kept.version, kept.allocator}, scratch, &tail);
 }
 
 void Runner::run(std::span<const void* const> inputs, RunHost& host, const Context& given, Progress& progress) const {

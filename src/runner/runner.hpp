@@ -71,13 +71,15 @@ class Runner {
     graph::Pool pool;
     std::span<const int64_t> released{};
     bool compiles = false;
-    /// In a kind of tile, the buffers that hold the same for each. Weights among them are packed by the first alone.
+    /// In a kind of tile, whether each of its inputs and outputs is the same for all. Weights that are made of such
+    /// inputs alone are packed by the first tile.
     std::vector<bool> steady{};
   };
   struct Layer {
     ConvTensors tensors;  // at addresses that stand for their alignments
     Plan plan;
     std::optional<std::string> kept_as;  // the variant of its kept weights
+    std::optional<TailSlots> tail{};     // if its kernel has taken the step's
   };
   struct Prepared {
     std::optional<Layer> layer;
@@ -90,14 +92,16 @@ class Runner {
     size_t inputs = 0;  // how many must be there
   };
 
-  Runner(graph::Schedule schedule, Device device, const Context& context, const Setup& setup);
+  Runner(graph::Schedule schedule, Device device, const Context& context, Setup setup);
 
   [[nodiscard]] Layer plan_layer(const graph::ConvStep& step, const Context& context, std::span<const int> frozen,
                                  bool steady = false) const;
   [[nodiscard]] Prepared prepare(const graph::Step& step, const Context& context, const Setup& setup) const;
+  void take_tails(const Context& context, const Setup& setup);
   void compile() const;
   static void compile(const Prepared& step);
   static ConvTensors tensors_of(const graph::ConvStep& step, const Layer& layer, std::span<void* const> buffers);
+  static TailSlots tail_of(const graph::ConvStep& step, const Layer& layer, std::span<void* const> buffers);
   static void convolve(const graph::ConvStep& step, const Layer& layer, std::span<void* const> buffers, Buffer scratch,
                        RunHost& host, const Context& context);
 

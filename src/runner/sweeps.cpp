@@ -15,22 +15,12 @@
 namespace tilefold {
 namespace {
 
-// An input is steady if all tiles read the same window of it, and so is what passes make of such inputs alone.
+// An input is steady if all tiles read the same window of it.
 std::vector<bool> steady_buffers(const graph::TileKind& kind) {
-  std::vector<bool> steady(kind.schedule.buffer_bytes.size(), true);
+  std::vector<bool> steady(kind.buffers.size());
   for (size_t buffer = 0; buffer < kind.buffers.size(); ++buffer) {
     steady[buffer] = std::ranges::all_of(
         kind.offsets, [&](const std::vector<int64_t>& offsets) { return offsets[buffer] == kind.offsets[0][buffer]; });
-  }
-  for (const graph::Step& step : kind.schedule.steps) {
-    if (std::ranges::all_of(graph::buffers_of(step), [&](int buffer) { return bool{steady[buffer]}; })) continue;
-    if (const auto* conv = std::get_if<graph::ConvStep>(&step)) {
-      steady[conv->y.buffer] = false;
-      continue;
-    }
-    const auto& pass = std::get<graph::Pass>(step);
-    for (const graph::Store& store : pass.stores) steady[store.access.buffer] = false;
-    if (pass.moments) steady[pass.moments->mean_buffer] = steady[pass.moments->variance_buffer] = false;
   }
   return steady;
 }
@@ -112,14 +102,16 @@ void Runner::run_tile(const graph::TileKind& kind, size_t tile, bool packs, std:
       continue;
     }
     const Plan& plan = step.layer->plan;
-    const ConvTensors tensors = tensors_of(std::get<graph::ConvStep>(schedule_.steps[at]), *step.layer, buffers);
+    const auto& conv = std::get<graph::ConvStep>(schedule_.steps[at]);
+    const ConvTensors tensors = tensors_of(conv, *step.layer, buffers);
+    const TailSlots tail = tail_of(conv, *step.layer, buffers);
     if (!step.packed_at) {
-      pack_and_run(plan, tensors, context, own);
+      pack_and_run(plan, tensors, context, own, &tail);
       continue;
     }
     const Buffer packed{scratch + *step.packed_at, plan.info().packed_bytes};
     if (packs) plan.pack(tensors, packed, context);
-    plan.run(tensors, packed, own, context);
+    PlanSteps::run(plan, tensors, packed, own, context, &tail);
   }
 }
 

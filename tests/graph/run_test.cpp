@@ -1,9 +1,12 @@
 // Graphs on either device, against the reference.
+#include <random>
+
 #include "cpu/harness.hpp"
 #include "cuda/pointwise/pass_kernel.hpp"
+#include "cuda/pointwise/tail.hpp"
 #include "cuda/support.hpp"
 #include "graph/compose.hpp"
-#include "graph/schedule.hpp"
+#include "graph/tail.hpp"
 #include "support/graph_cases.hpp"
 
 namespace tilefold::testing {
@@ -47,6 +50,41 @@ GraphCase scaled_function(Function function, float scale) {
   return c;
 }
 
+// A codec's decoder: a transposed convolution that is cropped, and residual units with Snake, ELU or PReLU.
+GraphCase codec(uint64_t seed, DType dtype) {
+  GraphCase c;
+  graph::Graph& g = c.graph;
+  std::mt19937_64 random(seed);
+  const auto any = [&](std::initializer_list<int64_t> values) { return values.begin()[random() % values.size()]; };
+  const auto with = [&](Function function, Id a, Id b) { return g.apply(function, {a, b}, dtype); };
+  const int64_t channels = any({8, 24, 32, 96, 160}), groups = channels % 16 == 0 ? any({1, 1, 2}) : 1,
+                kind = dtype == DType::float32 ? 1 : any({0, 1, 2});
+  const auto activate = [&](Id x) {
+    const DType type = any({0, 1}) == 0 ? dtype : DType::float32;
+    const Id factor = graph::per_channel(g, g.input(type, {any({channels, channels, 1})}, {1}), 3);
+    const Id scaled = with(Function::multiply, x, factor);
+    if (kind == 0) return with(Function::add, x, g.apply(Function::sin, {scaled}));
+    return g.apply(Function::if_positive, {x, x, kind == 1 ? scaled : g.apply(Function::expm1, {x})}, dtype);
+  };
+  const auto convolve = [&](Operator op, Id x, int64_t kernel, const ConvOptions& options) {
+    const Id y = g.convolve(op, x, channels_last_input(g, dtype, {channels, channels / groups, kernel}),
+                            g.input(dtype, {channels}, {1}), options, dtype);
+    return with(Function::divide, y, g.constant(std::sqrt(static_cast<float>(channels * kernel))));
+  };
+  Id x = channels_last_input(g, dtype, {any({1, 3}), channels, any({5, 70, 333})});
+  const int64_t stride = any({2, 3});
+  x = g.convolve(Operator::conv_transpose, with(Function::divide, x, g.constant(static_cast<float>(channels))),
+                 channels_last_input(g, dtype, {channels, channels, 2 * stride}), {}, {.stride = {stride}}, dtype);
+  const Dims whole = g[x].shape, strides = graph::dense_strides(whole);
+  x = g.view(x, strides, {whole[0], channels, whole[2] - stride}, strides, any({0, 1}));
+  for (int unit = 0; unit < 2; ++unit) {
+    const Id inner = convolve(Operator::conv, activate(x), 3, {.padding = {1}, .groups = groups});
+    x = with(Function::add, x, convolve(Operator::conv, activate(inner), 1, {.groups = groups}));
+  }
+  c.outputs = {{activate(x), dtype}};
+  return c;
+}
+
 void expect_right_functions(Device device) {
   for (const Function function :
        {Function::sin, Function::cos, Function::log1p, Function::exp, Function::expm1, Function::erf}) {
@@ -71,6 +109,42 @@ TEST(CpuGraphs, LongSumsKeepTheVarianceAtALargeMean) {
 }
 
 TEST(CpuGraphs, FunctionsAreRightAtAnyScale) { expect_right_functions(kCpu); }
+
+TEST(CpuGraphs, CodecsMatchTheReference) {
+  for (uint64_t seed = 0; seed < seed_count(12); ++seed) {
+    const DType dtype = kGraphTypes[seed % 4];
+    EXPECT_TRUE(runs_right(codec(seed, dtype), kCpu, bound_of(dtype))) << "seed " << seed;
+  }
+}
+
+TEST(CudaGraphs, TailsMatchTheReference) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  side_by_side(seed_count(16), [](uint64_t seed) {
+    const DType dtype = kGraphTypes[seed % 4];
+    const GraphCase c = codec(seed, dtype);
+    const Runner runner(graph::make_schedule(c.graph, c.outputs), kGpu, {});
+    EXPECT_TRUE(
+        std::ranges::any_of(runner.schedule().steps,
+                            [](const graph::Step& step) { return graph::describe(step).ends_with("two outputs"); }))
+        << "seed " << seed;
+    EXPECT_TRUE(runs_right(c, runner, bound_of(dtype))) << "seed " << seed;
+  });
+}
+
+// A 16-bit result takes the hardware's sine and exponential.
+TEST(CudaGraphs, QuickFunctionsAreRightAtAnyScale) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  for (const Function function : {Function::sin, Function::cos, Function::expm1}) {
+    for (const float scale : {0x1p-30F, 0x1p-6F, 0x1p-4F, 4.F, 4096.F, 0x1p16F, 0x1p30F}) {
+      GraphCase c = scaled_function(function, scale);
+      c.outputs[0].dtype = DType::float16;
+      if (scale <= 4 || function != Function::expm1) {
+        EXPECT_TRUE(runs_right(c, kGpu, 0x1p-11))
+            << graph::kFunctionNames[static_cast<size_t>(function)] << " at " << scale;
+      }
+    }
+  }
+}
 
 TEST(CudaGraphs, RandomOnesMatchTheReference) {
   TILEFOLD_SKIP_WITHOUT_GPU();
@@ -99,6 +173,21 @@ TEST(CudaCompilePasses, OfRandomGraphsOnEachGeneration) {
     const GraphCase c = random_graph(seed, kGraphTypes[seed % 4], false);
     for (const graph::Step& step : graph::make_schedule(c.graph, c.outputs).steps)
       expect_compiles(cuda::make_pass_kernel(std::get<graph::Pass>(step), 0, targets[seed / 2 % 4])->program());
+  });
+}
+
+TEST(CudaCompilePasses, AsTailsOnEachGeneration) {
+  if (const std::string reason = cuda::nvrtc_unavailable_reason(); !reason.empty()) GTEST_SKIP() << reason;
+  const std::array targets{kT4, kH100, kA100, kH100};
+  side_by_side(targets.size(), [&](uint64_t seed) {
+    const GraphCase c = codec(seed, kGraphTypes[seed]);
+    const graph::ConvStep step = graph::find_tails(graph::make_schedule(c.graph, c.outputs)).at(0).merged;
+    const ConvTensors tensors{stand_in(step.x, kGpu), stand_in(step.w, kGpu), stand_in(step.y, kGpu)};
+    const auto chosen =
+        Chooser<Kernel>::choose(cuda::algorithms(), {make_problem(step.op, tensors, step.options), targets[seed]}, "");
+    const auto kernel = chosen.kernel->with_tail(cuda::write_tail(step.tail.value(), step.y.dtype).value().macros);
+    ASSERT_NE(kernel, nullptr);
+    expect_compiles(static_cast<const cuda::DeviceKernel&>(*kernel).program());
   });
 }
 

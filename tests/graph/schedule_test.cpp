@@ -5,6 +5,7 @@
 
 #include "graph/compose.hpp"
 #include "graph/memory_plan.hpp"
+#include "graph/tail.hpp"
 #include "support/errors.hpp"
 #include "support/graph_cases.hpp"
 
@@ -37,12 +38,25 @@ class GraphSchedule : public ::testing::Test {
     return graph::make_schedule(g_, outputs);
   }
 
-  Words steps(const std::vector<Id>& nodes) {
+  static Words words_of(const graph::Schedule& schedule) {
     Words all;
-    for (const graph::Step& step : plan(nodes).steps)
+    for (const graph::Step& step : schedule.steps)
       all.push_back((step.index() == 0 ? "conv: " : "pass: ") + graph::describe(step));
     return all;
   }
+  Words steps(const std::vector<Id>& nodes) { return words_of(plan(nodes)); }
+
+  graph::Schedule with_tails(const std::vector<Id>& nodes) {
+    graph::Schedule schedule = plan(nodes);
+    graph::take_tails(schedule, graph::find_tails(schedule));
+    return schedule;
+  }
+
+  static int64_t peak_of(const graph::Schedule& schedule) {
+    return graph::plan_memory(schedule, std::vector<int64_t>(schedule.steps.size()), graph::Pool::blocks).peak_bytes;
+  }
+
+  Id wave(Id x) { return add(x, g_.apply(Function::sin, {g_.apply(Function::multiply, {x, vector(x)})})); }
 
   graph::Graph g_;
 };
@@ -115,6 +129,42 @@ TEST_F(GraphSchedule, AChainHoldsTwoTensorsAndReusesTheirBlocks) {
   EXPECT_EQ(graph::plan_memory(plan({x}), std::vector<int64_t>(10), graph::Pool::arena).arena_bytes, 2 * g_[x].bytes());
   EXPECT_EQ(memory.peak_bytes, 2 * g_[x].bytes());
   EXPECT_EQ(memory.block_bytes.size(), g_.inputs() + 3);
+}
+
+TEST_F(GraphSchedule, ResidualUnitsWithTailsHaveNoPassAndNoHigherPeak) {
+  Id x = conv(tensor({2, 32, 100}), 32);
+  for (int unit = 0; unit < 2; ++unit) x = add(conv(wave(conv(wave(x), 32)), 32), x);
+  const Id y = conv(wave(x), 8);
+  EXPECT_EQ(words_of(with_tails({y})),
+            (Words{"conv: arithmetic, two outputs", "conv: arithmetic", "conv: residual, arithmetic, two outputs",
+                   "conv: arithmetic", "conv: residual, arithmetic", "conv: "}));
+  EXPECT_LE(peak_of(with_tails({y})), peak_of(plan({y})));
+}
+
+TEST_F(GraphSchedule, ATailNeverRaisesThePeak) {
+  const Id y = conv(conv(tensor({2, 32, 100}), 256), 32);
+  EXPECT_EQ(graph::find_tails(plan({y, conv(wave(y), 32)})).size(), 1);
+  const std::vector outputs{y, conv(wave(y), 32)};
+  EXPECT_EQ(words_of(with_tails(outputs)), steps(outputs));
+}
+
+TEST_F(GraphSchedule, ATailReadsOnlyItsOwnElementAndVectors) {
+  const Id y = conv(tensor({2, 32, 100}), 32);
+  const auto gated = [&](Id gate) { return g_.apply(Function::maximum, {y, gate}, kType); };
+  EXPECT_EQ(graph::find_tails(plan({conv(gated(vector(y)), 32)})).size(), 1);
+  for (const Id gate : {tensor({2, 32, 100}), tensor({2, 32, 1}), tensor({1, 1, 100}), g_.remap(y, 2, 100, {-1, 99})})
+    EXPECT_TRUE(graph::find_tails(plan({conv(gated(gate), 32)})).empty());
+}
+
+TEST_F(GraphSchedule, ACropOfATransposedConvolutionIsPadding) {
+  const Id y =
+      g_.convolve(Operator::conv_transpose, tensor({2, 16, 50}), tensor({16, 8, 8}), {}, {.stride = {4}}, kType);
+  const Dims strides = graph::dense_strides(g_[y].shape);
+  const auto crop = [&](int64_t first) { return g_.view(y, strides, {2, 8, 200}, strides, first); };
+  const auto options = [&](Id a, Id b) { return std::get<graph::ConvStep>(plan({add(a, b)}).steps[0]).options; };
+  EXPECT_EQ(options(crop(1), crop(1)).padding, Dims{1});
+  EXPECT_EQ(options(crop(1), crop(1)).padding_end, Dims{3});
+  EXPECT_TRUE(options(crop(1), crop(2)).padding.empty());
 }
 
 TEST_F(GraphSchedule, ALongChainIsCutIntoPassesOfBoundedSize) {

@@ -63,6 +63,15 @@ void FoldedKernel::pack(const PackArgs& args) const {
   launch(Entry::finish, gated_grid(gate, all_columns(folding_) * 32), args.context, arguments);
 }
 
+std::unique_ptr<const Kernel> FoldedKernel::with_tail(std::string_view source) const {
+  const Problem& p = problem();
+  if (p.quantized() || p.y.block != 0 || p.y.channel_stride != 1 || folding_.lowering->out_channels % 8 != 0)
+    return nullptr;
+  std::unique_ptr<FoldedKernel> longer = copy();
+  longer->tail_ = source;
+  return longer;
+}
+
 Program FoldedKernel::folded_program(const char* source) const {
   const Lowering& l = *folding_.lowering;
   Program program(source, problem(), target());
@@ -96,6 +105,7 @@ Program FoldedKernel::folded_program(const char* source) const {
   program.set("ALONG_ROWS", reduction_.along_rows);
   program.set("X_UNIT", problem().x.channel_stride == 1);
   program.set("Y_UNIT", problem().y.channel_stride == 1);
+  program.constants += tail_;
   return program;
 }
 

@@ -13,8 +13,10 @@ class FoldedKernel : public LoadedKernel {
  public:
   FoldedKernel(const Problem& problem, const Target& target, const Folding& folding, const Reduction& reduction);
   void pack(const PackArgs& args) const final;
+  [[nodiscard]] std::unique_ptr<const Kernel> with_tail(std::string_view source) const final;
 
  protected:
+  [[nodiscard]] virtual std::unique_ptr<FoldedKernel> copy() const = 0;
   /// With the constants of columns.cuh, gather.cuh and pack.cuh.
   [[nodiscard]] Program folded_program(const char* source) const;
   /// With the packed size and format, and the start of the detail.
@@ -26,6 +28,7 @@ class FoldedKernel : public LoadedKernel {
   Folding folding_;
   Reduction reduction_;
   SlotTable table_{};
+  std::string tail_;
 };
 
 }  // namespace tilefold::cuda

@@ -82,6 +82,8 @@ void bind(Tensors& tensors, const RunArgs& args) {
   tensors.packed = static_cast<const char*>(args.packed);
   tensors.residual = args.residual;
   tensors.y = args.y;
+  static_assert(sizeof(tensors.tail) == sizeof(TailSlots));
+  if (args.tail != nullptr) std::ranges::copy(*args.tail, tensors.tail);
 }
 
 int64_t most_terms(const Problem& problem) {

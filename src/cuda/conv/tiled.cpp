@@ -29,6 +29,8 @@ double cycles(const Problem& problem, const Target& target, const TiledPlan& pla
   // Cycles of a multiprocessor for each thing that a block does.
   constexpr double kLaunch = 6000, kBlock = 300, kStep = 50, kPerByte = 0.025, kPerLoad = 3, kPerSector = 1.2,
                    kLatency = 900;
+  // No block loads while it stores, so memory is never kept busy.
+  constexpr double kMemory = 1.35;
   const Folding& f = plan.folding;
   const Reduction& r = plan.reduction;
   const double panel = f.choice.panel, chunk = static_cast<double>(r.chunk);
@@ -43,7 +45,7 @@ double cycles(const Problem& problem, const Target& target, const TiledPlan& pla
   const double rounds =
       std::ceil(static_cast<double>(ceil_div(plan.rows(problem), kRows) * f.tiles_across()) / target.workers);
   return kLaunch + overlapped(rounds * block, steps * kLatency / (plan.async ? plan.stages - 1 : 1),
-                              memory_cycles(problem, target));
+                              kMemory * memory_cycles(problem, target));
 }
 
 class TiledKernel final : public FoldedKernel {
@@ -77,6 +79,8 @@ class TiledKernel final : public FoldedKernel {
   }
 
  private:
+  [[nodiscard]] std::unique_ptr<FoldedKernel> copy() const override { return std::make_unique<TiledKernel>(*this); }
+
   TiledPlan plan_;
 };
 

@@ -36,6 +36,7 @@ struct Tensors {
   float x_origin;  ///< 2^23 plus x's zero point, counted from the least value of its type
   float low;       ///< the output's least value, less its zero point
   int high, y_zero_point;
+  i64 tail[10];  ///< the addresses and numbers of tail.cuh
 };
 
 struct Geometry {

@@ -17,6 +17,7 @@
 #pragma once
 
 #include "cuda/device/quantized.cuh"
+#include "cuda/device/tail.cuh"
 
 using Sum = Either<QUANTIZED, u32, float>::Type;
 
@@ -99,6 +100,10 @@ class Fragment {
     float multipliers[RUN];
     if constexpr (QUANTIZED) load_constants(multipliers, kMultipliers, 0);
     if constexpr (INT_BIAS) make_totals(sums);
+#ifdef TAIL
+    Tail next;
+    next.load(t, group * COUT + column(0, 0).channel);
+#endif
 #pragma unroll
     for (int i = 0; i < WIDTH / 4; i += RUN) {
       const Column c = column(4 * i, 0);
@@ -106,6 +111,13 @@ class Fragment {
       take_runs(runs, sums, i, multipliers);
       // A load cannot pass a store, so the next run's go ahead of this one's.
       if (QUANTIZED && i + RUN < WIDTH / 4) load_constants(multipliers, kMultipliers, i + RUN);
+#ifdef TAIL
+      const Tail tail = next;
+      if (i + RUN < WIDTH / 4) next.load(t, group * COUT + column(4 * (i + RUN), 0).channel);
+#pragma unroll
+      for (int h = 0; h < 2; ++h)
+        tail.store(t, inside(pixel[h], c), address(t.y, t.y_strides, channel_stride, pixel[h], c), runs[h]);
+#else
       if constexpr (PAIRED) {
         const u32 mine = round({runs[0][0], runs[1][0]}).word[0];
         const Bits<4> bits = {__byte_perm(mine, __shfl_xor_sync(~0u, mine, 4), odd ? 0x3276 : 0x5410)};
@@ -115,6 +127,7 @@ class Fragment {
         for (int h = 0; h < 2; ++h)
           store_if(inside(pixel[h], c), address(t.y, t.y_strides, channel_stride, pixel[h], c), round(runs[h]));
       }
+#endif
     }
   }
 

@@ -4,6 +4,9 @@
 
 #include "cuda/device/element.cuh"
 
+// Over the arrays that the host's formulas name.
+#define EACH _Pragma("unroll") for (int e = 0; e < N; ++e)
+
 namespace function {
 
 DEV float copy(float x) { return x; }
@@ -11,7 +14,6 @@ DEV float absolute(float x) { return fabsf(x); }
 DEV float sqrt(float x) { return sqrtf(x); }
 DEV float rsqrt(float x) { return rsqrtf(x); }
 DEV float exp(float x) { return expf(x); }
-DEV float expm1(float x) { return expm1f(x); }
 DEV float log1p(float x) { return log1pf(x); }
 DEV float erf(float x) { return erff(x); }
 DEV float nearest(float x) { return rintf(x); }
@@ -29,11 +31,25 @@ DEV float divide(float a, float b) {
   return quotient;
 }
 
+// The error of the hardware's exponential is absolute near 1, so small arguments take a series.
+DEV float expm1(float x) {
+  if constexpr (!QUICK) return expm1f(x);
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
+  return fabsf(x) < 0x1p-6f ? fmaf(x * 0.5f, x, x) : power - 1;
+}
+
 // x = n * pi + r, with n a half-integer for the cosine. The library's own sine would put a slow path with a stack into
 // every unrolled copy, so far arguments are reduced in double, which is right to 1e-7 up to 2^50.
 template <bool COSINE>
 DEV float wave(float x) {
   constexpr float ROUNDER = 0x1.8p23f, HALF = COSINE ? 0.5f : 0.0f;
+  if constexpr (QUICK) {
+    // No branch, and right to 2^-20 + |x| * 2^-46. That is not enough for a small sine, which is its argument.
+    const float turns = __fsub_rn(fmaf(x, 0.159154943f, ROUNDER), ROUNDER);
+    const float r = fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, x));
+    return COSINE ? __cosf(r) : fabsf(r) < 0x1p-6f ? r : __sinf(r);
+  }
   if (fabsf(x) > 0x1p17f) {
     const double turns = rint(x * 0.15915494309189535);
     x = fma(turns, -2.4492935982947064e-16, fma(turns, -6.283185307179586, double(x)));
@@ -41,7 +57,7 @@ DEV float wave(float x) {
   }
   const float rounded = __fadd_rn(fmaf(x, 0.318309886f, HALF), ROUNDER), n = __fsub_rn(rounded, ROUNDER) - HALF;
   const float r = fmaf(n, 3.4302490e-15f, fmaf(n, 8.74227766e-8f, fmaf(n, -3.14159274f, x))), square = r * r;
-  float series = QUICK ? 2.6e-6f : fmaf(fmaf(1.0f / 6227020800, square, -1.0f / 39916800), square, 1.0f / 362880);
+  float series = fmaf(fmaf(1.0f / 6227020800, square, -1.0f / 39916800), square, 1.0f / 362880);
   series = fmaf(fmaf(fmaf(series, square, -1.0f / 5040), square, 1.0f / 120), square, -1.0f / 6);
   return __uint_as_float(__float_as_uint(fmaf(r * square, series, r)) ^ __float_as_uint(rounded) << 31);
 }

@@ -10,7 +10,6 @@
 #include "cuda/pointwise/pass_arguments.hpp"
 
 constexpr int N = VECTOR * PARTS;
-#define EACH _Pragma("unroll") for (int e = 0; e < N; ++e)
 
 struct PassArguments {
   PassGrid grid;
@@ -178,10 +177,10 @@ KERNEL __launch_bounds__(kPassThreads) ENTRY(run)(const __grid_constant__ PassAr
 
 #if MOMENTS
 // A team adds up one group's parts, in a fixed order.
-KERNEL __launch_bounds__(kPassThreads) ENTRY(finish)(const __grid_constant__ PassGrid g) {
-  __shared__ double2 sums[kPassThreads];
+KERNEL __launch_bounds__(kFinishThreads) ENTRY(finish)(const __grid_constant__ PassGrid g) {
+  __shared__ double2 sums[kFinishThreads];
   const int member = threadIdx.x % g.team, groups = g.lanes / g.group;
-  const i64 task = (i64(blockIdx.x) * kPassThreads + threadIdx.x) / g.team, mine = min(task, g.all_groups - 1);
+  const i64 task = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / g.team, mine = min(task, g.all_groups - 1);
   const float2* parts =
       reinterpret_cast<float2*>(g.parts) + mine / groups * g.splits.value * g.lanes + mine % groups * g.group;
   follow_previous_kernel();
@@ -189,9 +188,18 @@ KERNEL __launch_bounds__(kPassThreads) ENTRY(finish)(const __grid_constant__ Pas
   const int across = least(g.team, g.group), down = g.team / across;
   if (member < across * down) {
     for (int lane = member % across; lane < g.group; lane += across) {
-#pragma unroll 4
-      for (i64 split = member / across; split < g.splits.value; split += down)
-        total.add(min(g.block_rows, g.rows - split * g.block_rows), parts[split * g.lanes + lane]);
+      for (i64 first = member / across; first < g.splits.value; first += kFinishLoads * down) {
+        // A part past the last counts no rows.
+        float2 some[kFinishLoads];
+#pragma unroll
+        for (int i = 0; i < kFinishLoads; ++i) {
+          const i64 split = first + i * down;
+          some[i] = split < g.splits.value ? parts[split * g.lanes + lane] : float2{};
+        }
+#pragma unroll
+        for (int i = 0; i < kFinishLoads; ++i)
+          total.add(max(min(g.block_rows, g.rows - (first + i * down) * g.block_rows), i64(0)), some[i]);
+      }
     }
   }
   double2& own = sums[threadIdx.x];

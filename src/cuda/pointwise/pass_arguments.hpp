@@ -6,6 +6,8 @@
 namespace tilefold::cuda {
 
 constexpr int kPassThreads = 256;
+/// The sum of a statistic's parts is all latency, so it has many threads with several loads in flight in each.
+constexpr int kFinishThreads = 1024, kFinishLoads = 8;
 
 /// A block takes `block_rows` rows of one outer position, and `lane_threads` vectors of each. Its threads run over
 /// `row_run` rows, then over the vectors, then over more rows: `row_threads` in all.

@@ -99,8 +99,8 @@ class GeneratedPass final : public WithProgram<graph::PassKernel> {
     if (!moments_) return;
     a.grid.means = static_cast<float*>(buffers[moments_->mean_buffer]);
     a.grid.variances = static_cast<float*>(buffers[moments_->variance_buffer]);
-    module().launch(Entry::finish, {ceil_div(grid_.all_groups * grid_.team, kPassThreads), kPassThreads}, context,
-                    a.grid);
+    const int threads = std::max(grid_.team, kPassThreads);
+    module().launch(Entry::finish, {ceil_div(grid_.all_groups * grid_.team, threads), threads}, context, a.grid);
   }
 
  private:
@@ -124,7 +124,7 @@ class GeneratedPass final : public WithProgram<graph::PassKernel> {
     grid_.group = static_cast<int>(moments_->group), grid_.copies = moments_->pooled ? 1 : grid_.group;
     grid_.all_groups = pass.outer() * (pass.lanes() / moments_->group);
     grid_.team = static_cast<int>(
-        std::min<uint64_t>(kPassThreads, std::bit_ceil<uint64_t>(ceil_div(splits * moments_->group, kMostUnroll))));
+        std::min<uint64_t>(kFinishThreads, std::bit_ceil<uint64_t>(ceil_div(splits * moments_->group, kFinishLoads))));
     workspace_bytes_ = pass.outer() * splits * pass.lanes() * 2 * sizeof(float);
   }
 

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "cuda/conv/operands.hpp"
+#include "cuda/pointwise/formula.hpp"
 
 namespace tilefold::cuda {
 namespace {
@@ -82,18 +83,9 @@ class Writer {
     return begin == end ? text : text + "const int c" + to_string(begin) + " = " + flat + ";";
   }
 
-  static string name(char letter, int id, unsigned varies) {
-    return letter + to_string(id) + ((varies & kWithLane) != 0 ? "[e]" : "");
-  }
-  [[nodiscard]] string index(int id) const { return name('i', id, pass_.indices[id].varies); }
-  [[nodiscard]] string value(int id) const { return name('v', id, pass_.values[id].varies); }
+  [[nodiscard]] string index(int id) const { return name_of('i', id, pass_.indices[id].varies); }
+  [[nodiscard]] string value(int id) const { return name_of('v', id, pass_.values[id].varies); }
   static string of_element(const string& expression) { return "[&](int e) { return " + expression + "; }"; }
-
-  static string definition(const char* type, char letter, int id, unsigned varies, const string& expression) {
-    const string plain = name(letter, id, 0);
-    if ((varies & kWithLane) == 0) return "const " + (type + (' ' + plain)) + " = " + expression + ";";
-    return type + (' ' + plain) + "[N]; EACH " + plain + "[e] = " + expression + ";";
-  }
 
   string formula(const Index& made) {
     if (made.op == Index::Op::coordinate) return made.a == pass_.lane_axis() ? "lanes[e]" : 'c' + to_string(made.a);
@@ -118,7 +110,7 @@ class Writer {
     const auto reads = [&](const Index& other) { return other.arg == id; };
     made.wide |= made.op == Index::Op::sum && std::none_of(pass_.indices.begin(), pass_.indices.end(), reads);
     const char* type = made.op == Index::Op::inside ? "bool" : made.wide ? "i64" : "int";
-    ((made.varies & kWithRow) != 0 ? indices_ : once_) += definition(type, 'i', id, made.varies, formula(made));
+    ((made.varies & kWithRow) != 0 ? indices_ : once_) += definition_of(type, 'i', id, made.varies, formula(made));
   }
 
   static string type_of(const graph::Access& access) { return to_string(static_cast<int>(access.dtype)); }
@@ -133,7 +125,7 @@ class Writer {
   // Returns the expression for the loaded element.
   string write_load(int id, const graph::Access& access, unsigned varies) {
     const bool each_row = (varies & kWithRow) != 0, each_lane = (varies & kWithLane) != 0;
-    const string raw = name('r', id, 0), mine = each_row ? raw + "[u]" : raw, type = type_of(access);
+    const string raw = name_of('r', id, 0), mine = each_row ? raw + "[u]" : raw, type = type_of(access);
     const string guard = string(each_row ? "ok" : "true") + (access.guard == kNone ? "" : " & " + index(access.guard));
     (each_row ? declare_ : once_) +=
         (each_lane ? "Loaded<" + type + ", " + to_string(piece_of(pass_, access, vector_)) + "> "
@@ -146,41 +138,27 @@ class Writer {
     return each_lane ? mine + "[e]" : "widen<" + type + ">(" + mine + ", 0)";
   }
 
-  string call(const Value& made) {
-    const auto [function, activation] = made.pointwise;
-    string args = value(made.args[0]);
-    if (function == graph::Function::round)
-      return "rounded<" + to_string(static_cast<int>(made.dtype)) + ">(" + args + ")";
-    if (function == graph::Function::activation) {
-      args += ", " + real(activation.alpha);
-      return "activate<" + to_string(static_cast<int>(activation.kind)) + ">(" + args + ", " + real(activation.beta) +
-             ")";
-    }
-    for (int i = 1; i < arity(function); ++i) args += ", " + value(made.args[i]);
-    return string("function::") + graph::kFunctionNames[static_cast<size_t>(function)] + "(" + args + ")";
-  }
-
-  string expression(int id, const Value& made) {
+  string statement(int id, const Value& made) {
+    const auto define = [&](const string& text) { return definition_of("float", 'v', id, made.varies, text); };
     switch (made.op) {
       case Value::Op::load:
-        return write_load(id, pass_.loads[made.source], made.varies);
-      case Value::Op::constant:
-        return real(made.number);
+        return define(write_load(id, pass_.loads[made.source], made.varies));
       case Value::Op::integer:
-        return index(made.source);
+        return define(index(made.source));
       case Value::Op::select:
-        return index(made.source) + " ? " + value(made.args[0]) + " : " + value(made.args[1]);
+        return define(index(made.source) + " ? " + value(made.args[0]) + " : " + value(made.args[1]));
       case Value::Op::row_mean:
-        return "row_mean(lanes, g.lanes, " + of_element(value(made.args[0])) + ")";
+        return define("row_mean(lanes, g.lanes, " + of_element(value(made.args[0])) + ")");
+      case Value::Op::constant:
       case Value::Op::function:
         break;
     }
-    return call(made);
+    return formula_of(pass_.values, id, [&](float number) { return real(number); });
   }
 
   void write_value(int id) {
     const Value& made = pass_.values[id];
-    const string text = definition("float", 'v', id, made.varies, expression(id, made));
+    const string text = statement(id, made);
     ((made.varies & kWithRow) != 0 ? compute_ : once_) += text;
   }
 

@@ -41,6 +41,10 @@ class Module {
 /// Finds a module at first use, so that later calls need not write out its program.
 class LazyModule {
  public:
+  LazyModule() = default;
+  /// A copy looks again, since its owner's program may come to differ.
+  LazyModule(const LazyModule& /*other*/) {}
+
   template <class MakeProgram>
   const Module& get(int device, MakeProgram make) const {
     if (module_ == nullptr) module_ = &Module::of(make(), device);

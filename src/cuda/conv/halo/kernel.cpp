@@ -168,6 +168,8 @@ class HaloKernel final : public FoldedKernel {
   }
 
  private:
+  [[nodiscard]] std::unique_ptr<FoldedKernel> copy() const override { return std::make_unique<HaloKernel>(*this); }
+
   void relay_input(const Tensors& tensors, const RunArgs& args) const {
     const int64_t pixels = problem().batch * problem().in_pixels();
     const RelayoutArguments a{tensors,

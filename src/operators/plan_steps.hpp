@@ -1,0 +1,22 @@
+// What the library asks of a Plan beyond its public calls.
+#pragma once
+
+#include "plan/algorithm.hpp"
+
+namespace tilefold {
+
+struct PlanSteps {
+  /// See `PackArgs::fingerprint`.
+  static void pack(const Plan& plan, const ConvTensors& tensors, Buffer packed, void* fingerprint,
+                   const Context& context);
+  /// `tail` is null unless the plan has one.
+  static void run(const Plan& plan, const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context,
+                  const TailSlots* tail);
+  /// Packs and runs, and may leave anything in `packed`.
+  static void run_once(const Plan& plan, const ConvTensors& tensors, Buffer packed, Buffer workspace,
+                       const Context& context, const TailSlots* tail);
+  /// See `Kernel::with_tail`.
+  static std::optional<Plan> with_tail(Plan plan, std::string_view source);
+};
+
+}  // namespace tilefold
