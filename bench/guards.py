@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,20 +34,25 @@ def _exact(operands: Operands) -> Ours:
     return Ours(operands, CONFIG, EXACT[-1])
 
 
-def _frozen(operands: Operands) -> nn.Module:
+def _frozen_and_fixed(operands: Operands) -> tuple[nn.Module, Any]:
+    """The same kernel with the check and without it."""
     layer = operands.layer
     kind = getattr(nn, f"Conv{'Transpose' * layer.transposed}{len(layer.x) - 2}d")
     module = kind(layer.x[1], layer.y[1], layer.w[2:], **layer.geometry, device="cuda", dtype=operands.dtype)
     module.weight.data = arranged(operands.w, True)
-    return tilefold.torch.convert(module, frozen=True, fuse=False)
+    fixed = (tilefold.ConvTranspose if layer.transposed else tilefold.Conv)(module.weight, module.bias, **layer.options)
+    return tilefold.torch.convert(module, frozen=True, fuse=False), fixed
 
 
-def _prepare(layer: Layer) -> tuple[Ours, Ours]:
+@torch.no_grad()
+def _prepare(layer: Layer) -> tuple[Ours, Ours, nn.Module, Any]:
     operands = Operands(layer, CONFIG.dtype, "cuda")
     pair = Ours(operands, CONFIG, None), _exact(operands)
     for each in pair:
         each.plan().compile()
-    return pair
+    frozen, fixed = _frozen_and_fixed(operands)
+    fixed(operands.input(True))
+    return *pair, frozen, fixed
 
 
 def _time(call: Callable[[Tensor], Tensor], x: Tensor) -> float:
@@ -61,19 +67,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", type=Path, nargs="?", default=Path(__file__).parent / "workloads/gpu.jsonl")
     layers = [each for each in read_suite(parser.parse_args().suite) if isinstance(each, Layer)]
-    torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
     with ThreadPoolExecutor() as pool:
-        pairs = list(pool.map(_prepare, layers))
+        prepared = list(pool.map(_prepare, layers))
+    torch.cuda.synchronize()
+    torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
     print(torch.cuda.get_device_name(), "\n| Layer | us | Check, us |", *(f"{share:.1%} NaN |" for share in SHARES))
     checks, worst = [], []
-    for layer, (ours, exact) in zip(layers, pairs, strict=True):
+    for layer, (ours, exact, frozen, fixed) in zip(layers, prepared, strict=True):
         x, y = ours.operands.input(True), ours.operands.output(True)
         plain, yardstick = (_time(partial(each.prepared, y=y), x) for each in (ours, exact))
         ratios = [_time(partial(ours.prepared, y=y), _holed(x, share)) / yardstick for share in SHARES]
-        frozen = _frozen(ours.operands)
-        kind = tilefold.ConvTranspose if layer.transposed else tilefold.Conv
         with torch.no_grad():
-            check = _time(frozen, x) - _time(kind(frozen.weight, frozen.bias, **layer.options), x)
+            check = _time(frozen, x) - _time(fixed, x)
         print(f"| {layer.name} | {plain:.1f} | {check:.1f} |", *(f"{each:.2f}x |" for each in ratios), flush=True)
         checks.append((check, check / plain))
         worst.append(max(ratios))

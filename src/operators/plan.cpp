@@ -162,6 +162,31 @@ void PlanSteps::run_once(const Plan& plan, const ConvTensors& tensors, Buffer pa
   state.run(state.check_run(tensors, packed, workspace, context), &weights, context);
 }
 
+std::optional<Plan> PlanSteps::by_code_of(std::span<const Plan> known, Plan plan, Operator op,
+                                          const ConvTensors& tensors, const ConvOptions& options) {
+  // Estimates are no better than this.
+  constexpr double kNearly = 1.12;
+  Plan::State state = *plan.state_;
+  const std::shared_ptr<const Candidate> own = std::move(state.choice);
+  const Request request = make_request(op, tensors, options, {});
+  double most_seconds = kNearly * own->info.estimated_seconds;
+  for (const Plan& other : known) {
+    const auto offer = [&](const Problem&, const Target&) {
+      std::unique_ptr<const Kernel> kernel = own->kernel->by_code_of(*other.state_->choice->kernel);
+      return kernel ? Offer(std::move(kernel)) : decline("needs other code");
+    };
+    Candidate found = ask(Algorithm{own->info.name, offer}, request);
+    if (!found.kernel || found.info.estimated_seconds >= most_seconds) continue;
+    most_seconds = found.info.estimated_seconds;
+    state.choice = std::make_shared<const Candidate>(std::move(found));
+  }
+  if (!state.choice) return std::nullopt;
+  state.blocked = blocked_steps(request.problem, tensors, options, state.choice->info);
+  state.upsampling = upsampling_steps(tensors, options, state.choice->info);
+  plan.state_ = std::make_shared<const Plan::State>(std::move(state));
+  return plan;
+}
+
 std::optional<Plan> PlanSteps::with_tail(Plan plan, std::string_view source) {
   Plan::State state = *plan.state_;
   std::unique_ptr<const Kernel> kernel = state.choice->kernel->with_tail(source);

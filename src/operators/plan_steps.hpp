@@ -15,6 +15,9 @@ struct PlanSteps {
   /// Packs and runs, and may leave anything in `packed`.
   static void run_once(const Plan& plan, const ConvTensors& tensors, Buffer packed, Buffer workspace,
                        const Context& context, const TailSlots* tail);
+  /// The plan for the same call by the code of one of `known`, if that is nearly as fast. See `Kernel::by_code_of`.
+  static std::optional<Plan> by_code_of(std::span<const Plan> known, Plan plan, Operator op, const ConvTensors& tensors,
+                                        const ConvOptions& options);
   /// See `Kernel::with_tail`.
   static std::optional<Plan> with_tail(Plan plan, std::string_view source);
 };

@@ -100,6 +100,9 @@ class Kernel : public BasicKernel<RunArgs> {
     pack(weights);
     run(args);
   }
+  /// A kernel for this problem that gives the same bits with the code of `other`, which is of the same layer at another
+  /// size. Null if there is none.
+  [[nodiscard]] virtual std::unique_ptr<const Kernel> by_code_of(const Kernel& /*other*/) const { return nullptr; }
   /// The same kernel with more work on each result, which is given as its back end's source. Null if it takes none.
   [[nodiscard]] virtual std::unique_ptr<const Kernel> with_tail(std::string_view /*source*/) const { return nullptr; }
 };

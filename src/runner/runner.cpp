@@ -132,6 +132,7 @@ Runner::Runner(graph::Schedule schedule, Device device, const Context& context, 
   scratch_bytes.reserve(steps_.size());
   for (Prepared& step : steps_) {
     scratch_bytes.push_back(static_cast<int64_t>(step.scratch_bytes));
+    if (step.layer && step.layer->new_code) remember_plan(step.layer->new_code->first, step.layer->new_code->second);
     if (!step.packed_at) continue;
     step.packed_at = steady_bytes_;
     steady_bytes_ += round_up(static_cast<int64_t>(step.layer->plan.info().packed_bytes), kBufferAlignment);
@@ -166,7 +167,9 @@ Runner::Prepared Runner::prepare(const graph::Step& step, const Context& context
       return !place || setup.steady[place->buffer];
     };
     const bool steady = !setup.steady.empty() && is_steady(conv->w) && is_steady(conv->bias) && is_steady(conv->scale);
-    const Layer& layer = made.layer.emplace(plan_layer(*conv, context, setup.frozen, steady));
+    // Under a limit, what a plan needs must not depend on earlier ones.
+    const bool takes_known = setup.compiles && device_.kind == DeviceKind::cuda;
+    const Layer& layer = made.layer.emplace(plan_layer(*conv, context, setup.frozen, steady, takes_known));
     if (steady) made.packed_at = 0;
     made.scratch_bytes =
         layer.plan.info().workspace_bytes + (layer.kept_as || steady ? 0 : layer.plan.info().packed_bytes);
@@ -187,7 +190,7 @@ Runner::Prepared Runner::prepare(const graph::Step& step, const Context& context
 }
 
 Runner::Layer Runner::plan_layer(const graph::ConvStep& step, const Context& context, std::span<const int> frozen,
-                                 bool steady) const {
+                                 bool steady, bool takes_known) const {
   ConvTensors tensors{stand_in(step.x, device_), stand_in(step.w, device_), stand_in(step.y, device_)};
   if (step.bias) tensors.bias = stand_in(*step.bias, device_);
   if (step.residual) tensors.residual = stand_in(*step.residual, device_);
@@ -201,11 +204,19 @@ Runner::Layer Runner::plan_layer(const graph::ConvStep& step, const Context& con
   options.packs_every_call = (!keeps && !steady) || is_large;
   Layer layer{tensors, plan_for(step, tensors, options, context),
               keeps ? std::optional(variant_of(step)) : std::nullopt};
-  if (const std::optional<cuda::TailSource> source =
-          step.tail ? cuda::write_tail(*step.tail, step.y.dtype) : std::nullopt) {
-    if (std::optional<Plan> longer = PlanSteps::with_tail(layer.plan, source->macros))
-      layer.plan = std::move(*longer), layer.tail = source->slots;
+  const std::optional<cuda::TailSource> source = step.tail ? cuda::write_tail(*step.tail, step.y.dtype) : std::nullopt;
+  if (takes_known) {
+    const SizedLayer sized{cat(device_, variant_of(step), step.w.shape, layer.plan.info().name, options.activation.kind,
+                               options.input_activation.kind, step.residual.has_value(), source ? source->macros : ""),
+                           tensors.y.elements()};
+    if (std::optional<Plan> known = PlanSteps::by_code_of(known_plans(sized), layer.plan, step.op, tensors, options)) {
+      layer.plan = std::move(*known);
+    } else {
+      layer.new_code = {sized, layer.plan};
+    }
   }
+  if (std::optional<Plan> longer = source ? PlanSteps::with_tail(layer.plan, source->macros) : std::nullopt)
+    layer.plan = std::move(*longer), layer.tail = source->slots;
   return layer;
 }
 

@@ -4,6 +4,7 @@
 #include "graph/memory_plan.hpp"
 #include "graph/pass_kernel.hpp"
 #include "operators/packed_weights.hpp"
+#include "runner/known_plans.hpp"
 
 namespace tilefold {
 
@@ -78,8 +79,9 @@ class Runner {
   struct Layer {
     ConvTensors tensors;  // at addresses that stand for their alignments
     Plan plan;
-    std::optional<std::string> kept_as;  // the variant of its kept weights
-    std::optional<TailSlots> tail{};     // if its kernel has taken the step's
+    std::optional<std::string> kept_as;                     // the variant of its kept weights
+    std::optional<TailSlots> tail{};                        // if its kernel has taken the step's
+    std::optional<std::pair<SizedLayer, Plan>> new_code{};  // the plan without its tail, unless a known one has served
   };
   struct Prepared {
     std::optional<Layer> layer;
@@ -95,7 +97,7 @@ class Runner {
   Runner(graph::Schedule schedule, Device device, const Context& context, Setup setup);
 
   [[nodiscard]] Layer plan_layer(const graph::ConvStep& step, const Context& context, std::span<const int> frozen,
-                                 bool steady = false) const;
+                                 bool steady = false, bool takes_known = false) const;
   [[nodiscard]] Prepared prepare(const graph::Step& step, const Context& context, const Setup& setup) const;
   void take_tails(const Context& context, const Setup& setup);
   void compile() const;

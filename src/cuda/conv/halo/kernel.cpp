@@ -150,6 +150,14 @@ class HaloKernel final : public FoldedKernel {
     return program;
   }
 
+  [[nodiscard]] std::unique_ptr<const Kernel> by_code_of(const Kernel& other) const override {
+    const auto* like = dynamic_cast<const HaloKernel*>(&other);
+    const std::optional<HaloPlan> plan = like != nullptr ? plan_like(like->plan_, problem(), target()) : std::nullopt;
+    if (!plan || !plan->adds_as(plan_)) return nullptr;
+    auto kernel = std::make_unique<const HaloKernel>(problem(), target(), *plan);
+    return kernel->program().constants == like->program().constants ? std::move(kernel) : nullptr;
+  }
+
   void run(const RunArgs& args) const override {
     const DeviceScope scope(problem().device.index);
     const bool gathers = plan_.input == InputPath::gather, copies = plan_.input == InputPath::relayout;

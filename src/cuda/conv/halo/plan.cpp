@@ -292,11 +292,22 @@ int64_t HaloPlan::copy_bytes(const Problem& problem) const {
       problem.batch * problem.in_pixels() * folding.lowering->groups * reduction.chunks * reduction.row_bytes, 128);
 }
 
+bool HaloPlan::adds_as(const HaloPlan& other) const {
+  const auto order = [](const HaloPlan& p) {
+    return std::tie(p.folding.lowering->choice, p.windows.apart_axes, p.reduction.row_bytes, p.input, p.splits);
+  };
+  return order(*this) == order(other);
+}
+
 int64_t HaloPlan::partial_bytes() const { return split ? items() * consumers * 128 * sums_per_thread() * 4 : 0; }
 
 void for_each_halo_plan(const Problem& problem, const Target& target, const HaloPlan* like,
                         const std::function<double(const HaloPlan&)>& visit) {
   Search(problem, target, like, visit).over_foldings();
+}
+
+std::optional<HaloPlan> plan_like(const HaloPlan& like, const Problem& problem, const Target& target) {
+  return cheapest(problem, target, &like);
 }
 
 std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target, bool lengths_vary) {

@@ -49,6 +49,8 @@ struct HaloPlan {
   [[nodiscard]] int64_t shared_bytes() const;
   [[nodiscard]] int64_t copy_bytes(const Problem& problem) const;
   [[nodiscard]] int64_t partial_bytes() const;
+  /// Whether each sum takes its terms in the same order, and so has the same bits.
+  [[nodiscard]] bool adds_as(const HaloPlan& other) const;
 };
 
 /// A tensor map has five axes. The blocks of a blocked x take that of z if it is free, and else share that of the
@@ -63,5 +65,8 @@ void for_each_halo_plan(const Problem& problem, const Target& target, const Halo
 /// The plan with the lowest estimate. With `lengths_vary`, among those compiled like the best for its size class: that
 /// is for a 1D layer, and not for one that only `with_pixels_merged` has made so.
 std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target, bool lengths_vary = false);
+
+/// The best that has the tiles and the roles of `like`.
+std::optional<HaloPlan> plan_like(const HaloPlan& like, const Problem& problem, const Target& target);
 
 }  // namespace tilefold::cuda
