@@ -91,7 +91,8 @@ def _error(y: Tensor, exact: Tensor) -> float:
 @torch.no_grad()
 def measure(job: tuple[str, argparse.Namespace], channel: turns.Channel) -> None:
     name, args = job
-    if args.first_call:  # each model compiles all of its own kernels
+    times_first = args.first_call and name in DECODERS
+    if times_first:  # each model compiles all of its own kernels
         os.environ["TILEFOLD_CACHE_DIR"] = str(args.first_call / name)
     import tilefold.torch
 
@@ -111,13 +112,17 @@ def measure(job: tuple[str, argparse.Namespace], channel: turns.Channel) -> None
     machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
     row: dict[str, Any] = {"model": name, "machine": f"{machine}, PyTorch {torch.__version__}"}
     calls, on_small = variants(x, x_last), variants(small, _channels_last(nn.Identity(), small)[1])
-    if args.first_call:
+    if times_first:
         with channel.turn():
             row["first_seconds"] = _seconds(calls["convert"], on_gpu)
-            if name in NEW_SHAPES and on_gpu:
+            if name in NEW_SHAPES and on_gpu and not args.first_only:
                 other, kernels = torch.randn(NEW_SHAPES[name], device=x.device).to(x), _cached_kernels()
                 first, later = (_seconds(lambda: real.call(ours, other), on_gpu) for _ in range(2))
                 row["new_size"] = {"seconds": first - later, "kernels": _cached_kernels() - kernels}
+        if args.first_only:
+            with channel.turn():
+                row["later_seconds"] = _medians({"convert": calls["convert"]}, on_gpu)["convert"]
+            return channel.send(row)
     results = {}
     for variant, call in calls.items():
         results[variant] = call()
@@ -184,6 +189,11 @@ def show(rows: list[dict[str, Any]]) -> None:
             print(f"{len(ratios)} {title}: geometric mean {mean:.2f}x, worst {min(ratios):.2f}x")
 
 
+def show_first_calls(rows: list[dict[str, Any]]) -> None:
+    for row in rows:
+        print(f"{row['model']}: the first call takes {row['first_seconds'] - row['later_seconds']:.2f} s more")
+
+
 def draw(rows: list[dict[str, Any]], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
@@ -211,13 +221,18 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="MODEL")
     parser.add_argument("--bf16", action="store_true", help="run every model in bfloat16")
     parser.add_argument("--compile", action="store_true", help="time the decoders beside torch.compile too")
-    parser.add_argument("--first-call", type=Path, metavar="FOLDER", help="time first calls, with kernel caches here")
+    parser.add_argument(
+        "--first-call", type=Path, metavar="FOLDER", help="time the decoders' first calls, with caches here"
+    )
+    parser.add_argument("--first-only", action="store_true", help="with --first-call, time nothing else")
     parser.add_argument("--at-once", type=int, default=1, help="models that prepare side by side; each is timed alone")
     parser.add_argument("--json", type=Path, default=Path(tempfile.gettempdir()) / "one_line.json")
     parser.add_argument("--seconds", type=float, default=math.inf, help="drop the models that are not done by then")
     parser.add_argument("--chart", type=Path, help="draw the decoders' speed-ups")
     parser.add_argument("--redraw", action="store_true", help="measure nothing, and show the results in --json")
     args = parser.parse_args()
+    if args.first_only and not args.first_call:
+        parser.error("--first-only needs --first-call")
     rows: list[dict[str, Any]] = json.loads(args.json.read_text()) if args.redraw else []
 
     def receive(row: dict[str, Any]) -> None:
@@ -233,6 +248,8 @@ def main() -> None:
             measure, [(name, args) for name in args.models], receive, "forkserver", args.at_once, min(args.seconds, 1e6)
         )
     rows.sort(key=lambda row: list(MODELS).index(row["model"]))
+    if args.first_only:
+        return show_first_calls([row for row in rows if "later_seconds" in row])
     show(rows)
     if args.chart:
         draw(rows, args.chart)
