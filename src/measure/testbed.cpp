@@ -1,10 +1,10 @@
 #include "measure/testbed.hpp"
 
 #include <algorithm>
-#include <atomic>
 #include <thread>
 
 #include "core/integer.hpp"
+#include "core/side_by_side.hpp"
 #include "dispatch/backends.hpp"
 #include "measure/measuring.hpp"
 
@@ -13,21 +13,13 @@ namespace tilefold {
 using namespace measuring;
 
 void try_side_by_side(size_t count, const std::function<void(size_t)>& task) {
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t i = next++; i < count; i = next++) {
-      try {
-        task(i);
-      } catch (const std::exception&) {
-        continue;
-      }
+  side_by_side(count, std::max(std::thread::hardware_concurrency(), 1U), [&](size_t i) {
+    try {
+      task(i);
+    } catch (const std::exception&) {
+      return;
     }
-  };
-  std::vector<std::jthread> helpers;
-  for (size_t i = 1; i < std::min<size_t>(std::thread::hardware_concurrency(), count); ++i) {
-    helpers.emplace_back(work);
-  }
-  work();
+  });
 }
 
 void compile_together(std::span<const Entrant> entrants) {

@@ -1,15 +1,13 @@
 #include "runner/runner.hpp"
 
 #include <algorithm>
-#include <atomic>
 #include <bit>
 #include <cmath>
-#include <exception>
-#include <functional>
 #include <thread>
 #include <utility>
 
 #include "core/integer.hpp"
+#include "core/side_by_side.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/pointwise/pass_kernel.hpp"
 #include "cuda/pointwise/pass_kernel.hpp"
@@ -31,32 +29,6 @@ std::string variant_of(const graph::ConvStep& step) {
   return cat("graph ", step.op, o.stride, o.padding, o.padding_end, o.dilation, o.output_padding, o.upsample, o.groups,
              ' ', o.precision, ' ', step.x.dtype, ' ', step.y.dtype, ' ', o.quantization.y_zero_point, ' ',
              std::bit_cast<uint32_t>(o.quantization.y_scale.value_or(0)));
-}
-
-// Neighbours often share a program, and would wait for each other. So threads take indices that lie far apart.
-void side_by_side(size_t count, size_t threads, const std::function<void(size_t)>& visit) {
-  const size_t share = (count + threads - 1) / threads;
-  std::atomic<size_t> next = 0;
-  std::vector<std::exception_ptr> errors(threads);
-  const auto work = [&](size_t thread) {
-    try {
-      for (size_t turn = next++; turn < threads * share; turn = next++) {
-        if (const size_t index = turn % threads * share + turn / threads; index < count) visit(index);
-      }
-    } catch (...) {
-      errors[thread] = std::current_exception();
-    }
-  };
-  std::vector<std::thread> others;
-  try {
-    while (others.size() + 1 < std::min(threads, count)) others.emplace_back(work, others.size() + 1);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the threads that did start do all the work
-  }
-  work(0);
-  for (std::thread& other : others) other.join();
-  for (const std::exception_ptr& error : errors) {
-    if (error) std::rethrow_exception(error);
-  }
 }
 
 // Extents that differ a little often have different winners that are about as fast, and each would need its own packed
