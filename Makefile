@@ -5,6 +5,7 @@
 #   make test-asan  the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make test-tsan  the threaded ones under ThreadSanitizer
 #   make test-onnx  the provider against ONNX Runtime's own headers, from C++, and on its oldest release
+#   make test-old-nvrtc  the GPU kernels, compiled by the oldest NVRTC
 #   make test-large the slow tier: tensors of gigabytes, on the CPU and on a GPU if there is one
 #   make fuzz       libFuzzer on layers, suites and tuning files, for FUZZ_SECONDS each
 #   make dist       a source distribution, and a wheel built from it and repaired by auditwheel, in dist/
@@ -41,7 +42,7 @@ FOR_WINDOWS = -DCMAKE_TOOLCHAIN_FILE=$(abspath cmake/x86_64-windows.cmake) -DCMA
   -DTILEFOLD_WINDOWS_PYTHON=$(WINDOWS_PYTHON) -DTILEFOLD_GOOGLETEST_SOURCE=/usr/src/googletest
 
 .PHONY: run cli test test-cpp test-python test-arm test-asan test-tsan test-large test-shared test-wheel fuzz dist
-.PHONY: test-onnx everything cross-compile lint format clean build-tools test-tools arm-tools clang-tools
+.PHONY: test-old-nvrtc test-onnx everything cross-compile lint format clean build-tools test-tools arm-tools clang-tools
 .PHONY: dist-windows test-windows compile-windows windows-tools
 .NOTPARALLEL:
 
@@ -84,6 +85,12 @@ test-onnx: everything
 	env -u UV_CONSTRAINT $(PIP_INSTALL) --no-deps --target $(BUILD)-onnx/oldest onnxruntime==1.23.2
 	$(OWN_CACHE) PYTHONPATH=$(abspath $(BUILD))/python:$(BUILD)-onnx/oldest TILEFOLD_TEST_SEEDS=20 $(VENV)/bin/python -m pytest -q \
 	  tests/python/onnx --ignore tests/python/onnx/test_onnx_exports.py
+
+# The oldest compiler that the README allows.
+test-old-nvrtc: everything
+	env -u UV_CONSTRAINT $(PIP_INSTALL) --no-deps --target $(BUILD)-nvrtc nvidia-cuda-nvrtc-cu12==12.0.140
+	$(OWN_CACHE) TILEFOLD_NVRTC=$(abspath $(BUILD))-nvrtc/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 $(CTEST) --test-dir $(BUILD) \
+	  --tests-regex 'CudaCompile.(Each|Unsigned)|EveryKernelCompiles'
 
 # Only the linking differs, so it shares the usual build.
 test-shared: everything

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <charconv>
 
-#include "arch/gpu.hpp"
 #include "commands.hpp"
 #include "core/process.hpp"
+#include "cuda/runtime/chip.hpp"
 #include "cuda/runtime/device.hpp"
 #include "cuda/runtime/nvrtc.hpp"
 #include "report.hpp"
@@ -14,27 +14,22 @@ namespace {
 
 void add_targets(std::vector<Target>& targets, const std::string& typed) {
   constexpr int kMostMultiprocessors = 1024;
-  const std::string text = lower_case(typed), name = text.substr(0, text.find(':'));
-  std::string names;
-  for (cuda::GpuArch known : cuda::kGpuArchs) {
-    const std::string own = cat("sm_", known.capability);
-    names.append(own).append(", ");
-    if (name != own && name != own + "a" && name != own.substr(3)) continue;
-    if (name != text) {
-      int count = 0;
-      const char* end = text.data() + text.size();
-      require(std::from_chars(text.data() + name.size() + 1, end, count).ptr == end && count >= 1 &&
-                  count <= kMostMultiprocessors,
-              "--arch is \"", typed, "\", but its multiprocessors must be from 1 to ", kMostMultiprocessors);
-      known.usual_multiprocessors = {count};
-    }
-    for (const int count : known.usual_multiprocessors) {
-      if (count > 0) targets.push_back({count, known.capability, known.shared_kib << 10});
-    }
-    return;
+  const std::string name = typed.substr(0, typed.find(':'));
+  const cuda::GpuArch* arch = cuda::arch_named(name);
+  require(arch != nullptr, "--arch is \"", typed, "\", but must be ", cuda::arch_names(),
+          ", or one of these with a count of multiprocessors, as in sm_90:114");
+  auto counts = arch->usual_multiprocessors;
+  if (name != typed) {
+    int count = 0;
+    const char* end = typed.data() + typed.size();
+    require(std::from_chars(typed.data() + name.size() + 1, end, count).ptr == end && count >= 1 &&
+                count <= kMostMultiprocessors,
+            "--arch is \"", typed, "\", but its multiprocessors must be from 1 to ", kMostMultiprocessors);
+    counts = {count};
   }
-  fail(ErrorCode::invalid_argument, "--arch is \"", typed, "\", but must be ", names,
-       "or one of these with a count of multiprocessors, as in sm_90:114");
+  for (const int count : counts) {
+    if (count > 0) targets.push_back({count, arch->capability, arch->shared_kib << 10});
+  }
 }
 
 // Returns the algorithms. The activation is compiled in, and a line without one may stand for a bare layer.

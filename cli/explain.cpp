@@ -33,14 +33,17 @@ int run_explain(const Arguments& arguments) {
       report.line(heading(layer.layer, described));
       // The answers matter most when there is no choice to be had.
       std::string chosen;
-      layer.attempt([&] { chosen = job.enter("").info.name; });
+      layer.attempt([&] { chosen = algorithm_of(job.enter("").info.name); });
       const std::string tuned = selection.follows_tuning ? tuned_for(job) : "";
       for (const AlgorithmInfo& info : job.explain()) {
         if (arguments.json) {
           results.emplace_back(to_json(info))["chosen"] = info.name == chosen;
         } else {
           report.line(fmt::format("  {} {:<{}}  {}{}", info.name == chosen ? '*' : ' ', info.name, kAlgorithmWidth,
-                                  answer_of(info), info.name == tuned ? " (tuned)" : ""));
+                                  answer_of(info),
+                                  info.name == tuned                 ? " (tuned)"
+                                  : info.name == algorithm_of(tuned) ? cat(" (tuned to ", tuned, ")")
+                                                                     : ""));
         }
       }
     });

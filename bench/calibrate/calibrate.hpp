@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/process.hpp"
 #include "cuda/conv/halo/plan.hpp"
 #include "cuda/gradient/halo/halo_plan.hpp"
 #include "measure/job.hpp"
@@ -14,7 +15,8 @@
 
 namespace tilefold::calibrate {
 
-constexpr Target kH100{132, 90, 227 << 10};
+/// What is planned for where there is no GPU: an H100, under TILEFOLD_ARCH.
+inline const Target kH100 = cuda::capped_target({132, 90, 227 << 10}, environment("TILEFOLD_ARCH"));
 
 struct NamedWorkload {
   std::string name;  ///< the layer's and the mode's

@@ -23,7 +23,7 @@ class Compiler {
     const std::string key = cuda::key_of(program);
     if (ready_.contains(key)) return;
     tasks_.emplace_back([program, key] {
-      const cuda::KernelCache cache(cache_directory());
+      const cuda::KernelCache cache(cache_directory(), cuda::nvrtc_version());
       if (!cache.find(key)) cache.store(key, cuda::compile(program).cubin);
     });
     ready_.emplace(key, tasks_.back().get_future());

@@ -102,9 +102,9 @@ void serve(const std::vector<NamedWorkload>& workloads, const std::string& path,
 }  // namespace
 
 void serve_model(const std::vector<NamedWorkload>& workloads, const std::string& algorithm, const std::string& times) {
-  const cuda::GpuArch& chip = cuda::gpu_arch(kH100.compute_capability);
-  if (algorithm == "wgrad:wgmma") return serve(workloads, times, chip.gradient);
-  require(algorithm == "halo:wgmma", "ALGORITHM is \"", algorithm, "\", but must be halo:wgmma or wgrad:wgmma");
+  const cuda::GpuArch& chip = cuda::chip_of(kH100);
+  if (algorithm == "wgrad:halo") return serve(workloads, times, chip.gradient);
+  require(algorithm == "halo", "ALGORITHM is \"", algorithm, "\", but must be halo or wgrad:halo");
   serve(workloads, times, chip.halo);
 }
 

@@ -2,6 +2,8 @@
 #include "bindings.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/conv/int8/levels.hpp"
+#include "cuda/runtime/chip.hpp"
+#include "cuda/runtime/device.hpp"
 #include "openmp.hpp"
 #include "tilefold/error.hpp"
 
@@ -46,6 +48,7 @@ void bind(nb::module_& module) {
   module.def("pool_threads", [] { return cpu::default_executor().concurrency(); });
   module.def("adopt_openmp", &OpenMP::adopt);
   module.def("to_levels", &to_levels, nb::call_guard<nb::gil_scoped_release>());
+  module.def("outrun_intensity", [](int gpu) { return cuda::outrun_intensity(cuda::device_info(gpu).target); });
   bind_backward(module);
   bind_call(module);
   bind_carafe(module);

@@ -42,6 +42,9 @@ class KernelJob : public Job {
 
   [[nodiscard]] std::string untuned() const override { return choose(algorithms(), request_).info.name; }
   [[nodiscard]] TuningKey key() const override { return tuning_key_of<K>(request_); }
+  [[nodiscard]] int tilings(const std::string& algorithm) const override {
+    return find_algorithm(algorithms(), algorithm, request_.problem.device).tilings;
+  }
 
  private:
   [[nodiscard]] AlgorithmsOf<K> algorithms() const { return algorithms_for<K>(request_.problem.device.kind); }
@@ -109,8 +112,11 @@ Request gradient_request(const Workload& workload, const BackwardTensors& tensor
 std::vector<Entrant> Job::usable() const {
   std::vector<Entrant> entrants;
   for (const AlgorithmInfo& info : explain()) {
-    if (info.declined.empty() && (entrants.empty() || !info.name.ends_with(reference::kName)))
-      entrants.push_back(enter(info.name));
+    if (!info.declined.empty() || (!entrants.empty() && info.name.ends_with(reference::kName))) continue;
+    for (int tiling = 1; tiling <= tilings(info.name); ++tiling) {
+      Entrant entrant = enter(tiling_name(info.name, tiling));
+      if (tiling == 1 || entrant.info.detail != entrants.back().info.detail) entrants.push_back(std::move(entrant));
+    }
   }
   // Throws, with each algorithm's reason.
   if (entrants.empty()) entrants.push_back(enter(""));

@@ -24,8 +24,10 @@ class Job {
   /// The algorithm that a call gets if nothing is tuned.
   [[nodiscard]] virtual std::string untuned() const = 0;
   [[nodiscard]] virtual TuningKey key() const = 0;
+  [[nodiscard]] virtual int tilings(const std::string& algorithm) const = 0;
 
-  /// Each algorithm that can run the job. The reference is among them only if it is the only one.
+  /// Each algorithm that can run the job, in each of its tilings. The reference is among them only if it is the only
+  /// one.
   [[nodiscard]] std::vector<Entrant> usable() const;
 };
 

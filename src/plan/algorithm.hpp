@@ -32,6 +32,8 @@ struct Target {
   bool packs_every_call = false;  ///< CPU: whether estimates should count `pack` too
   /// Another algorithm's estimate. A planner that sees that its own would be higher may decline at once.
   double seconds_to_beat = std::numeric_limits<double>::infinity();
+  int card_capability = 0;  ///< CUDA: the GPU's own, if TILEFOLD_ARCH has lowered `compute_capability`
+  int tiling = 1;  ///< which of an algorithm's `tilings` is wanted. One that has fewer for the problem gives its last.
   bool operator==(const Target&) const = default;
 };
 
@@ -137,7 +139,16 @@ struct AlgorithmOf {
   bool reproducible = true;
   Numbers numbers = Numbers::floats;
   bool takes_blocks = false;  ///< whether it heeds `Operand::block`; if not, blocked problems are declined for it
+  /// The first is the one with the lowest estimate. The others are pinned or tuned, as "name#2" and so on.
+  int tilings = 1;
 };
+
+inline std::string tiling_name(const std::string& algorithm, int tiling) {
+  return tiling == 1 ? algorithm : cat(algorithm, '#', tiling);
+}
+
+/// The name without its tiling.
+inline std::string algorithm_of(const std::string& name) { return name.substr(0, name.find('#')); }
 
 /// A back end's algorithms for one pass, most specialised first.
 template <class K>

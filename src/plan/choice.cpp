@@ -56,6 +56,21 @@ const char* reason_not_to_ask(const AlgorithmOf<K>& algorithm, const typename Pa
   return PassOf<K>::kRunsEmptyBatch && problem.batch == 0 && !algorithm.last_resort ? "the batch is empty" : nullptr;
 }
 
+// 0 if `name` is none of the algorithm's.
+template <class K>
+int tiling_named(const AlgorithmOf<K>& algorithm, const std::string& name) {
+  for (int tiling = 1; tiling <= algorithm.tilings; ++tiling) {
+    if (name == tiling_name(algorithm.name, tiling)) return tiling;
+  }
+  return 0;
+}
+
+template <class K>
+CandidateOf<K> ask_by_name(const AlgorithmOf<K>& algorithm, RequestOf<K> request, const std::string& name) {
+  request.target.tiling = tiling_named(algorithm, name);
+  return ask(algorithm, request);
+}
+
 // Leaves room to align a caller's buffer.
 size_t with_slack(size_t bytes) { return bytes == 0 ? 0 : bytes + kBufferAlignment - 1; }
 
@@ -142,7 +157,7 @@ std::shared_ptr<ChoiceCache>& current_cache() {
 
 template <class K>
 const AlgorithmOf<K>& Chooser<K>::find(AlgorithmsOf<K> algorithms, const std::string& name, Device device) {
-  const auto found = std::ranges::find(algorithms, name, &AlgorithmOf<K>::name);
+  const auto found = std::ranges::find_if(algorithms, [&](const auto& each) { return tiling_named(each, name) > 0; });
   if (found != algorithms.end()) return *found;
   std::string names;
   for (const AlgorithmOf<K>& algorithm : algorithms) names.append(names.empty() ? "" : ", ").append(algorithm.name);
@@ -154,7 +169,7 @@ template <class K>
 CandidateOf<K> Chooser<K>::ask(const AlgorithmOf<K>& algorithm, const RequestOf<K>& request) {
   CandidateOf<K> candidate;
   AlgorithmInfo& info = candidate.info;
-  info.name = algorithm.name;
+  info.name = tiling_name(algorithm.name, request.target.tiling);
   info.reproducible = algorithm.reproducible;
   if (const char* reason = reason_not_to_ask(algorithm, request.problem)) {
     info.declined = reason;
@@ -182,7 +197,7 @@ template <class K>
 CandidateOf<K> Chooser<K>::choose(AlgorithmsOf<K> algorithms, const RequestOf<K>& request, const std::string& tuned) {
   const Device device = request.problem.device;
   if (!request.pinned.empty()) {
-    CandidateOf<K> candidate = ask(find(algorithms, request.pinned, device), request);
+    CandidateOf<K> candidate = ask_by_name(find(algorithms, request.pinned, device), request, request.pinned);
     if (candidate.kernel) return candidate;
     // The last resort serves an empty batch for all of them.
     if (!PassOf<K>::kRunsEmptyBatch || request.problem.batch > 0) {
@@ -191,8 +206,8 @@ CandidateOf<K> Chooser<K>::choose(AlgorithmsOf<K> algorithms, const RequestOf<K>
     }
   }
   for (const AlgorithmOf<K>& algorithm : algorithms) {
-    if (algorithm.name != tuned) continue;
-    if (CandidateOf<K> candidate = ask(algorithm, request); candidate.kernel) return candidate;
+    if (tiling_named(algorithm, tuned) == 0) continue;
+    if (CandidateOf<K> candidate = ask_by_name(algorithm, request, tuned); candidate.kernel) return candidate;
   }
   if (CandidateOf<K> best = lowest_estimate<K>(algorithms, request); best.kernel) return best;
   std::string reasons;

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "arch/cpu.hpp"
-#include "arch/gpu.hpp"
+#include "cuda/runtime/chip.hpp"
 #include "dispatch/backends.hpp"
 #include "graph/tiling/search.hpp"
 #include "runner/runner.hpp"
@@ -38,7 +38,7 @@ graph::Speeds speeds_of(Device device, const Context& context) {
             2 * rates.wake / rates.cycles_per_second, kNominalCores, cpu::this_cpu().l2_bytes};
   }
   const Target target = target_for(device, context);
-  const cuda::GpuArch& arch = cuda::gpu_arch(target.compute_capability);
+  const cuda::GpuArch& arch = cuda::chip_of(target);
   return {2 * arch.mma_products * target.workers * arch.cycles_per_second,
           arch.memory_bytes_per_cycle * arch.cycles_per_second,
           kLaunchesInAStep * arch.halo.launch / arch.cycles_per_second};

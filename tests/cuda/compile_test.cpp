@@ -28,15 +28,54 @@ TEST_F(CudaCompile, EachAlgorithmOnEachGeneration) {
   });
 }
 
+// On Hopper, and on one of the other generations in turn.
 TEST_F(CudaCompile, EachKindOfHaloKernel) {
-  side_by_side(halo_kinds().size(), [&](uint64_t i) {
-    const HaloKind& kind = halo_kinds()[i];
+  const std::array others{kA10, kT4, kRtx5090, kA100, kL4};
+  side_by_side(2 * halo_kinds().size(), [&](uint64_t i) {
+    const HaloKind& kind = halo_kinds()[i / 2];
+    const Target& target = i % 2 == 0 ? kH100 : others[i / 2 % others.size()];
     for (uint64_t seed = 0;; ++seed) {
       const Problem problem = problem_of(random_case(seed, kind.space));
-      if (const auto plan = any_halo_plan(problem, kH100, seed, kind.wanted))
-        return expect_compiles(make_halo_kernel(problem, kH100, *plan)->program());
+      if (const auto plan = any_halo_plan(problem, target, seed, kind.wanted))
+        return expect_compiles(make_halo_kernel(problem, target, *plan)->program());
     }
   });
+}
+
+TEST_F(CudaCompile, UnsignedInputBySignedWeightsOnHopper) {
+  const Case c{.x = {2, 64, 20, 20}, .w = {64, 64, 3, 3}, .dtype = DType::uint8};
+  const cuda::Program program = kernel_of("halo:wgmma", problem_of(c), kH100)->program();
+  EXPECT_NE(program.constants.find("u8.s8"), std::string::npos);
+  expect_compiles(program);
+}
+
+TEST_F(CudaCompile, ACapForbidsLaterInstructions) {
+  cuda::Program program =
+      kernel_of("general:cuda", problem_of(bare_float_case()), cuda::capped_target(kH100, "sm_86"))->program();
+  EXPECT_NE(cuda::compile(program).log.find("for 'sm_90'"), std::string::npos);
+  program.constants += "__global__ void later() { asm volatile(\"griddepcontrol.wait;\"); }\n";
+  EXPECT_THROW(cuda::compile(program), Error);
+}
+
+TEST(CudaCodeTarget, AnOlderCompilerFallsBackToTheSameMajorOrToPtx) {
+  const std::vector<int> known{75, 80, 86, 87, 89, 90, 100, 101, 120};  // NVRTC 12.8's
+  const auto options = [&](const Target& target) {
+    const cuda::CodeTarget code = cuda::code_target({"cuda/conv/general.cu", DType::float16, target}, known);
+    EXPECT_EQ(code.ptx, code.options[0].starts_with("-arch=compute_"));
+    return cat(code.options[0], code.options.size() > 1 ? code.options[1].substr(code.options[1].rfind('=')) : "");
+  };
+  for (const auto& [capability, expected] : {std::pair{87, "sm_87"},
+                                             {88, "sm_80"},
+                                             {90, "sm_90a"},
+                                             {103, "sm_100"},
+                                             {110, "compute_101"},
+                                             {121, "sm_120"},
+                                             {130, "compute_120"}})
+    EXPECT_EQ(options({1, capability}), cat("-arch=", expected));
+  EXPECT_EQ(options(cuda::capped_target(kH100, "sm_75")), "-arch=sm_75=sm_90");
+  EXPECT_EQ(options(cuda::capped_target(kH100, "sm_120")), "-arch=sm_90");
+  EXPECT_EQ(options(cuda::capped_target({1, 121}, "sm_86")), "-arch=sm_86=sm_120");
+  EXPECT_EQ(options(cuda::capped_target({1, 110}, "sm_86")), "-arch=compute_86");
 }
 
 // norm_test.cpp runs these against the reference.

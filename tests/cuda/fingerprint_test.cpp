@@ -77,7 +77,7 @@ void disturb(const ConstTensorView& tensor) {
 TEST(CudaFingerprint, PacksWhenAndOnlyWhenATensorChanges) {
   TILEFOLD_SKIP_WITHOUT_GPU();
   check_suitable_cases(tensor_core_space(), 0, [](const Case& c, uint64_t seed) {
-    const char* name = std::array{"halo:wgmma", "tiled:mma", "direct:cuda", "general:cuda"}[seed / 7 % 4];
+    const char* name = std::array{halo_name(this_gpu()), "tiled:mma", "direct:cuda", "general:cuda"}[seed / 7 % 4];
     if (!kernel_of(name, problem_of(c), this_gpu())) return false;
     SCOPED_TRACE(cat(name, c));
     const Trial trial(c, kGpu);

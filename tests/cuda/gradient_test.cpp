@@ -29,7 +29,6 @@ auto any_halo(const std::function<bool(const HaloGradientPlan&)>& wanted, size_t
     std::optional<HaloGradientPlan> drawn;
     uint64_t seen = 0;
     target.workspace_limit = workspace_limit;
-    if (!has_wgmma(target)) return nullptr;
     cuda::for_each_gradient_plan(problem, target, nullptr, [&](const HaloGradientPlan& plan) {
       if (wanted(plan) && random() % ++seen == 0) drawn = plan;
       return std::numeric_limits<double>::infinity();
@@ -114,7 +113,7 @@ TEST_P(WeightGradient, MatchesTheReference) {
   TILEFOLD_SKIP_WITHOUT_GPU();
   const GradientKind& kind = GetParam();
   const std::string_view name = kind.name;
-  if (name.starts_with("Halo") && !has_wgmma(this_gpu())) GTEST_SKIP() << "needs wgmma";
+  if (name == "HaloFloats" && !cuda::has_tensor_cores(this_gpu(), cuda::kBFloat16)) GTEST_SKIP() << "needs bf16";
   check_suitable_cases(kind.space, name.size() * 10000, [&](const Case& drawn, uint64_t seed) {
     const Case c = without_epilogue(drawn);
     const Target target = this_gpu(seed % 4 == 0 ? 0 : static_cast<int>(1 + seed % 11));
@@ -140,7 +139,8 @@ TEST(CudaGradient, LongSumsOnOneMultiprocessorStayWithinTheBound) {
     const auto candidate =
         ask(cuda::weight_gradient_algorithms()[i / 2], {gradient_of(c, trial.tensors()), this_gpu(1)});
     if (candidate.kernel) expect_passes(c, trial, static_cast<const cuda::WeightKernel&>(*candidate.kernel));
-    EXPECT_TRUE(candidate.kernel || candidate.info.name == "wgrad:wgmma") << candidate.info.declined;
+    const bool optional = candidate.info.name.ends_with("mma") || !cuda::has_tensor_cores(this_gpu(), cuda::kBFloat16);
+    EXPECT_TRUE(candidate.kernel || optional) << candidate.info.declined;
   });
 }
 
@@ -158,9 +158,10 @@ TEST(CudaGradient, EveryKernelCompiles) {
   if (const std::string reason = cuda::nvrtc_unavailable_reason(); !reason.empty()) GTEST_SKIP() << reason;
   std::vector<cuda::Program> programs;
   const std::array older{kT4, kA100, kA10, kL4, kB200, kRtx5090};
-  for (size_t i = 0; i < gradient_kinds().size() + 3; ++i) {
-    const GradientKind& kind = gradient_kinds()[i < gradient_kinds().size() ? i : i - 3];
-    const Target& target = std::string_view(kind.name).starts_with("Halo") ? kH100 : older[(i + 1) % older.size()];
+  for (size_t i = 0, turn = 0; i < 2 * gradient_kinds().size(); ++i) {
+    const GradientKind& kind = gradient_kinds()[i / 2];
+    const bool on_hopper = i % 2 == 0 && std::string_view(kind.name).starts_with("Halo");
+    const Target& target = on_hopper ? kH100 : older[turn++ % older.size()];
     Gradient kernel;
     for (uint64_t seed = i; !kernel; ++seed)
       kernel = kind.draw(gradient_of(without_epilogue(random_case(seed, kind.space))), target, seed);

@@ -28,6 +28,19 @@ TEST_F(KernelCacheTest, FindsOnlyWhatWasStored) {
   EXPECT_FALSE(cache.find("other key"));
 }
 
+TEST_F(KernelCacheTest, KeepsEachCompilersKernelsApart) {
+  const KernelCache older(root, 1208), newer(root, 1300);
+  older.store("key", "older");
+  EXPECT_FALSE(newer.find("key"));
+  newer.store("key", "newer");
+  newer.store("other key", code);
+  EXPECT_EQ(older.find("key"), "older");
+  EXPECT_EQ(cache.find_from_others("key"), (std::vector<std::string>{"newer", "older"}));
+  EXPECT_TRUE(cache.can_store());
+  cache.evict(0);
+  EXPECT_TRUE(fs::is_empty(root / "kernels"));
+}
+
 TEST_F(KernelCacheTest, AnyDamageIsAMissThatStoringMends) {
   cache.store("key", code);
   const auto size = static_cast<int64_t>(fs::file_size(only_file()));
@@ -44,6 +57,7 @@ TEST_F(KernelCacheTest, AnyDamageIsAMissThatStoringMends) {
 
 TEST_F(KernelCacheTest, AFolderThatCannotBeMadeIsIgnored) {
   std::ofstream(root) << "a file where the folder should be";
+  EXPECT_FALSE(cache.can_store());
   cache.store("key", code);
   EXPECT_FALSE(cache.find("key"));
 }

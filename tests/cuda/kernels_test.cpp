@@ -24,7 +24,6 @@ class Halo : public ::testing::TestWithParam<HaloKind> {};
 
 TEST_P(Halo, MatchesTheReference) {
   TILEFOLD_SKIP_WITHOUT_GPU();
-  if (!has_wgmma(this_gpu())) GTEST_SKIP() << "needs wgmma";
   const std::string_view name = GetParam().name;
   check_cases(GetParam().space, name.size() * 10000,
               [&](const Problem& problem, uint64_t seed) -> std::unique_ptr<const Kernel> {
@@ -144,11 +143,10 @@ TEST(CudaKernels, DefaultChoiceMatchesTheReferenceOnLargerLayers) {
 TEST(CudaKernels, PaddingStaysZeroWhateverThePrologueMakesOfIt) {
   TILEFOLD_SKIP_WITHOUT_GPU();
   using cuda::InputPath;
-  constexpr std::array kPaths{InputPath::tma, InputPath::gather, InputPath::turned, InputPath::relayout};
+  constexpr std::array kPaths{InputPath::copied, InputPath::gather, InputPath::turned, InputPath::relayout};
   constexpr std::array kOthers{"tiled:mma", "tiled:fma", "direct:cuda", "general:cuda"};
   side_by_side(16, [&](uint64_t i) {
     const size_t kind = i % 8;
-    if (kind < kPaths.size() && !has_wgmma(this_gpu())) return;
     const Case c{.x = {2, 8, 30, 40},
                  .w = {16, 8, 3, 3},
                  .options = {.padding = {2}},
@@ -158,6 +156,7 @@ TEST(CudaKernels, PaddingStaysZeroWhateverThePrologueMakesOfIt) {
     Problem problem = make_problem(c.op, trial.tensors(), c.options);
     problem.prologue.activation = {ActivationKind::sigmoid};
     if (c.dtype == DType::float32 && kind <= kPaths.size()) problem.precision = Precision::tf32;
+    if (kind < kPaths.size() && cuda::beyond_tensor_cores(problem, this_gpu()) != nullptr) return;
     const auto kernel = kind >= kPaths.size()
                             ? kernel_of(kOthers[kind - kPaths.size()], problem, this_gpu())
                             : make_halo_kernel(problem, this_gpu(3),

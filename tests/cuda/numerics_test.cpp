@@ -60,7 +60,6 @@ bool check_holes(const Case& c, uint64_t seed, const DrawKernel& make) {
 
 TEST(CudaLocality, EachKindOfHaloKernelMendsItsHoles) {
   TILEFOLD_SKIP_WITHOUT_GPU();
-  if (!has_wgmma(this_gpu())) GTEST_SKIP() << "needs wgmma";
   side_by_side(halo_kinds().size() * kGpuCases / 8, [](uint64_t i) {
     const HaloKind& kind = halo_kinds()[i % halo_kinds().size()];
     if (!kind.space.blocks.empty()) return;
@@ -197,7 +196,7 @@ TEST(CudaLocality, ScatteredInfinitiesSpoilTheSameWeightsAsInTheDefinition) {
 
 TEST(CudaSums, NoInt32BiasWrapsASum) {
   TILEFOLD_SKIP_WITHOUT_GPU();
-  const std::array names{"halo:wgmma", "tiled:mma", "direct:cuda", "general:cuda"};
+  const std::array names{halo_name(this_gpu()), "tiled:mma", "direct:cuda", "general:cuda"};
   side_by_side(names.size() * 4, [&](uint64_t i) {
     constexpr int64_t kChannels = 96, kIn = 4;
     const DType y_type = i % 2 == 0 ? DType::int32 : DType::float32;
@@ -222,7 +221,6 @@ TEST(CudaSums, NoInt32BiasWrapsASum) {
     scale.fill([] { return 1; });
     if (y_type != DType::int32) t.w_scale = scale.view(), options.quantization.x_scale = 1;
     options.algorithm = names[i / 4];
-    if (i < 4 && !has_wgmma(this_gpu())) return;
     conv(t, options);
     EXPECT_TRUE(y.fetch());
     const std::vector<double> values = y.values();

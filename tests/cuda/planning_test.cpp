@@ -42,8 +42,9 @@ TEST(CudaPlanning, HaloPlansFitTheChipAndCoverTheirTiles) {
   for (uint64_t seed = 0; seed < 120; ++seed) {
     const Case c = random_case(seed, halo_kinds()[seed % halo_kinds().size()].space);
     SCOPED_TRACE(cat(c));
-    const auto plan = any_halo_plan(problem_of(c), kH100, seed, [](const cuda::HaloPlan& p) {
-      EXPECT_LE(p.shared_bytes(), kH100.shared_bytes);
+    const Target target = std::array{kH100, kA10, kH100, kA100, kH100, kRtx5090, kT4}[seed % 7];
+    const auto plan = any_halo_plan(problem_of(c), target, seed, [&](const cuda::HaloPlan& p) {
+      EXPECT_LE(p.shared_bytes(), target.shared_bytes);
       return true;
     });
     if (plan) expect_blocks_cover_tile(*plan);
@@ -115,8 +116,48 @@ TEST(CudaPlanning, EachGenerationGetsATunedKernel) {
 }
 
 TEST(CudaPlanning, AChipWithNoEntryStandsAsTheOneBeforeIt) {
-  for (const auto& [capability, entry] : {std::pair{87, 86}, {90, 90}, {103, 100}, {121, 120}})
+  for (const auto& [capability, entry] : {std::pair{88, 87}, {90, 90}, {101, 100}, {130, 121}})
     EXPECT_EQ(cuda::gpu_arch(capability).capability, entry);
+}
+
+TEST(CudaPlanning, ACapLowersFeaturesAndLimitsButNotSpeed) {
+  const Target target = cuda::capped_target(kH100, "SM_86");
+  EXPECT_EQ(target.compute_capability, 86);
+  EXPECT_EQ(target.shared_bytes, kA10.shared_bytes);
+  EXPECT_EQ(cuda::chip_of(target).features, cuda::chip_of(kA10).features);
+  EXPECT_EQ(cuda::chip_of(target).mma_products, cuda::chip_of(kH100).mma_products);
+  EXPECT_EQ(cuda::capped_target(kRtx5090, "sm_80").shared_bytes, kRtx5090.shared_bytes);
+  EXPECT_FALSE(has_wgmma(cuda::capped_target(kH100, "sm_120")));
+  for (const char* idle : {"", "sm_86", "sm_90", "sm_120"}) EXPECT_EQ(cuda::capped_target(kA10, idle), kA10) << idle;
+  for (const char* wrong : {"sm_70", "ampere", "sm_86:4", "sm_90"})
+    EXPECT_THROW(cuda::capped_target(kB200, wrong), Error) << wrong;
+}
+
+TEST(CudaPlanning, OtherTilingsCanBePinnedOrTuned) {
+  Request request{problem_of({.x = {8, 128, 56, 56}, .w = {128, 128, 3, 3}, .dtype = DType::float16}), kA10};
+  std::set<std::string> details{choose(cuda::algorithms(), request, "halo:mma").info.detail};
+  for (const char* name : {"halo:mma#2", "halo:mma#6"}) {
+    request.pinned = "";
+    const AlgorithmInfo tuned = choose(cuda::algorithms(), request, name).info;
+    request.pinned = name;
+    EXPECT_EQ(tuned.name, name);
+    EXPECT_EQ(choose(cuda::algorithms(), request).info.detail, tuned.detail);
+    EXPECT_TRUE(details.insert(tuned.detail).second);
+  }
+  for (const char* name : {"halo:mma#", "halo:mma#1", "halo:mma#7", "tiled:mma#2"}) {
+    request.pinned = name;
+    EXPECT_THROW(choose(cuda::algorithms(), request), Error) << name;
+    request.pinned = "";
+    EXPECT_EQ(choose(cuda::algorithms(), request, name).info.name, choose(cuda::algorithms(), request).info.name);
+  }
+}
+
+TEST(CudaPlanning, OnlyChipsWithProductsThatNoKernelUsesCanBeOutrun) {
+  for (const Target& target : {kT4, kA100, kA10, kL4, kH100, kRtx5090, cuda::capped_target(kB200, "sm_86")})
+    EXPECT_TRUE(std::isinf(cuda::outrun_intensity(target)));
+  // A 3x3 layer of 64 channels has 288 FLOPs to a byte, and a 1x1 layer of 128 has 64.
+  EXPECT_LT(cuda::outrun_intensity(kB200), 288);
+  EXPECT_GT(cuda::outrun_intensity(kB200), 64);
 }
 
 TEST(CudaPlanning, ExtremeLayersAreAnsweredInLittleMemory) {

@@ -22,6 +22,8 @@ constexpr Target kT4{40, 75, 64 << 10}, kA100{108, 80, 163 << 10}, kA10{72, 86, 
 
 inline bool has_wgmma(const Target& target) { return cuda::chip_of(target).has(cuda::kWgmma); }
 
+inline const char* halo_name(const Target& target) { return has_wgmma(target) ? "halo:wgmma" : "halo:mma"; }
+
 inline Problem problem_of(const Case& c) { return make_problem(c.op, describe(c, kGpu), c.options); }
 
 /// Cases that tensor cores may run.
@@ -67,12 +69,12 @@ inline const std::vector<HaloKind>& halo_kinds() {
     filled.blocks = {8, 16, 16, 32, 64};
     filled.in_channels = {16, 32, 48, 64, 128};
     return std::vector<HaloKind>{
-        {"BlocksByTma", [](P p) { return p.input == InputPath::tma && p.planes() > 1; }, filled},
-        {"WideBlocksByTma", [](P p) { return p.input == InputPath::tma && p.plane_bytes > 32; }, filled},
+        {"BlocksCopied", [](P p) { return p.input == InputPath::copied && p.planes() > 1; }, filled},
+        {"WideBlocksCopied", [](P p) { return p.input == InputPath::copied && p.plane_bytes > 32; }, filled},
         {"BlockedTensors", [](P) { return true; }, blocked},
-        {"QuantizedByTma", [](P p) { return p.input == InputPath::tma; }, integers},
-        {"Resident", [](P p) { return p.input == InputPath::tma && !p.stream; }},
-        {"StreamedWeights", [](P p) { return p.input == InputPath::tma && p.stream; }},
+        {"QuantizedCopied", [](P p) { return p.input == InputPath::copied; }, integers},
+        {"Resident", [](P p) { return p.input == InputPath::copied && !p.stream; }},
+        {"StreamedWeights", [](P p) { return p.input == InputPath::copied && p.stream; }},
         {"Gather", [](P p) { return p.input == InputPath::gather; }},
         {"FoldedTaps", [](P p) { return p.folding.lowering->choice.folded_axes > 0; }},
         {"Turned", [](P p) { return p.input == InputPath::turned; }, first},
@@ -142,7 +144,9 @@ inline void check_suitable_cases(CaseSpace space, uint64_t first_seed,
 
 inline void expect_compiles(const cuda::Program& program) {
   const cuda::Compiled compiled = cuda::compile(program);
-  EXPECT_TRUE(compiled.cubin.starts_with("\177ELF"));
+  // An older compiler gives PTX for the newest chips.
+  EXPECT_TRUE(compiled.cubin.starts_with("\177ELF") ||
+              (program.capability >= 100 && compiled.cubin.find(".entry " + program.prefix()) != std::string::npos));
   EXPECT_TRUE(compiled.pipelined) << program.constants;
   // C7510 says that ptxas runs the products one at a time.
   EXPECT_EQ(compiled.log.find("C7510"), std::string::npos) << compiled.log;
@@ -154,6 +158,7 @@ inline std::optional<cuda::HaloPlan> any_halo_plan(const Problem& problem, const
   std::mt19937_64 random(seed);
   std::optional<cuda::HaloPlan> drawn;
   uint64_t seen = 0;
+  if (cuda::beyond_tensor_cores(problem, target) != nullptr) return drawn;
   cuda::for_each_halo_plan(problem, target, nullptr, [&](const cuda::HaloPlan& plan) {
     if (wanted(plan) && random() % ++seen == 0) drawn = plan;
     return std::numeric_limits<double>::infinity();

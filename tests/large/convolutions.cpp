@@ -34,8 +34,9 @@ void add_family(Checks& checks, const Family& family, Device device) {
       // A GPU's kernels differ by layer and layout, and it has the time for all but its slowest.
       std::vector<std::string> algorithms;
       for (const AlgorithmInfo& info : explain(c.op, describe(c, device), c.options)) {
-        // These have their turn under TILEFOLD_ISA.
-        if (info.declined.starts_with("is for instruction sets")) waiting.erase(info.name);
+        // These have their turn under TILEFOLD_ISA or TILEFOLD_ARCH.
+        if (info.declined.starts_with("is for instruction sets") || info.declined.find("wgmma") != std::string::npos)
+          waiting.erase(info.name);
         if (!info.declined.empty() || !expected.contains(info.name)) continue;
         const bool cheap = on_gpu ? !find_algorithm(algorithms_for(device.kind), info.name, device).last_resort
                                   : family.tier == Tier::quick && info.name == chosen;

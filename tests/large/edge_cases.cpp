@@ -28,7 +28,7 @@ void expect_bounded(const Case& c, const AlgorithmInfo& info, Device device) {
   const ConvTensors tensors = describe(c, device);
   const double products = make_problem(c.op, tensors, c.options).flops() / 2;
   if (device.kind == DeviceKind::cuda && products < static_cast<double>(tensors.y.elements())) return;
-  EXPECT_NE(info.name, algorithms_for(device.kind).back().name) << c;
+  EXPECT_FALSE(find_algorithm(algorithms_for(device.kind), info.name, device).last_resort) << c;
 }
 
 void expect_within_limits(Case c, Device device) {

@@ -4,6 +4,7 @@
 
 #include "core/element.hpp"
 #include "core/quantization.hpp"
+#include "cuda/runtime/chip.hpp"
 #include "dispatch/backends.hpp"
 #include "large/large.hpp"
 #include "measure/measuring.hpp"
@@ -201,6 +202,7 @@ void add_gradients(Checks& checks, Device device) {
     for (const WeightGradientAlgorithm& algorithm : algorithms_for<WeightGradientKernel>(device.kind)) {
       if (!algorithm.last_resort || (on_gpu && family.tier == Tier::quick)) waiting.insert(algorithm.name);
     }
+    if (on_gpu) waiting.erase(cuda::chip_of(target_for(device)).has(cuda::kWgmma) ? "wgrad:mma" : "wgrad:wgmma");
     for (const auto& [dtype, layout] : family.forms) {
       if (is_8_bit(dtype)) continue;
       for (const auto& [kind, layer] : family.layers) {

@@ -78,6 +78,7 @@ Program FoldedKernel::folded_program(const char* source) const {
   program.set_window(problem());
   program.set("OPERAND", reduction_.operand);
   program.set("W_OPERAND", static_cast<int>(packed_integer_type(problem())));
+  if (problem().quantized()) program.define("INTEGER_TYPES", cat('"', integer_types(problem()), '"'));
   program.define("X_ZERO_POINT", problem().quant.x_zero_point != 0 ? "1" : "0");
   if (problem().quant.x_zero_point != 0) program.entries.push_back(Entry::finish);
   program.set("GROUPS", l.groups);

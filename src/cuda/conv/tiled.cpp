@@ -62,7 +62,6 @@ class TiledKernel final : public FoldedKernel {
 
   [[nodiscard]] Program program() const override {
     Program program = folded_program("cuda/conv/tiled.cu");
-    if (problem().quantized()) program.define("INTEGER_TYPES", cat('"', integer_types(problem()), '"'));
     program.set("STAGES", plan_.stages);
     program.set("ASYNC", plan_.async);
     program.set("WARPS_ACROSS", plan_.folding.choice.panel / plan_.folding.choice.fragment);

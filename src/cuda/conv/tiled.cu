@@ -107,26 +107,6 @@ class Loader {
   Bits<16> weight_units[WEIGHT_UNITS];
 };
 
-DEV void mma(float* d, const u32 (&a)[4], const u32 (&b)[2]) { warp_multiply<OPERAND>(d, a, b); }
-
-#ifdef INTEGER_TYPES
-DEV void mma(u32* d, const u32 (&a)[4], const u32 (&b)[2]) {
-#if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k32.row.col.s32." INTEGER_TYPES
-      ".s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-#else
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    asm("mma.sync.aligned.m8n8k16.row.col.s32." INTEGER_TYPES ".s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
-        : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])
-        : "r"(a[i]), "r"(b[i / 2]));
-  }
-#endif
-}
-#endif
-
 // `input` and `weights` are the warp's first row and column in plane 0.
 DEV void multiply_on_tensor_cores(Sums& sums, u32 input, u32 weights) {
   const u32 lane = threadIdx.x % 32;
@@ -150,7 +130,7 @@ DEV void multiply_on_tensor_cores(Sums& sums, u32 input, u32 weights) {
 #pragma unroll
     for (int i = 0; i < FRAGMENTS; ++i) {
 #pragma unroll
-      for (int j = 0; j < OCTETS; ++j) mma(&sums[i][4 * j], a[i], b[j]);
+      for (int j = 0; j < OCTETS; ++j) warp_multiply<OPERAND>(&sums[i][4 * j], a[i], b[j]);
     }
   }
 }

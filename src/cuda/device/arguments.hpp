@@ -123,6 +123,25 @@ struct TiledArguments {
   SlotTable table;
 };
 
+/// What stands for a tensor map where there is no TMA: see box_copier.cuh. The first axis counts units of 16 bytes.
+struct BoxMap {
+  struct Axis {
+    i64 stride_bytes;
+    int extent, span;  ///< of the tensor, and of what a box covers of it
+    Divisor box, step;
+    u32 pitch_units;  ///< between a box's neighbours
+    int shift;        ///< of its field in a place
+  };
+
+  const char* data;
+  Axis axes[5];
+  u32 guards;
+  int units;
+};
+
+/// The most units of one box that a thread of the halo kernel copies.
+constexpr int kMaxCopiedUnits = 32;
+
 /// The start of the halo kernel's shared memory: its barriers, then a place for each turning warp to drop pixels.
 constexpr int kMaxStages = 16, kBarrierBytes = 1024, kBinBytes = 512 * 7;
 

@@ -1,68 +1,15 @@
-// Hopper's barriers, copy engine and wgmma as inline PTX. Target: sm_90a.
+// Hopper's copy engine and wgmma as inline PTX. Target: sm_90a.
 #pragma once
 
-#include "cuda/device/common.cuh"
+#include "cuda/device/barriers.cuh"
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// Makes ordinary writes to shared memory, barrier initialisation too, visible to TMA and wgmma.
-DEV void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// True in one lane of a converged warp.
-DEV bool elect() {
-  u32 yes;
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(yes));
-  return yes;
-}
-
-DEV void barrier_init(u32 barrier, u32 count) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
-}
-
-// One arrival for the whole warp.
-DEV void barrier_arrive(u32 barrier) {
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(barrier)
-               : "memory");
-}
-
-// One arrival for each lane, which releases that lane's own accesses to shared memory.
-DEV void barrier_arrive_each(u32 barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
 DEV void barrier_expect(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
-
-// A million tries take over 4 s, after which a deadlock becomes a launch failure instead of a hang.
-DEV void barrier_wait(u32 barrier, u32 parity) {
-  asm volatile(
-      "{.reg .pred p; .reg .u32 n; mov.u32 n, 0;\n"
-      "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra.uni DONE;\n"
-      "add.u32 n, n, 1; setp.lt.u32 p, n, 1000000; @p bra.uni AGAIN; trap;\n"
-      "DONE:}" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
-}
-
-// One side's place in a ring of stages, each with a `full` and an `empty` barrier.
-struct Ring {
-  u32 barriers, start, stage_bytes, stages;
-  u32 stage = 0, parity = 0;
-
-  DEV u32 data() const { return start + stage * stage_bytes; }
-  DEV u32 full() const { return barriers + stage * 16; }
-  DEV u32 empty() const { return full() + 8; }
-  DEV void wait_full() const { barrier_wait(full(), parity); }
-  DEV void wait_empty() const { barrier_wait(empty(), parity ^ 1); }
-  DEV void next() {
-    const bool wraps = stage + 1 == stages;
-    stage = wraps ? 0 : stage + 1;
-    parity ^= wraps;
-  }
-};
 
 DEV void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
@@ -82,13 +29,8 @@ DEV void tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, int c1, int
       : "memory");
 }
 
-// TMA and wgmma both take the swizzle from the absolute address, so an operand may start at any row of a tile.
-template <int ROW>
-DEV u32 swizzled(u32 at) {
-  return at ^ (at >> 3 & (ROW - 16));
-}
-
-// A K-major operand. Moving it by 16 bytes adds 1 to `lo`, whatever the swizzle.
+// A K-major operand. Moving it by 16 bytes adds 1 to `lo`, whatever the swizzle: TMA and wgmma both take that from the
+// absolute address, as `swizzled` does.
 struct Descriptor {
   u32 lo, hi;
   DEV Descriptor operator+(u32 units) const { return {lo + units, hi}; }
@@ -132,11 +74,4 @@ DEV void wgmma(Sum* sums, Descriptor a, Descriptor b) {
 #else
   asm volatile(WGMMA_TEXT : WGMMA_SUMS(sums) : "r"(a.lo), "r"(a.hi), "r"(b.lo), "r"(b.hi));
 #endif
-}
-
-// Sets the registers of each thread of a warpgroup, which all started with LAUNCHED.
-template <int WANTED, int LAUNCHED>
-DEV void set_registers() {
-  if constexpr (WANTED < LAUNCHED) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(WANTED));
-  if constexpr (WANTED > LAUNCHED) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(WANTED));
 }

@@ -166,8 +166,11 @@ DEV void start_column(const PackArguments& a, u32 index) {
   for (u32 i = threadIdx.x % 32; i < count * UNITS; i += 32) {
     const Bits<16> bits = load_if<16>(slot_at(a.table, first + i / UNITS).panel == column / PANEL,
                                       a.source.packed + tile.weights + (i64(i) * PANEL + column % PANEL) * 16);
-    for (const u32 word : bits.word)
-      sum = W_OPERAND == kInt8 ? __dp4a(int(word), 0x01010101, int(sum)) : __dp4a(word, 0x01010101u, sum);
+    for (const u32 word : bits.word) {
+      // NVRTC 12.0 declares __dp4a, but does not define it.
+      if constexpr (W_OPERAND == kInt8) asm("dp4a.s32.s32 %0, %1, 0x01010101, %0;" : "+r"(sum) : "r"(word));
+      if constexpr (W_OPERAND != kInt8) asm("dp4a.u32.u32 %0, %1, 0x01010101, %0;" : "+r"(sum) : "r"(word));
+    }
   }
   for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
   if (threadIdx.x % 32 > 0) return;

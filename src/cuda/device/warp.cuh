@@ -90,3 +90,68 @@ DEV void warp_multiply(float* d, const u32 (&a)[4], const u32 (&b)[2]) {
 #endif
 #undef SUMS
 }
+
+#ifdef INTEGER_TYPES
+template <int T>
+DEV void warp_multiply(u32* d, const u32 (&a)[4], const u32 (&b)[2]) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." INTEGER_TYPES
+      ".s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm("mma.sync.aligned.m8n8k16.row.col.s32." INTEGER_TYPES ".s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])
+        : "r"(a[i]), "r"(b[i / 2]));
+  }
+#endif
+}
+#endif
+
+// One step of the depth for BLOCKS times 16 rows by COLUMNS columns. The smaller side is held while the other passes
+// by. `begin` loads what the first products need, so that a caller can have that under way early. load_rows(block,
+// fragment) gives a block's operand, and load_columns(first column, fragment) that of 8 or 16 columns.
+template <int T, int BLOCKS, int COLUMNS>
+class WarpStep {
+  static constexpr int PAIRS = (COLUMNS + 15) / 16;
+  static constexpr bool HOLDS_ROWS = BLOCKS <= PAIRS;
+  static constexpr int HELD = least(BLOCKS, PAIRS), PASSING = most(BLOCKS, PAIRS);
+
+ public:
+  template <class LoadRows, class LoadColumns>
+  DEV void begin(LoadRows load_rows, LoadColumns load_columns) {
+    load(!HOLDS_ROWS, 0, passing, load_rows, load_columns);
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) load(HOLDS_ROWS, i, held[i], load_rows, load_columns);
+  }
+
+  template <class Sum, int SUMS, class LoadRows, class LoadColumns>
+  DEV void finish(Sum (&sums)[BLOCKS][SUMS], int first_sum, LoadRows load_rows, LoadColumns load_columns) {
+#pragma unroll
+    for (int p = 0; p < PASSING; ++p) {
+      if (p > 0) load(!HOLDS_ROWS, p, passing, load_rows, load_columns);
+#pragma unroll
+      for (int i = 0; i < HELD; ++i) {
+        const u32(&rows)[4] = HOLDS_ROWS ? held[i] : passing, (&columns)[4] = HOLDS_ROWS ? passing : held[i];
+        const int pair = HOLDS_ROWS ? p : i;
+        Sum* const own = &sums[HOLDS_ROWS ? i : p][first_sum + pair * 8];
+        warp_multiply<T>(own, rows, {columns[0], columns[1]});
+        if (is_whole(pair)) warp_multiply<T>(own + 4, rows, {columns[2], columns[3]});
+      }
+    }
+  }
+
+ private:
+  static DEV bool is_whole(int pair) { return pair * 16 + 16 <= COLUMNS; }
+
+  template <class LoadRows, class LoadColumns>
+  static DEV void load(bool rows, int i, u32 (&fragment)[4], LoadRows load_rows, LoadColumns load_columns) {
+    if (rows) return load_rows(i, fragment);
+    if (is_whole(i)) return load_columns(i * 16, fragment);
+    load_columns(i * 16, reinterpret_cast<u32(&)[2]>(fragment));
+  }
+
+  u32 held[HELD][4], passing[4];
+};

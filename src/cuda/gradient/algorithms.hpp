@@ -21,7 +21,7 @@ constexpr const char* kNotTiled = "needs a kernel whose three extents fit in 29 
 std::vector<GradientVariant> direct_gradients(const Problem& problem, const Target& target);
 std::vector<GradientVariant> tiled_gradients(const Problem& problem, const Target& target);
 
-WeightGradientOffer plan_halo_gradient(const Problem& problem, const Target& target);
+WeightGradientOffer plan_halo_gradient(const Problem& problem, const Target& target, bool wgmma);
 WeightGradientOffer plan_general_gradient(const Problem& problem, const Target& target);
 
 }  // namespace tilefold::cuda

@@ -87,11 +87,18 @@ struct HalvesArguments {
 
 // These tables travel as kernel arguments, which may take 4 KiB in all.
 constexpr int kMaxRowClasses = 64, kMaxRowBlocks = 192, kMaxAtoms = 512, kMaxBoxes = 128, kMaxPixelSteps = 32;
+/// The most units of one box that a thread copies, where there is no TMA.
+constexpr int kMaxCopiedUnitsOfX = 24, kMaxCopiedUnitsOfY = 12;
 constexpr int kAtomTapBits = 12, kNoAtom = 0xffff;
 
 /// One load of x: a window of pixels for one chunk of channels.
 struct Box {
   short origin[3], channel;
+};
+
+struct GradientBoxMaps {
+  BoxMap x, y;
+  const char *x_low, *y_low;  ///< of float32 in two halves
 };
 
 struct HaloGradientArguments {

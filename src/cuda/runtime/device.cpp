@@ -7,7 +7,8 @@
 #include <mutex>
 #include <vector>
 
-#include "arch/gpu.hpp"
+#include "core/process.hpp"
+#include "cuda/runtime/chip.hpp"
 
 namespace tilefold::cuda {
 namespace {
@@ -74,6 +75,9 @@ DeviceInfo open(int index) {
     fail(ErrorCode::device, "cuda:", index, " (", info.name, ") is sm_", info.target.compute_capability,
          ", but tilefold needs sm_", kOldestCapability, " or later");
   }
+  info.target = capped_target(info.target, environment("TILEFOLD_ARCH"));
+  // Tuning goes by the name.
+  if (info.target.card_capability != 0) info.name += cat(" as sm_", info.target.compute_capability);
   const OutsideCapture outside;
   check(driver().primary_context(&info.context, device), "open the device's primary context");
   return info;

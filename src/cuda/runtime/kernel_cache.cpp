@@ -16,29 +16,57 @@ namespace fs = std::filesystem;
 std::string header_of(std::string_view body) { return cat("tilefold kernel 1\n", checksum(body), '\n'); }
 
 bool is_kernel(const fs::path& path) {
-  const std::string stem = to_text(path.stem());
-  return path.extension() == ".bin" && stem.size() == checksum("").size() &&
-         stem.find_first_not_of("0123456789abcdef") == std::string::npos;
+  const std::string stem = to_text(path.stem()), sum = stem.substr(0, stem.find('-'));
+  return path.extension() == ".bin" && sum.size() == checksum("").size() &&
+         stem.find_first_not_of("0123456789abcdef-") == std::string::npos;
+}
+
+std::optional<std::string> read_kernel(const fs::path& path, const std::string& key) {
+  const std::string contents = cat(open_to_read(path).rdbuf());
+  const std::string_view body = std::string_view(contents).substr(std::min(contents.size(), header_of("").size()));
+  if (!body.starts_with(key) || !contents.starts_with(header_of(body))) return std::nullopt;
+  std::error_code ignored;
+  fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
+  return std::string(body.substr(key.size()));
 }
 
 }  // namespace
 
 std::string key_of(const Program& program) {
-  return cat(sources_digest(), ' ', program.source, ' ', program.architecture, '\n', program.constants, '\0');
+  return cat(sources_digest(), ' ', program.source, ' ', program.architecture,
+             program.card_capability != program.capability ? cat(" on sm_", program.card_capability) : "", '\n',
+             program.constants, '\0');
 }
 
 std::filesystem::path KernelCache::path_of(const std::string& key) const {
-  return folder_ / checksum(key).append(".bin");
+  return folder_ / cat(checksum(key), compiler_ != 0 ? cat('-', compiler_) : "", ".bin");
 }
 
 std::optional<std::string> KernelCache::find(const std::string& key) const {
-  if (folder_.empty()) return std::nullopt;
-  const std::string contents = cat(open_to_read(path_of(key)).rdbuf());
-  const std::string_view body = std::string_view(contents).substr(std::min(contents.size(), header_of("").size()));
-  if (!body.starts_with(key) || !contents.starts_with(header_of(body))) return std::nullopt;
+  return folder_.empty() ? std::nullopt : read_kernel(path_of(key), key);
+}
+
+std::vector<std::string> KernelCache::find_from_others(const std::string& key) const {
+  const std::string sum = checksum(key);
+  std::vector<fs::path> paths;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder_, error); entry != fs::directory_iterator(); entry.increment(error)) {
+    if (to_text(entry->path().filename()).starts_with(sum) && is_kernel(entry->path())) paths.push_back(entry->path());
+  }
+  std::ranges::sort(paths, std::greater());
+  std::vector<std::string> kernels;
+  for (const fs::path& path : paths) {
+    if (std::optional<std::string> kernel = read_kernel(path, key)) kernels.push_back(std::move(*kernel));
+  }
+  return kernels;
+}
+
+bool KernelCache::can_store() const {
+  const fs::path probe = folder_ / "probe";
   std::error_code ignored;
-  fs::last_write_time(path_of(key), fs::file_time_type::clock::now(), ignored);
-  return std::string(body.substr(key.size()));
+  const bool written = !folder_.empty() && write_atomically(probe, "");
+  if (written) fs::remove(probe, ignored);
+  return written;
 }
 
 bool KernelCache::store(const std::string& key, const std::string& cubin) const {

@@ -1,5 +1,6 @@
 #include "cuda/runtime/module.hpp"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -23,20 +24,26 @@ void fill_cache(const KernelCache& cache, const Program& program, const std::str
 }  // namespace
 
 Module::Module(const Program& program, const std::string& key, int device) : device_(device) {
-  const KernelCache cache(cache_directory());
+  const KernelCache cache(cache_directory(), nvrtc_version());
   if (device_info(device).context == nullptr) {
     fill_cache(cache, program, key);
     return;
   }
   const DeviceScope scope(device);
   const OutsideCapture outside;
+  // Another compiler's kernel serves only where this one's could not be made or kept, as in a folder that is shipped.
+  std::vector<std::string> cached;
+  if (std::optional<std::string> own = cache.find(key)) {
+    cached.push_back(std::move(*own));
+  } else if (cached = cache.find_from_others(key); !cached.empty() && nvrtc_version() != 0 && cache.can_store()) {
+    cached.clear();
+  }
   // A sound file may still come from a compiler that is newer than this driver.
-  const std::optional<std::string> cached = cache.find(key);
-  if (!cached || load(program, *cached) != 0) {
+  if (std::ranges::none_of(cached, [&](const std::string& cubin) { return load(program, cubin) == 0; })) {
     if (const std::string reason = nvrtc_unavailable_reason(); !reason.empty()) {
-      fail(ErrorCode::device, "this layer's kernel ", cached ? "is too new for the driver" : "is not", " in the cache ",
-           in_quotes(cache_directory()), ", which `tilefold compile --arch ", arch_of(device_info(device).target),
-           "` fills, and ", reason);
+      fail(ErrorCode::device, "this layer's kernel ", cached.empty() ? "is not" : "is too new for the driver",
+           " in the cache ", in_quotes(cache_directory()), ", which `tilefold compile --arch ",
+           arch_of(device_info(device).target), "` fills, and ", reason);
     }
     const std::string cubin = compile(program).cubin;
     check(load(program, cubin), "load a compiled kernel");

@@ -1,5 +1,6 @@
 #include "cuda/runtime/nvrtc.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <vector>
@@ -57,6 +58,14 @@ std::string fetch(void* handle, const char* size_function, const char* data_func
   return bytes;
 }
 
+std::vector<int> known_capabilities() {
+  int count = 0;
+  call("nvrtcGetNumSupportedArchs", &count);
+  std::vector<int> known(count);
+  call("nvrtcGetSupportedArchs", known.data());
+  return known;
+}
+
 Compiled compile_once(const Program& program) {
   if (find_library() == nullptr) fail(ErrorCode::device, "cannot compile a CUDA kernel: ", nvrtc_unavailable_reason());
   std::vector<const char*> names{"constants.hpp"}, texts{program.constants.c_str()};
@@ -71,22 +80,46 @@ Compiled compile_once(const Program& program) {
   if (result != 0) fail(ErrorCode::device, "NVRTC could not start (error ", result, ")");
   const std::unique_ptr<void, void (*)(void*)> owner(handle, [](void* owned) { call("nvrtcDestroyProgram", &owned); });
 
-  const std::string architecture = cat("-arch=", program.architecture);
-  std::vector<const char*> options{architecture.c_str(), "-std=c++17", "-default-device", "-w", "--ptxas-options=-v"};
-  // Since 12.9 NVRTC keeps a disk cache of its own, which would only repeat ours.
-  int major = 0, minor = 0;
-  call("nvrtcVersion", &major, &minor);
-  if (major * 100 + minor >= 1209) options.push_back("--no-cache");
+  const CodeTarget code = code_target(program, known_capabilities());
+  std::vector<const char*> options{"-std=c++17", "-default-device", "-w", "--ptxas-options=-v"};
+  for (const std::string& option : code.options) options.push_back(option.c_str());
+  // Since 12.9 NVRTC keeps a disk cache of its own, which would only repeat ours, and whose hits have no log.
+  const int version = nvrtc_version();
+  if (version >= 1209) options.push_back("--no-cache");
   result = call("nvrtcCompileProgram", handle, static_cast<int>(options.size()), options.data());
   const std::string log = fetch(handle, "nvrtcGetProgramLogSize", "nvrtcGetProgramLog");
   if (result != 0) {
-    fail(ErrorCode::device, "NVRTC ", major, ".", minor, " could not compile ", program.source, " for ",
+    fail(ErrorCode::device, "NVRTC ", version / 100, ".", version % 100, " could not compile ", program.source, " for ",
          program.architecture, ": ", log.c_str());
   }
-  return {fetch(handle, "nvrtcGetCUBINSize", "nvrtcGetCUBIN"), log.substr(0, log.find('\0'))};
+  return {
+      code.ptx ? fetch(handle, "nvrtcGetPTXSize", "nvrtcGetPTX") : fetch(handle, "nvrtcGetCUBINSize", "nvrtcGetCUBIN"),
+      log.substr(0, log.find('\0'))};
 }
 
 }  // namespace
+
+int nvrtc_version() {
+  int major = 0, minor = 0;
+  if (find_library() != nullptr) call("nvrtcVersion", &major, &minor);
+  return major * 100 + minor;
+}
+
+CodeTarget code_target(const Program& program, std::span<const int> known) {
+  const auto knows = [&](int capability) { return std::ranges::count(known, capability) > 0; };
+  // A binary for the first chip of a major version runs on its later ones, and PTX on any later chip.
+  const int card = knows(program.card_capability) ? program.card_capability : program.card_capability / 10 * 10;
+  int source = 0;
+  for (const int capability : known)
+    source =
+        capability <= std::min(program.capability, program.card_capability) ? std::max(source, capability) : source;
+  if (!knows(card)) return {{cat("-arch=compute_", source)}, true};
+  source = std::min(source, card);
+  CodeTarget code{{source == program.capability ? cat("-arch=", program.architecture) : cat("-arch=sm_", source)}};
+  // The last name that ptxas is given counts. It still holds the PTX to the instructions of its own target.
+  if (source != card) code.options.push_back(cat("--ptxas-options=--gpu-name=sm_", card));
+  return code;
+}
 
 std::string nvrtc_unavailable_reason() {
   if (find_library() != nullptr) return "";

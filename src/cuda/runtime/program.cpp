@@ -17,7 +17,9 @@ Problem plain_problem(DType dtype) {
 
 Program::Program(std::string source, const Problem& problem, const Target& target)
     : source(std::move(source)),
-      architecture(cat("sm_", target.compute_capability, chip_of(target).has(kWgmma) ? "a" : "")) {
+      architecture(cat("sm_", target.compute_capability, chip_of(target).has(kWgmma) ? "a" : "")),
+      capability(target.compute_capability),
+      card_capability(target.card_capability != 0 ? target.card_capability : capability) {
   define("ENTRY(name)", prefix() + "##name");
   set("TYPE", static_cast<int>(problem.x.dtype));
   set("W_TYPE", static_cast<int>(problem.quantized() ? problem.w.dtype : problem.x.dtype));

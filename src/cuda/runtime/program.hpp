@@ -35,8 +35,9 @@ struct Program {
   }
 
   std::string source;
-  std::string architecture;  ///< as in "sm_90a"
-  std::string constants;     ///< the text of constants.hpp
+  std::string architecture;         ///< whose instructions it may use, as in "sm_90a"
+  int capability, card_capability;  ///< that architecture's, and that of the GPU which is to run it
+  std::string constants;            ///< the text of constants.hpp
   std::vector<Entry> entries{Entry::pack, Entry::run};
 };
 

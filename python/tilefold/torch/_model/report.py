@@ -23,6 +23,7 @@ from ..._core import Plan
 from ..._frameworks.torch import TORCH
 from .._modules.fused import Fused, is_recorded
 from .._modules.layers import Layer
+from .._ops import outrun
 from .._ops.casts import autocast, autocast_dtype
 from .._ops.kernels import options_for
 from .._ops.recipe import Recipe
@@ -164,12 +165,14 @@ def _layers(bench: _Bench, theirs: nn.Module, ours: nn.Module) -> tuple[LayerRep
     errors: dict[str, list[float]] = {name: [] for name in reasons}
     algorithms: dict[str, set[str]] = {name: set() for name in reasons}
 
-    def measure(converted: bool, name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
+    def measure(converted: bool, name: str, layer: Any, args: Any, kwargs: Any) -> None:
         call = bench.bind(layer, layer.forward, args, kwargs)
         if converted:
             twin = theirs.get_submodule(name)
             errors[name].append(_error(call(), bench.bind(twin, twin.forward, args, kwargs)()) or 0.0)
-            if plan := _plan(layer, call):
+            if any(outrun.outruns_layer(layer, x, layer.weight) for x in _floats((args, kwargs))[:1]):
+                reasons[name] = outrun.REASON
+            elif plan := _plan(layer, call):
                 algorithms[name].add(plan.algorithm)
         seconds[converted][name] = seconds[converted].get(name, 0) + bench.seconds(call, _LAYER_ROUND_SECONDS)
 

@@ -21,8 +21,9 @@ from .._capture.mode import active, offer
 from .._ops import int8, kernels
 from .._ops.convolve import convolve
 from .._ops.kept import Kept
+from .._ops.outrun import outruns_layer
 from .._ops.recipe import Geometry, Recipe
-from .._ops.routing import DTYPES, PLAIN, PYTORCH, route
+from .._ops.routing import DTYPES, PLAIN, PYTORCH, Route, route
 from .._ops.standard import arranged, function_for
 from .classes import Converted, pytorchs_class
 
@@ -70,6 +71,8 @@ def _decide(layer: Any, x: Tensor, w: Tensor, bias: Any) -> tuple[_core.Options 
     values = [each for value in geometry for each in (value if type(value) is tuple else (value,))]
     is_fixed = all(type(each) in (int, bool, str) for each in values)
     if not (is_fixed and layer.padding_mode == "zeros" and x.dtype is w.dtype and x.dtype in DTYPES):
+        return None, None
+    if outruns_layer(layer, x, w):
         return None, None
     return kernels.options_for(Recipe(geometry, None, settings.channels_last), x, w), _kept_for(settings, w, bias)
 
@@ -133,7 +136,7 @@ class Layer(Converted):
                 function, arguments = function_for(_geometry_of(self), len(self.kernel_size))
                 if (y := offer(function, (x, w, bias, *arguments))) is not NotImplemented:
                     return y if settings.channels_last is None else _in_format(self, y, w)
-        if (way := route(x, w, bias)) is PYTORCH:
+        if (way := route(x, w, bias)) is PYTORCH or (way is not Route.TRACED and outruns_layer(self, x, w)):
             return None
         x, geometry = self._tilefold_prepare(x, output_size)
         recipe = _new(Recipe, (geometry, None, settings.channels_last, None, 1.0))

@@ -37,8 +37,9 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
   d.input_bytes = d.rows * reduction.row_bytes;
   d.weight_bytes = plan.stream ? d.steps * real(plan.block_bytes()) : 0;
   const double products = d.steps * plan.item_blocks() * reduction.row_bytes / 32;
-  d.tensor_cycles = products * tensor_cycles_of(folding.choice.panel);
-  d.shared_cycles = products * shared_cycles_of(folding.choice.panel) + (d.input_bytes + d.weight_bytes) / 128;
+  d.tensor_cycles = products * tensor_cycles_of(chip_of(target), folding.choice.panel);
+  d.shared_cycles = products * shared_cycles_of(chip_of(target), folding.choice.panel, plan.blocks) +
+                    (d.input_bytes + d.weight_bytes) / 128;
   if (d.gather) {
     const double elements = d.rows * real(std::min(reduction.chunk, lowering.depth));
     // Lanes that take one group's channels of adjacent pixels each touch a line of their own.
@@ -56,27 +57,38 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
     d.gather_lines = d.input_bytes / std::min(line_bytes, 128.0) *
                      std::sqrt(least_l1 / (least_l1 + real(target.shared_bytes - plan.shared_bytes())));
   }
-  if (plan.input == InputPath::tma && problem.x.block != 0) d.plane_rows = std::exchange(d.rows, 0) * plan.planes();
-  if (plan.input == InputPath::tma && !problem.prologue.empty()) {
+  if (plan.input == InputPath::copied && problem.x.block != 0) d.plane_rows = std::exchange(d.rows, 0) * plan.planes();
+  if (plan.input == InputPath::copied && !problem.prologue.empty()) {
     d.activated_bytes = d.input_bytes * (plan.stream ? 1.5 : 1);
-    d.shared_cycles += d.input_bytes / 64;
+    if (plan.wgmma) d.shared_cycles += d.input_bytes / 64;
   }
   if (d.gather && !reduction.along_rows) d.gather_units = d.gather_pieces;
   d.input_ahead = plan.stages - 1;
+  if (!plan.wgmma && !d.gather) {
+    // What goes through registers is in flight only a part of a stage at a time.
+    const bool changed =
+        (plan.input == InputPath::copied && !problem.prologue.empty()) || problem.quant.x_zero_point != 0;
+    if (changed || !chip_of(target).has(kAsyncCopy)) d.input_ahead = 1;
+    d.boxes = d.stages * plan.planes();
+  }
+  // The rates are those of two warpgroups.
+  if (d.gather && plan.producers() == 1) d.gather_loads *= 2, d.gather_pieces *= 2, d.gather_units *= 2;
   if (plan.input == InputPath::turned) {
     d.raw_bytes = d.stages * real(plan.raw_bytes());
     const double lines = d.rows / real(plan.shape.box[3]);
     const double turns = reduction.x_bytes == 2
                              ? lines * real(plan.turns_in_line()) * (0.5 + real(reduction.chunk) / 64)
                              : d.rows * real(reduction.chunk) / 512;
-    d.turns = turns / (plan.producers() * 4 - (plan.stream ? 2 : 1));
+    d.turns = turns / (plan.input_warps() - (plan.wgmma ? 1 : 0));
     d.raw_lines = lines * real(reduction.chunk);
     d.rows = 0;
     d.input_bytes = d.raw_bytes + 16 * d.raw_lines;
     d.shared_cycles += d.raw_bytes / 64;
     d.input_ahead = plan.raw_stages - 0.4;
   }
-  d.weights_ahead = std::max(plan.weight_stages - 1, 1);
+  d.weights_ahead = chip_of(target).has(kAsyncCopy) ? std::max(plan.weight_stages - 1, 1) : 1;
+  if (!plan.wgmma && !d.gather)
+    d.copied_units = (d.raw_bytes > 0 ? d.raw_bytes : d.input_bytes) / 512 / plan.input_warps();
 
   const double passes = problem.epilogue.has_residual ? 2 : 1;
   d.sums = plan.sums_per_thread();
@@ -97,7 +109,12 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
   }
   d.first_bytes = real(plan.stage_bytes() + (plan.stream ? plan.block_bytes() : plan.weight_bytes()));
   d.memory_cycles = memory_cycles(problem, target);
-  d.relayout_bytes = real(plan.copy_bytes(problem));
+  // A small L2 loses streamed weights from one round to the next.
+  const double all_weights = real(lowering.groups * folding.slots * reduction.chunks * plan.block_bytes());
+  if (!plan.wgmma && plan.stream && all_weights > chip_of(target).l2_bytes / 2)
+    d.memory_cycles +=
+        (d.rounds - 1) * std::min(all_weights, grid * d.weight_bytes) / chip_of(target).memory_bytes_per_cycle;
+  d.relayout_bytes = real(plan.copy_bytes(problem)) * memory_slowness(target);
   d.partial_bytes = real(plan.partial_bytes());
   return d;
 }
@@ -110,7 +127,8 @@ double cycles(const Demands& d, const Rates& r) {
                                         d.gather_lines * r.gather_line + d.gather_units * r.gather_unit
                                   : overlapped(d.rows * r.row + d.plane_rows * r.plane_row + d.raw_lines * r.raw_line +
                                                    d.raw_bytes * r.raw_byte,
-                                               d.turns * r.turn + d.activated_bytes * r.activated_byte);
+                                               d.turns * r.turn + d.activated_bytes * r.activated_byte +
+                                                   d.boxes * r.box + d.copied_units * r.copied_unit);
   const double latency =
       std::max(d.stages * r.input_latency / d.input_ahead, d.stream ? d.steps * r.weight_latency / d.weights_ahead : 0);
   const double store =
@@ -135,7 +153,8 @@ double least_cycles(const Problem& problem, const Target& target, const HaloPlan
   const Rates& rates = chip_of(target).halo;
   const double products = blocks * steps * plan.reduction.row_bytes / 32;
   const double issue = blocks / plan.item_blocks() * steps * (plan.stream ? rates.streamed_step : rates.resident_step);
-  const double multiply = products * tensor_cycles_of(plan.folding.choice.panel) * rates.tensor + issue;
+  const double multiply =
+      products * tensor_cycles_of(chip_of(target), plan.folding.choice.panel) * rates.tensor + issue;
   return rates.launch + overlapped(multiply / target.workers, memory_cycles(problem, target) * rates.memory);
 }
 

@@ -16,6 +16,7 @@ struct Demands {
   double tensor_cycles, shared_cycles;
   double input_bytes, weight_bytes, rows, raw_lines, raw_bytes;
   double plane_rows, activated_bytes, gather_units;
+  double boxes, copied_units;  ///< that one producer thread copies
   double gather_loads, gather_pieces, gather_lines, turns;
   double input_ahead, weights_ahead;  ///< stages that can be in flight
   double sums, requantized, stores;   ///< per consumer thread

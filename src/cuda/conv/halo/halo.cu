@@ -1,4 +1,5 @@
-// Persistent, warp-specialised convolution on Hopper's tensor cores.
+// Persistent, warp-specialised convolution on tensor cores: by TMA and wgmma on Hopper, and else by cp.async and
+// mma.sync.
 //
 // A stage of the input ring is a box of pixels with its halo, for one chunk of channels. Every tap that falls in the
 // box is the same stage behind a shifted descriptor, so the input is loaded once. Taps of another stride residue, or
@@ -12,6 +13,7 @@
 // With SPLIT, items cover part of the reduction, and `reduce` adds the parts in a fixed order.
 //
 // The host names two types and their sources: the LOADER of halo_work.cuh, and the PRODUCT of product_wgmma.cuh.
+#include "cuda/conv/halo/load_weights.cuh"
 #include "cuda/device/mend.cuh"
 #include "cuda/device/pack.cuh"
 #include LOADER_SOURCE
@@ -20,9 +22,8 @@
 using Loader = LOADER;
 using Product = PRODUCT;
 
-constexpr int THREADS = (CONSUMERS + PRODUCERS) * 128;
-// The block starts with the register file shared evenly; producers then hand what they do not need to consumers.
-constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
+// The block starts with the register file shared evenly. On Hopper, producers then hand what they do not need to
+// consumers.
 constexpr int CONSUMER_REGISTERS =
     (LAUNCH_REGISTERS * (THREADS / 128) - Loader::REGISTERS * PRODUCERS) / CONSUMERS / 8 * 8;
 
@@ -67,48 +68,6 @@ DEV Four* partial_sums(const HaloArguments& a, u32 index, int block) {
          threadIdx.x % 128;
 }
 
-DEV void multiply(const HaloArguments& a, const Item& item, Shared& shared, const u32 (&block_units)[BLOCKS],
-                  u32 next_turn, Sum (&sums)[BLOCKS][SUMS]) {
-  Ring &input = shared.input, &weights = shared.weights;
-  // A stage is released one step late, when the products that read it are known to be done.
-  u32 read_input = 0, read_weights = 0;
-
-  const auto release = [&] {
-    if (STREAM && read_weights != 0) barrier_arrive(read_weights);
-    if (read_input != 0) barrier_arrive(read_input);
-    read_input = 0;
-  };
-  for_each_stage(a, item, [&](const Window& window, const Point&, int chunk) {
-    Product product(a, input.data());
-    input.wait_full();
-
-#pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel) {
-#pragma unroll 1
-      for (int s = window.bounds[panel]; s < window.bounds[panel + 1]; ++s) {
-        const u32 step = a.steps[s];
-        product.aim(step & 0xffff,
-                    STREAM ? weights.data() : weights.start + ((step >> 16) * CHUNKS + chunk) * BLOCK_BYTES);
-        if (STREAM) weights.wait_full();
-        product.add(sums, panel, block_units);
-        if (STREAM || read_input != 0) {
-          Product::await<1>();
-          release();
-        }
-        if (STREAM) {
-          read_weights = weights.empty();
-          weights.next();
-        }
-      }
-    }
-    read_input = input.empty();
-    input.next();
-  });
-  if (!STREAM) barrier_arrive(next_turn);
-  Product::await<0>();
-  release();
-}
-
 DEV void consume(const HaloArguments& a, Shared shared, int consumer) {
   const int first_block = STREAM ? consumer * BLOCKS : 0;
   u32 places[BLOCKS][2], block_units[BLOCKS];
@@ -129,15 +88,14 @@ DEV void consume(const HaloArguments& a, Shared shared, int consumer) {
     static_for<BLOCKS>([&](auto b) { Product::hold(sums[b.value]); });
 
     if constexpr (!STREAM) {
-      const int tile_class = item.columns.tile_class;
-      u32 lap = mine * (a.first_window[tile_class + 1] - a.first_window[tile_class]) * CHUNKS;
+      u32 lap = mine * stages_of(a, item);
       shared.input.stage = peel(lap, a.stages);
       shared.input.parity = lap & 1;
       if (round == 0) shared.weights.wait_full();
       // Turns also keep a warpgroup from running two laps of the ring ahead, which a parity cannot tell from none.
       barrier_wait(shared.turns + 8 * consumer, (round & 1) ^ (consumer == 0));
     }
-    multiply(a, item, shared, block_units, shared.turns + 8 * ((consumer + 1) % CONSUMERS), sums);
+    Product::multiply(a, item, shared, block_units, shared.turns + 8 * ((consumer + 1) % CONSUMERS), sums);
 
     u32 spoilt = 0;
     static_for<BLOCKS>([&](auto b) {
@@ -167,7 +125,7 @@ DEV void consume(const HaloArguments& a, Shared shared, int consumer) {
 }
 
 KERNEL __launch_bounds__(THREADS, 1)
-    ENTRY(run)(const __grid_constant__ TensorMap map, const __grid_constant__ HaloArguments a) {
+    ENTRY(run)(const __grid_constant__ Map map, const __grid_constant__ HaloArguments a) {
   extern __shared__ __align__(1024) char memory[];
   const Shared shared(a, shared_address(memory), Loader::RAW_STAGES);
   // The shuffle tells the compiler that `warp` is uniform, which keeps descriptors in uniform registers.
@@ -178,7 +136,7 @@ KERNEL __launch_bounds__(THREADS, 1)
     Loader::init(shared);
     barrier_init(shared.input.full() + threadIdx.x * 16, Loader::FILLERS);
     barrier_init(shared.input.empty() + threadIdx.x * 16, READERS);
-    barrier_init(shared.weights.full() + threadIdx.x * 16, 1);
+    barrier_init(shared.weights.full() + threadIdx.x * 16, WEIGHT_FILLERS);
     barrier_init(shared.weights.empty() + threadIdx.x * 16, READERS);
     barrier_init(shared.turns + threadIdx.x * 8, 4);
     fence_async();
@@ -188,11 +146,15 @@ KERNEL __launch_bounds__(THREADS, 1)
   if (warp >= CONSUMERS * 4) {
     set_registers<Loader::REGISTERS, LAUNCH_REGISTERS>();
     const int producer = warp - CONSUMERS * 4;
+#if WGMMA
     if (Loader::READS_MAP && producer == 0) prefetch_map(&map);
+#endif
     follow_previous_kernel();
-    if (producer == PRODUCER_WARPS - 1 && elect()) load_weights(a, shared.weights);
-    __syncwarp();
+    load_weights(a, shared.weights, producer);
     Loader::produce(a, &map, shared, producer);
+#if !WGMMA
+    finish_copies();
+#endif
   } else {
     set_registers<CONSUMER_REGISTERS, LAUNCH_REGISTERS>();
     consume(a, shared, warp / 4);

@@ -2,7 +2,7 @@
 //
 // A stage of the input ring holds the rows of a box, PLANE_BYTES each and swizzled, as prologue.cuh leaves them. A
 // loader is a type that fills the stages in the order of `for_each_stage`. It has:
-//   REGISTERS     that each producer thread keeps
+//   REGISTERS     that each producer thread keeps, where it can hand the others over
 //   FILLERS       arrivals that make a stage full
 //   RAW_STAGES    whether the raw ring has memory, and not only barriers
 //   READS_MAP     whether it uses the tensor map
@@ -11,13 +11,20 @@
 #pragma once
 
 #include "cuda/device/gather.cuh"
+#if WGMMA
 #include "cuda/device/hopper.cuh"
+using Map = TensorMap;
+#else
+#include "cuda/device/box_copier.cuh"
+using Map = BoxMap;
+#endif
 
 constexpr int TILES_ACROSS = GROUPS * COLUMN_TILES;
 // Of the producer warps, the last loads the weights, which keeps it busy only if they are streamed.
 constexpr int PRODUCER_WARPS = PRODUCERS * 4, INPUT_WARPS = PRODUCER_WARPS - STREAM, SUMS = TILE_COLUMNS / 2;
+constexpr int THREADS = (CONSUMERS + PRODUCERS) * 128, LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
 
-// TMA loads each block of a blocked x into a plane of its own. Any other stage is one plane.
+// Each block of a blocked x is copied into a plane of its own. Any other stage is one plane.
 constexpr int PLANES = ROW_BYTES / PLANE_BYTES, PLANE_UNITS = PLANE_BYTES / 16;
 DEV u32 plane_pitch(const HaloArguments& a) { return u32(a.stage_bytes) / PLANES; }
 
@@ -42,9 +49,9 @@ DEV Item locate(const HaloArguments& a, u32 index) {
           SPLIT ? least(first + a.chunks_per_split, CHUNKS) : CHUNKS};
 }
 
-// Calls visit(window, the input pixel of its first row, chunk) for each stage of the item.
+// Calls visit(window, the input pixel of its first row) for each window of the item.
 template <class Visit>
-DEV void for_each_stage(const HaloArguments& a, const Item& item, Visit visit) {
+DEV void for_each_window(const HaloArguments& a, const Item& item, Visit visit) {
   const auto in_padding = [&](int axis, int start, int step, int fold_reach) {
     return start >= a.tensors.in[axis] || start + int(a.box[axis].value - 1) * step + fold_reach < 0;
   };
@@ -61,9 +68,22 @@ DEV void for_each_stage(const HaloArguments& a, const Item& item, Visit visit) {
          in_padding(2, start.x, IN_STEP_X, (FOLD_X - 1) * FOLD_STEP_X))) {
       continue;
     }
+    visit(window, start);
+  }
+}
+
+// The same with each chunk, which gives the item's stages.
+template <class Visit>
+DEV void for_each_stage(const HaloArguments& a, const Item& item, Visit visit) {
+  for_each_window(a, item, [&](const Window& window, const Point& start) {
 #pragma unroll 1
     for (int chunk = item.first_chunk; chunk < item.end_chunk; ++chunk) visit(window, start, chunk);
-  }
+  });
+}
+
+// With resident weights.
+DEV int stages_of(const HaloArguments& a, const Item& item) {
+  return (a.first_window[item.columns.tile_class + 1] - a.first_window[item.columns.tile_class]) * CHUNKS;
 }
 
 // Where a row of a stage lies within its box.
@@ -90,6 +110,24 @@ DEV void for_each_tap(const HaloArguments& a, const Item& item, int panel, Visit
     }
   }
 }
+
+// Where one plane of a stage starts in a map whose tensor has blocks of BLOCK channels, or none if that is 0.
+// Constants: BLOCKS_REPLACE_Z.
+template <int BLOCK>
+struct PlaneStart {
+  Point p;
+  u32 channel;
+
+  DEV PlaneStart(const HaloArguments& a, const Item& item, const Point& start, int chunk, int plane)
+      : p(start), channel((item.columns.group * CHUNKS + chunk) * CHUNK + plane * (CHUNK / PLANES)) {
+    if constexpr (BLOCK > 0) {
+      const int block = channel / most(BLOCK, 1);
+      channel -= block * BLOCK;
+      if (BLOCKS_REPLACE_Z) p.z = block;
+      if (!BLOCKS_REPLACE_Z) p.n = p.n * a.blocks_between_images + block;
+    }
+  }
+};
 
 // Masks a stage whose box starts at `start`, by WARPS warps. Returns whether it has any padding.
 template <int WARPS>
@@ -130,28 +168,3 @@ struct Shared {
         weights{base + kMaxStages * 32, input.start + a.stage_bytes * a.stages.value, BLOCK_BYTES,
                 u32(a.weight_stages)} {}
 };
-
-// One thread.
-DEV void load_weights(const HaloArguments& a, Ring ring) {
-  if constexpr (!STREAM) {
-    const ColumnTile columns = locate(a, blockIdx.x).columns;
-    const u32 bytes = a.slot_count[columns.tile_class] * CHUNKS * BLOCK_BYTES;
-    barrier_expect(ring.full(), bytes);
-    if (bytes > 0) bulk_load(ring.data(), a.tensors.packed + columns.weights, bytes, ring.full());
-    return;
-  }
-  for (u32 index = blockIdx.x; index < a.items; index += gridDim.x) {
-    const Item item = locate(a, index);
-    const char* weights = a.tensors.packed + item.columns.weights;
-    for_each_stage(a, item, [&](const Window& window, const Point&, int chunk) {
-#pragma unroll 1
-      for (int step = window.bounds[0]; step < window.bounds[PANELS]; ++step) {
-        ring.wait_empty();
-        barrier_expect(ring.full(), BLOCK_BYTES);
-        bulk_load(ring.data(), weights + (i64(a.steps[step] >> 16) * CHUNKS + chunk) * BLOCK_BYTES, BLOCK_BYTES,
-                  ring.full());
-        ring.next();
-      }
-    });
-  }
-}

@@ -1,10 +1,10 @@
-// The host's side of hopper.cuh: the spelling of wgmma, and tensor maps.
+// The host's side of the instructions that the halo kernels have on each chip: products, and maps of tensors.
 #pragma once
 
 #include <algorithm>
 
-#include "cuda/device/formats.hpp"
-#include "cuda/runtime/driver.hpp"
+#include "cuda/device/arguments.hpp"
+#include "cuda/runtime/chip.hpp"
 #include "cuda/runtime/program.hpp"
 
 namespace tilefold::cuda {
@@ -12,14 +12,22 @@ namespace tilefold::cuda {
 /// What a tensor map allows: a box's extent, the step within it, and a stride in elements.
 constexpr int64_t kLargestBox = 256, kLargestTmaStep = 8, kLargestTmaStride = int64_t{1} << 37;
 
-/// One wgmma of 64 rows and 32 bytes of depth, with both operands in shared memory.
-inline double shared_cycles_of(int64_t columns) { return 16 + static_cast<double>(columns) / 4; }
-inline double tensor_cycles_of(int64_t columns) {
-  return std::max(static_cast<double>(columns) / 2, shared_cycles_of(columns));
+/// One product of 64 rows and 32 bytes of depth, where a warpgroup has `blocks` of them to a step. wgmma reads both
+/// operands from shared memory each time. With mma.sync each of four warps reads the columns, once for all blocks.
+inline double shared_cycles_of(const GpuArch& chip, int64_t columns, int64_t blocks) {
+  return 16 + static_cast<double>(columns) / static_cast<double>(chip.has(kWgmma) ? 4 : blocks);
+}
+inline double tensor_cycles_of(const GpuArch& chip, int64_t columns) {
+  const auto width = static_cast<double>(columns);
+  return chip.has(kWgmma) ? std::max(width / 2, shared_cycles_of(chip, columns, 1))
+                          : 64 * 16 * width / chip.mma_products;
 }
 
-/// The reason for declining a chip without kWgmma.
-std::string lacks_wgmma(const Target& target);
+/// Each halo kernel is two algorithms, one with wgmma and one without. Empty if the chip has this one, else the reason.
+std::string lacks_product(const Target& target, bool wgmma);
+
+/// Whether threads can copy boxes of this operand, whose offsets they keep in 32 bits. `spans` run over n, z, y, x.
+bool has_near_boxes(const Operand& operand, int64_t channels, const std::array<int64_t, 4>& spans);
 
 /// With `transposed`, both operands have the reduction as their outer axis, which only 16-bit types can.
 void define_wgmma(Program& program, const Problem& problem, int columns, bool transposed = false);
@@ -33,9 +41,11 @@ class MapShape {
   /// A load takes `box` elements along the axis, `step` apart. Place 0 is the innermost, and is dense.
   void set(int place, int64_t extent, int64_t stride_bytes, int64_t box, int64_t step);
   [[nodiscard]] TensorMap at(const void* address) const;
+  /// For box_copier.cuh.
+  [[nodiscard]] BoxMap for_threads(const void* address) const;
 
  private:
-  int type_, swizzle_;
+  int type_, element_bytes_, swizzle_;
   std::array<uint64_t, 5> extents_{};
   std::array<uint64_t, 4> strides_{};
   std::array<uint32_t, 5> box_{}, steps_{};

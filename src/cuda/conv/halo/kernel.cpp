@@ -6,11 +6,12 @@
 #include "cuda/conv/halo/cost.hpp"
 #include "cuda/conv/halo/hopper.hpp"
 #include "cuda/conv/operands.hpp"
+#include "cuda/runtime/alternatives.hpp"
 
 namespace tilefold::cuda {
 namespace {
 
-static_assert(sizeof(TensorMap) + sizeof(HaloArguments) <= 4096);
+static_assert(std::max(sizeof(TensorMap), sizeof(BoxMap)) + sizeof(HaloArguments) <= 4096);
 
 int64_t blocks_between_images(const Problem& problem) { return problem.x.batch_stride / problem.x.block_stride; }
 
@@ -33,7 +34,8 @@ MapShape input_map(const Problem& problem, const HaloPlan& plan) {
   set(places[0], lowering.groups * (copied ? reduction.chunks * reduction.chunk : lowering.in_channels),
       problem.x.channel_stride, reduction.chunk, 1);
   set(places[1], problem.axes[2].in, problem.x.stride[2],
-      turned ? plan.raw_units() * 16 / size : box[3] / plan.shape.copies, turned ? 1 : lowering.in_step[2]);
+      turned ? plan.raw_units() * 16 / size : box[3] / (plan.wgmma ? plan.shape.copies : 1),
+      turned ? 1 : lowering.in_step[2]);
   set(places[2], problem.axes[1].in, problem.x.stride[1], box[2], lowering.in_step[1]);
   set(places[3], problem.axes[0].in, problem.x.stride[0], box[1], lowering.in_step[0]);
   set(places[4], problem.batch, problem.x.batch_stride, box[0], 1);
@@ -70,11 +72,11 @@ void list_windows(const HaloPlan& plan, HaloArguments& a) {
 }
 
 // The loader's type, and its source.
-std::pair<const char*, const char*> loader_of(InputPath input) {
-  if (input == InputPath::gather) return {"GatheringLoader", "load_gathered.cuh"};
-  if (input == InputPath::turned) return {"TurningLoader", "load_turned.cuh"};
-  if (input == InputPath::relayout) return {"RelaidLoader", "load_relaid.cuh"};
-  return {"TmaLoader", "load_tma.cuh"};
+std::pair<const char*, const char*> loader_of(const HaloPlan& plan) {
+  if (plan.input == InputPath::gather) return {"GatheringLoader", "load_gathered.cuh"};
+  if (plan.input == InputPath::turned) return {"TurningLoader", "load_turned.cuh"};
+  if (plan.input == InputPath::relayout) return {"RelaidLoader", "load_relaid.cuh"};
+  return {"BoxLoader<X_BLOCK, true>", plan.wgmma ? "load_tma.cuh" : "load_copied.cuh"};
 }
 
 class HaloKernel final : public FoldedKernel {
@@ -102,7 +104,7 @@ class HaloKernel final : public FoldedKernel {
     a.stages = divisor(plan.stages);
     a.stage_bytes = static_cast<int>(plan.stage_bytes());
     a.weight_stages = plan.weight_stages;
-    if (plan.input == InputPath::tma && problem.x.block != 0 && !blocks_replace_z(problem))
+    if (plan.input == InputPath::copied && problem.x.block != 0 && !blocks_replace_z(problem))
       a.blocks_between_images = static_cast<int>(blocks_between_images(problem));
 
     a.raw_stages = plan.raw_stages;
@@ -115,36 +117,36 @@ class HaloKernel final : public FoldedKernel {
   }
 
   [[nodiscard]] Needs needs() const override {
-    constexpr std::array kPaths{"TMA", "gathered", "turned", "relaid"};
+    const std::array paths{plan_.wgmma ? "TMA" : "copied", "gathered", "turned", "relaid"};
     Needs needs = folded_needs();
     needs.estimated_seconds =
         seconds_of(cycles(demands_of(problem(), target(), plan_), chip_of(target()).halo), target());
     needs.workspace_bytes = static_cast<size_t>(plan_.copy_bytes(problem()) + plan_.partial_bytes());
-    needs.detail +=
-        cat("; ", kPaths[static_cast<size_t>(plan_.input)], " input, ", plan_.stream ? "streamed" : "resident",
-            " weights, ", plan_.consumers, "x", plan_.blocks, " blocks",
-            plan_.split ? cat(", ", plan_.splits, " splits") : "", "; tile ", Dims(plan_.shape.tile), " in ",
-            Dims(plan_.shape.box), plan_.shape.images_inner ? " by images" : "",
-            plan_.shape.block == Index4{} ? " in order" : "", ", ", plan_.windows.of_class[0].size(),
-            " windows, rings ", plan_.stages, "+", plan_.weight_stages);
+    needs.detail += cat(
+        "; ", paths[static_cast<size_t>(plan_.input)], " input, ", plan_.stream ? "streamed" : "resident", " weights, ",
+        plan_.consumers, "x", plan_.blocks, " blocks", plan_.split ? cat(", ", plan_.splits, " splits") : "", "; tile ",
+        Dims(plan_.shape.tile), " in ", Dims(plan_.shape.box), plan_.shape.images_inner ? " by images" : "",
+        plan_.shape.block == Index4{} ? " in order" : "", ", ", plan_.windows.of_class[0].size(), " windows, rings ",
+        plan_.stages, "+", plan_.weight_stages);
     return needs;
   }
 
   [[nodiscard]] Program program() const override {
     Program program = folded_program("cuda/conv/halo/halo.cu");
     program.set("STREAM", plan_.stream);
-    const auto [loader, source] = loader_of(plan_.input);
+    const auto [loader, source] = loader_of(plan_);
     program.define("LOADER", loader);
     program.define("LOADER_SOURCE", cat("\"cuda/conv/halo/", source, '"'));
-    program.define("PRODUCT", "WgmmaProduct");
-    program.define("PRODUCT_SOURCE", "\"cuda/conv/halo/product_wgmma.cuh\"");
+    program.define("WGMMA", plan_.wgmma ? "1" : "0");
+    program.define("PRODUCT", plan_.wgmma ? "WgmmaProduct" : "MmaProduct");
+    program.define("PRODUCT_SOURCE", cat("\"cuda/conv/halo/product_", plan_.wgmma ? "wgmma" : "mma", ".cuh\""));
     program.set("CONSUMERS", plan_.consumers);
     program.set("PRODUCERS", plan_.producers());
     program.set("BLOCKS", plan_.blocks);
     program.set("PLANE_BYTES", plan_.plane_bytes);
     program.set("BLOCKS_REPLACE_Z", problem().x.block != 0 && blocks_replace_z(problem()));
     program.define("SPLIT", plan_.split ? "1" : "0");
-    define_wgmma(program, problem(), plan_.folding.choice.panel);
+    if (plan_.wgmma) define_wgmma(program, problem(), plan_.folding.choice.panel);
     if (plan_.split) program.entries.push_back(Entry::reduce);
     if (plan_.input == InputPath::relayout) program.entries.push_back(Entry::relayout);
     return program;
@@ -153,7 +155,7 @@ class HaloKernel final : public FoldedKernel {
   [[nodiscard]] std::unique_ptr<const Kernel> by_code_of(const Kernel& other) const override {
     const auto* like = dynamic_cast<const HaloKernel*>(&other);
     const std::optional<HaloPlan> plan = like != nullptr ? plan_like(like->plan_, problem(), target()) : std::nullopt;
-    if (!plan || !plan->adds_as(plan_)) return nullptr;
+    if (!plan || !plan->adds_as(plan_) || target().tiling != 1) return nullptr;
     auto kernel = std::make_unique<const HaloKernel>(problem(), target(), *plan);
     return kernel->program().constants == like->program().constants ? std::move(kernel) : nullptr;
   }
@@ -164,10 +166,14 @@ class HaloKernel final : public FoldedKernel {
     HaloArguments a = arguments_;
     bind(a.tensors, args);
     if (plan_.split) a.partial_sums = static_cast<char*>(args.workspace) + plan_.copy_bytes(problem());
-    const TensorMap map = gathers ? TensorMap{} : map_.at(copies ? args.workspace : args.x);
+    const void* input = copies ? args.workspace : args.x;
+    const Grid grid{plan_.grid(target()), (plan_.consumers + plan_.producers()) * 128, plan_.shared_bytes()};
     if (copies) relay_input(a.tensors, args);
-    launch(Entry::run, {plan_.grid(target()), (plan_.consumers + plan_.producers()) * 128, plan_.shared_bytes()},
-           args.context, map, a);
+    if (plan_.wgmma) {
+      launch(Entry::run, grid, args.context, gathers ? TensorMap{} : map_.at(input), a);
+    } else {
+      launch(Entry::run, grid, args.context, gathers ? BoxMap{} : map_.for_threads(input), a);
+    }
     if (!plan_.split) return;
     const Folding::Choice& columns = plan_.folding.choice;
     const int slices = plan_.item_blocks() * columns.panels * columns.panel /
@@ -200,19 +206,20 @@ std::unique_ptr<const DeviceKernel> make_halo_kernel(const Problem& problem, con
   return std::make_unique<const HaloKernel>(problem, target, plan);
 }
 
-Algorithm halo_algorithm() {
-  return {.name = "halo:wgmma",
-          .plan = [](const Problem& given, const Target& target) -> Offer {
+Algorithm halo_algorithm(bool wgmma) {
+  return {.name = wgmma ? "halo:wgmma" : "halo:mma",
+          .plan = [wgmma](const Problem& given, const Target& target) -> Offer {
             const Problem problem = with_pixels_merged(given);
-            if (!chip_of(target).has(kWgmma)) return lacks_wgmma(target);
+            if (std::string reason = lacks_product(target, wgmma); !reason.empty()) return reason;
             if (const char* reason = beyond_tuned_kernels(problem)) return decline(reason);
             if (const char* reason = beyond_tensor_cores(problem, target)) return decline(reason);
             const std::optional<HaloPlan> plan = plan_halo(problem, target, /*lengths_vary=*/is_1d(given));
             if (!plan) return decline("no tiling of these taps and channels fits its tables and shared memory");
-            return make_halo_kernel(problem, target, *plan);
+            return make_halo_kernel(problem, target, alternatives_to(*plan, problem, target, target.tiling).back());
           },
           .numbers = Numbers::both,
-          .takes_blocks = true};
+          .takes_blocks = true,
+          .tilings = wgmma ? 1 : kTunedTilings};
 }
 
 }  // namespace tilefold::cuda

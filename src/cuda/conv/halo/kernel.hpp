@@ -8,6 +8,6 @@ namespace tilefold::cuda {
 std::unique_ptr<const DeviceKernel> make_halo_kernel(const Problem& problem, const Target& target,
                                                      const HaloPlan& plan);
 
-Algorithm halo_algorithm();
+Algorithm halo_algorithm(bool wgmma);
 
 }  // namespace tilefold::cuda

@@ -58,7 +58,7 @@ struct GatheringLoader {
   static constexpr bool RAW_STAGES = false, READS_MAP = false;
 
   static DEV void init(const Shared&) {}
-  static DEV void produce(const HaloArguments& a, const TensorMap*, const Shared& shared, int warp) {
+  static DEV void produce(const HaloArguments& a, const Map*, const Shared& shared, int warp) {
     if (warp < INPUT_WARPS) gather_input(a, shared.input, warp);
   }
 };

@@ -1,11 +1,15 @@
-// The loader of halo.cu for an input that TMA cannot read in place. A first kernel transforms it into dense
+// The loader of halo.cu for an input that cannot be copied as it lies. A first kernel transforms it into dense
 // channels-last rows of the operand type, with each group padded to whole chunks. A warp takes 32 pixels of one chunk,
 // and turns them in shared memory so that both sides coalesce.
 #pragma once
 
+#if WGMMA
 #include "cuda/conv/halo/load_tma.cuh"
+#else
+#include "cuda/conv/halo/load_copied.cuh"
+#endif
 
-using RelaidLoader = Either<X_ZERO_POINT, PatchingLoader<0>, CopyingLoader<0>>::Type;
+using RelaidLoader = BoxLoader<0, false>;
 
 KERNEL __launch_bounds__(128) ENTRY(relayout)(const __grid_constant__ RelayoutArguments a) {
   constexpr int PITCH = ROW_BYTES + 16, ROW_CHUNKS = GROUPS * CHUNKS, STEP = 32 / ROW_UNITS;

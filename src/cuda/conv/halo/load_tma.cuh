@@ -1,17 +1,9 @@
-// The loaders of halo.cu that let TMA write a stage as the product reads it. Constants: BLOCKS_REPLACE_Z.
+// The loaders of halo.cu that let TMA write a stage as the product reads it.
 #pragma once
 
 #include "cuda/conv/halo/halo_work.cuh"
 
-// The map's tensor has blocks of BLOCK channels, or none if that is 0.
-template <int BLOCK>
 DEV void load_plane(const HaloArguments& a, const TensorMap* map, u32 to, u32 barrier, Point p, u32 channel) {
-  if constexpr (BLOCK > 0) {
-    const int block = channel / most(BLOCK, 1);
-    channel -= block * BLOCK;
-    if (BLOCKS_REPLACE_Z) p.z = block;
-    if (!BLOCKS_REPLACE_Z) p.n = p.n * a.blocks_between_images + block;
-  }
   if (a.inner_images.value > 1) return tma_load(to, map, barrier, channel, p.n, p.x, p.y, p.z);
 #pragma unroll 1
   for (int row = 0; row < a.copies * a.copy_rows; row += a.copy_rows)
@@ -28,8 +20,8 @@ DEV void load_by_tma(const HaloArguments& a, const TensorMap* map, Ring ring, u3
       barrier_expect(barriers + ring.stage * 16, a.copies * a.copy_rows * ROW_BYTES);
 #pragma unroll 1
       for (int plane = 0; plane < PLANES; ++plane) {
-        load_plane<BLOCK>(a, map, ring.data() + plane * plane_pitch(a), barriers + ring.stage * 16, p,
-                          (item.columns.group * CHUNKS + chunk) * CHUNK + plane * (CHUNK / PLANES));
+        const PlaneStart<BLOCK> start(a, item, p, chunk, plane);
+        load_plane(a, map, ring.data() + plane * plane_pitch(a), barriers + ring.stage * 16, start.p, start.channel);
       }
       ring.next();
     });
@@ -98,4 +90,7 @@ struct PatchingLoader {
   }
 };
 
-using TmaLoader = Either<TRANSFORMS || X_ZERO_POINT, PatchingLoader<X_BLOCK>, CopyingLoader<X_BLOCK>>::Type;
+// A tensor that is not RAW has been through the prologue.
+template <int BLOCK, bool RAW>
+using BoxLoader =
+    typename Either<(RAW && TRANSFORMS) || X_ZERO_POINT, PatchingLoader<BLOCK>, CopyingLoader<BLOCK>>::Type;

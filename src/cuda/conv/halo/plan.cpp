@@ -9,6 +9,7 @@
 #include "cuda/conv/halo/cost.hpp"
 #include "cuda/conv/halo/hopper.hpp"
 #include "cuda/conv/operands.hpp"
+#include "cuda/runtime/alternatives.hpp"
 
 namespace tilefold::cuda {
 namespace {
@@ -85,9 +86,24 @@ bool tma_takes(const Problem& problem, const HaloPlan& plan) {
   for (int i = 0; i < kAxes; ++i) {
     if (steps[i] > kLargestTmaStep || s.box[i + 1] / (i == 2 ? s.copies : 1) * steps[i] > kLargestBox) return false;
   }
-  if (plan.input == InputPath::tma && problem.x.block != 0) return blocks_replace_z(problem) || s.box[0] == 1;
+  if (plan.input == InputPath::copied && problem.x.block != 0) return blocks_replace_z(problem) || s.box[0] == 1;
   return plan.input != InputPath::turned ||
          (!s.images_inner && plan.raw_units() * 16 / plan.reduction.x_bytes <= kLargestBox);
+}
+
+// The same without TMA.
+bool threads_take(const Problem& problem, const HaloPlan& plan) {
+  const Index3& steps = plan.folding.lowering->in_step;
+  const TileShape& s = plan.shape;
+  const bool turned = plan.input == InputPath::turned;
+  if ((turned ? plan.raw_bytes() : s.rows() * plan.plane_bytes) >
+          int64_t{kMaxCopiedUnits} * 16 * 32 * plan.input_warps() ||
+      (turned && s.images_inner))
+    return false;
+  if (plan.input == InputPath::relayout) return true;
+  return (problem.x.block == 0 || blocks_replace_z(problem) || s.box[0] == 1) &&
+         has_near_boxes(problem.x, plan.reduction.chunk,
+                        {s.box[0], s.box[1] * steps[0], s.box[2] * steps[1], s.box[3] * steps[2] + 16});
 }
 
 // Each loop below sets its part of one plan, from the outside in.
@@ -96,7 +112,9 @@ class Search {
   using Visit = std::function<double(const HaloPlan&)>;
 
   Search(const Problem& problem, const Target& target, const HaloPlan* like, const Visit& visit)
-      : problem_(problem), target_(target), like_(like), visit_(visit), operand_(tensor_core_type(problem)) {}
+      : problem_(problem), target_(target), like_(like), visit_(visit), operand_(tensor_core_type(problem)) {
+    plan_.wgmma = chip_of(target).has(kWgmma);
+  }
 
   void over_foldings() {
     for (const auto& lowering : lowerings_of(problem_)) {
@@ -125,7 +143,7 @@ class Search {
         const bool in_place = tma_reads(problem_, lowering, plan_.reduction, false);
         const bool activates = !problem_.prologue.empty();
         if (tma_reads(problem_, lowering, plan_.reduction, true)) over_roles(InputPath::turned);
-        if (in_place) over_roles(InputPath::tma);
+        if (in_place) over_roles(InputPath::copied);
         if (!in_place || problem_.x.block != 0 || activates ||
             *std::max_element(lowering.in_step.begin(), lowering.in_step.end()) > kLargestTmaStep)
           over_roles(InputPath::gather);
@@ -138,18 +156,19 @@ class Search {
   void over_roles(InputPath input) {
     plan_.input = input;
     plan_.plane_bytes = plan_.reduction.row_bytes;
-    if (input == InputPath::tma && problem_.x.block != 0)
+    if (input == InputPath::copied && problem_.x.block != 0)
       plan_.plane_bytes =
           static_cast<int>(std::min<int64_t>(plan_.plane_bytes, problem_.x.block * plan_.reduction.x_bytes));
     if (!within_workspace(plan_.copy_bytes(problem_))) return;
     for (const auto& [stream, consumers] : {std::pair{false, 2}, {false, 3}, {true, 2}, {true, 3}}) {
       // A third consumer taking turns helps only where the epilogue is long.
-      if (!stream && consumers == 3 && !problem_.quantized()) continue;
+      if (!stream && consumers == 3 && !problem_.quantized() && plan_.wgmma) continue;
       if (consumers == 3 && (input == InputPath::gather || input == InputPath::turned)) continue;
       if (!stream && plan_.folding.tiles_across() > target_.workers) continue;
       plan_.stream = stream;
       plan_.consumers = consumers;
-      for (plan_.blocks = 1; plan_.blocks <= 4 && plan_.sums_per_thread() <= 192; ++plan_.blocks) {
+      for (plan_.blocks = 1; plan_.blocks <= 4 && plan_.sums_per_thread() <= (plan_.wgmma ? 192 : 128);
+           ++plan_.blocks) {
         if (consumers + plan_.producers() == 4 && !plan_.fits_512_threads()) break;
         const auto roles = [](const HaloPlan& p) { return std::tie(p.input, p.stream, p.consumers, p.blocks); };
         if (like_ != nullptr && roles(plan_) != roles(*like_)) continue;
@@ -167,7 +186,8 @@ class Search {
     if (is_new) known->second = tile_shapes(problem_, lowering, plan_.windows, plan_.item_blocks(), paired);
     for (const TileShape& shape : known->second) {
       plan_.shape = shape;
-      if ((plan_.input != InputPath::gather && !tma_takes(problem_, plan_)) || !size_rings()) continue;
+      if (plan_.input != InputPath::gather && !(plan_.wgmma ? tma_takes : threads_take)(problem_, plan_)) continue;
+      if (!size_rings()) continue;
       const double stages = static_cast<double>(shape.count) * static_cast<double>(plan_.folding.tiles_across());
       if (stages > kMostIndices || stages * plan_.windows.mean_count * static_cast<double>(plan_.reduction.chunks) >
                                        kMostIndices * target_.workers / 4)
@@ -210,6 +230,14 @@ class Search {
   // The raw ring is the one that hides the latency of memory, so the input ring stays short.
   bool size_turning_rings() {
     constexpr int64_t kStreamedBytes = 64 << 10, kLeastRawBytes = 48 << 10;
+    if (!plan_.wgmma) {
+      // The warps that turn are never more than one copy ahead.
+      plan_.raw_stages = plan_.stages = 2;
+      plan_.weight_stages = plan_.stream ? 0 : 1;
+      const int64_t room = target_.shared_bytes - plan_.shared_bytes();
+      if (plan_.stream) plan_.weight_stages = static_cast<int>(std::min(kMostStages, room / plan_.block_bytes()));
+      return plan_.stream ? plan_.weight_stages >= 3 : room >= 0;
+    }
     plan_.weight_stages =
         plan_.stream ? static_cast<int>(std::clamp<int64_t>(kStreamedBytes / plan_.block_bytes(), 3, kMostStages)) : 1;
     const int64_t raw = plan_.raw_bytes();
@@ -255,6 +283,20 @@ std::optional<HaloPlan> cheapest(const Problem& problem, const Target& target, c
     return lowest;
   });
   return best;
+}
+
+std::vector<int64_t> traits_of(const HaloPlan& p) {
+  const Lowering::Choice& lowering = p.folding.lowering->choice;
+  return {static_cast<int>(p.input),
+          p.folding.choice.panel * 8 + p.folding.choice.panels,
+          p.stream * 100 + p.consumers * 10 + p.blocks,
+          p.reduction.row_bytes,
+          p.splits,
+          p.windows.apart_axes,
+          static_cast<int>(lowering.form) + 2 * p.folding.choice.phase_inner + 4 * lowering.folded_axes +
+              16 * lowering.merged,
+          lowering.widened[0] * 64 + lowering.widened[1] * 8 + lowering.widened[2],
+          p.shape.images_inner ? -1 : p.shape.tile[3]};
 }
 
 }  // namespace
@@ -320,6 +362,14 @@ std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target, 
     }
   }
   return cheapest(problem, target, nullptr);
+}
+
+std::vector<HaloPlan> alternatives_to(const HaloPlan& chosen, const Problem& problem, const Target& target,
+                                      size_t count) {
+  return diverse_plans(
+      chosen, count, [&](const auto& visit) { for_each_halo_plan(problem, target, nullptr, visit); },
+      [&](const HaloPlan& plan) { return cycles(demands_of(problem, target, plan), chip_of(target).halo); },
+      [](const HaloPlan& plan) { return traits_of(plan); });
 }
 
 }  // namespace tilefold::cuda

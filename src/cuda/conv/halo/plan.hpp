@@ -9,17 +9,18 @@
 namespace tilefold::cuda {
 
 enum class InputPath {
-  tma,       ///< the copy engine reads x in place
+  copied,    ///< boxes of x are copied as they lie: by TMA, or else by the producer warps
   gather,    ///< producer warps read x in place, in any layout, and convert it
-  turned,    ///< the copy engine reads a channels-first x in place, and producer warps transpose it
-  relayout,  ///< a first kernel copies x into the workspace, for the copy engine to read
+  turned,    ///< so are those of a channels-first x, and producer warps transpose them
+  relayout,  ///< a first kernel copies x into the workspace, whose boxes can be copied
 };
 
 struct HaloPlan {
   // Compiled in.
+  bool wgmma = true;  ///< and TMA; else mma.sync and cp.async
   Folding folding;
   Reduction reduction;
-  InputPath input = InputPath::tma;
+  InputPath input = InputPath::copied;
   int plane_bytes = 0;  ///< of a row. Less than all of it if each block of x's channels has a plane of the stage.
   bool stream = false, split = false;
   int consumers = 2, blocks = 1;
@@ -31,11 +32,16 @@ struct HaloPlan {
 
   [[nodiscard]] int item_blocks() const { return stream ? consumers * blocks : blocks; }
   [[nodiscard]] int sums_per_thread() const { return blocks * folding.choice.panels * folding.choice.panel / 2; }
-  /// Warpgroups. A block of 512 threads starts with 128 registers each, and one wgmma must fit in those.
+  /// Warpgroups.
   [[nodiscard]] int producers() const {
-    return input == InputPath::gather || (input == InputPath::turned && fits_512_threads()) ? 2 : 1;
+    const bool busy = input == InputPath::gather || input == InputPath::turned;
+    return busy && (fits_512_threads() || (wgmma && input == InputPath::gather)) ? 2 : 1;
   }
-  [[nodiscard]] bool fits_512_threads() const { return folding.choice.panel <= 128 && sums_per_thread() <= 128; }
+  /// Such a block starts with 128 registers a thread, and one wgmma must fit in those. Only Hopper can then move some.
+  [[nodiscard]] bool fits_512_threads() const {
+    return wgmma ? folding.choice.panel <= 128 && sums_per_thread() <= 128 : sums_per_thread() <= 64;
+  }
+  [[nodiscard]] int input_warps() const { return producers() * 4 - (stream ? 1 : 0); }
   [[nodiscard]] int64_t items() const { return shape.count * folding.tiles_across() * splits; }
   [[nodiscard]] int64_t grid(const Target& target) const;
   [[nodiscard]] int planes() const { return reduction.row_bytes / plane_bytes; }
@@ -68,5 +74,9 @@ std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target, 
 
 /// The best that has the tiles and the roles of `like`.
 std::optional<HaloPlan> plan_like(const HaloPlan& like, const Problem& problem, const Target& target);
+
+/// Up to `count` plans, from `chosen` on, that have low estimates and differ widely.
+std::vector<HaloPlan> alternatives_to(const HaloPlan& chosen, const Problem& problem, const Target& target,
+                                      size_t count);
 
 }  // namespace tilefold::cuda

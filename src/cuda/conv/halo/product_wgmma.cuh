@@ -1,24 +1,69 @@
 // The product of halo.cu on Hopper.
 //
-// A product is a type that adds one tap of one stage to a warpgroup's sums, in the fragments of columns.cuh. It sees
-// addresses in shared memory and nothing of how they were filled. It may run on after `add`, so its operands stay until
-// `await` says that it is done; one that is done at once, as mma.sync is, leaves `await` and `hold` empty.
+// A product is a type that adds an item's stages to a warpgroup's sums, in the fragments of columns.cuh. It sees rings
+// in shared memory and nothing of how they were filled. It has:
+//   multiply(a, item, shared, block_units, next_turn, sums)
+//                releases each stage that it has read and, with resident weights, arrives on `next_turn`. Block b's
+//                first row lies block_units[b] of 16 bytes past a tap's, and its octets a.octet_pitch rows apart.
+//   hold(sums)   stands between other code that uses the sums and `multiply`, on either side
 #pragma once
 
 #include "cuda/conv/halo/halo_work.cuh"
 
+#if MIXED_SIGNS && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1204
+// Compilers before 12.4 have no wgmma of a signed type by an unsigned one.
+#include "cuda/conv/halo/product_mma.cuh"
+using WgmmaProduct = MmaProduct;
+#else
 class WgmmaProduct {
  public:
-  DEV WgmmaProduct(const HaloArguments& a, u32 stage)
-      : a(a), pixels(describe(stage, PLANE_BYTES, a.octet_pitch * PLANE_BYTES)) {}
+  static DEV void multiply(const HaloArguments& a, const Item& item, Shared& shared, const u32 (&block_units)[BLOCKS],
+                           u32 next_turn, Sum (&sums)[BLOCKS][SUMS]) {
+    Ring &input = shared.input, &weights = shared.weights;
+    // A stage is released one step late, when the products that read it are known to be done.
+    u32 read_input = 0, read_weights = 0;
 
-  // The next tap starts `tap_units` of 16 bytes into the stage. Its block of weights need not have arrived.
-  DEV void aim(u32 tap_units, u32 weights) {
-    tap = pixels + tap_units, filter = describe(weights, 16, 128, PANEL * 16);
+    const auto release = [&] {
+      if (STREAM && read_weights != 0) barrier_arrive(read_weights);
+      if (read_input != 0) barrier_arrive(read_input);
+      read_input = 0;
+    };
+    for_each_stage(a, item, [&](const Window& window, const Point&, int chunk) {
+      const Descriptor pixels = describe(input.data(), PLANE_BYTES, a.octet_pitch * PLANE_BYTES);
+      input.wait_full();
+
+#pragma unroll
+      for (int panel = 0; panel < PANELS; ++panel) {
+#pragma unroll 1
+        for (int s = window.bounds[panel]; s < window.bounds[panel + 1]; ++s) {
+          const u32 step = a.steps[s];
+          const u32 block = STREAM ? weights.data() : weights.start + ((step >> 16) * CHUNKS + chunk) * BLOCK_BYTES;
+          const Descriptor tap = pixels + (step & 0xffff), filter = describe(block, 16, 128, PANEL * 16);
+          if (STREAM) weights.wait_full();
+          add(a, sums, panel, block_units, tap, filter);
+          if (STREAM || read_input != 0) {
+            wgmma_wait<1>();
+            release();
+          }
+          if (STREAM) {
+            read_weights = weights.empty();
+            weights.next();
+          }
+        }
+      }
+      read_input = input.empty();
+      input.next();
+    });
+    if (!STREAM) barrier_arrive(next_turn);
+    wgmma_wait<0>();
+    release();
   }
 
-  // Block b's first row lies block_units[b] past the tap's, and its octets a.octet_pitch rows apart.
-  DEV void add(Sum (&sums)[BLOCKS][SUMS], int panel, const u32 (&block_units)[BLOCKS]) const {
+  static DEV void hold(Sum (&sums)[SUMS]) { pin(sums); }
+
+ private:
+  static DEV void add(const HaloArguments& a, Sum (&sums)[BLOCKS][SUMS], int panel, const u32 (&block_units)[BLOCKS],
+                      Descriptor tap, Descriptor filter) {
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < ROW_UNITS; k += 2) {
@@ -29,17 +74,5 @@ class WgmmaProduct {
     }
     wgmma_commit();
   }
-
-  // Returns when all but the last PENDING calls of `add` are done.
-  template <int PENDING>
-  static DEV void await() {
-    wgmma_wait<PENDING>();
-  }
-
-  // Stands between other code that uses the sums and the products, on either side.
-  static DEV void hold(Sum (&sums)[SUMS]) { pin(sums); }
-
- private:
-  const HaloArguments& a;
-  Descriptor pixels, tap, filter;
 };
+#endif

@@ -1,103 +1,25 @@
-// The weight gradient on Hopper's tensor cores, for 16-bit channels-last tensors. float32 comes as two such
+// The weight gradient on tensor cores, for 16-bit channels-last tensors. float32 comes as two such
 // tensors, and takes TERMS = 3 products for each tile: all but that of the two low halves.
 //
-// The product's rows are x's channels at each tap, its columns y's channels, and its depth the pixels. TMA loads a tile
-// of y and the same tile of x with its halo, and wgmma reads both transposed. An atom is X_ROW bytes of channels at one
-// tap: the same box behind a shifted descriptor. One, two or four evenly spaced atoms make a block of 64 rows.
+// The product's rows are x's channels at each tap, its columns y's channels, and its depth the pixels. A stage holds a
+// tile of y and the same tile of x with its halo, and the product reads both transposed. An atom is X_ROW bytes of
+// channels at one tap: the same box behind a shifted descriptor. One, two or four evenly spaced atoms make a block of
+// 64 rows.
 //
 // A thread block keeps one class of CONSUMERS x BLOCKS blocks by COLUMNS columns in its registers, and goes through
 // every `splits`-th tile. Narrow groups are bundled, and only the products within a group are stored.
-#include "cuda/device/hopper.cuh"
-#include "cuda/gradient/gradient_sum.cuh"
+//
+// A chip's own part is `produce` and `multiply`.
+#include "cuda/gradient/halo/gradient_work.cuh"
+#if WGMMA
+#include "cuda/gradient/halo/gradient_wgmma.cuh"
+#else
+#include "cuda/gradient/halo/gradient_mma.cuh"
+#endif
 
-constexpr int THREADS = (CONSUMERS + 1) * 128, SUMS = COLUMNS / 2;
-constexpr int ATOM = X_ROW / 2, ATOMS = 64 / ATOM, Y_CHUNK = Y_ROW / 2, Y_CHUNKS = COLUMNS / Y_CHUNK;
-constexpr int LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8, PRODUCER_REGISTERS = 32;
+constexpr int THREADS = (CONSUMERS + 1) * 128, LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8, PRODUCER_REGISTERS = 32;
 constexpr int CONSUMER_REGISTERS = (LAUNCH_REGISTERS * (CONSUMERS + 1) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
 constexpr bool SHIFTS_REGISTERS = CONSUMERS > 1 && BLOCKS* SUMS + 48 > LAUNCH_REGISTERS;
-
-// The low halves follow.
-struct Maps {
-  TensorMap x[2], y[2];
-};
-
-// Channels count from the bundle's first.
-struct Part {
-  int row_class, first_column, first_channel, first_group, split;
-};
-
-// Splits run slowest, so that the blocks which read the same pixels run together.
-DEV Part part_of(const HaloGradientArguments& a) {
-  u32 index = blockIdx.x;
-  const int row_class = peel(index, a.classes), column_tile = peel(index, a.column_tiles);
-  const int row_tile = peel(index, a.row_tiles), bundle = peel(index, a.bundles);
-  return {row_class, column_tile * COLUMNS, row_tile * a.tile_channels, bundle * a.bundle_groups, int(index)};
-}
-
-// One thread.
-DEV void produce(const HaloGradientArguments& a, const Maps& maps, Ring ring) {
-  const Part part = part_of(a);
-  const int first = a.first_box[part.row_class], end = a.first_box[part.row_class + 1];
-  const int x_channel = part.first_group * a.group_in.value + part.first_channel,
-            y_channel = part.first_group * a.group_out + part.first_column;
-  const auto load = [&](u32 to, const TensorMap* map, int channel, int n, int z, int y, int x) {
-    const bool inner = a.images_inner;
-    tma_load(to, map, ring.full(), channel, inner ? n : x, inner ? x : y, inner ? y : z, inner ? z : n);
-  };
-  for (u32 tile = part.split, term = 0; tile < a.tile_count;
-       term = (term + 1) % TERMS, tile += term == 0 ? a.splits : 0) {
-    const TensorMap *x_map = maps.x + (term == 1), *y_map = maps.y + (term == 2);
-    const Point at = unflatten(tile, a.tiles);
-    const Point p = {at.n * a.tile[0], at.z * a.tile[1], at.y * a.tile[2], at.x * a.tile[3]};
-    ring.wait_empty();
-    barrier_expect(ring.full(), (end - first) * a.box_bytes + Y_CHUNKS * a.y_bytes);
-#pragma unroll 1
-    for (int i = first; i < end; ++i) {
-      const Box& box = a.boxes[i];
-      load(ring.data() + (i - first) * a.box_pitch, x_map, x_channel + box.channel, p.n,
-           p.z * a.step[0] + box.origin[0] - a.pad[0], p.y * a.step[1] + box.origin[1] - a.pad[1],
-           p.x * a.step[2] + box.origin[2] - a.pad[2]);
-    }
-#pragma unroll 1
-    for (int i = 0; i < Y_CHUNKS; ++i)
-      load(ring.data() + a.y_start + i * a.y_bytes, y_map, y_channel + i * Y_CHUNK, p.n, p.z, p.y, p.x);
-    ring.next();
-  }
-}
-
-// Takes two steps of 16 pixels at a time. A stage is released when the next one's first products are under way.
-DEV void multiply(const HaloGradientArguments& a, Ring& ring, int first_block, int tiles, float (&sums)[BLOCKS][SUMS]) {
-  u32 read = 0, blocks[BLOCKS];
-#pragma unroll
-  for (int b = 0; b < BLOCKS; ++b) blocks[b] = a.blocks[first_block + b];
-#pragma unroll 1
-  for (; tiles > 0; --tiles) {
-    const Descriptor x = describe(ring.data(), X_ROW, 0, 0);
-    Descriptor y = describe(ring.data() + a.y_start, Y_ROW, 8 * Y_ROW, a.y_bytes);
-    ring.wait_full();
-#pragma unroll 1
-    for (int s = 0; s < a.step_count; s += 2) {
-      const u32 steps[2] = {a.steps[s], a.steps[s + 1]};
-      wgmma_fence();
-#pragma unroll
-      for (const u32 step : steps) {
-#pragma unroll
-        for (int b = 0; b < BLOCKS; ++b) wgmma(sums[b], {x.lo + (step & 0xffff) + blocks[b], x.hi + (step >> 16)}, y);
-        y = y + Y_ROW;
-      }
-      wgmma_commit();
-      if (read != 0) {
-        wgmma_wait<1>();
-        barrier_arrive(read);
-        read = 0;
-      }
-    }
-    read = ring.empty();
-    ring.next();
-  }
-  wgmma_wait<0>();
-  if (read != 0) barrier_arrive(read);
-}
 
 template <int MODE>
 DEV void store_block(const HaloGradientArguments& a, const Part& part, int block, const float (&sums)[SUMS]) {
@@ -129,9 +51,7 @@ DEV void consume(const HaloGradientArguments& a, Ring ring, int consumer) {
   bool add = a.to.add;
   do {
     float sums[BLOCKS][SUMS] = {};
-    static_for<BLOCKS>([&](auto b) { pin(sums[b.value]); });
     multiply(a, ring, first_block, least(left, a.round_tiles) * TERMS, sums);
-    static_for<BLOCKS>([&](auto b) { pin(sums[b.value]); });
     with_mode(a.to, add, [&](auto mode) {
       static_for<BLOCKS>(
           [&](auto b) { store_block<decltype(mode)::value>(a, part, first_block + b.value, sums[b.value]); });
@@ -147,17 +67,19 @@ KERNEL __launch_bounds__(THREADS, 1)
   // The shuffle tells the compiler that `warp` is uniform, which keeps descriptors in uniform registers.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (threadIdx.x < kMaxStages) {
-    barrier_init(ring.full() + threadIdx.x * 16, 1);
+    barrier_init(ring.full() + threadIdx.x * 16, FILLERS);
     barrier_init(ring.empty() + threadIdx.x * 16, CONSUMERS * 4);
     fence_async();
   }
+#if WGMMA
   if (threadIdx.x == 32) prefetch_map(maps.x), prefetch_map(maps.y);
+#endif
   __syncthreads();
   follow_previous_kernel();
 
   if (warp >= CONSUMERS * 4) {
     if constexpr (SHIFTS_REGISTERS) set_registers<PRODUCER_REGISTERS, LAUNCH_REGISTERS>();
-    if (warp == CONSUMERS * 4 && elect()) produce(a, maps, ring);
+    produce(a, maps, ring, warp - CONSUMERS * 4);
   } else {
     if constexpr (SHIFTS_REGISTERS) set_registers<CONSUMER_REGISTERS, LAUNCH_REGISTERS>();
     consume(a, ring, warp / 4);

@@ -5,7 +5,7 @@
 namespace tilefold::cuda {
 namespace {
 
-static_assert(4 * sizeof(TensorMap) + sizeof(HaloGradientArguments) <= 4096);
+static_assert(std::max(4 * sizeof(TensorMap), sizeof(GradientBoxMaps)) + sizeof(HaloGradientArguments) <= 4096);
 
 void list_rows(const HaloGradientPlan& plan, HaloGradientArguments& a) {
   const RowBlocks& rows = *plan.rows;
@@ -91,7 +91,9 @@ class HaloGradient final : public TunedGradient {
     program.set("X_ROW", plan_.rows->row_bytes);
     program.set("Y_ROW", plan_.y_row_bytes());
     program.set("TERMS", plan_.slabs->terms());
-    define_wgmma(program, plan_.slabs->largest(), static_cast<int>(plan_.columns), true);
+    program.set("OPERAND", tensor_core_type(plan_.slabs->largest()));
+    program.define("WGMMA", plan_.wgmma ? "1" : "0");
+    if (plan_.wgmma) define_wgmma(program, plan_.slabs->largest(), static_cast<int>(plan_.columns), true);
     return program;
   }
 
@@ -117,13 +119,18 @@ class HaloGradient final : public TunedGradient {
       }
       a.tile_count = static_cast<int>(count);
       a.to.add = index > 0;
+      const Grid grid{plan_.parts() * plan_.splits, static_cast<int>(plan_.consumers + 1) * 128,
+                      plan_.spare_bytes() + plan_.stages * plan_.stage_bytes()};
+      if (!plan_.wgmma) {
+        const GradientBoxMaps maps{map_of(slab, true).for_threads(x[0]), map_of(slab, false).for_threads(y[0]),
+                                   static_cast<const char*>(x[1]), static_cast<const char*>(y[1])};
+        launch(Entry::run, grid, args.context, maps, a);
+        continue;
+      }
       std::array<TensorMap, 4> maps{};
       for (size_t half = 0; half < (plan_.slabs->terms() > 1 ? 2 : 1); ++half)
         maps[half] = map_of(slab, true).at(x[half]), maps[2 + half] = map_of(slab, false).at(y[half]);
-      launch(Entry::run,
-             {plan_.parts() * plan_.splits, static_cast<int>(plan_.consumers + 1) * 128,
-              plan_.spare_bytes() + plan_.stages * plan_.stage_bytes()},
-             args.context, maps, a);
+      launch(Entry::run, grid, args.context, maps, a);
     }
     finish(copies, sums, args);
   }

@@ -5,6 +5,7 @@
 
 #include "cuda/conv/halo/hopper.hpp"
 #include "cuda/gradient/algorithms.hpp"
+#include "cuda/runtime/alternatives.hpp"
 
 namespace tilefold::cuda {
 namespace {
@@ -30,13 +31,29 @@ std::vector<int64_t> bundles_of(const Problem& p) {
   return bundles;
 }
 
+bool multiplies_halves(const Problem& problem, const Target& target) {
+  return has_tensor_cores(target, problem.x.dtype == DType::float16 ? kFloat16 : kBFloat16);
+}
+
+bool threads_take(const HaloGradientPlan& plan) {
+  constexpr int64_t kRoundBytes = int64_t{128} * 16;
+  const Problem& slab = plan.slabs->largest();
+  Index4 spans = plan.shape.box;
+  for (int i = 0; i < kAxes; ++i) spans[i + 1] *= slab.axes[i].stride;
+  return plan.shape.rows() * plan.rows->row_bytes <= kMaxCopiedUnitsOfX * kRoundBytes &&
+         pixels_of(plan.shape) * plan.y_row_bytes() <= kMaxCopiedUnitsOfY * kRoundBytes &&
+         has_near_boxes(slab.x, 64, spans) && has_near_boxes(slab.y, 64, plan.shape.tile);
+}
+
 // Each loop below sets its part of one plan, from the outside in.
 class Search {
  public:
   using Visit = std::function<double(const HaloGradientPlan&)>;
 
   Search(const Target& target, const HaloGradientPlan* like, const Visit& visit)
-      : target_(target), like_(like), visit_(visit) {}
+      : target_(target), like_(like), visit_(visit) {
+    plan_.wgmma = chip_of(target).has(kWgmma);
+  }
 
   void over_windows(const Oriented& oriented) {
     plan_.oriented = oriented;
@@ -105,7 +122,9 @@ class Search {
     for (const int64_t columns : {256, 192, 160, 128, 96, 64, 48, 32, 16}) {
       plan_.columns = columns;
       const int64_t sums = plan_.blocks * columns / 2, channels = plan_.bundle * p.out_channels;
-      const bool fits = plan_.consumers == 3 ? sums <= 128 && columns <= 192 : sums <= 192;
+      // Only Hopper's consumers get the registers that the producers do not need.
+      const int64_t most = plan_.consumers == 3 ? (plan_.wgmma ? 128 : 96) : (plan_.wgmma ? 192 : 128);
+      const bool fits = sums <= most && (plan_.consumers < 3 || columns <= 192);
       if (!fits || plan_.blocks > kMostBlocks || !is_tight(channels, columns) ||
           (columns <= 48 && channels > 3 * columns))
         continue;
@@ -115,7 +134,8 @@ class Search {
       if (like_ != nullptr && roles(plan_) != roles(*like_)) continue;
       const double products = real(p.batch * p.out_pixels()) / 16 *
                               real(plan_.parts() * plan_.consumers * plan_.blocks * plan_.slabs->terms());
-      if (products * tensor_cycles_of(columns) * chip_of(target_).gradient.tensor / target_.workers < cutoff_)
+      if (products * tensor_cycles_of(chip_of(target_), columns) * chip_of(target_).gradient.tensor / target_.workers <
+          cutoff_)
         over_shapes();
     }
   }
@@ -129,7 +149,7 @@ class Search {
       const int64_t stage = plan_.stage_bytes();
       plan_.stages = std::min((target_.shared_bytes - plan_.spare_bytes()) / stage,
                               std::clamp<int64_t>(kRingBytes / stage, kFewestUsefulStages, kMaxStages));
-      if (plan_.stages < 2 || real(shape.count) > kMostIndices) continue;
+      if (plan_.stages < 2 || real(shape.count) > kMostIndices || (!plan_.wgmma && !threads_take(plan_))) continue;
       int64_t last = 0;
       for (const int64_t halves : {1, 2, 4, 6}) {
         plan_.splits =
@@ -168,6 +188,18 @@ std::optional<HaloGradientPlan> cheapest_plan(const Problem& problem, const Targ
   return best;
 }
 
+std::vector<int64_t> traits_of(const HaloGradientPlan& p) {
+  return {p.columns * 256 + p.consumers * 16 + p.blocks,
+          p.columns,
+          p.rows->row_bytes * 16 + p.rows->chunks,
+          p.splits,
+          p.rows->apart,
+          p.oriented.swapped,
+          p.bundle,
+          pixels_of(p.shape),
+          p.shape.images_inner};
+}
+
 }  // namespace
 
 double cycles(const HaloGradientPlan& plan, const Target& target, const GradientRates& r) {
@@ -176,13 +208,17 @@ double cycles(const HaloGradientPlan& plan, const Target& target, const Gradient
                busy = std::min(1.0, grid / target.workers);
   const double pixels = real(pixels_of(plan.shape)), products = pixels / 16 * real(plan.consumers * plan.blocks);
   const double bytes = real(plan.stage_bytes()), y_chunks = real(plan.columns * 2 / plan.y_row_bytes());
-  const double multiply = std::max(products * tensor_cycles_of(plan.columns) * r.tensor,
-                                   (products * shared_cycles_of(plan.columns) + bytes / 128) * r.shared) +
-                          (pixels / 32 * r.step + r.stage) / real(plan.consumers);
-  const double produce = (real(plan.most_boxes * plan.shape.rows()) + y_chunks * pixels) * r.row +
-                         (real(plan.most_boxes) + y_chunks) * r.load;
+  const double multiply =
+      std::max(products * tensor_cycles_of(chip_of(target), plan.columns) * r.tensor,
+               (products * shared_cycles_of(chip_of(target), plan.columns, plan.blocks) + bytes / 128) * r.shared) +
+      (pixels / 32 * r.step + r.stage) / real(plan.consumers);
+  // TMA's time goes by rows, and that of threads by bytes.
+  const double rows = plan.wgmma ? real(plan.most_boxes * plan.shape.rows()) + y_chunks * pixels : bytes / 128;
+  const double produce = rows * r.row + (real(plan.most_boxes) + y_chunks) * r.load;
   const double transfer = bytes * (r.byte_when_idle + r.byte_when_busy * busy);
-  const double tile = overlapped(multiply, transfer, produce, (r.latency + transfer) / real(plan.stages - 1));
+  // Without cp.async, a box must arrive before the next one is asked for.
+  const double ahead = chip_of(target).has(kAsyncCopy) ? real(plan.stages - 1) : 1 / (real(plan.most_boxes) + y_chunks);
+  const double tile = overlapped(multiply, transfer, produce, (r.latency + transfer) / ahead);
 
   const Copies copies = plan.copies();
   const double sums = real(plan.consumers * plan.blocks * plan.columns / 2);
@@ -196,7 +232,8 @@ double cycles(const HaloGradientPlan& plan, const Target& target, const Gradient
       memory > kUsableL2 * chip_of(target).l2_bytes ? std::max(1.0, std::sqrt(parts / target.workers)) : 1;
   const double slab = r.launch + overlapped(std::ceil(grid / target.workers) * block,
                                             memory * reads / chip_of(target).memory_bytes_per_cycle * r.memory);
-  const double copying = plan.slabs->bytes() > 0 ? r.launch + real(plan.slabs->bytes()) * r.copied_byte : 0;
+  const double copying =
+      plan.slabs->bytes() > 0 ? r.launch + real(plan.slabs->bytes()) * r.copied_byte * memory_slowness(target) : 0;
   const double adding =
       copies.direct() ? 0 : r.reduce_launch + real(copies.bytes()) * r.reduce_byte + real(plan.splits) * r.split;
   return slabs * (slab + copying) + adding + copies.scattered_stores() * r.scattered_store;
@@ -205,7 +242,8 @@ double cycles(const HaloGradientPlan& plan, const Target& target, const Gradient
 void for_each_gradient_plan(const Problem& problem, const Target& target, const HaloGradientPlan* like,
                             const std::function<double(const HaloGradientPlan&)>& visit) {
   if (std::any_of(problem.axes.begin(), problem.axes.end(),
-                  [](const Axis& axis) { return axis.stride > kLargestTmaStep; }))
+                  [](const Axis& axis) { return axis.stride > kLargestTmaStep; }) ||
+      !multiplies_halves(problem, target))
     return;
   Search search(target, like, visit);
   for (const Oriented& oriented : orientations(problem)) search.over_windows(oriented);
@@ -220,13 +258,22 @@ std::optional<HaloGradientPlan> plan_gradient(const Problem& problem, const Targ
   return cheapest_plan(problem, target, nullptr);
 }
 
-WeightGradientOffer plan_halo_gradient(const Problem& problem, const Target& target) {
-  if (!chip_of(target).has(kWgmma)) return lacks_wgmma(target);
+std::vector<HaloGradientPlan> alternatives_to(const HaloGradientPlan& chosen, const Problem& problem,
+                                              const Target& target, size_t count) {
+  return diverse_plans(
+      chosen, count, [&](const auto& visit) { for_each_gradient_plan(problem, target, nullptr, visit); },
+      [&](const HaloGradientPlan& plan) { return cycles(plan, target, chip_of(target).gradient); },
+      [](const HaloGradientPlan& plan) { return traits_of(plan); });
+}
+
+WeightGradientOffer plan_halo_gradient(const Problem& problem, const Target& target, bool wgmma) {
+  if (std::string reason = lacks_product(target, wgmma); !reason.empty()) return reason;
   if (const char* reason = beyond_tuned_gradients(problem)) return reason;
   if (problem.precision == Precision::fp32) return kStrictFloat;
+  if (!multiplies_halves(problem, target)) return "this GPU has no tensor cores for this precision";
   const std::optional<HaloGradientPlan> plan = plan_gradient(problem, target);
   if (!plan) return "no tiling of these taps, strides and channels fits its tables, shared memory and the workspace";
-  return make_halo_gradient(*plan, target);
+  return make_halo_gradient(alternatives_to(*plan, problem, target, target.tiling).back(), target);
 }
 
 }  // namespace tilefold::cuda

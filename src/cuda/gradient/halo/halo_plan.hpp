@@ -8,6 +8,7 @@ namespace tilefold::cuda {
 
 struct HaloGradientPlan {
   // Compiled in, with the rows' width.
+  bool wgmma = true;  ///< and TMA; else mma.sync and cp.async
   int64_t columns = 0, consumers = 1, blocks = 1;
   // Arguments.
   Oriented oriented;
@@ -48,6 +49,10 @@ void for_each_gradient_plan(const Problem& problem, const Target& target, const 
 
 /// The plan with the lowest estimate.
 std::optional<HaloGradientPlan> plan_gradient(const Problem& problem, const Target& target);
+
+/// Up to `count` plans, from `chosen` on, that have low estimates and differ widely.
+std::vector<HaloGradientPlan> alternatives_to(const HaloGradientPlan& chosen, const Problem& problem,
+                                              const Target& target, size_t count);
 
 std::unique_ptr<const WeightKernel> make_halo_gradient(const HaloGradientPlan& plan, const Target& target);
 

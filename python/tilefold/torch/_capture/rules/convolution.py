@@ -9,6 +9,7 @@ from .... import _core
 from ...._frameworks import CPU, Bare
 from ...._frameworks.torch import DTYPE_NAMES, TORCH
 from ...._options import make_options
+from ..._ops.outrun import is_outrun
 from ..._ops.recipe import Geometry, explicit
 from ..._ops.standard import picks_channels_last
 from ..meta import NODE_TYPES, dense_strides, described
@@ -45,6 +46,7 @@ def _convolve(rank: int, b: Builder, x: Arg, w: Arg, bias: Arg | None, geometry:
     node = b.graph.convolve(options, b.graph.reshape(x.node, batch.shape), w.node, node_of(bias), NODE_TYPES[dtype])
     shape = b.graph.shape(node)
     need(_has_a_kernel(geometry, w.shape, dtype, CPU if b.device.index is None else b.device.index))
+    need(not is_outrun(b.device, dtype, w.shape, geometry.stride, geometry.groups))
     metas = batch._replace(dtype=dtype), w.meta._replace(dtype=dtype)
     strides = dense_strides(shape, picks_channels_last(geometry, *map(described, metas)))[-x.rank :]
     weights = (w.index,) if bias is None else (w.index, bias.index)
