@@ -203,7 +203,9 @@ void add_gradients(Checks& checks, Device device) {
       if (!algorithm.last_resort || (on_gpu && family.tier == Tier::quick)) waiting.insert(algorithm.name);
     }
     if (on_gpu) waiting.erase(cuda::chip_of(target_for(device)).has(cuda::kWgmma) ? "wgrad:mma" : "wgrad:wgmma");
-    for (const auto& [dtype, layout] : family.forms) {
+    auto forms = family.forms;
+    if (waiting.contains("wgrad:bf16")) forms.emplace_back(DType::bfloat16, forms[0].second);
+    for (const auto& [dtype, layout] : forms) {
       if (is_8_bit(dtype)) continue;
       for (const auto& [kind, layer] : family.layers) {
         Case c = recast(layer, dtype, layout);
