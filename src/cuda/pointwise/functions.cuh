@@ -36,7 +36,7 @@ DEV float expm1(float x) {
   if constexpr (!QUICK) return expm1f(x);
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
-  return fabsf(x) < 0x1p-6f ? fmaf(x * 0.5f, x, x) : power - 1;
+  return fabsf(x) < 0x1p-4f ? fmaf(x * x, fmaf(x, 1.0f / 6, 0.5f), x) : __fsub_rn(power, 1);
 }
 
 // x = n * pi + r, with n a half-integer for the cosine. The library's own sine would put a slow path with a stack into
@@ -46,7 +46,8 @@ DEV float wave(float x) {
   constexpr float ROUNDER = 0x1.8p23f, HALF = COSINE ? 0.5f : 0.0f;
   if constexpr (QUICK) {
     // No branch, and right to 2^-20 + |x| * 2^-46. That is not enough for a small sine, which is its argument.
-    const float turns = __fsub_rn(fmaf(x, 0.159154943f, ROUNDER), ROUNDER);
+    // With x's sign, the rounder never leaves a sum so small that it has a fraction.
+    const float rounder = copysignf(ROUNDER, x), turns = __fsub_rn(fmaf(x, 0.159154943f, rounder), rounder);
     const float r = fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, x));
     return COSINE ? __cosf(r) : fabsf(r) < 0x1p-6f ? r : __sinf(r);
   }
