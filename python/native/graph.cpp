@@ -53,16 +53,19 @@ std::vector<const void*> pointers(const std::vector<Address>& addresses) {
 // `held` has the tensor of each block that is in use. It is touched only under the GIL, which the run does not hold.
 class TensorHost final : public RunHost {
  public:
-  TensorHost(Device device, nb::list held, nb::list layouts, nb::callable keep, Allocator allocator)
+  TensorHost(Device device, nb::list held, nb::list layouts, nb::callable keep, nb::object make_room,
+             Allocator allocator)
       : device_(device),
         held_(std::move(held)),
         layouts_(std::move(layouts)),
         keep_(std::move(keep)),
+        make_room_(std::move(make_room)),
         allocator_(std::move(allocator)) {}
 
   void* take(int block) override {
     const nb::gil_scoped_acquire locked;
     drop_returned();
+    if (!make_room_.is_none()) make_room_();
     const auto [tensor, address] = make_plain(device_, layouts_[block]);
     held_[block] = tensor;
     return address;
@@ -84,6 +87,7 @@ class TensorHost final : public RunHost {
   Device device_;
   nb::list held_, layouts_;
   nb::callable keep_;
+  nb::object make_room_;  // or None
   Allocator allocator_;
   std::vector<int> returned_;
 };
@@ -248,17 +252,21 @@ void bind_graph(nb::module_& module) {
       .def("output_strides",
            [](const Runner& self, size_t output) { return self.schedule().outputs.at(output).strides; })
       .def("describe", &describe)
-      .def("run", [](const Runner& self, nb::handle framework, const std::vector<Address>& inputs, nb::list held,
-                     nb::list layouts, nb::callable keep, Address stream, int threads, Runner::Progress& progress) {
-        TensorHost host(self.device(), std::move(held), std::move(layouts), std::move(keep),
-                        Framework(framework).allocator(self.device()));
-        OpenMP openmp(threads);
-        {
-          const nb::gil_scoped_release unlocked;
-          self.run(pointers(inputs), host, openmp.context(pointer(stream)), progress);
-        }
-        host.drop_returned();
-      });
+      .def(
+          "run",
+          [](const Runner& self, nb::handle framework, const std::vector<Address>& inputs, nb::list held,
+             nb::list layouts, nb::callable keep, Address stream, int threads, Runner::Progress& progress,
+             nb::object make_room) {
+            TensorHost host(self.device(), std::move(held), std::move(layouts), std::move(keep), std::move(make_room),
+                            Framework(framework).allocator(self.device()));
+            OpenMP openmp(threads);
+            {
+              const nb::gil_scoped_release unlocked;
+              self.run(pointers(inputs), host, openmp.context(pointer(stream)), progress);
+            }
+            host.drop_returned();
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
 }
 
 }  // namespace tilefold::python

@@ -298,6 +298,7 @@ class Runner:
         stream: int,
         threads: int,
         progress: Progress,
+        make_room: Callable[[], None] | None,
         /,
     ) -> None: ...
     def estimated_seconds(self) -> float: ...

@@ -243,8 +243,10 @@ def test_with_no_limit_a_graph_tiles_just_where_memory_is_short(monkeypatch):
     monkeypatch.setattr(room, "_LEAST_BYTES_TO_ASK", 1 << 10)
     for free, tiles in ((1 << 30, False), (4 << 20, True), (0, True), (1 << 30, False)):
         monkeypatch.setattr(room, "free_bytes", lambda device, enough, free=free: free)
+        emptied = []
+        monkeypatch.setattr(torch.cuda, "empty_cache", lambda emptied=emptied: emptied.append(True))
         tiled = Tiled(lambda: ours(x))
-        assert (tiled.count > 0) == tiles
+        assert (tiled.count > 0) == tiles == bool(emptied)
         torch.testing.assert_close(tiled.result, model(x), rtol=1e-4, atol=1e-4)
         assert not free or peak_bytes(lambda: ours(x), x.device) <= free
 

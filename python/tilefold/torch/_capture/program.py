@@ -86,12 +86,21 @@ class Run:
     def __init__(self, program: Program, keep: Callable[[int, int], Any], stream: int) -> None:
         self.program, self.keep, self.stream, self.progress = program, keep, stream, _core.Progress()
         self.held: list[Any] = [True] * len(program.blocks)  # a block's tensor, and None once it is given back
+        self.make_room: Callable[[], None] | None = None  # is called before each block is taken
 
     def advance(self, addresses: list[int]) -> None:
         program = self.program
         with _RecordFunctionFast("tilefold.graph"):
             program.runner.run(
-                TORCH, addresses, self.held, program.blocks, self.keep, self.stream, program.threads, self.progress
+                TORCH,
+                addresses,
+                self.held,
+                program.blocks,
+                self.keep,
+                self.stream,
+                program.threads,
+                self.progress,
+                self.make_room,
             )
 
     def finish(self, leaves: list[Tensor], addresses: list[int]) -> list[Tensor]:

@@ -106,6 +106,9 @@ class Record(_core.Tape):
         run = self.guess.conclude(program) if self.guess else None
         if run is None and (free_bytes := room.shortage(program)) is not None:
             program = program_for(self.steps, wanted, program.device, room.limit_for(self.steps, free_bytes))
+            run = self._begin(program)
+            # A block that is cut from a larger one in the cache would keep all of that from being used again.
+            run.make_room = torch.cuda.empty_cache
         return self._finish(run or self._begin(program))
 
     def _finish(self, run: Run) -> list[Tensor]:
