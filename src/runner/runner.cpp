@@ -142,6 +142,9 @@ Runner::Prepared Runner::prepare(const graph::Step& step, const Context& context
     // Under a limit, what a plan needs must not depend on earlier ones.
     const bool takes_known = setup.compiles && device_.kind == DeviceKind::cuda;
     const Layer& layer = made.layer.emplace(plan_layer(*conv, context, setup.frozen, steady, takes_known));
+    // `take_tails` asked the same chooser, which another thread may have given a new tuning since.
+    require(!conv->tail || layer.tail, "the tuning changed while a graph was planned, so that ", layer.plan.info().name,
+            " cannot do the work that was fused into it");
     if (steady) made.packed_at = 0;
     made.scratch_bytes =
         layer.plan.info().workspace_bytes + (layer.kept_as || steady ? 0 : layer.plan.info().packed_bytes);
