@@ -1,6 +1,7 @@
 #include "core/geometry.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/integer.hpp"
 #include "core/text.hpp"
@@ -9,10 +10,6 @@
 
 namespace tilefold {
 namespace {
-
-int64_t on_axis(const Dims& option, int axis, int64_t fallback) {
-  return option.empty() ? fallback : option[option.size() == 1 ? 0 : axis];
-}
 
 bool any_nonzero(const Dims& option) {
   return std::any_of(option.begin(), option.end(), [](int64_t value) { return value != 0; });
@@ -25,11 +22,6 @@ void check_option(const Dims& option, const char* name, int rank, int64_t least)
     require(value >= least && value <= kMaxExtent, name, " is ", option, ", but must be from ", least, " to ",
             kMaxExtent);
   }
-}
-
-int64_t begin_share(int64_t total_padding, AutoPad mode) {
-  const int64_t total = std::max<int64_t>(total_padding, 0);
-  return mode == AutoPad::same_upper ? total / 2 : total - total / 2;
 }
 
 Axis resolve_axis(Operator op, int64_t in, int64_t kernel, const ConvOptions& options, int i) {
@@ -53,6 +45,22 @@ Axis resolve_axis(Operator op, int64_t in, int64_t kernel, const ConvOptions& op
 }
 
 }  // namespace
+
+int64_t on_axis(const Dims& option, int axis, int64_t fallback) {
+  return option.empty() ? fallback : option[option.size() == 1 ? 0 : axis];
+}
+
+int64_t begin_share(int64_t total_padding, AutoPad mode) {
+  const int64_t total = std::max<int64_t>(total_padding, 0);
+  return mode == AutoPad::same_upper ? total / 2 : total - total / 2;
+}
+
+int64_t terms_per_sum(const Problem& problem) {
+  int64_t terms = problem.in_channels;
+  for (const Axis& axis : problem.axes)
+    terms *= ceil_div(axis.kernel, problem.transposed ? axis.stride / std::gcd(axis.stride, axis.dilation) : 1);
+  return terms;
+}
 
 void check_geometry(Operator op, const Dims& w_shape, const ConvOptions& options) {
   require(op == Operator::conv || op == Operator::conv_transpose, "op is ", op, ", which is not an Operator");

@@ -5,6 +5,15 @@
 
 namespace tilefold {
 
+/// A per-axis option has one value for each spatial axis, one for all of them, or none for `fallback`.
+int64_t on_axis(const Dims& option, int axis, int64_t fallback);
+
+/// The part of an automatic padding that comes before the axis. A negative total counts as 0.
+int64_t begin_share(int64_t total_padding, AutoPad mode);
+
+/// The most products in one output's sum. In a transposed layer, only the taps of one phase meet at an output.
+int64_t terms_per_sum(const Problem& problem);
+
 /// Throws unless the per-axis options and the groups are valid for these weights.
 void check_geometry(Operator op, const Dims& w_shape, const ConvOptions& options);
 

@@ -2,9 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
-#include "core/integer.hpp"
+#include "core/geometry.hpp"
 #include "core/text.hpp"
 #include "core/views.hpp"
 
@@ -52,14 +51,6 @@ void check_output_type(DType dtype, const Quantization& q) {
        q.y_scale   ? "int8 or uint8, since y_scale is given"
        : q.x_scale ? "float32, float16 or bfloat16, since x_scale is given and y_scale is not"
                    : "int32, since no scales are given");
-}
-
-// In a transposed layer, only the taps of one phase meet at an output.
-int64_t most_terms(const Problem& problem) {
-  int64_t terms = problem.in_channels;
-  for (const Axis& axis : problem.axes)
-    terms *= ceil_div(axis.kernel, problem.transposed ? axis.stride / std::gcd(axis.stride, axis.dilation) : 1);
-  return terms;
 }
 
 // The least and the greatest sum. Both ranges of factors hold 0, so fewer terms never give more.
@@ -119,7 +110,7 @@ Quantized resolve_quantization(const Problem& problem, const ConvTensors& tensor
                      .w_scale_stride = channel_step(tensors.w_scale),
                      .has_w_zero_point = tensors.w_zero_point.has_value(),
                      .w_zero_point_stride = channel_step(tensors.w_zero_point),
-                     .terms = most_terms(problem),
+                     .terms = terms_per_sum(problem),
                      .x_low = lowest_of(tensors.x.dtype) - q.x_zero_point,
                      .x_high = highest_of(tensors.x.dtype) - q.x_zero_point};
   // The values of the bias and of w's zero points are checked when they are packed.

@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/geometry.hpp"
 #include "core/integer.hpp"
 #include "core/views.hpp"
 
 namespace tilefold {
 
 Index3 upsampling_scales(const ConvOptions& options, int rank) {
-  const Dims& given = options.upsample;
   Index3 scales{1, 1, 1};
-  for (int i = 0; i < rank && !given.empty(); ++i) scales[kAxes - rank + i] = given[given.size() == 1 ? 0 : i];
+  for (int i = 0; i < rank; ++i) scales[kAxes - rank + i] = on_axis(options.upsample, i, 1);
   return scales;
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "core/geometry.hpp"
 #include "core/quantization.hpp"
 
 namespace tilefold::graph {
@@ -17,8 +18,7 @@ constexpr Id kCaller = -1;
 
 Dims spread(const Dims& given, int rank, int64_t otherwise) {
   Dims all;
-  for (int axis = 0; axis < rank; ++axis)
-    all.push_back(given.empty() ? otherwise : given[std::min(axis, given.size() - 1)]);
+  for (int axis = 0; axis < rank; ++axis) all.push_back(on_axis(given, axis, otherwise));
   return all;
 }
 

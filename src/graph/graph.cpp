@@ -6,11 +6,10 @@
 #include <utility>
 
 #include "core/text.hpp"
+#include "core/views.hpp"
 
 namespace tilefold::graph {
 namespace {
-
-constexpr int64_t kMostExtent = (int64_t{1} << 31) - 1, kMostElements = int64_t{1} << 44;
 
 bool holds(DType wide, DType narrow) { return wide == narrow || wide == DType::float32; }
 
@@ -19,10 +18,9 @@ void check_axis(const Node& node, int axis) {
 }
 
 void check_line(const Line& line) {
-  require(
-      line.divisor >= 1 && std::max({std::abs(line.multiplier), std::abs(line.offset), line.divisor}) <= kMostExtent,
-      "a line is (", line.multiplier, " * o + ", line.offset, ") / ", line.divisor,
-      ", but must have numbers of 31 bits and a positive divisor");
+  require(line.divisor >= 1 && std::max({std::abs(line.multiplier), std::abs(line.offset), line.divisor}) <= kMaxExtent,
+          "a line is (", line.multiplier, " * o + ", line.offset, ") / ", line.divisor,
+          ", but must have numbers of 31 bits and a positive divisor");
 }
 
 Dims broadcast(const Dims& a, const Dims& b) {
@@ -87,9 +85,9 @@ const Node& Graph::at(Id id) const {
 
 Id Graph::add(Node node) {
   require(node.dtype != DType::float64, "a node is ", node.dtype, ", but must have 32 bits at most");
-  int64_t room = kMostElements;
+  int64_t room = kMaxElements;
   for (const int64_t extent : node.shape) {
-    require(extent >= 1 && extent <= std::min(kMostExtent, room), "a node has the shape ", node.shape,
+    require(extent >= 1 && extent <= std::min(kMaxExtent, room), "a node has the shape ", node.shape,
             ", but must have extents from 1 to 2^31 - 1, and at most 2^44 elements");
     room /= extent;
   }
@@ -168,7 +166,7 @@ Id Graph::remap(Id x, int axis, int64_t extent, const Line& line, Edge edge, flo
   check_line(line);
   const int64_t given = source.shape[axis];
   if (extent == given && line == Line{}) return x;
-  const auto [low, high] = reach(line, std::clamp<int64_t>(extent, 1, kMostExtent));
+  const auto [low, high] = reach(line, std::clamp<int64_t>(extent, 1, kMaxExtent));
   require(edge != Edge::reflect || (low > -given && high < 2 * given - 1), "a reflection reaches from ", low, " to ",
           high, ", but must stay within one length of an axis of ", given);
   Dims shape = source.shape;

@@ -2,32 +2,27 @@
 
 #include <algorithm>
 
+#include "core/geometry.hpp"
 #include "core/integer.hpp"
 #include "core/text.hpp"
 
 namespace tilefold {
-namespace {
-
-int64_t value_of(const Dims& option, int64_t fallback) { return option.empty() ? fallback : option[0]; }
-
-}  // namespace
 
 Timeline::Timeline(Operator op, const Dims& w_shape, const ConvOptions& options)
     : transposed_(op == Operator::conv_transpose),
-      stride_(value_of(options.stride, 1)),
-      window_((w_shape[2] - 1) * value_of(options.dilation, 1) + 1) {
+      stride_(on_axis(options.stride, 0, 1)),
+      window_((w_shape[2] - 1) * on_axis(options.dilation, 0, 1) + 1) {
   require(options.output_shape.empty(), "output_shape is ", options.output_shape,
           ", but a streamed layer's output has no fixed length");
-  const int64_t extra = value_of(options.output_padding, 0);
+  const int64_t extra = on_axis(options.output_padding, 0, 0);
   if (options.auto_pad == AutoPad::none) {
-    pad_ = value_of(options.padding, 0);
-    pad_end_ = value_of(options.padding_end, pad_) - extra;
+    pad_ = on_axis(options.padding, 0, 0);
+    pad_end_ = on_axis(options.padding_end, 0, pad_) - extra;
     return;
   }
   require(transposed_ || stride_ == 1, "padding is \"same\" at stride ", stride_,
           ", which depends on the signal's length, but a streamed layer's must not");
-  const int64_t both = std::max<int64_t>(window_ + extra - stride_, 0);
-  pad_ = options.auto_pad == AutoPad::same_upper ? both / 2 : both - both / 2;
+  pad_ = begin_share(window_ + extra - stride_, options.auto_pad);
   pad_end_ = window_ - stride_ - pad_;
 }
 

@@ -113,6 +113,15 @@ TEST(CpuLocality, WinogradKeepsItWithFiltersOfMostlyOneSign) {
   }
 }
 
+// Checks the rules, and that the result is `first` to the bit. The run on one thread sets that.
+void check_same_bits(const LocalityTrial& trial, const Candidate& candidate, int threads, std::vector<double>& first) {
+  ASSERT_TRUE(testing::execute(*candidate.kernel, trial.tensors(), threads));
+  ASSERT_TRUE(trial.verify()) << candidate.info.detail;
+  const std::vector<double> values = trial.result().values();
+  if (threads == 1) first = values;
+  ASSERT_EQ(std::memcmp(values.data(), first.data(), values.size() * sizeof(double)), 0) << trial.tried();
+}
+
 TEST(CpuLocality, LateWeightsKeepItWithTheSameBitsOnAnyThreads) {
   CaseSpace space = dense_layers();
   space.in_channels = {64, 70, 130};
@@ -134,12 +143,7 @@ TEST(CpuLocality, LateWeightsKeepItWithTheSameBitsOnAnyThreads) {
             candidate.info.detail.find("late weights") == std::string::npos)
           break;
         ++late;
-        ASSERT_TRUE(testing::execute(*candidate.kernel, trial.tensors(), threads));
-        ASSERT_TRUE(trial.verify()) << subject << ": " << candidate.info.detail;
-        const std::vector<double> values = trial.result().values();
-        if (threads == 1) first = values;
-        ASSERT_EQ(std::memcmp(values.data(), first.data(), values.size() * sizeof(double)), 0)
-            << subject << "; " << trial.tried();
+        ASSERT_NO_FATAL_FAILURE(check_same_bits(trial, candidate, threads, first)) << subject;
       }
     }
   }
@@ -156,12 +160,7 @@ TEST(CpuLocality, WinogradKeepsItOnEveryInstructionSetWithTheSameBitsOnAnyThread
       for (const int threads : {1, 7}) {
         const Candidate candidate = ask(subject.algorithm, request_for(trial.tried(), threads));
         if (!candidate.kernel) break;
-        ASSERT_TRUE(testing::execute(*candidate.kernel, trial.tensors(), threads));
-        ASSERT_TRUE(trial.verify()) << subject << ": " << candidate.info.detail;
-        const std::vector<double> values = trial.result().values();
-        if (threads == 1) first = values;
-        ASSERT_EQ(std::memcmp(values.data(), first.data(), values.size() * sizeof(double)), 0)
-            << subject << "; " << trial.tried();
+        ASSERT_NO_FATAL_FAILURE(check_same_bits(trial, candidate, threads, first)) << subject;
       }
     }
   }

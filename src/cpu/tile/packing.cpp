@@ -135,26 +135,35 @@ std::string PackedLayout::format(const Lowering& lowering) const {
   return name;
 }
 
+SlabPacker::SlabPacker(const Problem& problem, const PackedLayout& layout, const Lowering& lowering,
+                       const PackArgs& args, const PackedLayout::Slab& slab)
+    : layout_(layout),
+      lowering_(lowering),
+      args_(args),
+      slab_(slab),
+      kernel_(kernel_of(problem)),
+      first_out_(slab.group * layout.blocks.total + slab.block * layout.blocks.size),
+      outs_(layout.blocks.size_of(slab.block)),
+      first_in_(slab.index * layout.slabs.size),
+      ins_(layout.slabs.size_of(slab.index)) {}
+
+void SlabPacker::pack_bias(const WeightReader& reader, float* buffer) const {
+  reader.read_bias(first_out_, outs_, buffer);
+  for (const Product& product : lowering_.products) {
+    WeightReader::repeat(buffer, outs_, product.phases, layout_.bias_of(args_, slab_, index_of(product)),
+                         layout_.panels.padded(product.phases * outs_));
+  }
+}
+
 // Packs one slab of one block.
-class PackedLayout::Packer {
+class PackedLayout::Packer : SlabPacker {
  public:
   Packer(const PackedLayout& layout, const Problem& problem, const Lowering& lowering, const Microkernels& isa,
          const PackArgs& args, const Slab& slab)
-      : layout_(layout),
-        problem_(problem),
-        lowering_(lowering),
-        isa_(isa),
-        args_(args),
-        reader_(problem, isa, args),
-        kernel_(kernel_of(problem)),
-        slab_(slab),
-        first_out_(slab.group * layout.blocks.total + slab.block * layout.blocks.size),
-        outs_(layout.blocks.size_of(slab.block)),
-        first_in_(slab.index * layout.slabs.size),
-        ins_(layout.slabs.size_of(slab.index)) {}
+      : SlabPacker(problem, layout, lowering, args, slab), problem_(problem), isa_(isa), reader_(problem, isa, args) {}
 
   void pack() {
-    if (slab_.index == 0) pack_bias();
+    if (slab_.index == 0) pack_bias(reader_, buffer_);
     if (const int64_t span = span_of_taps(problem_); should_deal(span)) return deal(span);
     if (!problem_.transposed) return pack_in_order();
     problem_.taps() * outs_ <= WeightReader::kBufferFloats ? pack_through_buffer() : pack_tap_by_tap();
@@ -162,22 +171,6 @@ class PackedLayout::Packer {
 
  private:
   static constexpr int64_t kMostPlaces = 1024;  // on the stack
-
-  [[nodiscard]] float* start_of(const Product& product) const {
-    return layout_.bias_of(args_, slab_, &product - lowering_.products.data());
-  }
-
-  [[nodiscard]] float* slab_of(const Product& product) const {
-    return layout_.panels_of(args_, slab_, &product - lowering_.products.data(), product.phases * outs_);
-  }
-
-  void pack_bias() {
-    reader_.read_bias(first_out_, outs_, buffer_);
-    for (const Product& product : lowering_.products) {
-      WeightReader::repeat(buffer_, outs_, product.phases, start_of(product),
-                           layout_.panels.padded(product.phases * outs_));
-    }
-  }
 
   // Each vector of a panel must hold neighbouring channels of one group and one phase. Where a convolution's taps leave
   // no gaps, `pack_in_order` fills its transpositions better. Only the reader applies scales.
@@ -256,15 +249,9 @@ class PackedLayout::Packer {
     });
   }
 
-  const PackedLayout& layout_;
   const Problem& problem_;
-  const Lowering& lowering_;
   const Microkernels& isa_;
-  const PackArgs& args_;
   WeightReader reader_;
-  Index3 kernel_;
-  Slab slab_;
-  int64_t first_out_, outs_, first_in_, ins_;
   alignas(kLineBytes) float buffer_[WeightReader::kBufferFloats];
 };
 

@@ -174,4 +174,25 @@ class PackedLayout {
   int64_t group_floats_;
 };
 
+/// What the packers of all formats know of their slab.
+class SlabPacker {
+ protected:
+  SlabPacker(const Problem& problem, const PackedLayout& layout, const Lowering& lowering, const PackArgs& args,
+             const PackedLayout::Slab& slab);
+
+  [[nodiscard]] int64_t index_of(const Product& product) const { return &product - lowering_.products.data(); }
+  [[nodiscard]] float* slab_of(const Product& product) const {
+    return layout_.panels_of(args_, slab_, index_of(product), product.phases * outs_);
+  }
+  /// Writes the block's bias, which `buffer` has room for, before each product.
+  void pack_bias(const WeightReader& reader, float* buffer) const;
+
+  const PackedLayout& layout_;
+  const Lowering& lowering_;
+  const PackArgs& args_;
+  PackedLayout::Slab slab_;
+  Index3 kernel_;
+  int64_t first_out_, outs_, first_in_, ins_;  ///< output channels count over all groups
+};
+
 }  // namespace tilefold::cpu

@@ -40,25 +40,18 @@ Problem without_scales(Problem problem) {
 }
 
 // The weights pass through floats, a few input channels at a time, since the reader transposes those.
-class PairPacker {
+class PairPacker : SlabPacker {
  public:
   PairPacker(const Problem& problem, const Microkernels& isa, const ProductKernels& dot, const PackedLayout& layout,
              const Lowering& lowering, const PackArgs& args, const PackedLayout::Slab& slab)
-      : problem_(without_scales(problem)),
+      : SlabPacker(problem, layout, lowering, args, slab),
+        problem_(without_scales(problem)),
         dot_(dot),
-        layout_(layout),
-        lowering_(lowering),
-        args_(args),
-        slab_(slab),
         reader_(problem_, isa, args),
-        kernel_(kernel_of(problem)),
-        has_scale_(problem.w.has_scale),
-        first_out_(slab.group * layout.blocks.total + slab.block * layout.blocks.size),
-        outs_(layout.blocks.size_of(slab.block)),
-        first_in_(slab.index * layout.slabs.size),
-        ins_(layout.slabs.size_of(slab.index)) {}
+        has_scale_(problem.w.has_scale) {}
 
   void pack() {
+    if (slab_.index == 0) pack_bias(reader_, buffer_);
     for (const Product& product : lowering_.products) open(product);
     // Each of a convolution's filters is a stream of its own, and the hardware follows only so many.
     const int64_t step = problem_.transposed ? outs_ : kLineFloats;
@@ -84,22 +77,16 @@ class PairPacker {
   template <class Visit>
   void for_each_panel(const Product& product, Visit visit) const {
     if (slab_.index >= layout_.slabs_of(product)) return;
-    const int64_t index = &product - lowering_.products.data(), depth = layout_.depth(index, slab_.index);
-    float* start = layout_.panels_of(args_, slab_, index, product.phases * outs_);
+    const int64_t depth = layout_.depth(index_of(product), slab_.index);
+    float* start = slab_of(product);
     layout_.panels.for_each(product.phases * outs_, [&](int64_t first, int64_t count, int64_t width) {
       float* scales = start + first * (1 + depth);
       visit(Panel{first, count, width, depth, scales, reinterpret_cast<uint32_t*>(scales + width)});
     });
   }
 
-  // All but the weights themselves.
-  void open(const Product& product) {
-    if (slab_.index == 0) {
-      reader_.read_bias(first_out_, outs_, buffer_);
-      WeightReader::repeat(buffer_, outs_, product.phases,
-                           layout_.bias_of(args_, slab_, &product - lowering_.products.data()),
-                           layout_.panels.padded(product.phases * outs_));
-    }
+  // The scales, and the zeros that pad the last turn.
+  void open(const Product& product) const {
     for_each_panel(product, [&](const Panel& panel) {
       std::fill_n(panel.scales, panel.width, 1.F);
       for (int64_t j = 0; j < panel.count && has_scale_; ++j)
@@ -156,14 +143,8 @@ class PairPacker {
 
   const Problem problem_;
   const ProductKernels& dot_;
-  const PackedLayout& layout_;
-  const Lowering& lowering_;
-  const PackArgs& args_;
-  PackedLayout::Slab slab_;
   WeightReader reader_;
-  Index3 kernel_;
   bool has_scale_;
-  int64_t first_out_, outs_, first_in_, ins_;
   alignas(kLineBytes) float buffer_[kFloats + kLineFloats];
 };
 

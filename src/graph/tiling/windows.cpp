@@ -164,7 +164,7 @@ void Windows::widen(Id id, Box& box) const {
   for (int i = 0; block != nullptr && i < block->options.upsample.size() && !block->options.padding.empty(); ++i) {
     const int axis = 2 + i;
     const int64_t factor = block->options.upsample[i];
-    const int64_t pad = block->options.padding[std::min(i, block->options.padding.size() - 1)];
+    const int64_t pad = on_axis(block->options.padding, i, 0);
     const int64_t overhang = graph()[block->w].shape[axis] - 1 - pad;
     box.set(axis, std::max<int64_t>(box.first[axis] - floor_mod(box.first[axis] - pad, factor), 0),
             std::min(round_up(box.end(axis) + overhang, factor) - overhang, node.shape[axis]));

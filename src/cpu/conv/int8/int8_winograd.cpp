@@ -4,8 +4,8 @@
 // Every step is exact modulo 2^32, but each transformed axis may double the sums, which costs one of their bits. So it
 // takes only layers whose sums cannot need those bits, whatever x and w hold.
 #include <cstring>
-#include <numeric>
 
+#include "core/geometry.hpp"
 #include "core/quantization.hpp"
 #include "cpu/conv/int8/algorithms.hpp"
 #include "cpu/conv/int8/bytes.hpp"
@@ -117,10 +117,7 @@ int64_t most_terms(const Problem& problem) {
 Offer plan_winograd(const Problem& problem, const Isa& isa, const Target& target, int outputs) {
   if (dot_for(problem, isa).winograd == nullptr) return "is for instruction sets without a dot product of bytes";
   if (std::string reason = winograd::reason_to_decline(problem); !reason.empty()) return reason;
-  int64_t terms = problem.in_channels;
-  for (const Axis& axis : problem.axes)
-    terms *= ceil_div(axis.kernel, problem.transposed ? axis.stride / std::gcd(axis.stride, axis.dilation) : 1);
-  if (terms > most_terms(problem))
+  if (terms_per_sum(problem) > most_terms(problem))
     return decline("needs at most ", most_terms(problem), " terms in a sum, to be exact");
   return winograd::plan(std::make_unique<const Words>(problem, isa), target, outputs);
 }
