@@ -12,22 +12,29 @@ namespace {
 
 constexpr int kUsageError = 2;
 
+// CLI11's own message would not say what the option takes.
+template <class Number>
+CLI::Validator must_be(const std::string& rule) {
+  const auto check = [rule](const std::string& text) {
+    return CLI::TypeValidator<Number>()(text).empty() ? "" : cat('"', text, "\" must be ", rule);
+  };
+  return {check, ""};
+}
+
 void add_layer_options(CLI::App& command, Arguments& arguments) {
-  CLI::Option* suite = command.add_option("suite", arguments.suite,
-                                          "A file with one layer to a line as JSON, or - for standard input. "
-                                          "With neither this nor a layer's flags: built-in layers of real decoders");
+  command.add_option("suite", arguments.suite,
+                     "A file with one layer to a line as JSON, or - for standard input. "
+                     "With neither this nor a layer's flags: built-in layers of real decoders");
   const auto add = [&](const char* flag, const char* key, const char* help) {
     command
         .add_option_function<std::string>(
             flag, [&arguments, key](const std::string& text) { arguments.layer_flags[key] = text; }, help)
-        ->excludes(suite)
         ->group("One layer");
   };
   const auto add_switch = [&](const char* flag, const char* key, const char* help) {
     command
         .add_flag_callback(
             flag, [&arguments, key] { arguments.layer_flags[key] = "true"; }, help)
-        ->excludes(suite)
         ->group("One layer");
   };
   add("--op", "op", "conv, conv_transpose, carafe or group_norm");
@@ -40,8 +47,8 @@ void add_layer_options(CLI::App& command, Arguments& arguments) {
   add("--output-padding", "output_padding", "For conv_transpose");
   add("--output-shape", "output_shape", "For conv_transpose: the spatial extents");
   add("--upsample", "upsample", "For conv: nearest upsampling of x by one factor, or one per axis");
-  add("--activation", "activation", R"(A name, none, or a list such as ["leaky_relu",0.1]. Default: relu)");
-  add("--input-activation", "input_activation", R"(none (the default), relu or ["leaky_relu",slope])");
+  add("--activation", "activation", "A name, none, or a list such as leaky_relu,0.1. Default: relu");
+  add("--input-activation", "input_activation", "none (the default), relu or leaky_relu,SLOPE");
   add("--output-scale", "output_scale", "A factor before the activation");
   add_switch("--residual", "residual", "Add a tensor like the output");
   add("--kernel-size", "kernel_size", "For carafe. Default: 5");
@@ -64,8 +71,10 @@ CLI::App& add_command(CLI::App& app, const char* name, const char* help, Argumen
                      "Default: the layer's own, else fp32 on the CPU and fp16 on CUDA");
   command.add_option("--precision", arguments.precision, "tf32 or mixed: faster products of fp32 tensors");
   command.add_option("--layout", arguments.layout, "channels_last (the default), channels_first or blocked");
-  command.add_option("--c0", arguments.c0, "The channels in a block of --layout blocked. Default: 32 bytes of them");
-  command.add_option("-t,--threads", arguments.threads, "CPU threads. Default: one for each CPU");
+  command.add_option("--c0", arguments.c0, "The channels in a block of --layout blocked. Default: 32 bytes of them")
+      ->check(must_be<int64_t>("a whole number"));
+  command.add_option("-t,--threads", arguments.threads, "CPU threads. Default: one for each CPU")
+      ->check(must_be<int>("a whole number from 1 to 1024"));
   // The conversion to a size would wrap a negative number round.
   const auto whole = [](const std::string& text) {
     const bool ok = text.find_first_of("0123456789") == 0 && text.find_first_of("-.,") == std::string::npos;
@@ -89,7 +98,8 @@ CLI::App& add_command(CLI::App& app, const char* name, const char* help, Argumen
 }
 
 void add_seconds(CLI::App& command, Arguments& arguments) {
-  command.add_option("--seconds", arguments.seconds, "How long to time each algorithm. Default: 0.1, or 0.02 on CUDA");
+  command.add_option("--seconds", arguments.seconds, "How long to time each algorithm. Default: 0.1, or 0.02 on CUDA")
+      ->check(must_be<double>("a number"));
 }
 
 // Returns the option that pins.
@@ -128,6 +138,9 @@ int run(const std::vector<std::string>& words) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
+  // Not left to CLI11, which would take the value of an unknown option for a suite, and report that first.
+  require(arguments.suite.empty() || arguments.layer_flags.empty(), "the suite \"", arguments.suite,
+          "\" excludes the flags of one layer, such as --op and -x");
   if (const auto seconds = arguments.seconds) {
     require(*seconds > 0 && *seconds <= Testbed::kMostSeconds, "--seconds is ", *seconds,
             ", but must be above 0 and at most ", Testbed::kMostSeconds);

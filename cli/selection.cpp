@@ -78,7 +78,8 @@ void check_pin(const std::string& name, Device device) {
   std::vector<std::string> names;
   const auto add = [&](const auto& algorithms) {
     for (const auto& algorithm : algorithms) {
-      if (std::ranges::count(names, algorithm.name) == 0) names.push_back(algorithm.name);
+      if (std::ranges::count(names, algorithm.name) > 0) continue;
+      for (int tiling = 1; tiling <= algorithm.tilings; ++tiling) names.push_back(tiling_name(algorithm.name, tiling));
     }
   };
   (add(algorithms_for<Kernels>(device.kind)), ...);
@@ -121,8 +122,10 @@ Selection select(const Arguments& arguments, Suite suite) {
   Form& form = selection.form;
   form.layout = parse_layout(arguments.layout);
   if (lower_case(arguments.layout) == "blocked") form.c0 = arguments.c0.value_or(0);
-  require(!arguments.c0 || (form.c0 && *arguments.c0 >= 1), "--c0 is ", arguments.c0.value_or(0),
-          ", but must be positive, and needs --layout blocked");
+  if (const auto c0 = arguments.c0) {
+    require(*c0 >= 1, "--c0 is ", *c0, ", but must be positive");
+    require(form.c0.has_value(), "--c0 is ", *c0, ", but only --layout blocked takes it");
+  }
   form.device = parse_device(arguments.device);
   selection.device_name = device_name(form.device);
   const bool on_gpu = form.device.kind == DeviceKind::cuda;

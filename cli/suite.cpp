@@ -49,6 +49,8 @@ constexpr std::array kNormKeys{"name", "op", "x", "groups", "pass", "dtype", "ve
 
 constexpr const char* kSuiteForm = "a suite is UTF-8 text with one whole JSON object on each line";
 
+constexpr float kDefaultSlope = 0.01F;  // of leaky_relu, as in Python
+
 // Far more than a layer has. The parser's time is quadratic in the count of objects in one list.
 constexpr int kMostLineValues = 1000;
 
@@ -120,6 +122,7 @@ Activation to_activation(const json& value, const std::string& key) {
   const json parts = value.is_array() && !value.empty() ? value : json::array({value});
   const std::string name = lower_case(to_text(parts[0], key));
   const ActivationKind kind = name == "none" ? ActivationKind::none : parse_activation(name, key);
+  if (kind == ActivationKind::leaky_relu && parts.size() == 1) return {kind, kDefaultSlope};
   const size_t numbers = kind == ActivationKind::clamp ? 2 : kind == ActivationKind::leaky_relu ? 1 : 0;
   require(parts.size() == 1 + numbers, key, " is ", Quote{value},
           R"(, but must be a name, ["leaky_relu", slope] or ["clamp", lo, hi])");
@@ -150,7 +153,7 @@ void check_keys(const json& fields, std::span<const char* const> keys) {
     if (std::find(keys.begin(), keys.end(), key) != keys.end()) continue;
     std::string known;
     for (const char* name : keys) known.append(known.empty() ? "" : ", ").append(name);
-    fail(ErrorCode::invalid_argument, "the key ", Quote{key}, " is unknown; the keys are ", known);
+    fail(ErrorCode::invalid_argument, "the key ", Quote{key}, " is unknown; the keys of this op are ", known);
   }
 }
 
@@ -242,6 +245,22 @@ json parse_line(std::string_view line) {
   }
 }
 
+// JSON, or else numbers and names with commas between, in parentheses or not. Extents may have an x between them.
+json flag_value(std::string text) {
+  if (json value = json::parse(text, nullptr, false); !value.is_discarded()) return value;
+  if (text.starts_with('[')) return text;
+  if (text.starts_with('(') && text.ends_with(')')) text = text.substr(1, text.size() - 2);
+  if (text.find_first_not_of("0123456789x") == std::string::npos) std::ranges::replace(text, 'x', ',');
+  json items = json::array();
+  std::istringstream list(text);
+  for (std::string item; std::getline(list >> std::ws, item, ',');) {
+    if (item.starts_with('.') || item.starts_with("-.")) item.insert(item.find('.'), "0");
+    const json value = json::parse(item, nullptr, false);
+    items.push_back(value.is_number() ? value : json(item));
+  }
+  return items.size() == 1 ? items[0] : items;
+}
+
 // Stops reading as soon as the text is too long, since a pipe may have no end.
 std::string read_all(std::istream& in, const std::string& source) {
   std::string text;
@@ -320,13 +339,7 @@ Suite builtin_suite() {
 
 SuiteLayer layer_from_flags(const std::map<std::string, std::string>& flags) {
   json line = json::object();
-  for (auto [key, text] : flags) {
-    line[key] = text;
-    if (text.find_first_not_of("0123456789x") == std::string::npos) std::replace(text.begin(), text.end(), 'x', ',');
-    const bool bare_list = text.find(',') != std::string::npos && !text.starts_with('[');
-    const json value = json::parse(bare_list ? "[" + text + "]" : text, nullptr, false);
-    if (!value.is_discarded()) line[key] = value;
-  }
+  for (const auto& [key, text] : flags) line[key] = flag_value(text);
   return to_layer(line, "layer");
 }
 

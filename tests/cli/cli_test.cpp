@@ -193,6 +193,14 @@ TEST_F(Command, CompilesAheadWhatThenLoadsWithoutNvrtc) {
   EXPECT_TRUE(contains(found[1]["reason"], "is not in the cache"));
 }
 
+TEST_F(Command, PinsOneOfAnAlgorithmsTilings) {
+  const Variable driver(kLibraryPath, to_text(fake_driver_folder())), arch("TILEFOLD_ARCH", "sm_86");
+  const std::string layer = "explain --op conv -x 1,64,32,32 -w 64,64,3,3 --device cuda --algorithm ";
+  const json chosen = {{"algorithm", "halo:mma"}, {"chosen", true}};
+  EXPECT_TRUE(covers(layers(layer + "'halo:mma#2'")[0]["results"], json::array({chosen}))) << out_;
+  expect_refusal(layer + "'halo:mma#7'", "halo:mma#6, ");
+}
+
 #ifndef _WIN32
 TEST_F(Command, StopsAtOnceOnCtrlC) {
   wrapper_ = "timeout --preserve-status --signal INT --kill-after 5 0.3";
@@ -209,6 +217,12 @@ TEST_F(Command, TakesOneLayerByFlagsAndAPin) {
   EXPECT_EQ(found[0]["precision"], "tf32");
   EXPECT_EQ(found[0]["results"][0]["algorithm"], "reference");
   EXPECT_EQ(layers("explain --op conv -x 1x1x4x4 -w 1,1,1,1 --padding 1x2" + kOnCpu)[0]["y"], json({1, 1, 6, 8}));
+}
+
+TEST_F(Command, TakesShapesAsItPrintsThem) {
+  EXPECT_EQ(layers("explain --op conv -x '(1, 2, 4)' -w '(3, 2, 1)' --stride '(2,)'" + kOnCpu)[0]["y"],
+            json({1, 3, 2}));
+  expect_refusal("explain --op conv -x 1,,4 -w 1,1,1", "x has \"\", but takes whole numbers");
 }
 
 TEST_F(Command, FiltersByPartsAndByPatterns) {
@@ -313,6 +327,10 @@ TEST_F(Command, RefusesBadOptions) {
     expect_refusal(cat("bench ", model), "tilefold.onnx.report");
   }
   expect_refusal("bench suite.jsonl --stride 2", "excludes");
+  expect_refusal("explain --op conv --seconds 1", "--seconds");
+  expect_refusal("bench --threads 2.5", "--threads: \"2.5\" must be a whole number");
+  expect_refusal("bench --seconds soon", "--seconds: \"soon\" must be a number");
+  expect_refusal("bench --c0 8", "--c0 is 8, but only --layout blocked takes it");
   expect_refusal("bench --filter nothing", "matches no layer");
   expect_refusal("bench --device tpu", "--device is \"tpu\"");
   expect_refusal("bench --dtype int4", "dtype is \"int4\"");

@@ -47,6 +47,17 @@ line7 any x(1, 4, 3, 3) carafe forward K5 G1 S2
 eight uint8 x(1, 4, 5) conv_transpose w(4, 2, 3) G1 stride(2) auto_pad 2 none(0, 0) *1 relu6(0, 0))");
 }
 
+TEST(SuiteFlags, TakeActivationsAndNumbersAsTyped) {
+  const cli::SuiteLayer layer = cli::layer_from_flags({{"op", "conv"},
+                                                       {"x", "1,2,4"},
+                                                       {"w", "3x2x1"},
+                                                       {"input_activation", "leaky_relu"},
+                                                       {"output_scale", ".5"},
+                                                       {"activation", "clamp,-.25,6"}});
+  EXPECT_EQ(meaning(layer),
+            "layer any x(1, 2, 4) conv w(3, 2, 1) G1 auto_pad 0 leaky_relu(0.01, 0) *0.5 clamp(-0.25, 6)");
+}
+
 TEST(StoredFormats, AKernelOfVersion1IsReadAndWrittenAlike) {
   using namespace std::string_literals;
   const std::string rest = " general.cu sm_90a\nconstexpr int TYPE = 1;\n\0"s, key = "DIGEST" + rest;
