@@ -233,7 +233,14 @@ def main() -> None:
     args = parser.parse_args()
     if args.first_only and not args.first_call:
         parser.error("--first-only needs --first-call")
-    rows: list[dict[str, Any]] = json.loads(args.json.read_text()) if args.redraw else []
+    if args.at_once < 1:
+        parser.error(f"--at-once is {args.at_once}, but must be at least 1")
+    if not args.json.parent.is_dir():
+        parser.error(f"--json is {args.json}, but must be in a folder that exists")
+    try:
+        rows: list[dict[str, Any]] = json.loads(args.json.read_bytes()) if args.redraw else []
+    except (OSError, ValueError) as error:
+        parser.error(f"--json is {args.json}, but --redraw needs the results of an earlier run there: {error}")
 
     def receive(row: dict[str, Any]) -> None:
         if earlier := next((each for each in rows if each["model"] == row["model"]), None):

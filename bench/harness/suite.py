@@ -4,6 +4,7 @@ import codecs
 import fnmatch
 import json
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,10 @@ from typing import Any
 OPERATORS = ("conv_transpose", "conv", "carafe")
 LAYOUTS = ("channels-last", "channels-first")
 # The keys of a suite's line that are followed, and those that do not change the layer.
-KEYS = {"name", "op", "x", "w", "stride", "padding", "dilation", "output_padding", "groups", "upsample"}
-KEYS |= {"kernel_size", "scale_factor", "logits", "version", "pass", "dtype", "large", "must"}
+COMMON_KEYS = {"name", "op", "x", "groups", "version", "pass", "dtype", "large", "must"}
+CONV_KEYS = COMMON_KEYS | {"w", "stride", "padding", "dilation", "output_padding", "upsample"}
+CARAFE_KEYS = COMMON_KEYS | {"kernel_size", "scale_factor", "logits"}
+SUITE_FORM = "a suite is UTF-8 text with one whole JSON object on each line"
 # The limits of the command's own reader.
 MOST_BYTES, MOST_LINES, MOST_LINE_BYTES = 64 << 20, 100_000, 1 << 20
 # For each precision mode: how tensors are stored, and the bound on the relative error.
@@ -161,6 +164,7 @@ def _integers(entry: dict[str, Any], key: str, least: int, count: int = 0, defau
     value = entry.get(key, default) if count else entry[key]
     values = value if isinstance(value, list) else [value]
     values = values * count if count and len(values) == 1 else values
+    values = [int(each) if isinstance(each, float) and each.is_integer() else each for each in values]
     if any(type(each) is not int or each < least for each in values) or (count and len(values) != count):
         raise ValueError(f"{key} is {value!r}, but needs {count or 'only'} integers of at least {least}")
     return tuple(values)
@@ -196,6 +200,14 @@ def _carafe_layer(entry: dict[str, Any]) -> CarafeLayer:
     return CarafeLayer(str(entry["name"]), x, size, groups, scale)
 
 
+def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A null counts as a missing key, as it does in a table saved as JSON."""
+    for key, count in Counter(key.lower() for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} is given twice")
+    return {key.lower(): value for key, value in pairs if value is not None}
+
+
 def _lines_of(path: Path) -> list[bytes]:
     with path.open("rb") as file:
         text = file.read(MOST_BYTES + 1)
@@ -216,19 +228,21 @@ def read_suite(path: Path, patterns: Sequence[str] = ()) -> list[Layer | CarafeL
         try:
             if len(line) > MOST_LINE_BYTES:
                 raise ValueError(f"the line has {len(line)} bytes, but may have at most {MOST_LINE_BYTES}")
-            entry = json.loads(line)
+            entry = json.loads(line, object_pairs_hook=_fields)
             if not isinstance(entry, dict):
                 raise ValueError("a line must be a JSON object")
-            entry = {"name": f"line{number}"} | {key.lower(): value for key, value in entry.items()}
+            entry = {"name": f"line{number}"} | entry
             if entry.get("version", 1) != 1:
                 raise ValueError(f"version is {entry['version']!r}, but must be 1")
             name, op = str(entry["name"]), str(entry["op"]).lower()
+            if any(each < " " for each in name):
+                raise ValueError(f"name is {name!r}, but must have no control characters")
             if op not in OPERATORS:
                 raise ValueError(f"op is {op!r}, but must be conv, conv_transpose or carafe")
             if patterns and op not in patterns and not matches(name, [p for p in patterns if p not in OPERATORS]):
                 continue
-            if others := sorted(entry.keys() - KEYS):
-                raise ValueError(f"{others[0]} is given, but is not a key that compare.py follows")
+            if others := sorted(entry.keys() - (CARAFE_KEYS if op == "carafe" else CONV_KEYS)):
+                raise ValueError(f"{others[0]} is given, but is not a key that compare.py follows for {op}")
             if str(entry.get("pass", "forward")).lower() != "forward":
                 raise ValueError("pass is given, but compare.py takes the pass from its own options")
             if name in layers:
@@ -236,6 +250,8 @@ def read_suite(path: Path, patterns: Sequence[str] = ()) -> list[Layer | CarafeL
             layers[name] = _carafe_layer(entry) if op == "carafe" else _layer(entry | {"op": op})
         except KeyError as error:
             raise ValueError(f"{path}:{number}: {error} is missing") from None
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{path}:{number}: not valid JSON at column {error.colno}; {SUITE_FORM}") from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path}:{number}: {error}") from None
     if not layers:

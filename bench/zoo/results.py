@@ -49,12 +49,15 @@ class Results:
 
     @classmethod
     def load(cls, path: Path) -> "Results":
-        saved = json.loads(path.read_bytes())
-        if not isinstance(saved, dict) or saved.get("version") != FORMAT_VERSION or "machine" not in saved:
-            raise ValueError(f"{path} must hold version {FORMAT_VERSION} of the results of models.py")
-        results = cls(saved["machine"])
-        for each in saved["results"]:
-            results.add(Result(**each | {"shape": tuple(each["shape"])}))
+        try:
+            saved = json.loads(path.read_bytes())
+            if saved["version"] != FORMAT_VERSION:
+                raise ValueError(f"its version is {saved['version']!r}, but must be {FORMAT_VERSION}")
+            results = cls(saved["machine"])
+            for each in saved["results"]:
+                results.add(Result(**each | {"shape": tuple(each["shape"])}))
+        except (ValueError, TypeError, KeyError) as error:
+            raise ValueError(f"{path} does not hold results of models.py: {error}") from None
         return results
 
     def _of(self, model: str, mode: str, way: str) -> list[Result]:

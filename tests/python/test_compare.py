@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import compare
+import zoo.results
 from harness import cpu, operands
 from harness.report import markdown
 from harness.results import Results, Row
@@ -95,6 +96,13 @@ def test_a_suite_is_read_as_the_command_reads_it(tmp_path):
     assert [(layer.name, layer.y) for layer in read_suite(path)] == [("line3", (1, 1, 2))]
 
 
+def test_a_suite_may_be_a_table_saved_as_json(tmp_path):
+    path = tmp_path / "suite.jsonl"
+    line = {"name": None, "op": "conv", "x": [1, 1, 4], "w": [1, 1, 2], "stride": 2.0, "kernel_size": None}
+    path.write_text(json.dumps(line))
+    assert [(layer.name, str(layer.y)) for layer in read_suite(path)] == [("line1", "(1, 1, 2)")]
+
+
 def test_layer_filter():
     layers = read_suite(WORKLOADS / "gpu.jsonl", ["conv"])
     assert {layer.op for layer in layers} == {"conv"}
@@ -109,6 +117,12 @@ def test_layer_filter():
         ('{"name": "a", "op": "conv"}', "'x' is missing"),
         (json.dumps(LINES[1] | {"stride": [1, 0]}), "stride is"),
         (json.dumps(LINES[1] | {"residual": True}), "residual is given"),
+        (json.dumps(LINES[1] | {"stride": 1.5}), "stride is 1.5"),
+        (json.dumps(LINES[1] | {"scale_factor": 2}), "scale_factor is given"),
+        (json.dumps(LINES[1] | {"op": "carafe"}), "padding is given"),
+        (json.dumps(LINES[1] | {"Groups": 1}), "the key 'groups' is given twice"),
+        (json.dumps(LINES[1] | {"name": "a\x1b"}), "name is .* no control characters"),
+        ('{"op": "conv",}', "not valid JSON at column 1[45]"),
         (json.dumps(LINES[1] | {"version": 2}), "version is 2"),
         (json.dumps(LINES[1] | {"pass": "input_gradient"}), "pass is given"),
         (json.dumps(LINES[0]), "name is 'up'"),
@@ -143,6 +157,13 @@ def test_results_of_another_version_are_refused(tmp_path):
     (tmp_path / "a.json").write_text('{"version": 99}')
     with pytest.raises(ValueError, match="version is 99"):
         Results.load(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"version": 2}', '{"version": 1, "machine": "", "results": [{}]}'])
+def test_damaged_results_of_whole_models_are_refused_by_name(tmp_path, text):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(ValueError, match=r"a\.json does not hold results of models\.py"):
+        zoo.results.Results.load(tmp_path / "a.json")
 
 
 def test_gradients_are_checked_and_timed_beside_pytorchs(suite, capsys):
