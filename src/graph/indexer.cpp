@@ -64,6 +64,7 @@ Linear Indexer::coordinate(int axis) const { return atom(axis).range.high == 0 ?
 
 int Indexer::intern(Atom made) {
   made.varies = varies(made.arg) | varies(made.also);
+  made.assumes = made.op == Op::sum || assumes(made.arg);
   const auto found = std::find(atoms_.begin(), atoms_.end(), made);
   if (found != atoms_.end()) return static_cast<int>(found - atoms_.begin());
   atoms_.push_back(std::move(made));
@@ -92,8 +93,7 @@ unsigned Indexer::varies(const Linear& x) const {
 }
 
 bool Indexer::assumes(const Linear& x) const {
-  return std::any_of(x.terms.begin(), x.terms.end(),
-                     [&](const Term& term) { return atom(term.index).op == Op::sum || assumes(atom(term.index).arg); });
+  return std::any_of(x.terms.begin(), x.terms.end(), [&](const Term& term) { return atom(term.index).assumes; });
 }
 
 std::optional<Indexer::Split> Indexer::split(const Linear& x, int64_t divisor) const {
@@ -197,7 +197,7 @@ std::optional<Dims> Indexer::strides_of(const Linear& x) const {
   return strides;
 }
 
-int Indexer::emit(const Linear& x, std::vector<Index>& indices) const {
+int Indexer::emit(const Linear& x, std::vector<Index>& indices) {
   if (x.constant == 0 && x.terms.size() == 1 && x.terms[0].factor == 1) return emit_atom(x.terms[0].index, indices);
   Index sum{.op = Op::sum, .a = x.constant, .varies = varies(x)};
   int64_t largest = std::abs(x.constant);
@@ -209,7 +209,9 @@ int Indexer::emit(const Linear& x, std::vector<Index>& indices) const {
   return add_index(std::move(sum), indices);
 }
 
-int Indexer::emit_atom(int id, std::vector<Index>& indices) const {
+int Indexer::emit_atom(int id, std::vector<Index>& indices) {
+  emitted_.resize(atoms_.size(), kNone);
+  if (const int known = emitted_[static_cast<size_t>(id)]; known != kNone) return known;
   const Atom& made = atom(id);
   Index index{.op = made.op, .a = made.a, .varies = made.varies};
   if (made.op != Op::coordinate) {
@@ -217,7 +219,7 @@ int Indexer::emit_atom(int id, std::vector<Index>& indices) const {
     index.also = emit_guard(made.also, indices);
     index.wide = indices[static_cast<size_t>(index.arg)].wide || made.a > std::numeric_limits<int32_t>::max();
   }
-  return add_index(std::move(index), indices);
+  return emitted_[static_cast<size_t>(id)] = add_index(std::move(index), indices);
 }
 
 }  // namespace tilefold::graph

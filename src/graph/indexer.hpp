@@ -57,8 +57,9 @@ class Indexer {
   [[nodiscard]] Linear expand(const Linear& x) const;
 
   /// These add to a pass's indices what they need, and return the last. x must be expanded.
-  int emit(const Linear& x, std::vector<Index>& indices) const;
-  int emit_guard(int guard, std::vector<Index>& indices) const { return guard < 0 ? kNone : emit_atom(guard, indices); }
+  /// An indexer serves one pass.
+  int emit(const Linear& x, std::vector<Index>& indices);
+  int emit_guard(int guard, std::vector<Index>& indices) { return guard < 0 ? kNone : emit_atom(guard, indices); }
 
  private:
   struct Range {
@@ -74,6 +75,7 @@ class Indexer {
     Range range;
     int also = kNone;
     unsigned varies = 0;
+    bool assumes = false;
     bool operator==(const Atom&) const = default;
   };
 
@@ -83,7 +85,7 @@ class Indexer {
   [[nodiscard]] Linear rejoin(Linear x) const;
   int intern(Atom atom);
   Linear term(Atom atom) { return {{{intern(std::move(atom)), 1}}}; }
-  int emit_atom(int id, std::vector<Index>& indices) const;
+  int emit_atom(int id, std::vector<Index>& indices);
 
   /// x = unit * coarse + fine, where fine is in [0, unit), for a unit over 1 that divides `divisor`.
   struct Split {
@@ -94,6 +96,8 @@ class Indexer {
 
   int axes_;
   std::vector<Atom> atoms_;
+  /// Each atom's place among the indices. Atoms share their arguments, so to walk them as a tree could take for ever.
+  std::vector<int> emitted_;
 };
 
 }  // namespace tilefold::graph
