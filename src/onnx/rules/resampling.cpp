@@ -26,6 +26,7 @@ std::vector<int> axes_of(const Ints& given, int rank) {
 Value pad(Builder& b, const Call& call) {
   Value x = call[0];
   const Ints pads = call.list("pads", 1);
+  if (pads.empty() && call.has(3) && call[3].elements() == 0) return x;
   const std::vector<int> axes = axes_of(call.list("", 3), x.rank());
   require(pads.size() == 2 * axes.size(), "there are ", pads.size(), " pads, but ", axes.size(), " axes need two each");
   const std::string mode = call.node.text("mode", "constant");

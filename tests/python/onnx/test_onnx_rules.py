@@ -97,6 +97,12 @@ def test_powers(exponent):
     assert left(compare(g.model(y), [g.noise(1, 3, 4, 5)])) == ["Pow"] * (exponent == 2.5)
 
 
+def test_a_pad_of_no_axes_changes_nothing():
+    g, x = after_a_convolution()
+    nothing = np.zeros(0, np.int64)
+    assert not left(compare(g.model(g.op("Pad", x, nothing, "", nothing)), [g.noise(1, 3, 4, 5)]))
+
+
 def test_empty_tensors():
     g, x = after_a_convolution(rank=1)
     none = g.op("Slice", x, [3], [1], [2])
