@@ -46,6 +46,42 @@ bool is_held(const Lazy& lazy) {
   return nb::cast<int>(table().use_count(lazy.tensor)) > 1;
 }
 
+// `Tensor.__dict__`: Python's own descriptor, and what is first done to a tensor that waits.
+struct Attributes {
+  nb::object get, set, settle;
+};
+
+int settle_for(const Attributes& attributes, PyObject* tensor) {
+  if (find_lazy(tensor) == nullptr) return 0;
+  return nb::steal(PyObject_CallFunctionObjArgs(attributes.settle.ptr(), tensor, nullptr)).is_valid() ? 0 : -1;
+}
+
+PyObject* get_attributes(PyObject* tensor, void* closure) {
+  const auto& attributes = *static_cast<const Attributes*>(closure);
+  if (settle_for(attributes, tensor) != 0) return nullptr;
+  return PyObject_CallFunctionObjArgs(attributes.get.ptr(), tensor, nullptr);
+}
+
+// A null value deletes them, which leaves none.
+int set_attributes(PyObject* tensor, PyObject* value, void* closure) {
+  const auto& attributes = *static_cast<const Attributes*>(closure);
+  const nb::object given = value != nullptr ? nb::borrow(value) : nb::steal(PyDict_New());
+  if (!given.is_valid() || settle_for(attributes, tensor) != 0) return -1;
+  return nb::steal(PyObject_CallFunctionObjArgs(attributes.set.ptr(), tensor, given.ptr(), nullptr)).is_valid() ? 0
+                                                                                                                : -1;
+}
+
+// The new descriptor is of the same kind as Python's, which `inspect` tests. No assignment can give a class one.
+void guard_attributes(nb::handle theirs, nb::object settle) {
+  auto* attributes = new Attributes{theirs.attr("__get__"), theirs.attr("__set__"), std::move(settle)};
+  auto* definition = new PyGetSetDef{"__dict__", get_attributes, set_attributes, nullptr, attributes};
+  auto* type = reinterpret_cast<PyTypeObject*>(package->tensor.ptr());
+  const nb::object members = checked(PyObject_GenericGetDict(package->tensor.ptr(), nullptr));
+  const nb::object ours = checked(PyDescr_NewGetSet(type, definition));
+  members["__dict__"] = ours;
+  PyType_Modified(type);
+}
+
 }  // namespace
 
 Lazy* find_lazy(nb::handle object) {
@@ -93,6 +129,7 @@ void bind_lazy(nb::module_& module) {
       .def_rw("value", &Cell::value, nb::arg().none())
       .def_rw("stored", &Cell::stored, nb::arg().none());
 
+  module.def("guard_attributes", &guard_attributes);
   module.def("lazy_meta", [](nb::handle tensor) {
     const Lazy* lazy = find_lazy(tensor);
     return lazy != nullptr ? lazy->meta : nb::none();

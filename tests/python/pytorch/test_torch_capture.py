@@ -264,23 +264,37 @@ def test_weights_that_are_changed_unseen_after_their_use_were_read_in_time(way, 
             model.load_state_dict(start)
 
 
-def test_an_array_may_write_a_weight_in_any_call():
-    plain, ours, x = writers(by_an_old_array)
+@pytest.mark.parametrize("way", [by_an_old_pointer, by_an_old_array])
+def test_one_weight_that_is_written_unseen_between_calls_is_read(way):
+    plain, ours, x = writers(way)
+    for _ in range(2):
+        before = ours(x, writes=False)
+    for model in (plain, ours):
+        model.write()
+    assert_same(ours(x, writes=False), plain(x, writes=False))
+    assert not torch.equal(ours(x, writes=False), before)
+
+
+@pytest.mark.parametrize("way", [by_an_old_array, by_torchscript])
+def test_an_array_or_a_script_may_write_a_weight_in_any_call(way):
+    plain, ours, x = writers(way)
     for writes in (False, False, True):
         assert_same(ours(x, writes), plain(x, writes))
 
 
-def test_a_waiting_tensor_lends_only_the_users_attributes():
+@pytest.mark.parametrize("make", [lambda x: torch.ones(2), lambda x: x[0, 0, 0, :2] * 0 + 1])
+@pytest.mark.parametrize("give", [lambda y, x: vars(y).update(vars(x)), lambda y, x: setattr(y, "__dict__", vars(x))])
+def test_a_waiting_tensor_lends_only_the_users_attributes(give, make):
     def lend(self, x):
-        x.note, y = "seen", torch.ones(2)
-        y.__dict__.update(x.__dict__)
-        assert (y.tolist(), y.dim(), vars(y), dict(vars(x))) == ([1, 1], 1, {"note": "seen"}, {"note": "seen"})
-        self.lender = x
-        return x
+        x.note, y = "seen", make(x)
+        give(y, x)
+        assert (y.tolist(), y.dim(), vars(y), vars(x)) == ([1, 1], 1, {"note": "seen"}, {"note": "seen"})
+        attributes = vars(z := x + 1)
+        attributes["peak"] = z.max()
+        return x * z.peak
 
     plain, ours, x = pair(lend)
     assert_same(ours(x), plain(x))
-    assert type(vars(ours.lender)) is dict
 
 
 @pytest.mark.parametrize("once", [False, True])
@@ -298,9 +312,8 @@ def test_a_pointer_that_a_call_takes_may_write_a_weight_in_that_call_or_a_later_
         assert_same(ours(x, writes), plain(x, writes))
 
 
-@pytest.mark.parametrize("way", [by_torchscript, by_an_old_storage])
-def test_a_late_first_write_with_no_warning_is_an_error_once(way):
-    plain, ours, x = writers(way)
+def test_a_late_first_write_with_no_warning_is_an_error_once():
+    plain, ours, x = writers(by_an_old_storage)
     ours(x, writes=False)
     with pytest.raises(RuntimeError, match="fuse=False"):
         ours(x)
@@ -342,7 +355,10 @@ def with_a_gradient(self, x):
     [
         lambda self, x: x.as_subclass(Marked).as_subclass(torch.Tensor),
         lambda self, x: torch.Tensor._make_subclass(Marked, x).as_subclass(torch.Tensor),
+        lambda self, x: Marked(x).as_subclass(torch.Tensor),
         lambda self, x: nn.Parameter(x) + 1,
+        lambda self, x: x[:].detach().detach_() + x.data.detach_(),
+        lambda self, x: x[torch.tensor(1, dtype=torch.uint8)].flatten(0, 1),
         lambda self, x: copy.copy(x),
         lambda self, x: torch.tensor((x + 1).tolist()),
         lambda self, x: pickle.loads(pickle.dumps(copy.deepcopy(x))),
@@ -363,7 +379,7 @@ def test_other_ways_to_a_tensors_values(middle):
 
 def test_a_subclass_that_cannot_be_made_names_the_way_out():
     with pytest.raises(RuntimeError, match="fuse=False"):
-        pair(lambda self, x: Marked(x))[1](x=torch.randn(2, 4, 9, 10))
+        pair(lambda self, x: torch.Tensor.as_subclass(x, Marked))[1](x=torch.randn(2, 4, 9, 10))
 
 
 @pytest.mark.parametrize(
@@ -385,6 +401,68 @@ def test_another_thread_gets_the_values(read):
         plain, ours, x = pair(lambda self, x: pool.submit(read, x).result() + x)
         for _ in range(2):
             assert_same(ours(x), plain(x))
+
+
+def reshapes_and_lists(x: torch.Tensor) -> float:
+    values: list[list[list[list[float]]]] = x.tolist()
+    x.unsqueeze_(0)
+    return values[0][0][0][0]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+def test_torchscript_gets_ordinary_tensors():
+    scripted = torch.jit.script(reshapes_and_lists)
+    for middle in (lambda self, x: (scripted(x) * x).squeeze(0), lambda self, x: torch.jit.trace(torch.sin, x)(x + 1)):
+        plain, ours, x = pair(middle)
+        assert_same(ours(x), plain(x))
+
+
+def test_a_detached_result_may_be_changed_under_autograd():
+    class Cropping(Net):
+        def forward(self, x):
+            return super().forward(x)[..., 1:].detach()
+
+    y = tt.convert(Cropping())(torch.randn(2, 4, 9, 10))
+    with torch.enable_grad():
+        shift = torch.zeros(1, requires_grad=True)
+        y.add_(shift).sum().backward()
+    assert shift.grad.item() == y.numel()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"memory_limit": 1 << 30}, {"memory_format": torch.channels_last, "fuse": False}], ids=str
+)
+def test_a_transformer_gives_padded_positions_what_it_did(options):
+    class Tagger(Net):
+        def forward(self, x):
+            padded = torch.arange(90) >= torch.tensor([[60], [90]])
+            return self.encoder(self.a(x).flatten(2).mT, src_key_padding_mask=padded)
+
+    model, x = Tagger(), torch.randn(2, 4, 9, 10)
+    model.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    want = model(x)
+    assert_same(tt.convert(model, **options)(x), want)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("axes", [1, 2, 3, (0, 1), (2, 3)])
+def test_a_sum_counts_exactly(axes, dtype):
+    class Counter(Net):
+        def forward(self, mask):
+            return F.interpolate(mask, scale_factor=1).sum(axes).neg()
+
+    mask = (torch.rand(2, 7, 13, 41, generator=torch.Generator().manual_seed(0)) < 0.4).to(dtype)
+    assert torch.equal(tt.convert(Counter())(mask), -mask.sum(axes))
+
+
+def test_a_long_chain_of_shuffles_is_planned_at_once():
+    def shuffle(self, x):
+        for _ in range(60):
+            x = x.transpose(1, 3).reshape(x.shape)
+        return x
+
+    plain, ours, x = pair(shuffle)
+    assert_same(ours(x), plain(x))
 
 
 def test_a_method_outlives_its_tensor():

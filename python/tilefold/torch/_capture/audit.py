@@ -1,7 +1,7 @@
 """Gives each recorded call the weights that it had, though code that no mode sees has changed them since.
 
-A record reads a layer's weights where they lie, when it runs. NumPy, TorchScript or a raw pointer could write them
-first. To copy them all on every call would cost as much as many a convolution, so they are copied where there is cause:
+A record reads a layer's weights where they lie, when it runs. NumPy or a raw pointer could write them first. To
+copy them all on every call would cost as much as many a convolution, so they are copied where there is cause:
 on a model's first call, on every call of a model that has been caught once, where any call has handed out their
 address, and where NumPy or another process shares their memory. A change that shows in any other weight is an error.
 """
@@ -19,8 +19,8 @@ from .lazy import WAY_OUT
 _MOST_BYTES_ON_TRIAL = 256 << 20  # of the host's memory, for one graph
 _BITS = {2: torch.int16, 4: torch.int32}
 _CHANGED_UNSEEN = (
-    "A layer's weights were changed between its call and the running of tilefold's graph, by another thread, "
-    f"TorchScript or native code. Later calls will work on copies. To need none: {WAY_OUT}"
+    "A layer's weights were changed between its call and the running of tilefold's graph, by another thread "
+    f"or native code. Later calls will work on copies. To need none: {WAY_OUT}"
 )
 
 

@@ -2,8 +2,8 @@
 
 Each is of the class `torch.Tensor` itself, so no test of its type can tell it from eager PyTorch's. It becomes an
 ordinary tensor, in place, when anything but the record needs its values. The record sees the calls of its own thread.
-Other threads and C++ reach the attributes that the tensor has while it waits. python/native/capture/lazy.hpp has the
-table of those that do.
+Other threads and C++ reach the attributes that the tensor has while it waits. Those serve it alone, so to ask for its
+`__dict__` settles it. python/native/capture/lazy.hpp has the table of the tensors that wait.
 """
 
 import functools
@@ -29,29 +29,9 @@ _PAST_THE_DISPATCHER = (
     *("__deepcopy__", "__reduce_ex__", "__dlpack__"),
     "_use_count",  # which `torch.utils.swap_tensors` asks first
 )
-_OURS = frozenset((*_PAST_THE_DISPATCHER, "__torch_dispatch__", "dim"))
-
-
-class _Attributes(dict[str, Any]):
-    """Those of a tensor that waits. Ours serve that tensor alone, so a copy of them all is not given these."""
-
-    def copy(self) -> dict[str, Any]:
-        return {name: value for name, value in super().items() if name not in _OURS}
-
-    def __iter__(self) -> Any:
-        return iter(self.copy())
-
-    def __len__(self) -> int:
-        return len(self.copy())
-
-    def keys(self) -> Any:
-        return self.copy().keys()
-
-    def values(self) -> Any:
-        return self.copy().values()
-
-    def items(self) -> Any:
-        return self.copy().items()
+_OURS = (*_PAST_THE_DISPATCHER, "__torch_dispatch__", "dim")
+# Python's own way to a tensor's attributes, which settles nothing.
+_ATTRIBUTES = vars(Tensor)["__dict__"]
 
 
 def tensors_in(values: Any, found: list[Tensor]) -> list[Tensor]:
@@ -74,7 +54,12 @@ def settle(function: Any, tensors: list[Tensor]) -> None:
 
 def successor(tensor: Tensor) -> Tensor:
     """The tensor itself, unless it is what C++ has kept of one that has been settled since."""
-    return vars(tensor)["_tilefold_successor"]() if "_tilefold_successor" in vars(tensor) else tensor
+    attributes = _ATTRIBUTES.__get__(tensor)
+    return attributes["_tilefold_successor"]() if "_tilefold_successor" in attributes else tensor
+
+
+def guard_attributes() -> None:
+    _core.guard_attributes(_ATTRIBUTES, lambda tensor: settle(vars, [tensor]))
 
 
 def _dispatch(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -94,9 +79,7 @@ _METHODS = [functools.partial(_with_values, getattr(Tensor, name)) for name in _
 def _equip(tensor: Tensor, meta: Meta) -> tuple[MethodType, ...]:
     methods = tuple([MethodType(each, tensor) for each in _METHODS])
     # Every norm asks for `dim`, which is quicker so than through the record.
-    tensor.__dict__ = _Attributes(
-        zip(_PAST_THE_DISPATCHER, methods, strict=True), __torch_dispatch__=_dispatch, dim=meta.shape.__len__
-    )
+    _ATTRIBUTES.__set__(tensor, dict(zip(_OURS, (*methods, _dispatch, meta.shape.__len__), strict=True)))
     return methods
 
 
@@ -119,7 +102,7 @@ def become(tensor: Tensor, real: Tensor) -> None:
     methods = _equip(real, meta)
     real._tilefold_successor = lambda: tensor
     torch._C._swap_tensor_impl(tensor, real)
-    tensor.__dict__ = vars(tensor).copy()
+    _ATTRIBUTES.__set__(tensor, {name: each for name, each in _ATTRIBUTES.__get__(tensor).items() if name not in _OURS})
     if Tensor._use_count(real) == 1:
         del real._tilefold_successor
         _core.recycle_lazy(real, methods, meta, real.is_inference())

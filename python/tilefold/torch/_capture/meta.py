@@ -23,6 +23,7 @@ class Meta(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     offset: int = 0  # within the memory of the recorded tensor that it is a view of
+    is_detached: bool = False  # it shares that memory, but is no view to autograd
 
 
 def meta_of(tensor: Tensor) -> Meta:
@@ -42,7 +43,7 @@ class _Described(Tensor):
 
 
 def described(meta: Meta) -> Tensor:
-    shape, strides, dtype, device, offset = meta
+    shape, strides, dtype, device, offset, _ = meta
     return Tensor._make_wrapper_subclass(_Described, shape, strides, offset, None, dtype, torch.strided, device)
 
 

@@ -15,7 +15,7 @@ from .._ops.kept import Kept
 from . import lazy, room
 from .audit import Audit
 from .guess import Guess
-from .meta import lies_as
+from .meta import Meta, lies_as
 from .operation import Operation, Place
 from .program import Program, Run, Wanted, program_for
 
@@ -148,7 +148,7 @@ class Record(_core.Tape):
             memory.as_strided_(cell.meta.shape, cell.meta.strides)
         # Views are made while the memory is still an ordinary tensor's.
         reals = [
-            memory if i == 0 and meta == cell.meta else memory.as_strided(meta.shape, meta.strides, meta.offset)
+            memory if i == 0 and meta == cell.meta else _view_of(memory, meta)
             for i, meta in enumerate(map(_core.lazy_meta, tensors))
         ]
         for tensor, real in zip(tensors, reals, strict=True):
@@ -170,6 +170,11 @@ class Record(_core.Tape):
             yield
         if _stream_of(device) != self.stream:
             torch.accelerator.current_stream(device.index).wait_stream(self.torch_stream)
+
+
+def _view_of(memory: Tensor, meta: Meta) -> Tensor:
+    view = memory.as_strided(meta.shape, meta.strides, meta.offset)
+    return view.detach() if meta.is_detached else view
 
 
 def _keep(all_kept: Any, leaves: list[Tensor], weights: int, bias: int) -> tuple[Any, int]:

@@ -51,8 +51,8 @@ def _within(recorder: Recorder, call: Callable[[], Any]) -> Any:
         recorder.begin()
         return call()
     except RuntimeError as error:
-        if str(error).startswith(_NO_SUBCLASS):  # as from `Subclass(x)`, which asks no mode and cannot be wrapped
-            raise RuntimeError(f"A recorded tensor takes a subclass by `as_subclass` only. {WAY_OUT}") from error
+        if str(error).startswith(_NO_SUBCLASS):  # `torch.compile` would not know `Tensor.as_subclass` in a wrapper
+            raise RuntimeError(f"Write `x.as_subclass(...)` for a recorded tensor. {WAY_OUT}") from error
         raise
     finally:
         recorder.end()

@@ -55,7 +55,7 @@ def with_plain_numbers(args: Any, kwargs: Any) -> tuple[Any, Any]:
     def plain(value: Any) -> Any:
         if type(value) in PLAIN and first is not None and value.dim() == 0 and _core.lazy_meta(value) is None:
             is_number = value.is_cpu or (value.is_cuda and not value.is_floating_point())
-            return value.item() if is_number else value
+            return value.item() if is_number and value.dtype is not torch.uint8 else value  # which indexes as a mask
         if isinstance(value, numbers.Integral) and type(value) is not bool:
             return int(value)
         return float(value) if isinstance(value, float) else value

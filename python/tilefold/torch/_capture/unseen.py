@@ -1,8 +1,9 @@
 """Calls that matter to a record, and that no function mode sees. Each gets a wrapper, which is idle outside a record.
 
 CUDA events and graphs order work, so the record runs before them. A compiled function would trace the mode and the
-tensors that wait, so the record ends before it. A subclass, such as `nn.Parameter`, or a DLPack capsule is made only
-of an ordinary tensor.
+tensors that wait, so the record ends before it. TorchScript may read or write any tensor, so the record runs first. A
+subclass, such as `nn.Parameter`, or a DLPack capsule is made only of an ordinary tensor. And code that asks whether a
+mode is at work is not told of tilefold's.
 """
 
 import functools
@@ -11,9 +12,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import has_torch_function
 
+from .._ops.routing import Bystander
 from . import lazy
 from .mode import Recorder, active
+
+_HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # which later releases of PyTorch lack
 
 
 @functools.cache
@@ -23,14 +28,21 @@ def _precede(owner: Any, name: str, action: Callable[..., None]) -> None:
     @functools.wraps(theirs)
     def call(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and (recorder := active.recorder) is not None:
-            action(recorder, *args)
+            action(recorder, *args, **kwargs)
         return theirs(*args, **kwargs)
 
     setattr(owner, name, call)
 
 
-def _settle(recorder: Recorder, *_: Any) -> None:
+def _settle(recorder: Recorder, /, *_: Any, **__: Any) -> None:
     recorder.run(None)
+
+
+def _give_values(recorder: Recorder, script: Any, /, *args: Any, **kwargs: Any) -> None:
+    tensors = lazy.tensors_in((args, kwargs), [])
+    lazy.settle(script, tensors)
+    if recorder.steps:
+        recorder.settle(script, [])
 
 
 def _end(recorder: Recorder, compiler: Any) -> None:
@@ -60,12 +72,43 @@ def _on_values(theirs: Any, at: int) -> Any:
 
 @functools.cache
 def _follow_memory() -> None:
+    lazy.guard_attributes()
+    torch.Tensor.__new__ = staticmethod(_on_values(torch.Tensor.__new__, 1))
     torch.Tensor._make_subclass = staticmethod(_on_values(torch.Tensor._make_subclass, 1))
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = _on_values(torch.utils.dlpack.to_dlpack, 0)
 
 
+@functools.cache
+def _follow_torchscript() -> None:
+    if _HAS_TORCHSCRIPT:
+        _precede(torch._C.ScriptFunction, "__call__", _give_values)
+        _precede(torch._C.ScriptMethod, "__call__", _give_values)
+        _precede(torch._C, "_create_function_from_trace", _settle)
+        _precede(torch._C.ScriptModule, "_create_method_from_trace", _settle)
+
+
+def _has_other_function(relevant: Any, /) -> Any:
+    if torch.compiler.is_compiling() or not torch._C._is_torch_function_mode_enabled():
+        return has_torch_function(relevant)
+    mode = torch._C._pop_torch_function_stack()
+    try:
+        return not isinstance(mode, (Recorder, Bystander)) or _has_other_function(relevant)
+    finally:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+@functools.cache
+def hide_modes() -> None:
+    """Under a mode PyTorch's transformer layers leave their fast path, and give padded positions other values."""
+    torch.overrides.has_torch_function = _has_other_function
+    if _HAS_TORCHSCRIPT:
+        torch.jit._builtins._register_builtin(_has_other_function, "aten::has_torch_function")
+
+
 def follow() -> None:
+    hide_modes()
     _follow_memory()
+    _follow_torchscript()
     if torch.cuda.is_initialized():
         _follow_cuda()
     if compiler := sys.modules.get("torch._dynamo.eval_frame"):

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 
 from .._capture.lazy import tensors_in
+from .._capture.unseen import hide_modes
 from .._ops.routing import Bystander, is_direct
 
 _ATEN = torch.ops.aten
@@ -54,7 +55,10 @@ class Guard(Bystander):
 
     def __init__(self, owner: nn.Module | None = None) -> None:
         self.owner, self.has_acted = owner, False
-        self.first_node = 0 if torch.compiler.is_compiling() else torch.autograd._get_sequence_nr()
+        self.first_node = 0
+        if not torch.compiler.is_compiling():
+            self.first_node = torch.autograd._get_sequence_nr()
+            hide_modes()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -10,7 +10,11 @@ from torch.nn import functional as F
 
 from ..meta import NODE_TYPES, Ints, dense_strides, lies_as, pointwise_strides, strides_in, suggests_channels_last
 from ..operation import Arg, Builder, Operation, named, need, node_of, rule
+from .index_maps import Edge
 from .pointwise import Fn, Term, Terms
+
+# Each term of a sum is a node of the graph.
+_MOST_TERMS = 16
 
 
 def _mask(axes: Any) -> int:
@@ -163,14 +167,29 @@ def _normalize(b: Builder, x: Arg, p: float = 2.0, dim: int = 1, eps: float = 1e
     return b.result(y.node, dtype, pointwise_strides(x.shape, [x.meta, lengths]))
 
 
+def _add_up(t: Terms, x: Arg, axes: list[int]) -> Term:
+    """Models count with sums, which a mean times a number would not give exactly. So a longer one is PyTorch's."""
+    need(math.prod(x.shape[axis] for axis in axes) <= _MOST_TERMS)
+    terms = [x.node]
+    for axis in axes:
+        terms = [
+            t.graph.remap(each, axis, 1, (1, i, 1), Edge.replicate) for each in terms for i in range(x.shape[axis])
+        ]
+    total = functools.reduce(functools.partial(t, Fn.add), map(Term, terms))
+    return Term(t.graph.cast(total.node, t.type))
+
+
 def _reduce(name: str, b: Builder, x: Arg, dim: Any, keepdim: bool, correction: Any = 0) -> Operation:
     axes = [x.axis(each) for each in (dim if isinstance(dim, (list, tuple)) else [dim])]
     count = math.prod(x.shape[axis] for axis in axes)
     need(axes and len(set(axes)) == len(axes) and type(keepdim) is bool and count > correction)
     dtype, _ = b.ask(_sample_reduction, x, getattr(torch, name))
     t, spreads = Terms(b, dtype), name in ("var", "std")
-    y = Term(b.graph.statistic(x.node, spreads, _mask(axes)))
-    y = t(Fn.multiply, y, count if name == "sum" else count / (count - correction), last=name != "std")
+    if name == "sum":
+        y = _add_up(t, x, axes)
+    else:
+        y = Term(b.graph.statistic(x.node, spreads, _mask(axes)))
+        y = t(Fn.multiply, y, count / (count - correction), last=name != "std")
     y = t(Fn.sqrt, y, last=True) if name == "std" else y
     return b.result(
         y.node if keepdim else b.graph.reshape(y.node, [n for i, n in enumerate(x.shape) if i not in axes]), dtype

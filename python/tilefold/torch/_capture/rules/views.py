@@ -18,12 +18,13 @@ _VIEWS = (
 )
 # Where these copy, the elements keep their order.
 _VIEWS_OR_COPIES = ("reshape", "reshape_as", "flatten", "ravel", "contiguous", "clone", "float", "half", "bfloat16")
+_DETACHERS = (*named("detach"), Tensor.data.__get__)
 
 
 def _stand_in(value: Any) -> Any:
     if not isinstance(value, Arg):
         return value
-    shape, strides, dtype, _, offset = value.meta
+    shape, strides, dtype, _, offset, _ = value.meta
     return torch.empty_strided(shape, strides, dtype=dtype, device="meta").as_strided(shape, strides, offset)
 
 
@@ -41,7 +42,10 @@ def _translate(function: Any, may_copy: bool, b: Builder, x: Arg, *args: Any, **
     results = [found] if isinstance(found, Tensor) else found
     if all(torch._C._is_alias_of(each, given) for each in results):
         need(all(each.dtype is x.dtype and each.dim() <= 8 for each in results))
-        metas = [Meta(each.shape, each.stride(), x.dtype, b.device, each.storage_offset()) for each in results]
+        detaches = function in _DETACHERS
+        metas = [
+            Meta(each.shape, each.stride(), x.dtype, b.device, each.storage_offset(), detaches) for each in results
+        ]
         return Views([None] if found is given else [*metas], None if isinstance(found, Tensor) else type(found))
     need(may_copy and found.dtype in NODE_TYPES)
     node = b.graph.cast(b.graph.reshape(x.node, found.shape), NODE_TYPES[found.dtype])
