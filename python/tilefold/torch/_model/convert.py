@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from .._modules import classes, fused, guard, hooks, layers, norms, sequential
+from .._modules import classes, exact, fused, guard, hooks, layers, norms, sequential
 from .findings import Report, is_slower
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -28,7 +28,8 @@ _MIXINS: dict[type, type] = {
     **_NORMS,
     nn.Sequential: sequential.Sequential,
 }
-_OWN_CODE = "does the convolution in its own code"  # which a fused graph takes
+# A fused graph takes the layers that are left for these reasons.
+_OWN_CODE, _EXACT_CLASS = "does the convolution in its own code", "needs its exact class"
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _CHANNELS_LAST = {
     None: None,
@@ -52,7 +53,7 @@ def _mix_in(module: nn.Module) -> None:
 def _fuse(module: nn.Module, fusion: fused.Fusion) -> None:
     if not isinstance(module, classes.Converted):
         classes.set_class(module, fused.fused_class(classes.original_class(module)))
-        module._tilefold = fusion
+        vars(module)["_tilefold"] = fusion
 
 
 def _is_replaced(module: nn.Module, base: type, method: str) -> bool:
@@ -75,7 +76,7 @@ def _passes_on(kind: type, base: type) -> bool:
     return True
 
 
-def _reason_to_leave(module: nn.Module, base: type) -> str | None:
+def _reason_to_leave(module: nn.Module, base: type, is_tested: bool) -> str | None:
     kind = classes.original_class(module)
     parameters = list(module.parameters())
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
@@ -92,6 +93,8 @@ def _reason_to_leave(module: nn.Module, base: type) -> str | None:
             return f"it is on {parameter.device}"
     if min(module.in_channels, module.out_channels, *module.kernel_size) == 0:
         return "its weights are empty"
+    if is_tested or exact.is_its_own_last_class(kind):
+        return f"the model's code {_EXACT_CLASS}"
     return None
 
 
@@ -100,11 +103,21 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model is of type {type(model).__name__}, but must be a torch.nn.Module")
 
 
+def _tested_for_their_class(model: nn.Module) -> set[nn.Module]:
+    """The modules that the code of one around them may test by `type(module) is Class`."""
+    tested = set()
+    for owner in model.modules():
+        if names := exact.names_compared(classes.original_class(owner)):
+            tested |= {each for each in owner.modules() if type(each).__name__ in names}
+    return tested
+
+
 def convolutions_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None]]:
     """The name of each convolution layer, the layer, and the reason to leave it, if any."""
+    tested = _tested_for_their_class(model)
     for name, module in model.named_modules():
         if base := next((base for base in BASES if isinstance(module, base)), None):
-            yield name, module, _reason_to_leave(module, base)
+            yield name, module, _reason_to_leave(module, base, module in tested)
         elif isinstance(module, torch.jit.ScriptModule) and module.original_name in {b.__name__ for b in BASES}:
             yield name, module, "it is compiled to TorchScript"
 
@@ -115,7 +128,7 @@ def recorded_in(fused_modules: Iterable[nn.Module]) -> set[nn.Module]:
 
 def is_taken_by_graphs(layer: nn.Module, reason: str, recorded: set[nn.Module]) -> bool:
     """Despite this reason to leave it."""
-    return layer in recorded and reason.endswith(_OWN_CODE)
+    return layer in recorded and reason.endswith((_OWN_CODE, _EXACT_CLASS))
 
 
 def _slower_layers(report: Any, names: set[str]) -> set[str]:
@@ -197,7 +210,7 @@ def convert(
     for module in chosen:
         _mix_in(module)
         own = levels.get(module)
-        module._tilefold = layers.Settings(frozen or bool(own), _CHANNELS_LAST[memory_format], own)
+        vars(module)["_tilefold"] = layers.Settings(frozen or bool(own), _CHANNELS_LAST[memory_format], own)
     for module in model.modules() if chosen and _CHANNELS_LAST[memory_format] else ():
         if isinstance(module, tuple(_NORMS)):
             _mix_in(module)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from . import guard, hooks
+from .derived import derive
 
 
 class Converted:
@@ -29,10 +30,8 @@ class Converted:
 @functools.cache
 def converted_class(original: type, mixin: type, base: type) -> type:
     """Puts `mixin` before `base`, which is the class of PyTorch's that `original` derives from."""
-    bases = (mixin, base) if original is base else (original, converted_class(base, mixin, base))
-    # torch.fx goes by the module's name to tell which layers it records whole.
-    attributes = {"__module__": original.__module__, "_tilefold_original": original, "_tilefold_base": base}
-    return type(original.__name__, bases, attributes)
+    bases = (mixin, base) if original is base else (original, mixin, base)
+    return derive(original, bases, {"_tilefold_base": base})
 
 
 def pytorchs_class(module: Any) -> Any:
@@ -65,7 +64,7 @@ def set_class(module: nn.Module, kind: type) -> None:
         # PyTorch keeps the parametrizations' properties on a class of their own, directly below the module's real one.
         kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
     held = hooks.holders_of_forward(module)
-    module.__class__ = kind
+    object.__setattr__(module, "__class__", kind)
     for rebind in held:
         rebind(kind.forward.__get__(module))  # type: ignore[attr-defined]
 

@@ -5,13 +5,12 @@ of these calls holds the record, and the others pass straight through.
 In a channels-last model, every module that has code of its own gets such a subclass, which guards the norms.
 """
 
-import dis
+import contextlib
 import functools
 import inspect
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any
 
 import torch
@@ -25,10 +24,12 @@ from .._capture.mode import active
 from .._ops.kept import Kept
 from . import guard
 from .classes import Converted, original_class
+from .derived import derive
+from .exact import asks_for_classes, is_its_own_last_class
 
 # Recording costs a little on every call, which a module made mostly of linear layers would not win back.
 _LEAST_SHARE_OF_FILTERS = 0.25
-_COMPARISONS, _STEPS_OF_A_COMPARISON = ("IS_OP", "COMPARE_OP", "CONTAINS_OP"), 12
+_WAITING = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
 _NO_LIMIT = (
     "memory_limit does not hold for this call, which is not recorded. That takes autograd off, as under "
     "torch.no_grad(), plain tensors as inputs, and no tracer or other mode"
@@ -90,30 +91,29 @@ def _recording(original: type, name: str) -> Any:
         return session.record(lambda: theirs(self, *args, **kwargs), kept, left, audit, budget)
 
     method.__code__ = method.__code__.replace(co_name=name)  # torch.compile limits its graphs for each code object
-    return functools.wraps(getattr(original, name))(method)
+    wrapped: Any = functools.wraps(getattr(original, name))(method)
+    with contextlib.suppress(ValueError):  # `inspect.getfullargspec` looks no further
+        wrapped.__signature__ = inspect.signature(wrapped)
+    return wrapped
 
 
 def _methods_of(kind: type) -> Iterator[str]:
     for name in dir(kind):
         found = inspect.getattr_static(kind, name)
-        if name == "forward" or not (name.startswith("_") or hasattr(nn.Module, name) or hasattr(nn.Sequential, name)):
-            waits = inspect.isgeneratorfunction(found) or inspect.iscoroutinefunction(found)
-            if inspect.isfunction(found) and not waits:
-                yield name
+        is_own = not (name.startswith("_") or hasattr(nn.Module, name) or hasattr(nn.Sequential, name))
+        if (name == "forward" or is_own) and inspect.isfunction(found) and not any(waits(found) for waits in _WAITING):
+            yield name
 
 
 @functools.cache
 def fused_class(original: type) -> type:
-    """It has the original's names, since libraries keep tables by those."""
-    attributes = {name: _recording(original, name) for name in _methods_of(original)}
-    attributes |= {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    return type(original)(original.__name__, (Fused, original), {**attributes, "_tilefold_original": original})
+    return derive(original, (Fused, original), {name: _recording(original, name) for name in _methods_of(original)})
 
 
 def _may_be_fused(module: nn.Module) -> bool:
     """Not a lone layer, nor a module that is scripted, compiled, or pickled in a way of its own."""
     kind = original_class(module)
-    if isinstance(module, (torch.jit.ScriptModule, nn.modules.lazy.LazyModuleMixin)):
+    if isinstance(module, (torch.jit.ScriptModule, nn.modules.lazy.LazyModuleMixin)) or is_its_own_last_class(kind):
         return False
     if kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__:
         return False
@@ -127,34 +127,9 @@ def _is_convolutional(module: nn.Module) -> bool:
     return filters > 0 and filters >= _LEAST_SHARE_OF_FILTERS * sum(each.numel() for each in tensors if each.dim() > 1)
 
 
-def _compares_classes(code: CodeType) -> bool:
-    if not {"type", "__class__"} & set(code.co_names):
-        return False
-    steps = list(dis.get_instructions(code))
-    for at, step in enumerate(steps):
-        asks = (step.opname, step.argval) in (("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__"))
-        if asks and any(later.opname in _COMPARISONS for later in steps[at : at + _STEPS_OF_A_COMPARISON]):
-            return True
-    return False
-
-
-@functools.cache
-def _asks_for_classes(kind: type) -> bool:
-    """Code such as `type(block) is Block`, in `forward` or a method that it calls, would not know a converted part."""
-    waiting, seen = ["forward"], set()
-    while waiting:
-        seen.add(name := waiting.pop())
-        for method in (vars(each).get(name) for each in kind.__mro__ if not each.__module__.startswith("torch.nn.")):
-            if inspect.isfunction(method) and (code := getattr(inspect.unwrap(method), "__code__", None)):
-                if _compares_classes(code):
-                    return True
-                waiting += set(code.co_names) - seen
-    return False
-
-
 def modules_to_fuse(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost convolutional modules, and their parts, such as a decoder, which may be called alone."""
-    asks = _asks_for_classes(original_class(module))
+    asks = asks_for_classes(original_class(module))
     if _may_be_fused(module) and _is_convolutional(module):
         yield module
         if not (isinstance(module, nn.Sequential) or asks):
@@ -180,4 +155,4 @@ def modules_to_guard(
     if _has_code(kind) or (is_outermost and may_change):
         yield module, may_change
     for part in module.children():
-        yield from modules_to_guard(part, False, keeps_class or _asks_for_classes(kind))
+        yield from modules_to_guard(part, False, keeps_class or asks_for_classes(kind))
