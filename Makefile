@@ -6,6 +6,7 @@
 #   make test-tsan  the threaded ones under ThreadSanitizer
 #   make test-onnx  the provider against ONNX Runtime's own headers, from C++, and on its oldest release
 #   make test-old-nvrtc  the GPU kernels, compiled by the oldest NVRTC
+#   make test-emulated  the GPU's C++ tests that match EMULATED, on the emulator, for each of ARCHS
 #   make test-large the slow tier: tensors of gigabytes, on the CPU and on a GPU if there is one
 #   make fuzz       libFuzzer on layers, suites and tuning files, for FUZZ_SECONDS each
 #   make dist       a source distribution, and a wheel built from it and repaired by auditwheel, in dist/
@@ -21,6 +22,8 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 ARGS ?=
 FUZZ_SECONDS ?= 600
+ARCHS ?= sm_90 sm_89 sm_75
+EMULATED ?= Cuda|Gpu
 TORCHES ?= none 2.9 2.16
 
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
@@ -42,7 +45,7 @@ FOR_WINDOWS = -DCMAKE_TOOLCHAIN_FILE=$(abspath cmake/x86_64-windows.cmake) -DCMA
   -DTILEFOLD_WINDOWS_PYTHON=$(WINDOWS_PYTHON) -DTILEFOLD_GOOGLETEST_SOURCE=/usr/src/googletest
 
 .PHONY: run cli test test-cpp test-python test-arm test-asan test-tsan test-large test-shared test-wheel fuzz dist
-.PHONY: test-old-nvrtc test-onnx everything cross-compile lint format clean build-tools test-tools arm-tools clang-tools
+.PHONY: test-emulated test-old-nvrtc test-onnx everything cross-compile lint format clean build-tools test-tools arm-tools clang-tools
 .PHONY: dist-windows test-windows compile-windows windows-tools
 .NOTPARALLEL:
 
@@ -91,6 +94,14 @@ test-old-nvrtc: everything
 	env -u UV_CONSTRAINT $(PIP_INSTALL) --no-deps --target $(BUILD)-nvrtc nvidia-cuda-nvrtc-cu12==12.0.140
 	$(OWN_CACHE) TILEFOLD_NVRTC=$(abspath $(BUILD))-nvrtc/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 $(CTEST) --test-dir $(BUILD) \
 	  --tests-regex 'CudaCompile.(Each|Unsigned)|EveryKernelCompiles'
+
+# Leaves out the tests that need cubins, and those that take it many minutes.
+test-emulated: everything
+	for arch in $(ARCHS); do \
+	  TILEFOLD_ARCH=$$arch TILEFOLD_TEST_SANITIZED=1 TILEFOLD_TEST_SEEDS=$${TILEFOLD_TEST_SEEDS:-8} $(WITH_NVRTC) \
+	    tests/fake_driver/emulate.sh $(BUILD) $(CTEST) --test-dir $(BUILD) --tests-regex '$(EMULATED)' \
+	    --exclude-regex 'Compile|Planning|^Gpu|LongSums|LongGradients|Past2To26' || exit; \
+	done
 
 # Only the linking differs, so it shares the usual build.
 test-shared: everything

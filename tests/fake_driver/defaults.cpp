@@ -1,4 +1,4 @@
-// What fake_driver.cpp does not define succeeds and does nothing.
+// What driver.cpp does not define succeeds and does nothing.
 #include "cuda/runtime/driver.hpp"
 
 using namespace tilefold::cuda;

@@ -1,0 +1,12 @@
+add_library(fake_driver SHARED driver.cpp defaults.cpp ptx.cpp machine.cpp integers.cpp floats.cpp memory.cpp
+            collectives.cpp matrices.cpp)
+target_include_directories(fake_driver PRIVATE .. ${PROJECT_SOURCE_DIR}/src)
+set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+set_source_files_properties(defaults.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+if(WIN32)
+  set_target_properties(fake_driver PROPERTIES PREFIX "" OUTPUT_NAME nvcuda)
+else()
+  add_library(ptx_compiler MODULE compiler.cpp)
+  target_link_libraries(ptx_compiler PRIVATE ${CMAKE_DL_LIBS})
+  add_dependencies(fake_driver ptx_compiler)
+endif()
