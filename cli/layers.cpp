@@ -44,11 +44,11 @@ DescribedJob norm_of(const SuiteLayer& layer, const Form& form) {
 }  // namespace
 
 DType dtype_of(Precision precision) {
-  return precision == Precision::fp16   ? DType::float16
-         : precision == Precision::bf16 ? DType::bfloat16
-         : precision == Precision::fp64 ? DType::float64
-         : precision == Precision::int8 ? DType::int8
-                                        : DType::float32;
+  return precision == Precision::fp16 || precision == Precision::fp8 ? DType::float16
+         : precision == Precision::bf16                              ? DType::bfloat16
+         : precision == Precision::fp64                              ? DType::float64
+         : precision == Precision::int8                              ? DType::int8
+                                                                     : DType::float32;
 }
 
 std::string reason_to_skip(const SuiteLayer& layer, const Form& form) {

@@ -69,7 +69,8 @@ CLI::App& add_command(CLI::App& app, const char* name, const char* help, Argumen
   command.add_option("--dtype", arguments.dtype,
                      "fp32, fp16, bf16, fp64, int8 or uint8. "
                      "Default: the layer's own, else fp32 on the CPU and fp16 on CUDA");
-  command.add_option("--precision", arguments.precision, "tf32 or mixed: faster products of fp32 tensors");
+  command.add_option("--precision", arguments.precision,
+                     "tf32 or mixed: faster products of fp32 tensors; fp8: of 16-bit ones");
   command.add_option("--layout", arguments.layout, "channels_last (the default), channels_first or blocked");
   command.add_option("--c0", arguments.c0, "The channels in a block of --layout blocked. Default: 32 bytes of them")
       ->check(must_be<int64_t>("a whole number"));

@@ -15,7 +15,9 @@ using Kernels = std::vector<std::unique_ptr<const cuda::DeviceKernel>>;
 
 Kernels halo_candidates(const Problem& problem, const Target& target, size_t count) {
   Kernels kernels;
-  const std::optional<HaloPlan> chosen = cuda::plan_halo(problem, target);
+  const bool fp8 = problem.precision == Precision::fp8;
+  if (fp8 && cuda::beyond_fp8(problem) != nullptr) return kernels;
+  const std::optional<HaloPlan> chosen = cuda::plan_halo(problem, target, /*lengths_vary=*/false, fp8);
   if (!chosen) return kernels;
   for (const HaloPlan& plan : cuda::alternatives_to(*chosen, problem, target, count))
     kernels.push_back(make_halo_kernel(problem, target, plan));

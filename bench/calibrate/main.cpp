@@ -80,7 +80,7 @@ int run(const std::vector<std::string>& words) {
                  "       tilefold_calibrate inspect SUITES MODES LAYERS ALGORITHM FOLDER\n"
                  "       tilefold_calibrate model SUITES MODES LAYERS ALGORITHM TIMES, which fit.py runs\n"
                  "       tilefold_calibrate cpu SUITES [RATES...], which fit_cpu.py runs\n"
-                 "The first three are lists with commas. MODES: fp16, bf16, tf32, mixed, fp32, and in fp16 first "
+                 "The first three are lists with commas. MODES: fp16, bf16, tf32, mixed, fp32, fp8, and in fp16 first "
                  "(channels-first), blocked and leaky (an input activation).\n"
                  "LAYERS: parts of names, or all.\n";
     return 2;

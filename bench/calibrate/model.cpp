@@ -37,13 +37,16 @@ double match(Times& times, const cuda::TileShape& shape, const Make& make, const
 }
 
 void find_plans(const Problem& problem, Times& times, Layer<cuda::Rates>& layer) {
-  cuda::for_each_halo_plan(problem, kH100, nullptr, [&](const cuda::HaloPlan& plan) {
-    const auto model = [&] {
-      return [demands = demands_of(problem, kH100, plan)](const cuda::Rates& r) { return cycles(demands, r); };
-    };
-    return match(
-        times, plan.shape, [&] { return make_halo_kernel(problem, kH100, plan); }, model, layer);
-  });
+  cuda::for_each_halo_plan(
+      problem, kH100, nullptr,
+      [&](const cuda::HaloPlan& plan) {
+        const auto model = [&] {
+          return [demands = demands_of(problem, kH100, plan)](const cuda::Rates& r) { return cycles(demands, r); };
+        };
+        return match(
+            times, plan.shape, [&] { return make_halo_kernel(problem, kH100, plan); }, model, layer);
+      },
+      problem.precision == Precision::fp8);
 }
 
 void find_plans(const Problem& problem, Times& times, Layer<cuda::GradientRates>& layer) {

@@ -18,10 +18,10 @@ class Executor {
 
 struct Context {
   Executor* executor = nullptr;  ///< null: tilefold's own pool
-  void* stream = nullptr;        ///< a `cudaStream_t` of the device's primary context; null: the default stream
+  void* stream = nullptr;        ///< a `cudaStream_t` of the tensors' device; null: the default stream
 };
 
-/// Sizes tilefold's own pool. It starts with one thread for each CPU that the process may use.
+/// Sizes tilefold's own pool. It starts with `OMP_NUM_THREADS` threads, or one for each CPU that the process may use.
 void set_num_threads(int count);
 
 }  // namespace tilefold

@@ -31,7 +31,7 @@ struct Activation {
 enum class AutoPad { none, same_upper, same_lower };
 
 /// The least precision that products may have. Sums are fp32 at least. Tensors take the one of their own type, and
-/// float32 ones `tf32` and `mixed` too.
+/// float32 ones `tf32` and `mixed` too, and 16-bit ones `fp8`.
 enum class Precision {
   automatic,  ///< that of the tensors
   fp32,
@@ -41,6 +41,7 @@ enum class Precision {
   bf16,
   fp64,
   int8,  ///< int8 or uint8 tensors, exact sums in int32
+  fp8,   ///< float16 or bfloat16 tensors on a GPU from sm_89 on, and e4m3 products where those are faster
 };
 
 /// Where an 8-bit output goes that lies halfway between two levels.

@@ -4,6 +4,7 @@
 #include "cpu/conv/int8/levels.hpp"
 #include "cuda/runtime/chip.hpp"
 #include "cuda/runtime/device.hpp"
+#include "dispatch/backends.hpp"
 #include "openmp.hpp"
 #include "tilefold/error.hpp"
 
@@ -49,6 +50,9 @@ void bind(nb::module_& module) {
   module.def("adopt_openmp", &OpenMP::adopt);
   module.def("to_levels", &to_levels, nb::call_guard<nb::gil_scoped_release>());
   module.def("outrun_intensity", [](int gpu) { return cuda::outrun_intensity(cuda::device_info(gpu).target); });
+  module.def("check_precision", [](const std::string& precision, int device) {
+    check_precision(parse_precision(precision, "precision"), device_of(device));
+  });
   bind_backward(module);
   bind_call(module);
   bind_carafe(module);

@@ -41,7 +41,7 @@ def conv(
         padding: an int, one int or (begin, end) pair per axis, "valid", "same", "same_upper" or "same_lower".
         upsample: repeats each element of x this often along each axis first, with no upsampled copy being made.
         activation: a name such as "relu", or `("leaky_relu", slope)` or `("clamp", lo, hi)`.
-        precision: "tf32" or "mixed" lets float32 tensors be multiplied with less precision.
+        precision: "tf32" or "mixed" lets float32 tensors be multiplied with less precision, and "fp8" 16-bit ones.
         algorithm: pins an algorithm by name.
         workspace_limit: the most scratch memory that the algorithm may use, in bytes.
         layout: "NC1HWC0" or "NDC1HWC0" if x, the residual and the result are blocked, as `to_layout` makes them.

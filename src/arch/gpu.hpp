@@ -21,7 +21,8 @@ enum GpuFeature : uint32_t {
   kOverlappedLaunch = 4,   ///< a kernel can start while the one before it ends
   kWgmma = 8,              ///< with TMA and setmaxnreg, in code for this very architecture
   kTensorMemory = 16,      ///< tcgen05, whose products are far faster than mma.sync's. No kernel here uses it.
-  kNoChip = 32,
+  kFp8Products = 32,
+  kNoChip = 64,
 };
 
 struct GpuArch {
@@ -41,7 +42,8 @@ struct GpuArch {
   [[nodiscard]] constexpr bool has(uint32_t wanted) const { return (features & wanted) == wanted; }
 };
 
-constexpr uint32_t kFromAmpere = kAsyncCopy | kWideRangeProducts, kFromHopper = kFromAmpere | kOverlappedLaunch;
+constexpr uint32_t kFromAmpere = kAsyncCopy | kWideRangeProducts, kFromAda = kFromAmpere | kFp8Products,
+                   kFromHopper = kFromAda | kOverlappedLaunch;
 
 // clang-format off
 inline constexpr std::array<GpuArch, 11> kGpuArchs{{
@@ -50,7 +52,7 @@ inline constexpr std::array<GpuArch, 11> kGpuArchs{{
     {80,  kFromAmpere,                 163, 192, 65536, 40e6,  1.4e9, 960,  64,  960,  {108}},           // A100
     {86,  kFromAmpere,                 99,  128, 65536, 6e6,   1.7e9, 300,  128, 480,  {72, 82, 84}},    // A10, RTX 3090, A40
     {87,  kFromAmpere,                 163, 192, 65536, 4e6,   1.3e9, 135,  128, 960,  {16}},            // Jetson AGX Orin
-    {89,  kFromAmpere,                 99,  128, 65536, 72e6,  2.5e9, 350,  128, 480,  {128, 58, 142}},  // RTX 4090, L4, L40
+    {89,  kFromAda,                    99,  128, 65536, 72e6,  2.5e9, 350,  128, 480,  {128, 58, 142}},  // RTX 4090, L4, L40
     {90,  kFromHopper | kWgmma,        227, 256, 65536, 50e6,  1.7e9, 1700, 128, 1280, {132, 114}},      // H100 SXM, H100 PCIe
     {100, kFromHopper | kTensorMemory, 227, 256, 65536, 126e6, 1.9e9, 3500, 128, 1280, {148}},           // B200
     {103, kFromHopper | kTensorMemory, 227, 256, 65536, 126e6, 1.9e9, 3500, 128, 1280, {148}},           // B300

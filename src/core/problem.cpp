@@ -22,9 +22,13 @@ Precision resolve_precision(Precision asked, DType dtype) {
                         : is_8_bit(dtype)          ? Precision::int8
                                                    : Precision::fp32;
   if (asked == Precision::automatic) return own;
-  const bool relaxed = own == Precision::fp32 && (asked == Precision::tf32 || asked == Precision::mixed);
+  const bool is_half = own == Precision::fp16 || own == Precision::bf16;
+  const bool relaxed = is_half ? asked == Precision::fp8
+                               : own == Precision::fp32 && (asked == Precision::tf32 || asked == Precision::mixed);
   require(asked == own || relaxed, "precision is ", asked, ", but ", dtype, " tensors take ", own,
-          own == Precision::fp32 ? ", tf32 or mixed" : "");
+          own == Precision::fp32 ? ", tf32 or mixed"
+          : is_half              ? " or fp8"
+                                 : "");
   return asked;
 }
 

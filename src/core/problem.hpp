@@ -133,6 +133,9 @@ struct Problem {
   Epilogue epilogue;
   Precision precision = Precision::fp32;  ///< never `automatic`; an algorithm may be more precise than this
   Quantized quant{};                      ///< if `quantized()`
+  /// A graph's pass has rounded x already: each pixel's memory starts with an e4m3 for each channel, and then has its
+  /// scale as a float32. See cuda/device/fp8.cuh. There is no prologue.
+  bool x_in_fp8 = false;
 
   [[nodiscard]] bool quantized() const { return precision == Precision::int8; }
   /// A residual has y's `block`.

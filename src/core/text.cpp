@@ -7,7 +7,7 @@ namespace {
 
 constexpr std::array kDTypes{"float32", "float16", "bfloat16", "float64", "int8", "uint8", "int32"};
 constexpr std::array kOperators{"conv", "conv_transpose"};
-constexpr std::array kPrecisions{"automatic", "fp32", "tf32", "mixed", "fp16", "bf16", "fp64", "int8"};
+constexpr std::array kPrecisions{"automatic", "fp32", "tf32", "mixed", "fp16", "bf16", "fp64", "int8", "fp8"};
 constexpr std::array kActivations{"none",    "relu", "relu6", "clamp", "leaky_relu",
                                   "sigmoid", "tanh", "silu",  "gelu",  "hardswish"};
 

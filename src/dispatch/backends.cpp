@@ -10,6 +10,7 @@
 #include "cuda/carafe/carafe.hpp"
 #include "cuda/gradient/backend.hpp"
 #include "cuda/norm/norm.hpp"
+#include "cuda/runtime/chip.hpp"
 #include "cuda/runtime/device.hpp"
 #include "reference/carafe.hpp"
 #include "reference/norm.hpp"
@@ -55,7 +56,16 @@ Target target_for(Device device, const Context& context) {
   return {.workers = complete(context, device).executor->concurrency()};
 }
 
+void check_precision(Precision precision, Device device) {
+  if (precision != Precision::fp8) return;
+  if (device.kind == DeviceKind::cuda && cuda::has_tensor_cores(cuda::device_info(device.index).target, cuda::kFloat8))
+    return;
+  fail(ErrorCode::unsupported, "precision is fp8, but ", device, " (", device_name(device),
+       ") has no fp8 products: they need an NVIDIA GPU of sm_89 or later");
+}
+
 Target backward_target(Device device, const ConvOptions& options, const Context& context) {
+  check_precision(options.precision, device);
   Target target = target_for(device, context);
   if (device.kind == DeviceKind::cuda) return target;
   target.buffers = options.buffers;
@@ -65,6 +75,7 @@ Target backward_target(Device device, const ConvOptions& options, const Context&
 
 Request make_request(Operator op, const ConvTensors& tensors, const ConvOptions& options, const Context& context) {
   Request request{make_problem(op, tensors, options), {}, options.algorithm, options.workspace_limit};
+  check_precision(options.precision, request.problem.device);
   request.target = target_for(request.problem.device, context);
   if (request.problem.device.kind == DeviceKind::cuda) return request;
   request.target.buffers = options.buffers;

@@ -27,6 +27,8 @@ std::string device_name(Device device);
 
 /// What the device is like.
 Target target_for(Device device, const Context& context = {});
+/// Throws if the device has no products of this precision.
+void check_precision(Precision precision, Device device);
 /// What it is like for a backward pass, whose input gradient packs its weights on every call.
 Target backward_target(Device device, const ConvOptions& options, const Context& context);
 

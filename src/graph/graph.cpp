@@ -207,8 +207,10 @@ Id Graph::statistic(Id x, Moment moment, unsigned axes, int64_t group) {
 }
 
 Id Graph::convolve(Operator op, Id x, Id w, std::optional<Id> bias, ConvOptions options, DType dtype) {
-  if (dtype != DType::float32) options.precision = dtype == DType::float16 ? Precision::fp16 : Precision::bf16;
-  std::vector<Id> args{cast(x, dtype), at(w).dtype == DType::float32 ? w : cast(w, dtype)};
+  // Float32 weights serve 16-bit tensors only where the precision names their type.
+  const bool fp8 = options.precision == Precision::fp8;
+  if (dtype != DType::float32 && !fp8) options.precision = dtype == DType::float16 ? Precision::fp16 : Precision::bf16;
+  std::vector<Id> args{cast(x, dtype), at(w).dtype == DType::float32 && !fp8 ? w : cast(w, dtype)};
   const Dims shape = output_desc(op, {dtype, at(x).shape}, {dtype, at(w).shape}, options).shape;
   if (bias) {
     require(at(*bias).shape == Dims{shape[1]}, "bias has the shape ", at(*bias).shape, ", but must have ", shape[1],

@@ -12,6 +12,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/integer.hpp"
 #include "graph/function.hpp"
 #include "tilefold/plan.hpp"
 
@@ -156,9 +157,6 @@ Dims dense_strides(const Dims& shape, std::optional<int> innermost = {});
 
 /// Whether the strides give each element a place of its own, with no gaps.
 bool is_dense(const Dims& shape, const Dims& strides);
-
-constexpr int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0 ? 1 : 0); }
-constexpr int64_t floor_mod(int64_t a, int64_t b) { return a - floor_div(a, b) * b; }
 
 /// The least and the greatest of the line's first `extent` positions, rounded down.
 std::pair<int64_t, int64_t> reach(const Line& line, int64_t extent);

@@ -77,6 +77,7 @@ struct Value {
 struct Store {
   int value;
   Access access;
+  bool in_fp8 = false;  ///< on CUDA: each row in the form of `Problem::x_in_fp8`
 };
 
 /// A value's mean and variance over all rows and each `group` lanes, as float32 [outer][lane]. If `pooled`, there is

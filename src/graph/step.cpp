@@ -37,6 +37,7 @@ void describe_pass(const Pass& pass, std::vector<std::string>& words) {
   const auto maps = [](const Index& index) { return index.op != Index::Op::coordinate && index.op != Index::Op::sum; };
   note(words, std::any_of(pass.indices.begin(), pass.indices.end(), maps), "index map");
   describe_values(pass.values, words);
+  note(words, std::ranges::any_of(pass.stores, &Store::in_fp8), "rounding to fp8");
   note(words, words.empty(), "copy");
 }
 

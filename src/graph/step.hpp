@@ -20,7 +20,7 @@ void* address_of(const Place& place, uintptr_t buffer);
 /// For planning: the tensor at an address with the least alignment that it can have.
 TensorView stand_in(const Place& place, Device device);
 
-/// Pointwise work on each of a convolution's results, beyond what its options can say. See tail.hpp.
+/// Pointwise work on each of a convolution's results, beyond what its options can say. See merging/tail.hpp.
 struct Tail {
   std::vector<Value> values;  ///< a load is of the vector `source` or, if that is kNone, the convolution's result
   int result;
@@ -36,6 +36,7 @@ struct ConvStep {
   std::shared_ptr<const Levels> levels{};
   Weights weights = Weights::changing;
   std::optional<Tail> tail{};
+  bool x_in_fp8 = false;
 };
 
 struct TileKind;

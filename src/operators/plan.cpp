@@ -187,6 +187,23 @@ std::optional<Plan> PlanSteps::by_code_of(std::span<const Plan> known, Plan plan
   return plan;
 }
 
+std::optional<Plan> PlanSteps::with_x_in_fp8(Plan plan, Operator op, const ConvTensors& tensors,
+                                             const ConvOptions& options) {
+  Request request = make_request(op, tensors, options, {});
+  if (request.pinned.empty()) request.pinned = kFp8Algorithm;
+  if (algorithm_of(request.pinned) != kFp8Algorithm) return std::nullopt;
+  request.problem.x_in_fp8 = true;
+  Plan::State state = *plan.state_;
+  try {
+    state.choice = choice_for(request);
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::unsupported) return std::nullopt;
+    throw;
+  }
+  plan.state_ = std::make_shared<const Plan::State>(std::move(state));
+  return plan;
+}
+
 std::optional<Plan> PlanSteps::with_tail(Plan plan, std::string_view source) {
   Plan::State state = *plan.state_;
   std::unique_ptr<const Kernel> kernel = state.choice->kernel->with_tail(source);

@@ -18,6 +18,9 @@ struct PlanSteps {
   /// The plan for the same call by the code of one of `known`, if that is nearly as fast. See `Kernel::by_code_of`.
   static std::optional<Plan> by_code_of(std::span<const Plan> known, Plan plan, Operator op, const ConvTensors& tensors,
                                         const ConvOptions& options);
+  /// The plan for the same call with `Problem::x_in_fp8`, if there is one. The call must not upsample.
+  static std::optional<Plan> with_x_in_fp8(Plan plan, Operator op, const ConvTensors& tensors,
+                                           const ConvOptions& options);
   /// See `Kernel::with_tail`.
   static std::optional<Plan> with_tail(Plan plan, std::string_view source);
 };

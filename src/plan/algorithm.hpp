@@ -126,7 +126,10 @@ template <class K>
 using OfferOf = std::variant<std::unique_ptr<const K>, std::string>;
 
 /// The convolutions that an algorithm is asked about. The others are declined for it.
-enum class Numbers { floats, quantized, both };
+enum class Numbers { floats, quantized, both, fp8 };
+
+/// The one algorithm that takes `Problem::x_in_fp8`.
+constexpr const char* kFp8Algorithm = "halo:fp8";
 
 template <class K>
 struct AlgorithmOf {

@@ -49,6 +49,7 @@ Hashes hashes_of(const NormProblem& p) {
 template <class K>
 const char* reason_not_to_ask(const AlgorithmOf<K>& algorithm, const typename PassOf<K>::Problem& problem) {
   if constexpr (std::is_same_v<typename PassOf<K>::Problem, Problem>) {
+    if (algorithm.numbers == Numbers::fp8 && problem.precision != Precision::fp8) return "needs precision fp8";
     if (algorithm.numbers == (problem.quantized() ? Numbers::floats : Numbers::quantized))
       return problem.quantized() ? "needs floating-point tensors" : "needs int8 or uint8 tensors";
     if (problem.blocked() && !algorithm.takes_blocks) return "does not take blocked tensors";

@@ -141,7 +141,12 @@ TuningKey TuningKeys<K>::of(const std::string& device_name, AlgorithmsOf<K> algo
   const bool on_gpu = request.problem.device.kind == DeviceKind::cuda;
   const bool limited = request.workspace_limit != std::numeric_limits<size_t>::max();
   std::string names;
-  for (const AlgorithmOf<K>& algorithm : algorithms) names.append(algorithm.name).push_back('\n');
+  for (const AlgorithmOf<K>& algorithm : algorithms) {
+    if constexpr (std::is_same_v<K, Kernel>) {
+      if (algorithm.numbers == Numbers::fp8 && request.problem.precision != Precision::fp8) continue;
+    }
+    names.append(algorithm.name).push_back('\n');
+  }
   return {cat(device_name, on_gpu ? ", multiprocessors=" : ", threads=", request.target.workers),
           cat(on_gpu ? "cuda-" : "cpu-", checksum(names)),
           cat(std::is_same_v<K, WeightGradientKernel> ? "weight_gradient " : "", layer_name(request.problem),

@@ -51,6 +51,8 @@ double error_bound(Precision precision) {
       return 1e-3;
     case Precision::bf16:
       return 5e-3;
+    case Precision::fp8:
+      return 0.15;
     default:
       return 1e-5;
   }

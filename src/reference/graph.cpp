@@ -106,7 +106,7 @@ class Evaluator {
   Values operator()(const graph::Ramp& ramp) const {
     const auto [multiplier, offset, divisor] = ramp.line;
     return tabulate(node_.shape, [m = multiplier, o = offset, d = divisor](const Dims& at) {
-      return static_cast<double>(graph::floor_mod(m * at[0] + o, d)) / static_cast<double>(d);
+      return static_cast<double>(floor_mod(m * at[0] + o, d)) / static_cast<double>(d);
     });
   }
 
@@ -133,9 +133,9 @@ class Evaluator {
     const int64_t extent = shape(0)[map.axis];
     return each([&](Dims at) {
       int64_t& i = at[map.axis];
-      i = graph::floor_div(map.line.multiplier * i + map.line.offset, map.line.divisor);
+      i = floor_div(map.line.multiplier * i + map.line.offset, map.line.divisor);
       if (map.edge == graph::Edge::fill && (i < 0 || i >= extent)) return nearest(node_.dtype, map.fill);
-      if (map.edge == graph::Edge::wrap) i = graph::floor_mod(i, extent);
+      if (map.edge == graph::Edge::wrap) i = floor_mod(i, extent);
       if (map.edge == graph::Edge::reflect) i = i < extent ? std::abs(i) : 2 * (extent - 1) - i;
       i = std::clamp<int64_t>(i, 0, extent - 1);
       return element(0, at);

@@ -14,7 +14,8 @@
 #include "cuda/pointwise/tail.hpp"
 #include "dispatch/addresses.hpp"
 #include "dispatch/backends.hpp"
-#include "graph/tail.hpp"
+#include "graph/merging/fp8_inputs.hpp"
+#include "graph/merging/tail.hpp"
 
 namespace tilefold {
 namespace {
@@ -93,7 +94,7 @@ Runner::Runner(graph::Schedule schedule, Device device, const Context& context, 
 
 Runner::Runner(graph::Schedule schedule, Device device, const Context& context, Setup setup)
     : schedule_(std::move(schedule)), device_(device) {
-  if (device.kind == DeviceKind::cuda) take_tails(context, setup);
+  if (device.kind == DeviceKind::cuda) take_tails(context, setup), take_fp8_inputs(context, setup);
   if (!setup.steady.empty()) spread_changes(schedule_, setup.steady);
   steps_.resize(schedule_.steps.size());
   side_by_side(steps_.size(), planning_threads(device), [&](size_t step) {
@@ -120,6 +121,20 @@ void Runner::take_tails(const Context& context, const Setup& setup) {
   });
   std::erase_if(offers, [](const graph::TailOffer& offer) { return !offer.merged.tail; });
   graph::take_tails(schedule_, offers);
+}
+
+void Runner::take_fp8_inputs(const Context& context, const Setup& setup) {
+  const std::vector<graph::Fp8Input> inputs = graph::find_fp8_inputs(schedule_);
+  std::vector<char> gains(inputs.size());
+  side_by_side(inputs.size(), planning_threads(device_), [&](size_t i) {
+    const auto& step = std::get<graph::ConvStep>(schedule_.steps[inputs[i].conv]);
+    const Layer own = plan_layer(step, context, setup.frozen);
+    const std::optional<Plan> other = PlanSteps::with_x_in_fp8(own.plan, step.op, own.tensors, step.options);
+    gains[i] = other && other->info().estimated_seconds < own.plan.info().estimated_seconds;
+  });
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (gains[i] != 0) graph::take_fp8_input(schedule_, inputs[i]);
+  }
 }
 
 void Runner::compile() const {
@@ -179,6 +194,7 @@ Runner::Layer Runner::plan_layer(const graph::ConvStep& step, const Context& con
   options.packs_every_call = (!keeps && !steady) || is_large;
   Layer layer{tensors, plan_for(step, tensors, options, context),
               keeps ? std::optional(variant_of(step)) : std::nullopt};
+  if (step.x_in_fp8) layer.plan = PlanSteps::with_x_in_fp8(layer.plan, step.op, tensors, options).value();
   const std::optional<cuda::TailSource> source = step.tail ? cuda::write_tail(*step.tail, step.y.dtype) : std::nullopt;
   if (takes_known) {
     const SizedLayer sized{cat(device_, variant_of(step), step.w.shape, layer.plan.info().name, options.activation.kind,

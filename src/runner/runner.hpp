@@ -100,6 +100,7 @@ class Runner {
                                  bool steady = false, bool takes_known = false) const;
   [[nodiscard]] Prepared prepare(const graph::Step& step, const Context& context, const Setup& setup) const;
   void take_tails(const Context& context, const Setup& setup);
+  void take_fp8_inputs(const Context& context, const Setup& setup);
   void compile() const;
   static void compile(const Prepared& step);
   static ConvTensors tensors_of(const graph::ConvStep& step, const Layer& layer, std::span<void* const> buffers);

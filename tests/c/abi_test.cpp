@@ -52,7 +52,8 @@ TEST(CAbi, ConstantsKeepTheirValuesInBothLanguages) {
                             {TILEFOLD_PRECISION_FP16, Precision::fp16},
                             {TILEFOLD_PRECISION_BF16, Precision::bf16},
                             {TILEFOLD_PRECISION_FP64, Precision::fp64},
-                            {TILEFOLD_PRECISION_INT8, Precision::int8}});
+                            {TILEFOLD_PRECISION_INT8, Precision::int8},
+                            {TILEFOLD_PRECISION_FP8, Precision::fp8}});
   expect_values<Rounding>(
       {{TILEFOLD_ROUND_HALF_EVEN, Rounding::half_even}, {TILEFOLD_ROUND_HALF_AWAY, Rounding::half_away}});
   expect_values<ActivationKind>({{TILEFOLD_NO_ACTIVATION, ActivationKind::none},

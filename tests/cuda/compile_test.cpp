@@ -16,7 +16,7 @@ class CudaCompile : public ::testing::Test {
 
 TEST_F(CudaCompile, EachAlgorithmOnEachGeneration) {
   const std::array targets{kT4, kA100, kA10, kL4, kH100, kB200, kRtx5090};
-  const std::array names{"tiled:mma", "tiled:fma", "direct:cuda", "general:cuda"};
+  const std::array names{"tiled:mma", "tiled:fma", "direct:cuda", "general:cuda", "col2im:fma"};
   side_by_side(targets.size() * names.size(), [&](uint64_t i) {
     const Target& target = targets[i / names.size()];
     const std::string_view name = names[i % names.size()];

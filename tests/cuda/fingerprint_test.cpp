@@ -77,7 +77,8 @@ void disturb(const ConstTensorView& tensor) {
 TEST(CudaFingerprint, PacksWhenAndOnlyWhenATensorChanges) {
   TILEFOLD_SKIP_WITHOUT_GPU();
   check_suitable_cases(tensor_core_space(), 0, [](const Case& c, uint64_t seed) {
-    const char* name = std::array{halo_name(this_gpu()), "tiled:mma", "direct:cuda", "general:cuda"}[seed / 7 % 4];
+    const char* name =
+        std::array{halo_name(this_gpu()), "tiled:mma", "direct:cuda", "general:cuda", "col2im:mma"}[seed / 7 % 5];
     if (!kernel_of(name, problem_of(c), this_gpu())) return false;
     SCOPED_TRACE(cat(name, c));
     const Trial trial(c, kGpu);
@@ -99,6 +100,20 @@ TEST(CudaFingerprint, PacksWhenAndOnlyWhenATensorChanges) {
     EXPECT_EQ(gated.packed().find_first_not_of('x'), std::string::npos);
     return true;
   });
+}
+
+TEST(CudaFingerprint, WeightsInFp8GetNewScales) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  const Case c{
+      .x = {1, 128, 40, 40}, .w = {128, 128, 3, 3}, .options = {.precision = Precision::fp8}, .dtype = DType::float16};
+  const Trial trial(c, kGpu);
+  const auto kernel = kernel_of("halo:fp8", make_problem(c.op, trial.tensors(), c.options), this_gpu());
+  if (!kernel) GTEST_SKIP() << "this GPU has no fp8, or would not gain by it";
+  const Gated gated(trial, *kernel);
+  for (const double value : {1.0, 1000.0}) {
+    trial.w().fill([&] { return value; });
+    EXPECT_TRUE(gated.packed() == gated.packed_without_fingerprint());
+  }
 }
 
 TEST(CudaFingerprint, ServesGraphsAndManyStreams) {

@@ -154,15 +154,19 @@ inline void expect_compiles(const cuda::Program& program) {
 
 /// One of the halo plans that satisfy `wanted`, drawn evenly.
 inline std::optional<cuda::HaloPlan> any_halo_plan(const Problem& problem, const Target& target, uint64_t seed,
-                                                   const std::function<bool(const cuda::HaloPlan&)>& wanted) {
+                                                   const std::function<bool(const cuda::HaloPlan&)>& wanted,
+                                                   bool fp8 = false) {
   std::mt19937_64 random(seed);
   std::optional<cuda::HaloPlan> drawn;
   uint64_t seen = 0;
   if (cuda::beyond_tensor_cores(problem, target) != nullptr) return drawn;
-  cuda::for_each_halo_plan(problem, target, nullptr, [&](const cuda::HaloPlan& plan) {
-    if (wanted(plan) && random() % ++seen == 0) drawn = plan;
-    return std::numeric_limits<double>::infinity();
-  });
+  cuda::for_each_halo_plan(
+      problem, target, nullptr,
+      [&](const cuda::HaloPlan& plan) {
+        if (wanted(plan) && random() % ++seen == 0) drawn = plan;
+        return std::numeric_limits<double>::infinity();
+      },
+      fp8);
   return drawn;
 }
 

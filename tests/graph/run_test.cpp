@@ -6,7 +6,7 @@
 #include "cuda/pointwise/tail.hpp"
 #include "cuda/support.hpp"
 #include "graph/compose.hpp"
-#include "graph/tail.hpp"
+#include "graph/merging/tail.hpp"
 #include "support/graph_cases.hpp"
 
 namespace tilefold::testing {

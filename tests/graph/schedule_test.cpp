@@ -5,7 +5,7 @@
 
 #include "graph/compose.hpp"
 #include "graph/memory_plan.hpp"
-#include "graph/tail.hpp"
+#include "graph/merging/tail.hpp"
 #include "support/errors.hpp"
 #include "support/graph_cases.hpp"
 

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "core/quantization.hpp"
+#include "cuda/runtime/chip.hpp"
 #include "dispatch/backends.hpp"
 #include "large/large.hpp"
 
@@ -13,6 +14,7 @@ std::set<std::string> expected_algorithms(const Family& family, Device device) {
   std::set<std::string> names;
   for (const Algorithm& algorithm : algorithms_for(device.kind)) {
     if (family.tier == Tier::slow && algorithm.name == reference::kName) continue;
+    if (algorithm.numbers == Numbers::fp8) continue;  // which declines thin layers, and has checks of its own below
     for (const auto& [dtype, layout] : family.forms) {
       if (algorithm.numbers != (is_8_bit(dtype) ? Numbers::floats : Numbers::quantized)) names.insert(algorithm.name);
     }
@@ -82,6 +84,15 @@ Check convolution_check(Tier tier, std::string name, const Case& c, Device devic
 
 void add_convolutions(Checks& checks, Device device) {
   for (const Family& family : families(device)) add_family(checks, family, device);
+  if (device.kind != DeviceKind::cuda || !cuda::has_tensor_cores(target_for(device), cuda::kFloat8)) return;
+  for (const auto& [tier, name, x] : {std::tuple{Tier::quick, "width_fp8", Dims{1, 128, 3, kLongAxis}},
+                                      {Tier::slow, "past_2_32_elements_fp8", Dims{1, 128, 6144, 6144}}}) {
+    const Case c{.x = x,
+                 .w = {128, 128, 3, 3},
+                 .options = {.padding = {1}, .precision = Precision::fp8},
+                 .dtype = DType::float16};
+    checks.push_back(convolution_check(tier, name, c, device, {kFp8Algorithm}));
+  }
 }
 
 }  // namespace tilefold::testing

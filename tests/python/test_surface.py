@@ -56,9 +56,11 @@ SURFACE = {
     "onnx.report": "model, inputs, sess_options=None, **options",
     "onnx.register": "",
     "onnx.library_path": "",
-    "torch.convert": "model, *, fuse=True, memory_limit=None, frozen=False, memory_format=None, report=None",
+    "torch.convert": "model, *, fuse=True, memory_limit=None, precision=None, frozen=False, "
+    "memory_format=None, report=None",
     "torch.revert": "model",
-    "torch.report": "model, *inputs, fuse=True, frozen=False, memory_format=None, backward=False, **keywords",
+    "torch.report": "model, *inputs, fuse=True, precision=None, frozen=False, "
+    "memory_format=None, backward=False, **keywords",
     "torch.quantize": "model, calibration_batches, *, skip=(), memory_format=None",
     "torch.carafe": "features, masks, kernel_size, group_size, scale_factor",
     "torch.CARAFE": "kernel_size, group_size, scale_factor",
@@ -129,7 +131,7 @@ def test_the_attributes_of_what_calls_return():
     before = public_names(layer)
     assert public_names(tilefold.torch.convert(layer, frozen=True)) == before
     found = tilefold.torch.report(layer, torch.from_numpy(w))
-    of_graphs = {"graphs", "outside_seconds", "breaks", "costs", "handed_back"}
+    of_graphs = {"graphs", "outside_seconds", "breaks", "costs", "handed_back", "plain_seconds", "plain_error"}
     assert public_names(found) == {"layers", "pytorch", "tilefold", "error", *of_graphs}
     assert public_names(found.layers[0]) == {"name", "pytorch_seconds", "seconds", "error", "algorithm", "reason"}
     assert public_names(found.tilefold) == {"seconds", "first_call_seconds", "peak_bytes"}

@@ -23,7 +23,10 @@ VERSION = 2  # which adds fused modules, and their graphs to a report
 _REPORTS: dict[str, tuple[type, tuple[str, ...]]] = {
     "report": (
         Report,
-        ("layers", "pytorch", "tilefold", "error", "graphs", "outside_seconds", "breaks", "costs", "handed_back"),
+        (
+            *("layers", "pytorch", "tilefold", "error", "graphs", "outside_seconds", "breaks", "costs", "handed_back"),
+            *("plain_seconds", "plain_error"),
+        ),
     ),
     "layer report": (LayerReport, ("name", "pytorch_seconds", "seconds", "error", "algorithm", "reason")),
     "model report": (ModelReport, ("seconds", "first_call_seconds", "peak_bytes")),
@@ -49,7 +52,8 @@ def load(version: int, *stored: Any) -> Any:
     if kind == "fused module":
         return object.__new__(fused_class(data["class"]))
     if kind == "fusion":
-        return Fusion(data["frozen"], tuple(data["left"]), data["records"], data["guards"], data.get("memory_limit"))
+        wishes = data.get("memory_limit"), data.get("precision")
+        return Fusion(data["frozen"], tuple(data["left"]), data["records"], data["guards"], *wishes)
     if kind == "guard":
         return Hook()
     if kind == "layer settings":
@@ -65,7 +69,7 @@ def _reduce_module(module: nn.Module, protocol: Any) -> Any:
 
 def _reduce_fusion(fusion: Fusion) -> Any:
     data = {"frozen": fusion.frozen, "left": list(fusion.left), "records": fusion.records, "guards": fusion.guards}
-    return load, (VERSION, "fusion", data | {"memory_limit": fusion.memory_limit})
+    return load, (VERSION, "fusion", data | {"memory_limit": fusion.memory_limit, "precision": fusion.precision})
 
 
 def _reduce_settings(settings: Settings) -> Any:

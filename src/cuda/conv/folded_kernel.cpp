@@ -56,11 +56,13 @@ void FoldedKernel::pack(const PackArgs& args) const {
       std::max<int64_t>(static_cast<int64_t>(folding_.most_slots) * reduction_.chunks * reduction_.row_bytes / 16,
                         folding_.choice.panels);
   arguments.threads = static_cast<u32>(folding_.tiles_across() * folding_.choice.panel * per_column);
-  Gate& gate = arguments.source.gate;
-  launch(Entry::pack, gated_grid(gate, arguments.threads), args.context, arguments);
-  if (problem().quant.x_zero_point == 0) return;
-  gate.seen = records_of(args.fingerprint, GatedStep::other);
-  launch(Entry::finish, gated_grid(gate, all_columns(folding_) * 32), args.context, arguments);
+  const auto step = [&](Entry entry, GatedStep gated, int64_t threads) {
+    arguments.source.gate.seen = records_of(args.fingerprint, gated);
+    launch(entry, gated_grid(arguments.source.gate, threads), args.context, arguments);
+  };
+  if (reduction_.operand == kFloat8) step(Entry::measure, GatedStep::columns, all_columns(folding_) * 256);
+  step(Entry::pack, GatedStep::pack, arguments.threads);
+  if (problem().quant.x_zero_point != 0) step(Entry::finish, GatedStep::columns, all_columns(folding_) * 32);
 }
 
 std::unique_ptr<const Kernel> FoldedKernel::with_tail(std::string_view source) const {
@@ -81,6 +83,7 @@ Program FoldedKernel::folded_program(const char* source) const {
   if (problem().quantized()) program.define("INTEGER_TYPES", cat('"', integer_types(problem()), '"'));
   program.define("X_ZERO_POINT", problem().quant.x_zero_point != 0 ? "1" : "0");
   if (problem().quant.x_zero_point != 0) program.entries.push_back(Entry::finish);
+  if (reduction_.operand == kFloat8) program.define("SCALES_WEIGHTS", ""), program.entries.push_back(Entry::measure);
   program.set("GROUPS", l.groups);
   program.set("MERGED", l.choice.merged);
   program.set("CIN", l.in_channels);
@@ -126,7 +129,8 @@ Kernel::Needs FoldedKernel::folded_needs() const {
                                  l.choice.widened != Index3{1, 1, 1} ? cat(", widened ", Dims(l.choice.widened)) : "",
                                  l.choice.merged > 1 ? cat(", ", l.choice.merged, " groups merged") : "",
                                  l.choice.folded_axes > 0 ? cat(", ", l.depth / l.in_channels, " taps in a row") : "");
-  return {.packed_bytes = static_cast<size_t>(weights + all_columns(folding_) * (has_multipliers(problem()) ? 12 : 4)),
+  const int64_t arrays = reduction_.operand == kFloat8 ? 4 : has_multipliers(problem()) ? 3 : 1;
+  return {.packed_bytes = static_cast<size_t>(weights + all_columns(folding_) * arrays * 4),
           .packed_format = cat("columns of type ", static_cast<int>(reduction_.operand), ", ", layout, ", pads ", pads),
           .detail = cat(layout, c.paired ? ", paired" : "")};
 }

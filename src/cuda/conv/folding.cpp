@@ -307,6 +307,8 @@ const char* beyond_tensor_cores(const Problem& problem, const Target& target) {
 std::vector<int> row_widths(const Lowering& lowering, Type operand) {
   constexpr double kMostWaste = 1.2;
   const int64_t bytes = lowering.depth * bytes_of(operand);
+  // Products in fp8 leave out the end of the last chunk, and short rows would have their sums moved too often.
+  if (operand == kFloat8) return bytes <= 64 ? std::vector{64} : std::vector{128, 64};
   std::vector<int> widths;
   for (const int width : {128, 64, 32}) {
     // A folded row is read by one thread, whose registers hold 32 elements.

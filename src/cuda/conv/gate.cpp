@@ -10,9 +10,8 @@
 namespace tilefold::cuda {
 
 u32* records_of(void* fingerprint, GatedStep step) {
-  static_assert(sizeof(u32) * 2 * kGatedBlocks <= kFingerprintBytes);
-  return fingerprint == nullptr ? nullptr
-                                : static_cast<u32*>(fingerprint) + (step == GatedStep::pack ? 0 : kGatedBlocks);
+  static_assert(sizeof(u32) * 4 * kGatedBlocks <= kFingerprintBytes);
+  return fingerprint == nullptr ? nullptr : static_cast<u32*>(fingerprint) + static_cast<size_t>(step) * kGatedBlocks;
 }
 
 Sampled sampled(const void* data, DType dtype, std::initializer_list<SampledAxis> axes) {

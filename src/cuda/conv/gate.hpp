@@ -8,8 +8,8 @@
 
 namespace tilefold::cuda {
 
-/// `PackArgs::fingerprint` has room for two gates: that of `pack`, and that of one kernel before or after it.
-enum class GatedStep { pack, other };
+/// `PackArgs::fingerprint` has a gate for `pack`, and for each kernel that may run before or after it.
+enum class GatedStep { pack, tap_sums, columns, bias };
 
 /// The step's records within `fingerprint`, or null if that is.
 u32* records_of(void* fingerprint, GatedStep step);

@@ -33,7 +33,7 @@ void sum_taps(const TapSums& sums, const void* w, void* summed, int device, cons
                                    {sums.axes[0].kernel, given.stride[0]},
                                    {sums.axes[1].kernel, given.stride[1]},
                                    {sums.axes[2].kernel, given.stride[2]}});
-  TapSumArguments a{.gate = {records_of(fingerprint, GatedStep::other), {weights}},
+  TapSumArguments a{.gate = {records_of(fingerprint, GatedStep::tap_sums), {weights}},
                     .w = w,
                     .summed = summed,
                     .rows = sums.groups * sums.out_channels * sums.taps(),

@@ -157,7 +157,10 @@ struct Window {
 struct HaloArguments {
   Tensors tensors;
   void* partial_sums;
-  int items;  ///< pixel tiles times column tiles times splits
+  const float* scales;  ///< in fp8, one for each pixel of x
+  Strides scale_strides;
+  int scales_in_stage;  ///< bytes
+  int items;            ///< pixel tiles times column tiles times splits
   Divisor splits, rotation, tiles[3];
   int chunks_per_split;
   int tile[4];
@@ -181,6 +184,7 @@ struct HaloArguments {
 struct RelayoutArguments {
   Tensors tensors;
   void* copy;
+  i64 scales_at;  ///< bytes into the copy, in fp8
   Divisor extents[3];
   int pixels;
 };

@@ -21,16 +21,20 @@
 
 using Sum = Either<QUANTIZED, u32, float>::Type;
 
+// In fp8 each column's weights have been scaled, which its multiplier undoes.
+constexpr bool FP8 = OPERAND == kFloat8, MULTIPLIES_FLOATS = W_SCALE || FP8;
+
 constexpr int COLUMNS = OUT_STEP_Z * OUT_STEP_Y * OUT_STEP_X * COUT, TILE_COLUMNS = PANEL * PANELS;
 constexpr int COLUMN_TILES = (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
 constexpr int UNIT = 16 / bytes_of(OPERAND);  // elements in 16 bytes
 constexpr int ROW_UNITS = ROW_BYTES / 16, CHUNK = ROW_UNITS * UNIT, CHUNKS = (DEPTH + CHUNK - 1) / CHUNK;
 
 // Packed weights: [group][tile][slot][chunk] of blocks [unit][column][16 bytes], which is wgmma's unswizzled layout.
-// Then arrays [group][tile][column] of 32 bits: what the sums start from and, if MULTIPLIED, the multipliers and a
-// float bias. The input is padded with its zero point, so a quantised sum starts from the bias less that times all
-// weights. An int32 bias that could make its sum wrap stands in the float bias's place as well.
-enum { kStarts, kMultipliers, kBiases };
+// Then arrays [group][tile][column] of 32 bits: what the sums start from and, if MULTIPLIED or FP8, the multipliers and
+// a float bias. The input is padded with its zero point, so a quantised sum starts from the bias less that times all
+// weights. An int32 bias that could make its sum wrap stands in the float bias's place as well. In fp8 the
+// bits of each column's largest weight come last.
+enum { kStarts, kMultipliers, kBiases, kLargestWeights };
 constexpr int BLOCK_BYTES = PANEL * ROW_BYTES;
 constexpr i64 WEIGHT_BYTES = i64(GROUPS) * SLOTS * CHUNKS * BLOCK_BYTES;
 
@@ -87,12 +91,12 @@ class Fragment {
 #pragma unroll
       for (int e = 0; e < 4; ++e) set_bits(sums[4 * j + e], pair.word[e % 2]);
     }
-    if constexpr (!MULTIPLIED) add_residual(sums, ok);
+    if constexpr (!QUANTIZED && !MULTIPLIES_FLOATS) add_residual(sums, ok);
   }
 
   // The epilogue. Every sum of every kernel leaves through here, and may be changed in place.
   DEV void store(Sum (&sums)[WIDTH / 2]) const {
-    if constexpr (W_SCALE) multiply_and_add(sums);
+    if constexpr (MULTIPLIES_FLOATS) multiply_and_add(sums);
     const i64 channel_stride = Y_UNIT ? 1 : t.y_strides.c;
     // PAIRED: a thread of an even row stores for it and the next; one of an odd row for its second and the one before.
     const bool odd = threadIdx.x & 4;

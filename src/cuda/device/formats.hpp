@@ -4,9 +4,9 @@
 
 namespace tilefold::cuda {
 
-// X(name, bytes, integer, bits of 1, bits of infinity, PTX's name, depth of one product, TMA's type, GpuFeature)
-// Entries with a DType come first, in its order. The last four columns are for tensor cores, which take the format on
-// chips that have its feature.
+// X(name, bytes, integer, bits of 1, bits of infinity or else of NaN, PTX's name, depth of one product, TMA's type,
+// GpuFeature) Entries with a DType come first, in its order. The last four columns are for tensor cores, which take the
+// format on chips that have its feature.
 // clang-format off
 #define TILEFOLD_FORMATS(X)                                                                        \
   X(kFloat32,  4, false, 0x3f800000, 0x7f800000, "f32",  "",    kMapFloat32,  kNoChip)             \
@@ -16,7 +16,8 @@ namespace tilefold::cuda {
   X(kInt8,     1, true,  1,          0,          "s8",   "k32", kMapBytes,    kEveryChip)          \
   X(kUInt8,    1, true,  1,          0,          "u8",   "k32", kMapBytes,    kEveryChip)          \
   X(kInt32,    4, true,  1,          0,          "s32",  "",    kMapBytes,    kNoChip)             \
-  X(kTFloat32, 4, false, 0x3f800000, 0x7f800000, "tf32", "k8",  kMapTFloat32, kWideRangeProducts)
+  X(kTFloat32, 4, false, 0x3f800000, 0x7f800000, "tf32", "k8",  kMapTFloat32, kWideRangeProducts)  \
+  X(kFloat8,   1, false, 0x38,       0x7f,       "e4m3", "k32", kMapBytes,    kFp8Products)
 // clang-format on
 
 #define TILEFOLD_FORMAT_NAME(name, ...) name,

@@ -63,15 +63,21 @@ DEV void pin(u32 (&sums)[REGISTERS]) {
   for (int i = 0; i < REGISTERS; ++i) asm volatile("" : "+r"(sums[i])::"memory");
 }
 
+#ifdef UNPIPELINED  // see compile() in nvrtc.cpp
+#define WHOLE_WGMMA(adds) \
+  "wgmma.fence.sync.aligned;" WGMMA_TEXT(adds) "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+#else
+#define WHOLE_WGMMA WGMMA_TEXT
+#endif
+
 // sums[64 x PANEL] += a[64 x 32 bytes] * b[PANEL x 32 bytes]'. The host spells out the instruction and its registers.
 template <class Sum>
 DEV void wgmma(Sum* sums, Descriptor a, Descriptor b) {
-#ifdef UNPIPELINED  // see compile() in nvrtc.cpp
-  asm volatile("wgmma.fence.sync.aligned;" WGMMA_TEXT
-               "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
-               : WGMMA_SUMS(sums)
-               : "r"(a.lo), "r"(a.hi), "r"(b.lo), "r"(b.hi));
-#else
-  asm volatile(WGMMA_TEXT : WGMMA_SUMS(sums) : "r"(a.lo), "r"(a.hi), "r"(b.lo), "r"(b.hi));
-#endif
+  asm volatile(WHOLE_WGMMA("1") : WGMMA_SUMS("+", sums) : "r"(a.lo), "r"(a.hi), "r"(b.lo), "r"(b.hi));
+}
+
+// The same with = in place of +=.
+template <class Sum>
+DEV void wgmma_anew(Sum* sums, Descriptor a, Descriptor b) {
+  asm volatile(WHOLE_WGMMA("0") : WGMMA_SUMS("=", sums) : "r"(a.lo), "r"(a.hi), "r"(b.lo), "r"(b.hi));
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/device/fingerprint.cuh"
+#include "cuda/device/fp8.cuh"
 #include "cuda/device/gather.cuh"
 #include "cuda/device/holes.cuh"
 
@@ -26,13 +27,20 @@ DEV Slot slot_at(const SlotTable& table, u32 index) {
   return {{short(lo), short(lo >> 16), short(hi)}, u8(hi >> 16), u8(hi >> 24)};
 }
 
-template <int N>
-DEV Bits<16> operand_bits(const u32 (&values)[N]) {
-  return pack_bytes(values);
+// Of the index-th of ALL_COLUMNS.
+DEV u32& largest_weight(const WeightSource& s, u32 index) {
+  return reinterpret_cast<u32*>(s.packed + WEIGHT_BYTES)[kLargestWeights * ALL_COLUMNS + index];
 }
+
 template <int N>
-DEV Bits<16> operand_bits(const float (&values)[N]) {
-  return narrow<OPERAND>(values);
+DEV Bits<16> operand_bits(const Sum (&values)[N], const WeightSource& s, u32 column) {
+  if constexpr (QUANTIZED) {
+    return pack_bytes(values);
+  } else if constexpr (FP8) {
+    return to_fp8<N>(values, Fp8Scale(largest_weight(s, column)).factor());
+  } else {
+    return narrow<OPERAND>(values);
+  }
 }
 
 // Weights of type GIVEN, as values that x's type holds.
@@ -72,10 +80,11 @@ DEV void pack_column(const WeightSource& s, u32 index) {
   const float bias = QUANTIZED ? __uint_as_float(bias_bits(s, channel))
                      : s.bias  ? load_any(s.bias_type, s.bias, channel * s.bias_stride)
                                : 0;
-  if constexpr (!X_ZERO_POINT) to[kStarts * ALL_COLUMNS] = FLOAT_BIAS || W_SCALE ? 0 : bias;
-  if constexpr (MULTIPLIED) {
+  if constexpr (!X_ZERO_POINT) to[kStarts * ALL_COLUMNS] = FLOAT_BIAS || MULTIPLIES_FLOATS ? 0 : bias;
+  if constexpr (QUANTIZED || MULTIPLIES_FLOATS) {
     constexpr i64 SAFE_BIAS = 0x7fffffff - i64(MOST_SLOTS) * DEPTH * 255 * 255;
-    to[kMultipliers * ALL_COLUMNS] = multiplier_of(s, channel);
+    to[kMultipliers * ALL_COLUMNS] =
+        multiplier_of(s, channel) * (FP8 ? Fp8Scale(largest_weight(s, index)).of_weights() : 1);
     to[kBiases * ALL_COLUMNS] = INT_BIAS && llabs(__float_as_int(bias)) <= SAFE_BIAS ? 0 : bias;
   }
 }
@@ -145,7 +154,8 @@ DEV void pack_unit(const PackArguments& a, u32 thread) {
   } else {
     load_unit<TYPE>(values, s, live, offsets);
   }
-  store_if(true, to, mark_holes(operand_bits(values), [&](int e) { return live[e]; }));
+  const Bits<16> bits = operand_bits(values, s, which * TILE_COLUMNS + at.panel * PANEL + column);
+  store_if(true, to, mark_holes(bits, [&](int e) { return live[e]; }));
 }
 
 KERNEL __launch_bounds__(kGatedThreads) ENTRY(pack)(const __grid_constant__ PackArguments a) {
@@ -154,6 +164,35 @@ KERNEL __launch_bounds__(kGatedThreads) ENTRY(pack)(const __grid_constant__ Pack
     for (u32 i = blockIdx.x * blockDim.x + threadIdx.x; i < a.threads; i += gridDim.x * blockDim.x) pack_unit(a, i);
   });
 }
+
+#ifdef SCALES_WEIGHTS
+// Runs ahead of `pack` in fp8. A block finds the largest of each column's weights, which it reads in the caller's
+// order.
+KERNEL __launch_bounds__(kGatedThreads) ENTRY(measure)(const __grid_constant__ PackArguments a) {
+  constexpr u32 TAPS = KERNEL_Z * KERNEL_Y * KERNEL_X;
+  const WeightSource& s = a.source;
+  __shared__ u32 of_warp[kGatedThreads / 32];
+  unless_unchanged(s.gate, [&] {
+    for (u32 column = blockIdx.x; column < ALL_COLUMNS; column += gridDim.x) {
+      u32 largest = 0;
+#pragma unroll 8
+      for (u32 i = threadIdx.x; i < CIN * TAPS; i += blockDim.x) {
+        const u32 in = a.order >= kInputs ? i % CIN : i / TAPS, tap = a.order >= kInputs ? i / CIN : i % TAPS;
+        const i64 at = channel_of_column(column) * s.out_stride + in * s.in_stride +
+                       tap / (KERNEL_Y * KERNEL_X) * s.stride[0] + tap / KERNEL_X % KERNEL_Y * s.stride[1] +
+                       tap % KERNEL_X * s.stride[2];
+        largest = max(largest, magnitude_bits(load_any(TYPE, s.w, at)));
+      }
+      for (int other = 16; other > 0; other /= 2) largest = max(largest, __shfl_xor_sync(~0u, largest, other));
+      if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = largest;
+      __syncthreads();
+      for (u32 warp = 0; warp < blockDim.x / 32; ++warp) largest = max(largest, of_warp[warp]);
+      if (threadIdx.x == 0) largest_weight(s, column) = largest;
+      __syncthreads();
+    }
+  });
+}
+#endif
 
 #if X_ZERO_POINT
 // Starts a column from its int32 bias, less x's zero point times its packed weights, which a warp sums.

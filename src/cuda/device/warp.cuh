@@ -65,7 +65,7 @@ DEV void store_transposed(const u32 (&m)[4], u32 at) {
 #endif
 }
 
-// d[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes]', in type T. bf16 and tf32 need sm_80.
+// d[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes]', in type T. bf16 and tf32 need sm_80, and fp8 sm_89.
 template <int T>
 DEV void warp_multiply(float* d, const u32 (&a)[4], const u32 (&b)[2]) {
 #define SUMS "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
@@ -129,16 +129,24 @@ class WarpStep {
 
   template <class Sum, int SUMS, class LoadRows, class LoadColumns>
   DEV void finish(Sum (&sums)[BLOCKS][SUMS], int first_sum, LoadRows load_rows, LoadColumns load_columns) {
+    finish(sums, first_sum, load_rows, load_columns,
+           [](int, Sum* own, const u32(&rows)[4], const u32(&columns)[2]) { warp_multiply<T>(own, rows, columns); });
+  }
+
+  // multiply(block, its four sums, rows, columns) stands for `warp_multiply`.
+  template <class Sum, int SUMS, class LoadRows, class LoadColumns, class Multiply>
+  DEV void finish(Sum (&sums)[BLOCKS][SUMS], int first_sum, LoadRows load_rows, LoadColumns load_columns,
+                  Multiply multiply) {
 #pragma unroll
     for (int p = 0; p < PASSING; ++p) {
       if (p > 0) load(!HOLDS_ROWS, p, passing, load_rows, load_columns);
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
         const u32(&rows)[4] = HOLDS_ROWS ? held[i] : passing, (&columns)[4] = HOLDS_ROWS ? passing : held[i];
-        const int pair = HOLDS_ROWS ? p : i;
-        Sum* const own = &sums[HOLDS_ROWS ? i : p][first_sum + pair * 8];
-        warp_multiply<T>(own, rows, {columns[0], columns[1]});
-        if (is_whole(pair)) warp_multiply<T>(own + 4, rows, {columns[2], columns[3]});
+        const int block = HOLDS_ROWS ? i : p, pair = HOLDS_ROWS ? p : i;
+        Sum* const own = &sums[block][first_sum + pair * 8];
+        multiply(block, own, rows, {columns[0], columns[1]});
+        if (is_whole(pair)) multiply(block, own + 4, rows, {columns[2], columns[3]});
       }
     }
   }

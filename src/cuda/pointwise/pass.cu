@@ -3,9 +3,11 @@
 //
 // A thread keeps PARTS vectors of VECTOR lanes, and walks down the rows of one outer position. What varies with the
 // lanes alone, such as a norm's factors, stays in its registers. It loads UNROLL rows before it computes any, which is
-// what keeps enough bytes in flight. A row whose mean is taken lies within ROW_TEAM neighbouring threads of a warp.
+// what keeps enough bytes in flight. A row that has a mean or a scale lies within ROW_TEAM neighbouring threads of a
+// warp.
 //
 // Constants: those above, SLOTS, MOMENTS, the type Row, and the macros ONCE, DECLARE, FETCH and COMPUTE.
+#include "cuda/device/fp8.cuh"
 #include "cuda/pointwise/functions.cuh"
 #include "cuda/pointwise/pass_arguments.hpp"
 
@@ -60,6 +62,21 @@ DEV void store(i64 base, const Lanes& lanes, bool ok, Offset offset, Element ele
     store_if(ok & lanes.real[e / VECTOR], advance<bytes_of(T)>(reinterpret_cast<void*>(base), offset(e)),
              narrow<T>(run));
   }
+}
+
+// Values are rounded to T first, so that the bytes are those that the convolution would have made itself.
+template <int T, class Element>
+DEV void store_fp8(i64 base, i64 start, const Lanes& lanes, int count, bool ok, Element element) {
+  char* const pixel = advance<bytes_of(T)>(reinterpret_cast<void*>(base), start);
+  float values[N];
+  EACH values[e] = lanes.real[e / VECTOR] ? element(e) : 0;
+  const auto halves = narrow<T>(values);
+  EACH values[e] = widen<T>(halves, e);
+  const Fp8Scale scale = scale_of_pixel<ROW_TEAM>(values);
+#pragma unroll
+  for (int part = 0; part < PARTS; ++part)
+    store_if(ok & lanes.real[part], pixel + lanes.first[part], to_fp8<VECTOR>(values + part * VECTOR, scale.factor()));
+  store_if(ok && lanes[0] == 0, pixel + count, Bits<4>{__float_as_uint(scale.of_pixel())});
 }
 
 template <int T>

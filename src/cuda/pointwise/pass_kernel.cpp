@@ -56,7 +56,8 @@ class GeneratedPass final : public WithProgram<graph::PassKernel> {
     }
     const int64_t vector = std::gcd(widest, pass.lanes()), vectors = pass.lanes() / vector;
     int64_t parts = 1, row_run = 1, lane_threads = 1;
-    if (pass.has_row_means()) {
+    const bool has_teams = pass.has_row_means() || std::ranges::any_of(pass.stores, &graph::Store::in_fp8);
+    if (has_teams) {
       lane_threads =
           std::min<int64_t>(kWarp, static_cast<int64_t>(std::bit_ceil<uint64_t>(ceil_div(vectors, kUsualParts))));
       parts = ceil_div(vectors, lane_threads);
@@ -77,7 +78,7 @@ class GeneratedPass final : public WithProgram<graph::PassKernel> {
     program_.set("VECTOR", vector);
     program_.set("PARTS", parts);
     program_.set("UNROLL", unroll);
-    program_.set("ROW_TEAM", pass.has_row_means() ? lane_threads : 1);
+    program_.set("ROW_TEAM", has_teams ? lane_threads : 1);
     program_.set("QUICK", finest_type(pass) != DType::float32 ? 1 : 0);
     program_.define("MOMENTS", moments_ ? "1" : "0");
     if (moments_) program_.entries.push_back(Entry::finish);

@@ -165,7 +165,10 @@ class Writer {
   void write_store(const graph::Store& store) {
     const graph::Access& access = store.access;
     const string to = address(access.buffer), at = offset(access);
-    if (access.lane_stride == 0) {
+    if (store.in_fp8) {
+      compute_ += "store_fp8<" + type_of(access) + ">(" + to + ", " + index(access.start) + ", lanes, g.lanes, ok, " +
+                  of_element(value(store.value)) + ");";
+    } else if (access.lane_stride == 0) {
       compute_ += "{ constexpr int e = 0; store_one<" + type_of(access) + ">(" + to + ", " + at +
                   ", ok && lanes[0] == 0, " + value(store.value) + "); }";
     } else {

@@ -11,8 +11,8 @@
 namespace tilefold::cuda {
 
 /// The functions that a source may define, each as ENTRY(its name). All define `run`.
-enum class Entry { pack, run, reduce, relayout, finish, fill };
-inline constexpr std::array kEntryNames{"pack", "run", "reduce", "relayout", "finish", "fill"};
+enum class Entry { pack, run, reduce, relayout, finish, fill, measure };
+inline constexpr std::array kEntryNames{"pack", "run", "reduce", "relayout", "finish", "fill", "measure"};
 
 struct Program {
   /// Starts with the constants of element.cuh.

@@ -113,7 +113,7 @@ Line nearest_on(const Line& line, const std::string& rounding) {
                         : rounding == "ceil"              ? 2 * d - 1
                         : rounding == "round_prefer_ceil" ? d
                                                           : d - 1;
-  return {1, graph::floor_div(2 * line.offset + shift, 2 * line.multiplier), d / line.multiplier};
+  return {1, floor_div(2 * line.offset + shift, 2 * line.multiplier), d / line.multiplier};
 }
 
 Value resize(Builder& b, const Call& call) {
@@ -188,7 +188,7 @@ Value pool(Builder& b, const Call& call) {
     const int64_t room = in + pads[axis] + pads[axis + rank] - window;
     const bool up = node.integer("ceil_mode", 0) != 0;
     // ONNX Runtime rounds towards 0, so an input a little shorter than the window still has an output.
-    int64_t out = (up ? graph::floor_div(room + stride - 1, stride) : room / stride) + 1;
+    int64_t out = (up ? floor_div(room + stride - 1, stride) : room / stride) + 1;
     if (up && (out - 1) * stride >= in + pads[axis]) --out;
     require(out >= 0 && in > 0, "the input has the shape ", x.shape, ", but must hold a window of ", p.kernel);
     shape[axis + 2] = out;

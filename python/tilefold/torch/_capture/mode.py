@@ -17,7 +17,7 @@ from . import lazy
 from .meta import Meta, is_dense, meta_of
 from .operation import RULES
 from .record import Record
-from .translate import CONVOLUTIONS, WATCHERS, one_of, precision, translate, with_plain_numbers
+from .translate import CONVOLUTIONS, IN_FP8, WATCHERS, one_of, precision, translate, with_plain_numbers
 
 _PROPERTIES = "shape dtype device ndim layout requires_grad is_cuda is_cpu is_meta is_nested is_sparse itemsize nbytes"
 _METHODS = "size dim numel stride is_contiguous is_floating_point is_complex element_size get_device __len__ __hash__"
@@ -139,5 +139,5 @@ _core.adopt_capture(
         for ask in (torch.is_autocast_enabled, torch.get_autocast_dtype)
         for kind in ("cpu", "cuda")
     ),
-    conditions_of=dict.fromkeys(CONVOLUTIONS, (_C._get_cudnn_enabled, precision, _C._get_mkldnn_enabled)),
+    conditions_of=dict.fromkeys(CONVOLUTIONS, (_C._get_cudnn_enabled, precision, _C._get_mkldnn_enabled, IN_FP8.get)),
 )

@@ -76,6 +76,7 @@ class Builder:
     device: torch.device
     autocast: torch.dtype | None
     tf32: bool
+    fp8: bool = False
     graph: _core.Graph = field(default_factory=_core.Graph)
     args: list[Arg] = field(default_factory=list)
 

@@ -1,5 +1,6 @@
 """From a call to its Operation, by its rule. python/native/capture/signature.hpp remembers the answer."""
 
+import contextvars
 import functools
 import numbers
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ... import _core
+from ..._frameworks import CPU
 from .._ops.casts import autocast_dtype
 from .._ops.routing import PLAIN
 from . import lazy, rules  # noqa: F401 (rules fills RULES)
@@ -26,6 +28,8 @@ WATCHERS = (
     lambda: forward_ad._current_level >= 0,
 )
 precision = functools.partial(_C._get_fp32_precision_getter, "cuda", "conv")
+# Whether the module that is running was converted with precision="fp8".
+IN_FP8 = contextvars.ContextVar("in_fp8", default=False)
 
 
 @functools.lru_cache(maxsize=65536, typed=True)
@@ -73,7 +77,11 @@ def translate(function: Any, args: Any, kwargs: Any) -> Operation | Views | None
     device = tensors[0].device
     with _C.DisableTorchFunction():
         autocast = autocast_dtype(tensors[0])
-    builder = Builder(device, autocast, device.type == "cuda" and _C._get_cudnn_enabled() and precision() == "tf32")
+    fp8 = IN_FP8.get() and function in CONVOLUTIONS
+    if fp8 and device.type in ("cpu", "cuda"):
+        _core.check_precision("fp8", CPU if device.index is None else device.index)
+    tf32 = device.type == "cuda" and _C._get_cudnn_enabled() and precision() == "tf32"
+    builder = Builder(device, autocast, tf32, fp8)
 
     def describe(value: Any) -> Any:
         if not isinstance(value, Tensor):

@@ -141,18 +141,13 @@ def _slower_layers(report: Any, names: set[str]) -> set[str]:
     return {layer.name for layer in report.layers if is_slower(layer)}
 
 
-def _checked_limit(limit: Any, fuse: bool, quantized: bool, to_fuse: list[nn.Module]) -> int | None:
+def _checked_limit(limit: Any) -> int | None:
     if limit is None:
         return None
     if isinstance(limit, bool) or not isinstance(limit, numbers.Real):
         raise TypeError(f"memory_limit is {limit!r}, but must be a number of bytes or None")
     if limit < 1 or not limit < 2**63:
         raise ValueError(f"memory_limit is {limit!r}, but must be from 1 to 2^63 - 1 bytes")
-    if not to_fuse:
-        lack = (
-            "fuse is False" if not fuse else "the model is quantised" if quantized else "no module of it would record"
-        )
-        raise ValueError(f"memory_limit is {limit!r}, but only fused graphs can keep one, and {lack}")
     return int(cast(float, limit))
 
 
@@ -161,6 +156,7 @@ def convert(
     *,
     fuse: bool = True,
     memory_limit: int | None = None,
+    precision: str | None = None,
     frozen: bool = False,
     memory_format: torch.memory_format | None = None,
     report: Report | None = None,
@@ -176,6 +172,8 @@ def convert(
         memory_limit: the most bytes that a recorded call may allocate, with its result. Graphs then run in tiles where
             they must, with the same result. A call that cannot keep it raises a ValueError, which names the least that
             would do. With none, graphs tile where they would not fit in a GPU's free memory.
+        precision: "fp8" lets the graphs' wide 16-bit convolutions multiply in e4m3, on a GPU from sm_89 on. Each then
+            errs by about 4%.
         frozen: keeps the weights packed between calls, and packs them again when they are seen to have changed.
         memory_format: `torch.channels_last` makes every converted layer give channels-last, in any rank; on CUDA,
             group norm and instance norm then keep that layout too. `torch.contiguous_format` gives channels-first. By
@@ -189,12 +187,18 @@ def convert(
             raise TypeError(f"{name} is {value!r}, but must be True or False")
     if memory_format is not None and not isinstance(memory_format, torch.memory_format):
         raise TypeError(f"memory_format is {memory_format!r}, but must be a torch.memory_format or None")
+    if precision not in (None, "fp8"):
+        raise ValueError(f'precision is {precision!r}, but must be "fp8" or None')
+    limit = _checked_limit(memory_limit)
     found = list(convolutions_of(model))
     slower = _slower_layers(report, {name for name, *_ in found})
     chosen = [module for name, module, reason in found if not reason and name not in slower]
     quantized = any(isinstance(module, layers.Layer) and module._tilefold.levels for _, module, _ in found)
     to_fuse = list(fused.modules_to_fuse(model)) if fuse and not quantized else []
-    memory_limit = _checked_limit(memory_limit, fuse, quantized, to_fuse)
+    lack = "fuse is False" if not fuse else "the model is quantised" if quantized else "no module of it would record"
+    for name, wish in (("memory_limit", memory_limit), ("precision", precision)):
+        if wish is not None and not to_fuse:
+            raise ValueError(f"{name} is {wish!r}, but only fused graphs can keep one, and {lack}")
     recorded = recorded_in(to_fuse)
     left = [
         f"\n  {name or 'the model'}: {reason}"
@@ -217,7 +221,7 @@ def convert(
     fold_into_quantized_layers(model)
     left_by_graphs = tuple(module for name, module, _ in found if report and name in report.handed_back)
     guards = bool(chosen and _CHANNELS_LAST[memory_format])
-    recording = fused.Fusion(frozen, left_by_graphs, True, guards, memory_limit)
+    recording = fused.Fusion(frozen, left_by_graphs, True, guards, limit, precision)
     for module in to_fuse:
         _fuse(module, recording)
     for module, may_change in dict(fused.modules_to_guard(model) if guards else ()).items():

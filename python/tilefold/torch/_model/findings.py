@@ -90,6 +90,8 @@ class Report:
     breaks: tuple[BreakReport, ...] = ()
     costs: tuple[CostReport, ...] = ()  # the longest first
     handed_back: tuple[str, ...] = ()  # the layers for which breaking the graphs made the whole model faster
+    plain_seconds: float | None = None  # with a `precision`: of the model converted without it
+    plain_error: float | None = None
 
     def __repr__(self) -> str:
         return f"<Report on {len(self.layers)} layers, {_ratio(self.pytorch.seconds, self.tilefold.seconds)} in all>"
@@ -112,6 +114,7 @@ class Report:
             *rows,
             [""] * 6,
             row("Whole model, ms", theirs.seconds, ours.seconds, self.error),
+            *[row("Without fp8, ms", theirs.seconds, self.plain_seconds, self.plain_error)] * bool(self.plain_seconds),
             row("First call, ms", theirs.first_call_seconds, ours.first_call_seconds, None),
             ["Peak memory, MiB", _number(theirs.peak_bytes, 2**-20), _number(ours.peak_bytes, 2**-20), "", "", ""],
         ]

@@ -226,6 +226,7 @@ def report(
     model: nn.Module | Callable[..., Any],
     *inputs: Any,
     fuse: bool = True,
+    precision: str | None = None,
     frozen: bool = False,
     memory_format: torch.memory_format | None = None,
     backward: bool = False,
@@ -238,7 +239,8 @@ def report(
 
     Args:
         model: a module, or a bound method of one, such as `vae.decode`.
-        fuse, frozen, memory_format: as for `convert`.
+        fuse, precision, frozen, memory_format: as for `convert`. With a precision it also shows the time and the error
+            without it.
         backward: measures the forward and the backward pass together.
     """
     module, method = _module_and_method(model)
@@ -250,10 +252,12 @@ def report(
         theirs, ours = revert(copy.deepcopy(module)), copy.deepcopy(module)
     bench = _Bench(device, method, (inputs, keywords))
 
-    def converted(fuse: bool = fuse, report: Report | None = None) -> nn.Module:
+    def converted(fuse: bool = fuse, precision: str | None = precision, report: Report | None = None) -> nn.Module:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "tilefold leaves")  # the table says so
-            return convert(ours, fuse=fuse, frozen=frozen, memory_format=memory_format, report=report)
+            return convert(
+                ours, fuse=fuse, precision=precision, frozen=frozen, memory_format=memory_format, report=report
+            )
 
     def seconds_with(names: tuple[str, ...]) -> float:
         trial = converted(report=dataclasses.replace(found, handed_back=names))
@@ -271,9 +275,13 @@ def report(
             costs = watch.costs(call, device)
             recorded = recorded_in(each for each in ours.modules() if graphs and is_recorded(each))
             after = dataclasses.replace(after, peak_bytes=after.peak_bytes + _packed_bytes(ours))
-            layers = tuple(_in_graphs(each, ours, recorded) for each in _layers(bench, theirs, converted(fuse=False)))
+            layers = tuple(_in_graphs(each, ours, recorded) for each in _layers(bench, theirs, converted(False, None)))
             found = Report(layers, before, after, _error(values, expected), graphs, outside, breaks, costs)
             if graphs:
                 found = dataclasses.replace(found, handed_back=_worth_handing_back(found, seconds_with))
+        if precision is not None:
+            with _keeping_random_state(device):
+                plain, values = bench.whole(converted(precision=None))
+            found = dataclasses.replace(found, plain_seconds=plain.seconds, plain_error=_error(values, expected))
     print(found)
     return found

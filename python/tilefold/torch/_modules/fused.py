@@ -21,6 +21,7 @@ from .._capture.audit import Audit, Conduct
 from .._capture.budget import Budget
 from .._capture.lazy import tensors_in
 from .._capture.mode import active
+from .._capture.translate import IN_FP8
 from .._ops.kept import Kept
 from . import guard
 from .classes import Converted, original_class
@@ -45,6 +46,7 @@ class Fusion:
     records: bool = True
     guards: bool = False
     memory_limit: int | None = None
+    precision: str | None = None
     kept: dict[int, Kept] = field(default_factory=dict)
     conduct: Conduct = field(default_factory=Conduct)
 
@@ -70,6 +72,12 @@ def _recording(original: type, name: str) -> Any:
         if not isinstance(self, Fused):
             return theirs(self, *args, **kwargs)
         fusion, compiling = self._tilefold, torch.compiler.is_compiling()
+        if not compiling and fusion.records and IN_FP8.get() != (fusion.precision == "fp8"):
+            token = IN_FP8.set(not IN_FP8.get())
+            try:
+                return method(self, *args, **kwargs)
+            finally:
+                IN_FP8.reset(token)
         if fusion.guards and (compiling or active.recorder is None) and guard.is_needed(self, args, kwargs):
             return guard.guarded(method, self, args, kwargs)
         if compiling or not (fusion.records and session.should_record(args, kwargs)):

@@ -10,6 +10,12 @@ namespace {
 
 double real(int64_t count) { return static_cast<double>(count); }
 
+// Of one block, on the mean.
+double products_in_step(const HaloPlan& plan) {
+  if (plan.input != InputPath::fp8) return plan.reduction.row_bytes / 32.0;
+  return real(ceil_div(plan.folding.lowering->depth, 32)) / real(plan.reduction.chunks);
+}
+
 }  // namespace
 
 Demands demands_of(const Problem& problem, const Target& target, const HaloPlan& plan) {
@@ -36,7 +42,11 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
   d.rows = d.stages * real(plan.shape.rows());
   d.input_bytes = d.rows * reduction.row_bytes;
   d.weight_bytes = plan.stream ? d.steps * real(plan.block_bytes()) : 0;
-  const double products = d.steps * plan.item_blocks() * reduction.row_bytes / 32;
+  const double products = d.steps * plan.item_blocks() * products_in_step(plan);
+  if (plan.input == InputPath::fp8 && plan.wgmma) {
+    d.drains = d.steps * plan.blocks;
+    d.promoted_sums = d.drains * folding.choice.panel / 2;
+  }
   d.tensor_cycles = products * tensor_cycles_of(chip_of(target), folding.choice.panel);
   d.shared_cycles = products * shared_cycles_of(chip_of(target), folding.choice.panel, plan.blocks) +
                     (d.input_bytes + d.weight_bytes) / 128;
@@ -114,14 +124,19 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
   if (!plan.wgmma && plan.stream && all_weights > chip_of(target).l2_bytes / 2)
     d.memory_cycles +=
         (d.rounds - 1) * std::min(all_weights, grid * d.weight_bytes) / chip_of(target).memory_bytes_per_cycle;
-  d.relayout_bytes = real(plan.copy_bytes(problem)) * memory_slowness(target);
+  // The rate is that of a copy as large as x.
+  d.relayout_bytes =
+      real(plan.copy_bytes(problem)) * (plan.input == InputPath::fp8 ? 1.5 : 1) * memory_slowness(target);
   d.partial_bytes = real(plan.partial_bytes());
   return d;
 }
 
 double cycles(const Demands& d, const Rates& r) {
-  const double multiply = std::max(d.tensor_cycles * r.tensor, d.shared_cycles * r.shared) +
-                          d.steps * (d.stream ? r.streamed_step : r.resident_step) + d.stages * r.stage;
+  double products = std::max(d.tensor_cycles * r.tensor, d.shared_cycles * r.shared);
+  // A warpgroup that moves its sums starts no product.
+  if (d.drains > 0)
+    products = overlapped(products, products / d.consumers + d.drains * r.drain + d.promoted_sums * r.promoted_sum);
+  const double multiply = products + d.steps * (d.stream ? r.streamed_step : r.resident_step) + d.stages * r.stage;
   const double transfer = (d.input_bytes + d.weight_bytes) * (r.byte_when_idle + r.byte_when_busy * d.busy);
   const double produce = d.gather ? d.gather_loads * r.gather_load + d.gather_pieces * r.gather_piece +
                                         d.gather_lines * r.gather_line + d.gather_units * r.gather_unit
@@ -151,7 +166,7 @@ double least_cycles(const Problem& problem, const Target& target, const HaloPlan
   const double blocks = real(problem.batch * l.positions[0] * l.positions[1] * l.positions[2]) / 64;
   const double steps = real(l.groups * plan.folding.slots * plan.reduction.chunks) * live;
   const Rates& rates = chip_of(target).halo;
-  const double products = blocks * steps * plan.reduction.row_bytes / 32;
+  const double products = blocks * steps * products_in_step(plan);
   const double issue = blocks / plan.item_blocks() * steps * (plan.stream ? rates.streamed_step : rates.resident_step);
   const double multiply =
       products * tensor_cycles_of(chip_of(target), plan.folding.choice.panel) * rates.tensor + issue;

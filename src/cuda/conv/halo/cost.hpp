@@ -14,6 +14,7 @@ struct Demands {
   double busy;    ///< the share of multiprocessors that have any
   double steps, stages;
   double tensor_cycles, shared_cycles;
+  double drains, promoted_sums;  ///< of one warpgroup, in fp8
   double input_bytes, weight_bytes, rows, raw_lines, raw_bytes;
   double plane_rows, activated_bytes, gather_units;
   double boxes, copied_units;  ///< that one producer thread copies

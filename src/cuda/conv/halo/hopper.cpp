@@ -22,30 +22,29 @@ bool has_near_boxes(const Operand& operand, int64_t channels, const std::array<i
 }
 
 // wgmma names each of its registers, so there is one spelling for each width.
-void define_wgmma(Program& program, const Problem& problem, int columns, bool transposed) {
+void define_wgmma(Program& program, const Problem& problem, Type operand, int columns, bool transposed) {
   const int sums = columns / 2;
   std::string registers, operands;
   for (int i = 0; i < sums; ++i) {
     registers.append(i > 0 ? ",%" : "%").append(std::to_string(i));
     operands.append(i > 0 ? "," : "")
-        .append(problem.quantized() ? "\"+r\"(d[" : "\"+f\"(d[")
+        .append(problem.quantized() ? "use \"r\"(d[" : "use \"f\"(d[")
         .append(std::to_string(i))
         .append("])");
   }
-  const Type operand = tensor_core_type(problem);
   const TensorFormat format = tensor_format(operand);
   const std::string types = problem.quantized() ? cat(format.depth, ".s32.", integer_types(problem))
                                                 : cat(format.depth, ".f32.", format.ptx, '.', format.ptx);
-  // Add to the sums; then, where the type has them, no negation, and the transpositions.
-  const char* flags = problem.quantized()      ? "1"
-                      : bytes_of(operand) != 2 ? "1, 1, 1"
-                      : transposed             ? "1, 1, 1, 1, 1"
-                                               : "1, 1, 1, 0, 0";
+  // Where the type has them: no negation, and the transpositions.
+  const char* flags = problem.quantized()      ? ""
+                      : bytes_of(operand) != 2 ? ", 1, 1"
+                      : transposed             ? ", 1, 1, 1, 1"
+                                               : ", 1, 1, 0, 0";
   program.define("MIXED_SIGNS", types.ends_with("u8.s8") || types.ends_with("s8.u8") ? "1" : "0");
-  program.define("WGMMA_SUMS(d)", operands);
-  program.define("WGMMA_TEXT", cat("\"{.reg .b64 a, b; mov.b64 a, {%", sums, ",%", sums + 1, "}; mov.b64 b, {%",
-                                   sums + 2, ",%", sums + 3, "}; wgmma.mma_async.sync.aligned.m64n", columns, types,
-                                   " {", registers, "}, a, b, ", flags, ";}\""));
+  program.define("WGMMA_SUMS(use, d)", operands);
+  program.define("WGMMA_TEXT(adds)", cat("\"{.reg .b64 a, b; mov.b64 a, {%", sums, ",%", sums + 1, "}; mov.b64 b, {%",
+                                         sums + 2, ",%", sums + 3, "}; wgmma.mma_async.sync.aligned.m64n", columns,
+                                         types, " {", registers, "}, a, b, \" adds \"", flags, ";}\""));
 }
 
 MapShape::MapShape(Type type, int64_t swizzle_bytes)

@@ -30,7 +30,7 @@ std::string lacks_product(const Target& target, bool wgmma);
 bool has_near_boxes(const Operand& operand, int64_t channels, const std::array<int64_t, 4>& spans);
 
 /// With `transposed`, both operands have the reduction as their outer axis, which only 16-bit types can.
-void define_wgmma(Program& program, const Problem& problem, int columns, bool transposed = false);
+void define_wgmma(Program& program, const Problem& problem, Type operand, int columns, bool transposed = false);
 
 /// All of a tensor map of five axes but its address.
 class MapShape {

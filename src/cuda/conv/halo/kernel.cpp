@@ -1,5 +1,6 @@
 #include "cuda/conv/halo/kernel.hpp"
 
+#include <bit>
 #include <numeric>
 
 #include "cuda/conv/folded_kernel.hpp"
@@ -18,7 +19,7 @@ int64_t blocks_between_images(const Problem& problem) { return problem.x.batch_s
 MapShape input_map(const Problem& problem, const HaloPlan& plan) {
   const Lowering& lowering = *plan.folding.lowering;
   const Reduction& reduction = plan.reduction;
-  const bool copied = plan.input == InputPath::relayout, turned = plan.input == InputPath::turned;
+  const bool copied = plan.copy_bytes(problem) > 0, turned = plan.input == InputPath::turned;
   const int64_t size = turned ? reduction.x_bytes : reduction.row_bytes / reduction.chunk;
   MapShape map(turned ? static_cast<Type>(problem.x.dtype) : reduction.operand, turned ? 0 : plan.plane_bytes);
   // Where the map has the channels, x, y, z and n.
@@ -27,11 +28,12 @@ MapShape input_map(const Problem& problem, const HaloPlan& plan) {
                                                       : std::array{0, 1, 2, 3, 4};
   int64_t dense = 1;
   const auto set = [&](int place, int64_t extent, int64_t stride, int64_t box, int64_t step) {
-    map.set(place, extent, (copied ? dense : stride) * size, box, step);
+    map.set(place, extent, copied ? dense * size : stride * reduction.x_bytes, box, step);
     dense *= extent;
   };
   const Index4& box = plan.shape.box;
-  set(places[0], lowering.groups * (copied ? reduction.chunks * reduction.chunk : lowering.in_channels),
+  set(places[0],
+      lowering.groups * (plan.input == InputPath::relayout ? reduction.chunks * reduction.chunk : lowering.in_channels),
       problem.x.channel_stride, reduction.chunk, 1);
   set(places[1], problem.axes[2].in, problem.x.stride[2],
       turned ? plan.raw_units() * 16 / size : box[3] / (plan.wgmma ? plan.shape.copies : 1),
@@ -75,8 +77,26 @@ void list_windows(const HaloPlan& plan, HaloArguments& a) {
 std::pair<const char*, const char*> loader_of(const HaloPlan& plan) {
   if (plan.input == InputPath::gather) return {"GatheringLoader", "load_gathered.cuh"};
   if (plan.input == InputPath::turned) return {"TurningLoader", "load_turned.cuh"};
+  if (plan.input == InputPath::fp8) return {"Fp8Loader", "load_fp8.cuh"};
   if (plan.input == InputPath::relayout) return {"RelaidLoader", "load_relaid.cuh"};
   return {"BoxLoader<X_BLOCK, true>", plan.wgmma ? "load_tma.cuh" : "load_copied.cuh"};
+}
+
+std::pair<const char*, const char*> product_of(const HaloPlan& plan) {
+  if (plan.input == InputPath::fp8) return {"Fp8Product", "product_fp8.cuh"};
+  if (plan.wgmma) return {"WgmmaProduct", "product_wgmma.cuh"};
+  return {"MmaProduct", "product_mma.cuh"};
+}
+
+// The lanes that round one pixel to fp8, so that each has some 32 channels in flight.
+int pixel_team(const Problem& problem) {
+  return static_cast<int>(std::min<uint64_t>(32, std::bit_ceil<uint64_t>(ceil_div(problem.in_channels, 32))));
+}
+
+// In floats, between the scales of x in fp8.
+Strides scale_strides(const Problem& p) {
+  if (p.x_in_fp8) return {p.x.batch_stride / 2, 0, p.x.stride[0] / 2, p.x.stride[1] / 2, p.x.stride[2] / 2};
+  return {p.in_pixels(), 0, p.axes[1].in * p.axes[2].in, p.axes[2].in, 1};
 }
 
 class HaloKernel final : public FoldedKernel {
@@ -104,6 +124,8 @@ class HaloKernel final : public FoldedKernel {
     a.stages = divisor(plan.stages);
     a.stage_bytes = static_cast<int>(plan.stage_bytes());
     a.weight_stages = plan.weight_stages;
+    a.scale_strides = scale_strides(problem);
+    a.scales_in_stage = static_cast<int>(plan.pixel_bytes());
     if (plan.input == InputPath::copied && problem.x.block != 0 && !blocks_replace_z(problem))
       a.blocks_between_images = static_cast<int>(blocks_between_images(problem));
 
@@ -117,7 +139,8 @@ class HaloKernel final : public FoldedKernel {
   }
 
   [[nodiscard]] Needs needs() const override {
-    const std::array paths{plan_.wgmma ? "TMA" : "copied", "gathered", "turned", "relaid"};
+    const std::array paths{plan_.wgmma ? "TMA" : "copied", "gathered", "turned", "relaid",
+                           problem().x_in_fp8 ? "fp8" : "rounded"};
     Needs needs = folded_needs();
     needs.estimated_seconds =
         seconds_of(cycles(demands_of(problem(), target(), plan_), chip_of(target()).halo), target());
@@ -138,17 +161,19 @@ class HaloKernel final : public FoldedKernel {
     program.define("LOADER", loader);
     program.define("LOADER_SOURCE", cat("\"cuda/conv/halo/", source, '"'));
     program.define("WGMMA", plan_.wgmma ? "1" : "0");
-    program.define("PRODUCT", plan_.wgmma ? "WgmmaProduct" : "MmaProduct");
-    program.define("PRODUCT_SOURCE", cat("\"cuda/conv/halo/product_", plan_.wgmma ? "wgmma" : "mma", ".cuh\""));
+    const auto [product, product_source] = product_of(plan_);
+    program.define("PRODUCT", product);
+    program.define("PRODUCT_SOURCE", cat("\"cuda/conv/halo/", product_source, '"'));
+    if (plan_.input == InputPath::fp8) program.set("PIXEL_TEAM", pixel_team(problem()));
     program.set("CONSUMERS", plan_.consumers);
     program.set("PRODUCERS", plan_.producers());
     program.set("BLOCKS", plan_.blocks);
     program.set("PLANE_BYTES", plan_.plane_bytes);
     program.set("BLOCKS_REPLACE_Z", problem().x.block != 0 && blocks_replace_z(problem()));
     program.define("SPLIT", plan_.split ? "1" : "0");
-    if (plan_.wgmma) define_wgmma(program, problem(), plan_.folding.choice.panel);
+    if (plan_.wgmma) define_wgmma(program, problem(), plan_.reduction.operand, plan_.folding.choice.panel);
     if (plan_.split) program.entries.push_back(Entry::reduce);
-    if (plan_.input == InputPath::relayout) program.entries.push_back(Entry::relayout);
+    if (plan_.input == InputPath::relayout || plan_.input == InputPath::fp8) program.entries.push_back(Entry::relayout);
     return program;
   }
 
@@ -162,11 +187,13 @@ class HaloKernel final : public FoldedKernel {
 
   void run(const RunArgs& args) const override {
     const DeviceScope scope(problem().device.index);
-    const bool gathers = plan_.input == InputPath::gather, copies = plan_.input == InputPath::relayout;
+    const bool gathers = plan_.input == InputPath::gather, copies = plan_.copy_bytes(problem()) > 0;
     HaloArguments a = arguments_;
     bind(a.tensors, args);
     if (plan_.split) a.partial_sums = static_cast<char*>(args.workspace) + plan_.copy_bytes(problem());
     const void* input = copies ? args.workspace : args.x;
+    if (plan_.input == InputPath::fp8)
+      a.scales = reinterpret_cast<const float*>(static_cast<const char*>(input) + scales_at());
     const Grid grid{plan_.grid(target()), (plan_.consumers + plan_.producers()) * 128, plan_.shared_bytes()};
     if (copies) relay_input(a.tensors, args);
     if (plan_.wgmma) {
@@ -184,13 +211,21 @@ class HaloKernel final : public FoldedKernel {
  private:
   [[nodiscard]] std::unique_ptr<FoldedKernel> copy() const override { return std::make_unique<HaloKernel>(*this); }
 
+  // Bytes into the input in fp8.
+  [[nodiscard]] int64_t scales_at() const {
+    return problem().in_channels * (problem().x_in_fp8 ? 1 : problem().batch * problem().in_pixels());
+  }
+
   void relay_input(const Tensors& tensors, const RunArgs& args) const {
     const int64_t pixels = problem().batch * problem().in_pixels();
     const RelayoutArguments a{tensors,
                               args.workspace,
+                              scales_at(),
                               {divisor(tensors.in[0]), divisor(tensors.in[1]), divisor(tensors.in[2])},
                               static_cast<int>(pixels)};
-    const int64_t warps = ceil_div(pixels, 32) * plan_.folding.lowering->groups * plan_.reduction.chunks;
+    const int64_t warps = plan_.input == InputPath::fp8
+                              ? ceil_div(pixels * pixel_team(problem()), 32)
+                              : ceil_div(pixels, 32) * plan_.folding.lowering->groups * plan_.reduction.chunks;
     launch(Entry::relayout, {ceil_div(warps, 4)}, args.context, a);
   }
 
@@ -220,6 +255,35 @@ Algorithm halo_algorithm(bool wgmma) {
           .numbers = Numbers::both,
           .takes_blocks = true,
           .tilings = wgmma ? 1 : kTunedTilings};
+}
+
+const char* beyond_fp8(const Problem& p) {
+  // Fewer channels gain nothing, and are where a model loses most. More do not fit in a warp's registers.
+  constexpr int64_t kFewestChannels = 32, kMostChannels = 2048;
+  if (const char* reason = beyond_tuned_kernels(p)) return reason;
+  if (p.groups > 1 || std::min(p.in_channels, p.out_channels) < kFewestChannels || p.in_channels > kMostChannels ||
+      p.in_channels % 16 != 0)
+    return "needs one group, 32 channels or more on each side, and up to 2048 inputs in a multiple of 16";
+  if (!has_channel_runs(p.x, 8)) return "needs x channels-last, with pixels aligned to 16 bytes";
+  return static_cast<double>(p.batch * p.in_pixels()) > kMostIndices ? "needs at most 2e9 pixels" : nullptr;
+}
+
+Algorithm fp8_algorithm() {
+  return {.name = kFp8Algorithm,
+          .plan = [](const Problem& problem, const Target& target) -> Offer {
+            if (!has_tensor_cores(target, kFloat8)) return decline("this GPU has no tensor cores for fp8");
+            if (const char* reason = beyond_fp8(problem)) return decline(reason);
+            const double cycles_in_16_bits =
+                problem.flops() / (2 * 64 * 256 * 16) * tensor_cycles_of(chip_of(target), 256) / target.workers;
+            if (cycles_in_16_bits < memory_cycles(problem, target)) return decline("the layer is bound by memory");
+            const std::optional<HaloPlan> plan =
+                plan_halo(problem, target, /*lengths_vary=*/is_1d(problem), /*fp8=*/true);
+            if (!plan)
+              return decline("no tiling of these taps and channels fits its tables, shared memory and workspace");
+            return make_halo_kernel(problem, target, alternatives_to(*plan, problem, target, target.tiling).back());
+          },
+          .numbers = Numbers::fp8,
+          .tilings = kTunedTilings};
 }
 
 }  // namespace tilefold::cuda

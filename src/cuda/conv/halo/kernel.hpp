@@ -10,4 +10,8 @@ std::unique_ptr<const DeviceKernel> make_halo_kernel(const Problem& problem, con
 
 Algorithm halo_algorithm(bool wgmma);
 
+/// Null if the halo kernel can multiply the layer in fp8, else the reason.
+const char* beyond_fp8(const Problem& problem);
+Algorithm fp8_algorithm();
+
 }  // namespace tilefold::cuda

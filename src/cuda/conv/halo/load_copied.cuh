@@ -12,7 +12,10 @@ struct BoxLoader {
 
   static DEV void init(const Shared&) {}
 
-  static DEV void produce(const HaloArguments& a, const BoxMap* map, const Shared& shared, int warp) {
+  // copy_more(stage, the box's first pixel) may start further copies into each stage.
+  template <class... CopyMore>
+  static DEV void produce(const HaloArguments& a, const BoxMap* map, const Shared& shared, int warp,
+                          CopyMore... copy_more) {
     constexpr bool CHANGES = RAW && TRANSFORMS, THROUGH_REGISTERS = CHANGES || X_ZERO_POINT || __CUDA_ARCH__ < 800;
     constexpr int BATCH = LAUNCH_REGISTERS > 128 ? 16 : 8;
     if (warp >= INPUT_WARPS) return;
@@ -43,6 +46,7 @@ struct BoxLoader {
           copier.copy(to, box);
         }
       }
+      (copy_more(ring.data(), start), ...);
       THROUGH_REGISTERS ? barrier_arrive_each(ring.full()) : barrier_arrive_after_copies(ring.full());
       ring.next();
     };

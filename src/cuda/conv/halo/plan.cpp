@@ -100,7 +100,7 @@ bool threads_take(const Problem& problem, const HaloPlan& plan) {
           int64_t{kMaxCopiedUnits} * 16 * 32 * plan.input_warps() ||
       (turned && s.images_inner))
     return false;
-  if (plan.input == InputPath::relayout) return true;
+  if (plan.copy_bytes(problem) > 0) return true;
   return (problem.x.block == 0 || blocks_replace_z(problem) || s.box[0] == 1) &&
          has_near_boxes(problem.x, plan.reduction.chunk,
                         {s.box[0], s.box[1] * steps[0], s.box[2] * steps[1], s.box[3] * steps[2] + 16});
@@ -111,8 +111,12 @@ class Search {
  public:
   using Visit = std::function<double(const HaloPlan&)>;
 
-  Search(const Problem& problem, const Target& target, const HaloPlan* like, const Visit& visit)
-      : problem_(problem), target_(target), like_(like), visit_(visit), operand_(tensor_core_type(problem)) {
+  Search(const Problem& problem, const Target& target, const HaloPlan* like, const Visit& visit, bool fp8)
+      : problem_(problem),
+        target_(target),
+        like_(like),
+        visit_(visit),
+        operand_(fp8 ? kFloat8 : tensor_core_type(problem)) {
     plan_.wgmma = chip_of(target).has(kWgmma);
   }
 
@@ -123,7 +127,8 @@ class Search {
       for (const Folding::Choice& choice :
            like_ != nullptr ? std::vector{like_->folding.choice} : column_choices(problem_, *lowering)) {
         std::optional<Folding> folding = fold(problem_, lowering, choice);
-        if (!folding) continue;
+        // A scale of NaN would spread through a hole.
+        if (!folding || (operand_ == kFloat8 && folding->holes)) continue;
         plan_.folding = std::move(*folding);
         over_windows();
       }
@@ -140,6 +145,10 @@ class Search {
       for (const int row_bytes : row_widths(lowering, operand_)) {
         plan_.reduction = Reduction(problem_, lowering, operand_, row_bytes);
         if (like_ != nullptr && row_bytes != like_->reduction.row_bytes) continue;
+        if (operand_ == kFloat8) {
+          over_roles(InputPath::fp8);
+          continue;
+        }
         const bool in_place = tma_reads(problem_, lowering, plan_.reduction, false);
         const bool activates = !problem_.prologue.empty();
         if (tma_reads(problem_, lowering, plan_.reduction, true)) over_roles(InputPath::turned);
@@ -159,16 +168,16 @@ class Search {
     if (input == InputPath::copied && problem_.x.block != 0)
       plan_.plane_bytes =
           static_cast<int>(std::min<int64_t>(plan_.plane_bytes, problem_.x.block * plan_.reduction.x_bytes));
-    if (!within_workspace(plan_.copy_bytes(problem_))) return;
+    if (!within_workspace(0)) return;
     for (const auto& [stream, consumers] : {std::pair{false, 2}, {false, 3}, {true, 2}, {true, 3}}) {
+      if (!stream && input == InputPath::fp8) continue;
       // A third consumer taking turns helps only where the epilogue is long.
       if (!stream && consumers == 3 && !problem_.quantized() && plan_.wgmma) continue;
       if (consumers == 3 && (input == InputPath::gather || input == InputPath::turned)) continue;
       if (!stream && plan_.folding.tiles_across() > target_.workers) continue;
       plan_.stream = stream;
       plan_.consumers = consumers;
-      for (plan_.blocks = 1; plan_.blocks <= 4 && plan_.sums_per_thread() <= (plan_.wgmma ? 192 : 128);
-           ++plan_.blocks) {
+      for (plan_.blocks = 1; plan_.blocks <= 4 && plan_.sum_registers() <= (plan_.wgmma ? 196 : 128); ++plan_.blocks) {
         if (consumers + plan_.producers() == 4 && !plan_.fits_512_threads()) break;
         const auto roles = [](const HaloPlan& p) { return std::tie(p.input, p.stream, p.consumers, p.blocks); };
         if (like_ != nullptr && roles(plan_) != roles(*like_)) continue;
@@ -254,11 +263,14 @@ class Search {
     plan_.split = split;
     plan_.splits = splits;
     if (like_ != nullptr && split != like_->split) return;
-    if (within_workspace(plan_.copy_bytes(problem_) + plan_.partial_bytes())) cutoff_ = visit_(plan_);
+    if (within_workspace(plan_.partial_bytes())) cutoff_ = visit_(plan_);
   }
 
-  [[nodiscard]] bool within_workspace(int64_t bytes) const {
-    return bytes <= kMostWorkspace && static_cast<size_t>(bytes) <= target_.workspace_limit;
+  // A copy in fp8 is half as large as x, and has no bound but the caller's.
+  [[nodiscard]] bool within_workspace(int64_t partial_bytes) const {
+    const int64_t bytes = plan_.copy_bytes(problem_) + partial_bytes;
+    return (operand_ == kFloat8 ? partial_bytes : bytes) <= kMostWorkspace &&
+           static_cast<size_t>(bytes) <= target_.workspace_limit;
   }
 
   const Problem& problem_;
@@ -271,17 +283,20 @@ class Search {
   std::map<std::tuple<int, Index3, int, bool>, std::vector<TileShape>> shapes_;
 };
 
-std::optional<HaloPlan> cheapest(const Problem& problem, const Target& target, const HaloPlan* like) {
+std::optional<HaloPlan> cheapest(const Problem& problem, const Target& target, const HaloPlan* like, bool fp8) {
   std::optional<HaloPlan> best;
   double lowest = std::numeric_limits<double>::infinity();
-  for_each_halo_plan(problem, target, like, [&](const HaloPlan& plan) {
-    const double estimate = cycles(demands_of(problem, target, plan), chip_of(target).halo);
-    if (estimate < lowest) {
-      lowest = estimate;
-      best = plan;
-    }
-    return lowest;
-  });
+  for_each_halo_plan(
+      problem, target, like,
+      [&](const HaloPlan& plan) {
+        const double estimate = cycles(demands_of(problem, target, plan), chip_of(target).halo);
+        if (estimate < lowest) {
+          lowest = estimate;
+          best = plan;
+        }
+        return lowest;
+      },
+      fp8);
   return best;
 }
 
@@ -329,6 +344,8 @@ int64_t HaloPlan::shared_bytes() const {
 }
 
 int64_t HaloPlan::copy_bytes(const Problem& problem) const {
+  if (input == InputPath::fp8 && !problem.x_in_fp8)
+    return round_up(problem.batch * problem.in_pixels() * (problem.in_channels + 4), 128);
   if (input != InputPath::relayout) return 0;
   return round_up(
       problem.batch * problem.in_pixels() * folding.lowering->groups * reduction.chunks * reduction.row_bytes, 128);
@@ -344,30 +361,31 @@ bool HaloPlan::adds_as(const HaloPlan& other) const {
 int64_t HaloPlan::partial_bytes() const { return split ? items() * consumers * 128 * sums_per_thread() * 4 : 0; }
 
 void for_each_halo_plan(const Problem& problem, const Target& target, const HaloPlan* like,
-                        const std::function<double(const HaloPlan&)>& visit) {
-  Search(problem, target, like, visit).over_foldings();
+                        const std::function<double(const HaloPlan&)>& visit, bool fp8) {
+  Search(problem, target, like, visit, fp8).over_foldings();
 }
 
 std::optional<HaloPlan> plan_like(const HaloPlan& like, const Problem& problem, const Target& target) {
-  return cheapest(problem, target, &like);
+  return cheapest(problem, target, &like, like.input == InputPath::fp8);
 }
 
-std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target, bool lengths_vary) {
+std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target, bool lengths_vary, bool fp8) {
   const auto [standing, small] = size_class_of(problem, target);
   if (lengths_vary && standing != problem) {
     Target frugal = target;
-    if (!small) frugal.workspace_limit = 0;
-    if (const std::optional<HaloPlan> like = cheapest(standing, frugal, nullptr)) {
-      if (std::optional<HaloPlan> plan = cheapest(problem, target, &*like)) return plan;
+    if (!small && !fp8) frugal.workspace_limit = 0;
+    if (const std::optional<HaloPlan> like = cheapest(standing, frugal, nullptr, fp8)) {
+      if (std::optional<HaloPlan> plan = cheapest(problem, target, &*like, fp8)) return plan;
     }
   }
-  return cheapest(problem, target, nullptr);
+  return cheapest(problem, target, nullptr, fp8);
 }
 
 std::vector<HaloPlan> alternatives_to(const HaloPlan& chosen, const Problem& problem, const Target& target,
                                       size_t count) {
   return diverse_plans(
-      chosen, count, [&](const auto& visit) { for_each_halo_plan(problem, target, nullptr, visit); },
+      chosen, count,
+      [&](const auto& visit) { for_each_halo_plan(problem, target, nullptr, visit, chosen.input == InputPath::fp8); },
       [&](const HaloPlan& plan) { return cycles(demands_of(problem, target, plan), chip_of(target).halo); },
       [](const HaloPlan& plan) { return traits_of(plan); });
 }

@@ -13,6 +13,7 @@ enum class InputPath {
   gather,    ///< producer warps read x in place, in any layout, and convert it
   turned,    ///< so are those of a channels-first x, and producer warps transpose them
   relayout,  ///< a first kernel copies x into the workspace, whose boxes can be copied
+  fp8,       ///< the same in e4m3 with a scale for each pixel, unless x has come so
 };
 
 struct HaloPlan {
@@ -32,6 +33,10 @@ struct HaloPlan {
 
   [[nodiscard]] int item_blocks() const { return stream ? consumers * blocks : blocks; }
   [[nodiscard]] int sums_per_thread() const { return blocks * folding.choice.panels * folding.choice.panel / 2; }
+  /// In fp8, with those that wgmma sums one tap in, and the scales and places of further blocks.
+  [[nodiscard]] int sum_registers() const {
+    return sums_per_thread() + (wgmma && input == InputPath::fp8 ? folding.choice.panel / 2 + 4 * (blocks - 1) : 0);
+  }
   /// Warpgroups.
   [[nodiscard]] int producers() const {
     const bool busy = input == InputPath::gather || input == InputPath::turned;
@@ -39,13 +44,16 @@ struct HaloPlan {
   }
   /// Such a block starts with 128 registers a thread, and one wgmma must fit in those. Only Hopper can then move some.
   [[nodiscard]] bool fits_512_threads() const {
-    return wgmma ? folding.choice.panel <= 128 && sums_per_thread() <= 128 : sums_per_thread() <= 64;
+    return wgmma ? folding.choice.panel <= 128 && sum_registers() <= 128 : sums_per_thread() <= 64;
   }
   [[nodiscard]] int input_warps() const { return producers() * 4 - (stream ? 1 : 0); }
   [[nodiscard]] int64_t items() const { return shape.count * folding.tiles_across() * splits; }
   [[nodiscard]] int64_t grid(const Target& target) const;
   [[nodiscard]] int planes() const { return reduction.row_bytes / plane_bytes; }
-  [[nodiscard]] int64_t stage_bytes() const { return planes() * round_up(shape.stage_rows * plane_bytes, 128); }
+  [[nodiscard]] int64_t pixel_bytes() const { return planes() * round_up(shape.stage_rows * plane_bytes, 128); }
+  [[nodiscard]] int64_t stage_bytes() const {
+    return pixel_bytes() + (input == InputPath::fp8 ? round_up(shape.stage_rows * 4, 128) : 0);
+  }
   /// Of 16 bytes, in one channel of one line of a turned input's raw stage.
   [[nodiscard]] int64_t raw_units() const;
   [[nodiscard]] int64_t raw_bytes() const { return shape.rows() / shape.box[3] * reduction.chunk * raw_units() * 16; }
@@ -64,13 +72,15 @@ struct HaloPlan {
 inline bool blocks_replace_z(const Problem& problem) { return problem.axes[0] == Axis{}; }
 
 /// Shows each valid plan to `visit`, which returns the cycles above which it wants to see no more. With `like`, only
-/// plans with the same compiled-in choices. The problem must be within `beyond_tuned_kernels`.
+/// plans with the same compiled-in choices. The problem must be within `beyond_tuned_kernels`, and with `fp8` within
+/// `beyond_fp8` too.
 void for_each_halo_plan(const Problem& problem, const Target& target, const HaloPlan* like,
-                        const std::function<double(const HaloPlan&)>& visit);
+                        const std::function<double(const HaloPlan&)>& visit, bool fp8 = false);
 
 /// The plan with the lowest estimate. With `lengths_vary`, among those compiled like the best for its size class: that
 /// is for a 1D layer, and not for one that only `with_pixels_merged` has made so.
-std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target, bool lengths_vary = false);
+std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target, bool lengths_vary = false,
+                                  bool fp8 = false);
 
 /// The best that has the tiles and the roles of `like`.
 std::optional<HaloPlan> plan_like(const HaloPlan& like, const Problem& problem, const Target& target);

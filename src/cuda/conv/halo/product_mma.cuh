@@ -7,19 +7,47 @@
 #include "cuda/conv/halo/halo_work.cuh"
 #include "cuda/device/warp.cuh"
 
+// Where the row that a lane names to ldmatrix lies, from a tap's first row and from the start of a block of weights.
+struct MmaPlaces {
+  u32 in_stage, in_block;
+
+  DEV explicit MmaPlaces(const HaloArguments& a) {
+    const u32 lane = threadIdx.x % 32, octet = threadIdx.x / 32 % 4 * 2 + lane / 8 % 2;
+    in_stage = (octet * a.octet_pitch + lane % 8) * PLANE_BYTES + lane / 16 * 16;
+    in_block = (lane / 8 % 2 * PANEL + lane / 16 * 8 + lane % 8) * 16;
+  }
+};
+
+// Adds the first UNITS of one tap, by WarpStep's `multiply`. `tap` and `filter` are the lane's own addresses.
+template <int UNITS, class... Multiply>
+DEV void add_by_mma(const HaloArguments& a, Sum (&sums)[BLOCKS][SUMS], int panel, const u32 (&block_units)[BLOCKS],
+                    u32 tap, u32 filter, Multiply... multiply) {
+#pragma unroll
+  for (int k = 0; k < UNITS; k += 2) {
+    const auto rows = [&](int b, u32(&fragment)[4]) {
+      const u32 row = tap + block_units[b] * 16 + k / PLANE_UNITS * plane_pitch(a);
+      load_matrices(fragment, swizzled<PLANE_BYTES>(row) ^ k % PLANE_UNITS * 16);
+    };
+    const auto columns = [&](int column, auto& fragment) {
+      load_matrices(fragment, filter + (k * PANEL + column) * 16);
+    };
+    WarpStep<OPERAND, BLOCKS, PANEL> step;
+    step.begin(rows, columns);
+    step.finish(sums, panel * PANEL / 2, rows, columns, multiply...);
+  }
+}
+
 class MmaProduct {
  public:
   static DEV void multiply(const HaloArguments& a, const Item& item, Shared& shared, const u32 (&block_units)[BLOCKS],
                            u32 next_turn, Sum (&sums)[BLOCKS][SUMS]) {
     Ring &input = shared.input, &weights = shared.weights;
-    const u32 lane = threadIdx.x % 32, octet = threadIdx.x / 32 % 4 * 2 + lane / 8 % 2;
-    const u32 in_stage = (octet * a.octet_pitch + lane % 8) * PLANE_BYTES + lane / 16 * 16,
-              in_block = (lane / 8 % 2 * PANEL + lane / 16 * 8 + lane % 8) * 16;
+    const MmaPlaces places(a);
     // One warp alone leaves gaps on its tensor core, so the turn passes on as soon as the item's last stage has come.
     int stages_to_come = stages_of(a, item);
     if (!STREAM && stages_to_come == 0) barrier_arrive(next_turn);
     for_each_stage(a, item, [&](const Window& window, const Point&, int chunk) {
-      const u32 pixels = input.data() + in_stage;
+      const u32 pixels = input.data() + places.in_stage;
       input.wait_full();
       if (!STREAM && --stages_to_come == 0) barrier_arrive(next_turn);
 #pragma unroll
@@ -29,7 +57,7 @@ class MmaProduct {
           const u32 step = a.steps[s];
           const u32 block = STREAM ? weights.data() : weights.start + ((step >> 16) * CHUNKS + chunk) * BLOCK_BYTES;
           if (STREAM) weights.wait_full();
-          add(a, sums, panel, block_units, pixels + (step & 0xffff) * 16, block + in_block);
+          add_by_mma<ROW_UNITS>(a, sums, panel, block_units, pixels + (step & 0xffff) * 16, block + places.in_block);
           if (STREAM) barrier_arrive(weights.empty()), weights.next();
         }
       }
@@ -39,23 +67,4 @@ class MmaProduct {
   }
 
   static DEV void hold(Sum (&)[SUMS]) {}
-
- private:
-  // `tap` and `filter` are the lane's own addresses.
-  static DEV void add(const HaloArguments& a, Sum (&sums)[BLOCKS][SUMS], int panel, const u32 (&block_units)[BLOCKS],
-                      u32 tap, u32 filter) {
-#pragma unroll
-    for (int k = 0; k < ROW_UNITS; k += 2) {
-      const auto rows = [&](int b, u32(&fragment)[4]) {
-        const u32 row = tap + block_units[b] * 16 + k / PLANE_UNITS * plane_pitch(a);
-        load_matrices(fragment, swizzled<PLANE_BYTES>(row) ^ k % PLANE_UNITS * 16);
-      };
-      const auto columns = [&](int column, auto& fragment) {
-        load_matrices(fragment, filter + (k * PANEL + column) * 16);
-      };
-      WarpStep<OPERAND, BLOCKS, PANEL> step;
-      step.begin(rows, columns);
-      step.finish(sums, panel * PANEL / 2, rows, columns);
-    }
-  }
 };

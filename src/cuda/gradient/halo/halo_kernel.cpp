@@ -1,4 +1,5 @@
 // The host's side of gradient_halo.cu.
+#include "cuda/conv/folding.hpp"
 #include "cuda/conv/halo/hopper.hpp"
 #include "cuda/gradient/halo/halo_plan.hpp"
 
@@ -93,7 +94,9 @@ class HaloGradient final : public TunedGradient {
     program.set("TERMS", plan_.slabs->terms());
     program.set("OPERAND", tensor_core_type(plan_.slabs->largest()));
     program.define("WGMMA", plan_.wgmma ? "1" : "0");
-    if (plan_.wgmma) define_wgmma(program, plan_.slabs->largest(), static_cast<int>(plan_.columns), true);
+    if (plan_.wgmma)
+      define_wgmma(program, plan_.slabs->largest(), tensor_core_type(plan_.slabs->largest()),
+                   static_cast<int>(plan_.columns), true);
     return program;
   }
 

@@ -39,7 +39,8 @@ def _convolve(rank: int, b: Builder, x: Arg, w: Arg, bias: Arg | None, geometry:
     )
     geometry = explicit(geometry, w.shape[2:])
     need(padding != "same" or set(geometry.stride) == {1})
-    options = make_options(**geometry._asdict(), precision="tf32" if b.tf32 and dtype is torch.float32 else None)
+    precision = "tf32" if b.tf32 and dtype is torch.float32 else "fp8" if b.fp8 and dtype.itemsize == 2 else None
+    options = make_options(**geometry._asdict(), precision=precision)
     batch = x.meta
     if x.rank < w.rank:
         batch = batch._replace(shape=torch.Size((1, *x.shape)), strides=(x.shape[0] * batch.strides[0], *batch.strides))
