@@ -78,7 +78,7 @@ def test_a_report_on_graphs_opens_whole():
     found = torch.load(STORED / "fused-v2.pt", weights_only=False)["report"]
     graphs = ((2, 0.5, (("direct", "relu", (1, 4, 3, 3)), ("", "statistics", (1, 4)))),)
     breaks, costs = (("item", "a.py:3", 1),), (("aten::mm", 2, 0.125),)
-    assert dataclasses.astuple(found)[3:] == (3e-7, graphs, 0.25, breaks, costs, ("0",))
+    assert dataclasses.astuple(found)[3:] == (3e-7, graphs, 0.25, breaks, costs, ("0",), None, None)
     assert names_in(found) == {"tilefold.torch._stored.load"}
 
 
@@ -95,7 +95,7 @@ def test_carafe_modules_and_checkpoints_open(stored):
 def test_a_report_opens_and_is_followed(stored):
     found = stored["report"]
     layers = ("0", 2.0, 1.0, 1e-7, "direct", ""), ("3", 1.0, 2.0, 2e-7, "direct", "")
-    assert dataclasses.astuple(found) == (layers, (3.0, 4.0, 5), (6.0, 7.0, 8), 3e-7, (), None, (), (), ())
+    assert dataclasses.astuple(found) == (layers, (3.0, 4.0, 5), (6.0, 7.0, 8), 3e-7, (), None, (), (), (), None, None)
     model = convert(stored["converted"][0], report=found)
     assert type(model[0]) is not nn.Conv2d
     assert type(model[3]) is nn.ConvTranspose2d
