@@ -11,7 +11,7 @@
 namespace tilefold::cpu {
 namespace {
 
-// Fitted on an AMD EPYC of the Zen 4 generation. The families that have not been fitted borrow these.
+// Fitted on an AMD EPYC of the Zen 4 generation. ARM borrows these.
 constexpr Rates kZen4{
     .cycles_per_second = 3.5e9,
     .pipe_lanes = 8,
@@ -114,6 +114,41 @@ constexpr Rates kZen5{.cycles_per_second = 2.9e9,
                                    .spill = 1.1,
                                    .weights = 1.3}};
 
+// Fitted likewise on an EPYC of the Zen 3 generation. Every x86 processor without AVX-512 runs the same kernels, and
+// takes these.
+constexpr Rates kZen3{.cycles_per_second = 3.5e9,
+                      .pipe_lanes = 8,
+                      .fma_latency = 6.4,
+                      .task = 370,
+                      .wake = 4000,
+                      .memory = {.shared_cache_bytes = 15e6,
+                                 .shared_cache_rate = 26,
+                                 .main_rate = 6.6,
+                                 .least_prefetched_bytes = 8e6,
+                                 .usable_share = 0.45,
+                                 .exposed_share = 0.81,
+                                 .cold_share = 0},
+                      .product = {.call = 29, .block = 13, .per_sum = 4.6, .per_load = 0.18},
+                      .move = {.call = 106,
+                               .per_row = 2.4,
+                               .per_vector = 2.3,
+                               .per_transposed_vector = 5.1,
+                               .per_element = 1.9,
+                               .per_stream = 5.6,
+                               .narrow_vector = 0.62},
+                      .pack = kZen4.pack,
+                      .tiled = {.spill = 1.4, .weights = 1.3},
+                      .planar = {.unaligned_load = 1.9, .per_column = 0.44},
+                      .tapwise = {.call = 100, .per_shifted_vector = 2},
+                      .depthwise = {.call = 13, .block = 12, .per_spread_vector = 12, .per_tap = 1.2, .per_sum = 2.4},
+                      .col2im = {.per_added_vector = 1.7, .spill = 0.1},
+                      .winograd = {.pass = 290,
+                                   .per_input_vector = 6.1,
+                                   .per_output_vector = 2.4,
+                                   .per_point = 0,
+                                   .spill = 0.19,
+                                   .weights = 0.78}};
+
 // Fitted likewise on a Xeon of the Emerald Rapids generation, whose cores are those of Sapphire Rapids, with ten of
 // them busy.
 constexpr Rates kSapphireRapids{
@@ -151,8 +186,8 @@ constexpr Rates kSapphireRapids{
                  .weights = 1.9}};
 
 // The second-level cache is the usual one, for where the system does not tell.
-[[maybe_unused]] constexpr Cpu kAmd{"AMD", kZen4, 1 << 20};
-[[maybe_unused]] constexpr Cpu kIntel{"Intel", kZen4, 1 << 20};
+[[maybe_unused]] constexpr Cpu kNarrow{"x86 without AVX-512", kZen3, 512 << 10};
+[[maybe_unused]] constexpr Cpu kAmd{"AMD with AVX-512", kZen4, 1 << 20};
 [[maybe_unused]] constexpr Cpu kWideAmd{"AMD from Zen 5 on", kZen5, 1 << 20};
 // On Emerald Rapids the dot product of bfloat16 takes four times as long as a multiply-add of floats.
 [[maybe_unused]] constexpr Cpu kXeonWithAmx{"Intel with AMX", kSapphireRapids, 2 << 20, 4};
@@ -170,7 +205,7 @@ bool all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
 Cpu identify() {
   const unsigned vendor = Leaf(0).b;
-  Cpu cpu = vendor == signature_AMD_ebx ? kAmd : vendor == signature_INTEL_ebx ? kIntel : kOther;
+  Cpu cpu = kNarrow;
   if (!all(Leaf(1).c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return cpu;
   // The registers that the operating system saves: xmm and ymm; the masks and both halves of zmm.
   constexpr unsigned kYmmState = 0x06, kZmmState = 0xe0;
@@ -186,7 +221,7 @@ Cpu identify() {
   constexpr unsigned kAmx = 1U << 22 | 1U << 24 | 1U << 25, kTileState = 3U << 17;
   // AMD's families are 15 plus this field, and Zen 5's is 26.
   constexpr unsigned kZen5Field = 11;
-  if (vendor == signature_INTEL_ebx) cpu = all(extended.d, kAmx) ? kXeonWithAmx : kXeon;
+  cpu = vendor != signature_INTEL_ebx ? kAmd : all(extended.d, kAmx) ? kXeonWithAmx : kXeon;
   if (vendor == signature_AMD_ebx && (Leaf(1).a >> 20 & 255) >= kZen5Field) cpu = kWideAmd;
   cpu.features = features | kHasAvx512;
   if (all(extended.c, bit_AVX512VNNI)) cpu.features |= kHasAvx512Vnni;
