@@ -24,6 +24,7 @@ void check_case(const Case& c, std::map<std::string, int>& runs) {
     if (!candidate.kernel) continue;
     SCOPED_TRACE(cat(subject, ": ", candidate.info.detail, "; ", c));
     ++runs[subject.algorithm.name];
+    if (candidate.info.detail.find("dot products") != std::string::npos) ++runs["dots"];
     ASSERT_TRUE(execute(*candidate.kernel, trial, threads));
     ASSERT_TRUE(std::exchange(first, false) ? trial.verify() : trial.verify(kSamples));
     const std::vector<double> values = trial.y().values();
@@ -57,6 +58,18 @@ void check_space(const CaseSpace& space, uint64_t seeds, std::initializer_list<c
 
 TEST(CpuAlgorithms, AnyGeometry) {
   check_space({.most_flops = 3e6}, 150, {"direct", "planar", "tapwise", "depthwise", "col2im", "im2col"});
+}
+
+TEST(CpuAlgorithms, FewOutputChannelsAreDotProducts) {
+  const CaseSpace space{
+      .layouts = {Layout::channels_last, Layout::channels_last, Layout::channel_slice, Layout::scrambled},
+      .groups = {1, 1, 1, 3},
+      .in_channels = {13, 16, 32, 56, 100, 160, 700},
+      .out_channels = {1, 1, 2, 3, 3, 5, 7},
+      .most_flops = 3e6};
+  std::map<std::string, int> runs;
+  for (uint64_t seed = 0; seed < seed_count(50) && !HasFailure(); ++seed) check_case(random_case(seed, space), runs);
+  EXPECT_GE(runs["dots"], runs["direct"] / 5);
 }
 
 TEST(CpuAlgorithms, SmallGroups) {

@@ -18,6 +18,8 @@ Offer plan_direct_in(const std::shared_ptr<Format>& format, const Target& target
 Offer plan_planar_in(const std::shared_ptr<Format>& format, const Target& target);
 
 Offer plan_direct(const Problem& problem, const Microkernels& isa, const Target& target);
+/// What `plan_direct` does where that is faster: the same with vectors along the input channels.
+Offer plan_dots(const Problem& problem, const Microkernels& isa, const Target& target);
 /// With the first of these products that the system grants.
 Offer plan_bfloat16(const Problem& problem, const Microkernels& isa, const Target& target,
                     const std::vector<const ProductKernels*>& products);

@@ -22,7 +22,7 @@ constexpr int64_t kPartPixels = 32, kPartChannels = 64;
 Wording wording_for(const Problem& problem, const ProductKernels& dot) {
   constexpr int64_t kMostChannels = 4, kMostTaps = 1024;
   Wording wording{.per_word = 2, .step_words = dot.long_step, .scale_rows = 1};
-  if (dot.tile_rows >= dot.lanes && problem.in_channels <= kMostChannels && problem.taps() <= kMostTaps)
+  if (has_whole_tiles(dot) && problem.in_channels <= kMostChannels && problem.taps() <= kMostTaps)
     wording.run = Run::window;
   return wording;
 }
@@ -83,7 +83,7 @@ class Bfloat16 final : public Format {
     return copies_ ? 2 * move : 2 * move + Format::load_cycles(step, true, pixels, channels);
   }
   // The sums leave the registers through memory, and are then checked, scaled and rounded.
-  [[nodiscard]] double aim_cycles() const override { return dot.tile_rows < dot.lanes ? 0.6 : 0; }
+  [[nodiscard]] double aim_cycles() const override { return has_whole_tiles(dot) ? 0 : 0.6; }
   [[nodiscard]] double packing_passes() const override { return wording.run == Run::tap ? 2 : 4; }
 
  private:

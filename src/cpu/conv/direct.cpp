@@ -1,4 +1,5 @@
-// The direct algorithm: an implicit matrix product with vectors along the output channels.
+// The direct algorithm: an implicit matrix product with vectors along the output channels or, for few of those, the
+// input channels.
 //
 // Floats are broadcast one at a time, so their staged tile simply keeps x's own order, channels-last or channels-first.
 // Where no tap meets the padding and x is channels-last float already, nothing is staged at all. Narrower operands fill
@@ -20,7 +21,7 @@ Pieces blocks_for(const Format& format) {
   const Problem& p = format.problem;
   const ProductKernels& dot = format.dot;
   const bool narrow =
-      dot.operands == Operands::bfloat16 && dot.tile_rows >= dot.lanes && p.in_channels * p.taps() > 4 * kLongestSum;
+      dot.operands == Operands::bfloat16 && has_whole_tiles(dot) && p.in_channels * p.taps() > 4 * kLongestSum;
   return Pieces::even(p.out_channels, narrow ? int64_t{dot.lanes} * dot.panel_vectors : kDirectBlockChannels,
                       dot.lanes);
 }
@@ -56,7 +57,8 @@ class DirectKernel final : public TiledKernel {
       if (axis.min_offset < 0 || (axis.positions - 1) * axis.in_step + axis.max_offset >= problem_.axes[i].in)
         return false;
     }
-    return reads_plainly(problem_) && x.stride[2] * lowering_.axes[2].in_step % kPageFloats != 0;
+    return reads_plainly(problem_) && problem_.in_channels % layout_.wording.step_words == 0 &&
+           x.stride[2] * lowering_.axes[2].in_step % kPageFloats != 0;
   }
 
   [[nodiscard]] double slab_words(const Index5& size) const {
@@ -81,7 +83,7 @@ class DirectKernel final : public TiledKernel {
   // The rows that the microkernel multiplies. A tile of it goes on into the next line only where that lies on its grid.
   [[nodiscard]] double multiplied_rows(const Index5& size) const {
     const double rows = real(positions_in(size));
-    if (dot_.tile_rows < dot_.lanes || matrix_pitch_ > 0) return rows;
+    if (!has_whole_tiles(dot_) || matrix_pitch_ > 0) return rows;
     const int64_t line = round_up(size[kX], dot_.tile_rows), pitch = halo_.axis(2).extent(size[kX]);
     const bool is_grid = lowering_.axes[2].in_step == 1 || pitch == size[kX];
     return rows / real(size[kX]) * real(is_grid ? std::min(line, pitch) : line);
@@ -214,7 +216,12 @@ Offer plan_direct_in(const std::shared_ptr<Format>& format, const Target& target
 }
 
 Offer plan_direct(const Problem& problem, const Microkernels& isa, const Target& target) {
-  return plan_direct_in(std::make_shared<Format>(problem, isa, isa.dot), target);
+  Offer wide = plan_direct_in(std::make_shared<Format>(problem, isa, isa.dot), target),
+        thin = plan_dots(problem, isa, target);
+  const auto seconds = [](const Offer& offer) {
+    return offer.index() == 0 ? std::get<0>(offer)->needs().estimated_seconds : std::numeric_limits<double>::infinity();
+  };
+  return std::move(thin.index() == 0 && seconds(thin) < seconds(wide) ? thin : wide);
 }
 
 // A 1x1 layer has no geometry: its pixels are one long row, which makes it a plain matrix product.

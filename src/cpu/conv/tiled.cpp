@@ -170,14 +170,15 @@ void TiledKernel::settle(Target target) {
 
 Kernel::Needs TiledKernel::needs() const {
   const Index5 size = grid_.largest();
-  return {.estimated_seconds = seconds_,
-          .workspace_bytes = schedule_.workspace_bytes(),
-          .packed_bytes = static_cast<size_t>(layout_.floats()) * sizeof(float),
-          .packed_format = layout_.format(lowering_) + format_->name(),
-          .detail = cat(dot_.name, lowering_.form == PhaseForm::shifted ? ", shifted phases" : "",
-                        late_ ? ", late weights, " : ", ", grid_.tasks(), " tasks of ", size[kImages], "x", size[kZ],
-                        "x", size[kY], "x", size[kX], " positions by ", size[kColumns], " blocks of ",
-                        unit_phases_ * layout_.blocks.size, " columns")};
+  return {
+      .estimated_seconds = seconds_,
+      .workspace_bytes = schedule_.workspace_bytes(),
+      .packed_bytes = static_cast<size_t>(layout_.floats()) * sizeof(float),
+      .packed_format = layout_.format(lowering_) + format_->name(),
+      .detail = cat(dot_.name, dot_.lanes == 1 ? ", dot products" : "",
+                    lowering_.form == PhaseForm::shifted ? ", shifted phases" : "", late_ ? ", late weights, " : ", ",
+                    grid_.tasks(), " tasks of ", size[kImages], "x", size[kZ], "x", size[kY], "x", size[kX],
+                    " positions by ", size[kColumns], " blocks of ", unit_phases_ * layout_.blocks.size, " columns")};
 }
 
 void TiledKernel::list_steps(const std::vector<int64_t>& places, Steps bytes) {

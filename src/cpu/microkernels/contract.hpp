@@ -214,8 +214,9 @@ struct WindowArgs {
 
 struct Microkernels {
   const char* name;
-  int lanes;           ///< floats in a vector
-  ProductKernels dot;  ///< of float32
+  int lanes;            ///< floats in a vector
+  ProductKernels dot;   ///< of float32
+  ProductKernels dots;  ///< the same for few columns, with vectors along the sum
   void (*load)(const LoadArgs&);
   void (*store)(const StoreArgs&);
   void (*load_blocks)(const LoadArgs&, Blocks);

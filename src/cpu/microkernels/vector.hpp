@@ -136,6 +136,18 @@ struct Generic {
     if constexpr (kBlock > 1) transpose<kBlock / 2>(rows);
   }
 
+  /// Lane i gets the sum of the lanes of rows[i], in an order that is the same for every i. The rows are overwritten.
+  template <int kBlock = kLanes / 2>
+  TILEFOLD_INLINE static Vec add_lanes(Vec* rows) {
+    TILEFOLD_UNROLL
+    for (int i = 0; i < kBlock; ++i) {
+      exchange<kBlock>(rows[i], rows[i + kBlock], std::make_integer_sequence<int, kLanes>());
+      rows[i] += rows[i + kBlock];
+    }
+    if constexpr (kBlock > 1) return add_lanes<kBlock / 2>(rows);
+    return rows[0];
+  }
+
  private:
   template <int kBlock, int... kLane>
   TILEFOLD_INLINE static void exchange(Vec& a, Vec& b, std::integer_sequence<int, kLane...> /*lanes*/) {

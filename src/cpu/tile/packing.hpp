@@ -92,7 +92,7 @@ struct Wording {
   int64_t turn_words = step_words;
 
   [[nodiscard]] int64_t words(int64_t operands) const {
-    return per_word == 1 ? operands : round_up(ceil_div(operands, per_word), step_words);
+    return per_word * step_words == 1 ? operands : round_up(ceil_div(operands, per_word), step_words);
   }
 };
 

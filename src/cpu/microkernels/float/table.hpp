@@ -3,6 +3,7 @@
 
 #include "cpu/microkernels/float/blocks.hpp"
 #include "cpu/microkernels/float/carafe.hpp"
+#include "cpu/microkernels/float/dots.hpp"
 #include "cpu/microkernels/float/gradient.hpp"
 #include "cpu/microkernels/float/lanewise.hpp"
 #include "cpu/microkernels/float/moves.hpp"
@@ -31,6 +32,21 @@ constexpr Microkernels make_table(const char* name) {
                   .multiply_lanewise = nullptr,
                   .winograd = find_transforms<Isa>,
                   .integers = nullptr},
+          .dots = {.name = name,
+                   .operands = Operands::float32,
+                   .lanes = 1,
+                   .offset_unit = 1,
+                   .long_step = Isa::kLanes,
+                   .panel_vectors = Isa::kPlanarColumns,
+                   .panel_rows = rows_for<Isa>(Isa::kPlanarColumns),
+                   .planar_columns = 0,
+                   .cycles = Isa::kFmaCycles,
+                   .multiply_panel = multiply_dots<Isa>,
+                   .multiply_planar = nullptr,
+                   .multiply_lanewise = nullptr,
+                   .winograd = nullptr,
+                   .integers = nullptr,
+                   .column_words = Isa::kLanes},
           .load = load<Isa>,
           .store = store<Isa>,
           .load_blocks = load_blocks<Isa>,
