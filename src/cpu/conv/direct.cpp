@@ -5,6 +5,8 @@
 // Where no tap meets the padding and x is channels-last float already, nothing is staged at all. Narrower operands fill
 // words along the channels, so their tile is channels-last. If a run is a whole window, as for the quantised im2col and
 // for few channels of bfloat16, each position's window is then copied into one row of a matrix.
+#include <numeric>
+
 #include "cpu/conv/algorithms.hpp"
 #include "cpu/conv/tiled.hpp"
 #include "cpu/microkernels/int8/contract.hpp"
@@ -49,9 +51,12 @@ class DirectKernel final : public TiledKernel {
 
  private:
   [[nodiscard]] bool can_read_in_place() const {
-    // Pixels a whole page apart would all fall into one set of the first-level cache.
-    constexpr int64_t kPageFloats = 1024;
+    // Pixels a whole page apart would all fall into one set of the first-level cache, and those a power of two apart
+    // into few. A block of rows comes back to a line of each of its pixels for every channel.
+    constexpr int64_t kPageFloats = 1024, kWays = 8;
     const Operand& x = problem_.x;
+    const int64_t sets = kPageFloats / std::max(std::gcd(x.stride[2], kPageFloats), kLineFloats);
+    if (lowering_.axes[2].in_step > 1 && lowering_.most_taps * dot_.panel_rows > sets * kWays) return false;
     for (int i = 0; i < kAxes; ++i) {
       const LoweredAxis& axis = lowering_.axes[i];
       if (axis.min_offset < 0 || (axis.positions - 1) * axis.in_step + axis.max_offset >= problem_.axes[i].in)
