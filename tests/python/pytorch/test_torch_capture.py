@@ -455,6 +455,20 @@ def test_a_sum_counts_exactly(axes, dtype):
     assert torch.equal(tt.convert(Counter())(mask), -mask.sum(axes))
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("pool", [F.avg_pool1d, F.max_pool1d])
+def test_tokens_are_pooled_in_pytorchs_layout(pool, device):
+    class Pooling(Net):
+        def forward(self, x):
+            rows = self.a(x).flatten(2)
+            return pool(rows, 2), pool(rows.mT.contiguous().mT, 2)
+
+    model, x = Pooling().to(device), torch.randn(2, 4, 9, 10, device=device)
+    wanted = model(x)
+    for got, want in zip(tt.convert(model)(x), wanted, strict=True):
+        assert_same(got, want)
+
+
 def test_a_long_chain_of_shuffles_is_planned_at_once():
     def shuffle(self, x):
         for _ in range(60):

@@ -167,6 +167,16 @@ def _sample_pool(x: Tensor, function: Any) -> Tensor:
     return function(x, 1)
 
 
+def _sample_pool_of_a_row(x: Tensor, function: Any) -> Tensor:
+    return function(x[:, :, 0], 1)
+
+
+def _as_a_row(x: Arg) -> Arg:
+    """PyTorch may pool one axis as a picture of one row, which can be channels-last."""
+    row = torch.empty_strided(x.shape, x.meta.strides, device="meta").unsqueeze(2)
+    return Arg(x.meta._replace(shape=row.shape, strides=row.stride()), x.node, x.index)
+
+
 def _pool(function: Any, rank: int, b: Builder, x: Arg, window: tuple[Any, ...], average: bool) -> Operation:
     need(x.rank == rank + 2)
     kernel, stride, padding, dilation, ceil_mode = window
@@ -174,7 +184,8 @@ def _pool(function: Any, rank: int, b: Builder, x: Arg, window: tuple[Any, ...],
     need(all(map(_are_ints, sizes)) and (rank < 3 or all(map(int.__le__, sizes[0], x.shape[2:]))))
     for n, k, s, p, d in zip(x.shape[2:], *sizes, strict=True):
         need(not ceil_mode or (n + 2 * p - d * (k - 1) - 1) % s == 0)
-    dtype, channels_last = b.ask(_sample_pool, x, function)
+    sample, asked = (_sample_pool_of_a_row, _as_a_row(x)) if rank == 1 else (_sample_pool, x)
+    dtype, channels_last = b.ask(sample, asked, function)
     return b.result(
         b.graph.pool(x.node, sizes[0], sizes[1], sizes[2], sizes[3], average, NODE_TYPES[dtype]), dtype, channels_last
     )
