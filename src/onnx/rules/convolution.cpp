@@ -74,7 +74,9 @@ class Layer {
         x_(x),
         w_(w) {
     if (bias != nullptr) bias_ = *bias;
-    shape_ = output_desc(op_, {DType::float32, x.shape}, {DType::float32, w.shape}, options_).shape;
+    if (op_ == Operator::conv && x.elements() == 0 && x.rank() == options_.padding.size() + 2 && !x.from)
+      keep_padding();
+    shape_ = output_desc(op_, {DType::float32, x_.shape}, {DType::float32, w.shape}, options_).shape;
     require(!bias_ || bias_->shape == Dims{shape_[1]}, "the bias must have ", shape_[1], " values");
   }
 
@@ -128,6 +130,15 @@ class Layer {
   }
 
  private:
+  // The library takes no empty extent, but ONNX Runtime convolves the padding of one.
+  void keep_padding() {
+    Dims shape = x_.shape;
+    for (int axis = 2; axis < shape.size(); ++axis)
+      shape[axis] += options_.padding[axis - 2] + options_.padding_end[axis - 2];
+    x_ = b_->fill(x_.type, shape, 0);
+    options_.padding = options_.padding_end = {};
+  }
+
   static bool adds_to_sums(const Dequantized& bias, float x_scale, const std::vector<float>& w_scales, double room) {
     if (bias.levels.type != Type::int32 || !bias.levels.constant || !bias.constant) return false;
     for (int64_t c = 0; c < bias.levels.elements(); ++c) {

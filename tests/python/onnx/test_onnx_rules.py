@@ -103,6 +103,12 @@ def test_a_pad_of_no_axes_changes_nothing():
     assert not left(compare(g.model(g.op("Pad", x, nothing, "", nothing)), [g.noise(1, 3, 4, 5)]))
 
 
+def test_a_convolution_of_padding_alone_gives_its_bias():
+    g = Graph()
+    y = g.conv(g.input(["n", 3, "w"]), (4, 3, 3), pads=[3, 1])
+    assert not left(compare(g.model(y), *([g.noise(n, 3, w)] for n, w in ((2, 0), (0, 5), (1, 1)))))
+
+
 def test_empty_tensors():
     g, x = after_a_convolution(rank=1)
     none = g.op("Slice", x, [3], [1], [2])
