@@ -469,6 +469,19 @@ def test_tokens_are_pooled_in_pytorchs_layout(pool, device):
         assert_same(got, want)
 
 
+def test_an_argument_may_contain_itself():
+    class Traversing(Net):
+        def forward(self, node):
+            return super().forward(node["next"][0]["x"])
+
+    model, node = Traversing(), {"next": []}
+    node["next"].append(node)
+    node["x"] = torch.randn(2, 4, 9, 10)
+    want, ran = model(node), Steps(lambda: tt.convert(model)(node))
+    assert_same(ran.result, want)
+    assert ran.steps
+
+
 def test_a_long_chain_of_shuffles_is_planned_at_once():
     def shuffle(self, x):
         for _ in range(60):

@@ -32,16 +32,18 @@ _PAST_THE_DISPATCHER = (
 _OURS = (*_PAST_THE_DISPATCHER, "__torch_dispatch__", "dim")
 # Python's own way to a tensor's attributes, which settles nothing.
 _ATTRIBUTES = vars(Tensor)["__dict__"]
+# A model's arguments may contain themselves, and `torch.compile` cannot follow a search that remembers ids.
+_MOST_NESTING = 8
 
 
-def tensors_in(values: Any, found: list[Tensor]) -> list[Tensor]:
+def tensors_in(values: Any, found: list[Tensor], depth: int = _MOST_NESTING) -> list[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, (list, tuple)):
-            tensors_in(value, found)
-        elif isinstance(value, dict):
-            tensors_in(value.values(), found)
+        elif depth and isinstance(value, (list, tuple)):
+            tensors_in(value, found, depth - 1)
+        elif depth and isinstance(value, dict):
+            tensors_in(value.values(), found, depth - 1)
     return found
 
 
