@@ -75,8 +75,10 @@ class Audit:
 
     def restore(self, steps: _core.Steps) -> None:
         """Puts its copy in the place of each leaf that may have changed. On a GPU, to compare would mean a wait."""
-        copies, self.copies, self.bytes_on_trial = self.copies, {}, 0
         changed, leaves = set(steps.changed()), steps.leaves
+        if not (changed or self.copies):
+            return
+        copies, self.copies, self.bytes_on_trial = self.copies, {}, 0
         for leaf, copy in copies.items():
             if leaf not in changed and copy.is_cpu and not torch.equal(copy, _span_of(leaves[leaf]).cpu()):
                 changed.add(leaf)

@@ -6,7 +6,7 @@ import threading
 from typing import Any
 
 import torch
-from torch import _C, Tensor
+from torch import _C, Tensor, _tensor
 from torch._C import _is_torch_function_mode_enabled, _pop_torch_function_stack, _push_on_torch_function_stack
 from torch.nn import functional as F
 from torch.overrides import handle_torch_function
@@ -72,12 +72,12 @@ def _handle(function: Any, relevant: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class Recorder(Record):
-    """While any is open, the functions of `torch.nn.functional` reach it by `_handle`."""
+    """While any is open, the Python functions of `Tensor` and `torch.nn.functional` reach it by `_handle`."""
 
     def begin(self) -> None:
         active.recorder = self
         _open.add(self)
-        F.handle_torch_function = _handle
+        F.handle_torch_function = _tensor.handle_torch_function = _handle
         _push_on_torch_function_stack(self)
 
     def end(self) -> None:
@@ -85,7 +85,7 @@ class Recorder(Record):
         self.is_open = False
         _open.discard(self)
         if not _open:
-            F.handle_torch_function = handle_torch_function
+            F.handle_torch_function = _tensor.handle_torch_function = handle_torch_function
         if active.recorder is self:
             active.recorder = None
         modes = [_pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]

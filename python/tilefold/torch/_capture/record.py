@@ -52,7 +52,8 @@ class Record(_core.Tape):
         self.runs = 0
 
     def move_to(self, place: Place) -> None:
-        self.run(None)
+        if self.place is not None:
+            self.run(None)
         self.place, self.stream = place, _stream_of(place.device)
         if place.device.index is not None:
             self.torch_stream = torch.accelerator.current_stream(place.device.index)

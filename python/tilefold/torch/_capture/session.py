@@ -29,7 +29,7 @@ def should_record(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return False
     if get_eval_frame_callback():  # in a part of a compiled function that the compiler has given up on
         return False
-    if function_modes() - {DeviceContext}:
+    if torch._C._len_torch_function_stack() and function_modes() - {DeviceContext}:
         return False
     tensors = tensors_in((args, kwargs), [])
     return bool(tensors) and all(type(each) in PLAIN for each in tensors)

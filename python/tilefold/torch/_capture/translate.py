@@ -27,6 +27,7 @@ WATCHERS = (
     _C._are_functorch_transforms_active,
     lambda: forward_ad._current_level >= 0,
 )
+_AS_THEY_ARE = frozenset((int, float, bool, str, type(None)))
 precision = functools.partial(_C._get_fp32_precision_getter, "cuda", "conv")
 # Whether the module that is running was converted with precision="fp8".
 IN_FP8 = contextvars.ContextVar("in_fp8", default=False)
@@ -39,7 +40,10 @@ def one_of(value: Any) -> Any:
 
 
 def may_record() -> bool:
-    return not any(watches() for watches in WATCHERS)
+    for watches in WATCHERS:  # noqa: SIM110 (a generator would double the time)
+        if watches():
+            return False
+    return True
 
 
 def _map(change: Any, value: Any) -> Any:
@@ -52,19 +56,27 @@ def _map(change: Any, value: Any) -> Any:
     return change(value)
 
 
+def _plain(value: Any, reads_tensors: bool) -> Any:
+    kind = type(value)
+    if kind in _AS_THEY_ARE:
+        return value
+    if kind in PLAIN:
+        if not reads_tensors or value.dim() or _core.lazy_meta(value) is not None:
+            return value
+        is_number = value.is_cpu or (value.is_cuda and not value.is_floating_point())
+        return value.item() if is_number and value.dtype is not torch.uint8 else value  # which indexes as a mask
+    if isinstance(value, (list, tuple)):
+        values = [_plain(each, reads_tensors) for each in value]
+        return values if isinstance(value, list) else tuple(values)
+    if kind is slice:
+        return slice(*_plain((value.start, value.stop, value.step), reads_tensors))
+    return float(value) if isinstance(value, float) else int(value) if isinstance(value, numbers.Integral) else value
+
+
 def with_plain_numbers(args: Any, kwargs: Any) -> tuple[Any, Any]:
     """For NumPy's numbers, and for tensors with no axes that stand for one: in a size or a padding, or on the CPU."""
-    first = args[0] if args and isinstance(args[0], Tensor) and args[0].dim() else None
-
-    def plain(value: Any) -> Any:
-        if type(value) in PLAIN and first is not None and value.dim() == 0 and _core.lazy_meta(value) is None:
-            is_number = value.is_cpu or (value.is_cuda and not value.is_floating_point())
-            return value.item() if is_number and value.dtype is not torch.uint8 else value  # which indexes as a mask
-        if isinstance(value, numbers.Integral) and type(value) is not bool:
-            return int(value)
-        return float(value) if isinstance(value, float) else value
-
-    return _map(plain, args), _map(plain, kwargs)
+    reads_tensors = bool(args and isinstance(args[0], Tensor) and args[0].dim())
+    return _plain(args, reads_tensors), {name: _plain(value, reads_tensors) for name, value in kwargs.items()}
 
 
 def translate(function: Any, args: Any, kwargs: Any) -> Operation | Views | None:

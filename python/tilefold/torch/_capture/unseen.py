@@ -70,7 +70,6 @@ def _on_values(theirs: Any, at: int) -> Any:
     return call
 
 
-@functools.cache
 def _follow_memory() -> None:
     lazy.guard_attributes()
     torch.Tensor.__new__ = staticmethod(_on_values(torch.Tensor.__new__, 1))
@@ -78,13 +77,11 @@ def _follow_memory() -> None:
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = _on_values(torch.utils.dlpack.to_dlpack, 0)
 
 
-@functools.cache
 def _follow_torchscript() -> None:
-    if _HAS_TORCHSCRIPT:
-        _precede(torch._C.ScriptFunction, "__call__", _give_values)
-        _precede(torch._C.ScriptMethod, "__call__", _give_values)
-        _precede(torch._C, "_create_function_from_trace", _settle)
-        _precede(torch._C.ScriptModule, "_create_method_from_trace", _settle)
+    _precede(torch._C.ScriptFunction, "__call__", _give_values)
+    _precede(torch._C.ScriptMethod, "__call__", _give_values)
+    _precede(torch._C, "_create_function_from_trace", _settle)
+    _precede(torch._C.ScriptModule, "_create_method_from_trace", _settle)
 
 
 def _has_other_function(relevant: Any, /) -> Any:
@@ -105,10 +102,16 @@ def hide_modes() -> None:
         torch.jit._builtins._register_builtin(_has_other_function, "aten::has_torch_function")
 
 
-def follow() -> None:
+@functools.cache
+def _follow_pytorch() -> None:
     hide_modes()
     _follow_memory()
-    _follow_torchscript()
+    if _HAS_TORCHSCRIPT:
+        _follow_torchscript()
+
+
+def follow() -> None:
+    _follow_pytorch()
     if torch.cuda.is_initialized():
         _follow_cuda()
     if compiler := sys.modules.get("torch._dynamo.eval_frame"):

@@ -21,6 +21,7 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "gelu": F.gelu,
     "hardswish": F.hardswish,
 }
+_PLAIN, _TRANSPOSED = ({rank: f"{name}{rank}d" for rank in (1, 2, 3)} for name in ("conv", "conv_transpose"))
 
 
 def activate(x: Tensor, activation: Any) -> Tensor:
@@ -51,8 +52,8 @@ def function_for(geometry: tuple[Any, ...], rank: int) -> tuple[Any, tuple[Any, 
     """PyTorch's function, and its arguments after the tensors."""
     transposed, stride, padding, extra, dilation, groups = geometry
     if transposed:
-        return getattr(F, f"conv_transpose{rank}d"), (stride, padding, extra, groups, dilation)
-    return getattr(F, f"conv{rank}d"), (stride, padding, dilation, groups)
+        return getattr(F, _TRANSPOSED[rank]), (stride, padding, extra, groups, dilation)
+    return getattr(F, _PLAIN[rank]), (stride, padding, dilation, groups)
 
 
 def convolve(
