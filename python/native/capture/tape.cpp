@@ -105,9 +105,10 @@ class Tape {
 
   /// Whether a recorded call has yet to read the memory of any tensor among these values.
   bool reads(nb::handle values) {
-    if (!steps_.borrows()) return false;
-    const Locked locked(*this);
-    return any_within(values, [&](nb::handle value) { return is_tensor(value) && steps_.reads(value); });
+    if (steps_.count() == 0) return false;
+    const Locked locked(*this);  // another thread may be running the steps, which have let go of their tensors by then
+    return steps_.borrows() &&
+           any_within(values, [&](nb::handle value) { return is_tensor(value) && steps_.reads(value); });
   }
 
   /// Lets go of the tensors that nothing else holds. Gives each cell that is left, with its tensors.

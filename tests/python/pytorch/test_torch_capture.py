@@ -4,6 +4,7 @@ import copy
 import ctypes
 import os
 import pickle
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -467,6 +468,27 @@ def test_tokens_are_pooled_in_pytorchs_layout(pool, device):
     wanted = model(x)
     for got, want in zip(tt.convert(model)(x), wanted, strict=True):
         assert_same(got, want)
+
+
+def test_a_write_waits_for_the_run_that_another_thread_has_begun(monkeypatch):
+    begun, written, advance = threading.Event(), threading.Event(), program.Run.advance
+
+    def slowly(*args):
+        begun.set()
+        written.wait(0.1)
+        advance(*args)
+
+    def overwrite(self, x):
+        with ThreadPoolExecutor(1) as pool:
+            read = pool.submit(x.tolist)
+            begun.wait(10)
+            self.a.weight.zero_()
+            written.set()
+            return torch.tensor(read.result())
+
+    plain, ours, x = pair(overwrite)
+    monkeypatch.setattr(program.Run, "advance", slowly)
+    assert_same(ours(x), plain(x))
 
 
 def test_an_argument_may_contain_itself():
