@@ -37,10 +37,12 @@ auto cheapest_few(Variants variants, size_t count) {
 Kernels candidates(const Problem& problem, const Target& target, const std::string& algorithm, size_t count) {
   if (cuda::beyond_tuned_kernels(problem) != nullptr) return {};
   if (algorithm == "halo") return halo_candidates(problem, target, count);
-  const std::map<std::string, cuda::VariantLister> listers{
-      {"tiled:mma", cuda::mma_variants}, {"tiled:fma", cuda::fma_variants}, {"direct:cuda", cuda::direct_variants}};
+  const std::map<std::string, cuda::VariantLister> listers{{"tiled:mma", cuda::mma_variants},
+                                                           {"tiled:fma", cuda::fma_variants},
+                                                           {"direct:cuda", cuda::direct_variants},
+                                                           {"banded:mma", cuda::banded_variants}};
   require(listers.contains(algorithm), "ALGORITHM is \"", algorithm,
-          "\", but must be halo, tiled:mma, tiled:fma or direct:cuda");
+          "\", but must be halo, tiled:mma, tiled:fma, direct:cuda or banded:mma");
   return cheapest_few(listers.at(algorithm)(problem, cuda::size_class_of(problem, target).standing, target), count);
 }
 

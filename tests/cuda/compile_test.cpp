@@ -28,6 +28,17 @@ TEST_F(CudaCompile, EachAlgorithmOnEachGeneration) {
   });
 }
 
+TEST_F(CudaCompile, EachBandedKernel) {
+  const std::array targets{kT4, kH100};
+  side_by_side(targets.size(), [&](uint64_t i) {
+    const Case c{.x = {4, 32, 40, 40},
+                 .w = {32, 1, 7, 7},
+                 .options = {.groups = 32},
+                 .dtype = i == 0 ? DType::float16 : DType::bfloat16};
+    expect_compiles(kernel_of("banded:mma", problem_of(c), targets[i])->program());
+  });
+}
+
 // On Hopper, and on one of the other generations in turn.
 TEST_F(CudaCompile, EachKindOfHaloKernel) {
   const std::array others{kA10, kT4, kRtx5090, kA100, kL4};

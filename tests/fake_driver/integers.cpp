@@ -74,8 +74,10 @@ u64 field(const Type& t, u64 a, u64 start, u64 length) {
   return t.is_signed && length > 0 && (bits >> (length - 1)) != 0 ? bits | ~low_bits(length) : bits;
 }
 
-u64 dot(const Type& ta, const Type& tb, u64 a, u64 b, u64 sum) {
-  for (int i = 0; i < 32; i += 8) sum += Type{8, ta.is_signed}.extend(a >> i) * Type{8, tb.is_signed}.extend(b >> i);
+// Of `count` parts of a, and as many bytes of b.
+u64 dot(int count, const Type& ta, const Type& tb, u64 a, u64 b, u64 sum) {
+  for (int i = 0; i < count; ++i)
+    sum += Type{32 / count, ta.is_signed}.extend(a >> i * 32 / count) * Type{8, tb.is_signed}.extend(b >> i * 8);
   return sum;
 }
 
@@ -162,7 +164,8 @@ Step integer_step(const Instruction& in) {
        (a & t.mask()) == 0 ? ~u64{0} : t.bits - std::bit_width(a & t.mask()));
   WHEN(name == "bfind" && !t.is_signed, std::bit_width(a & t.mask()) - u64{1});
   WHEN(name == "fns", nth_set(a, static_cast<u32>(b), static_cast<int>(c)));
-  WHEN(name == "dp4a", dot(t, from, a, b, c));
+  WHEN(name == "dp4a", dot(4, t, from, a, b, c));
+  WHEN(name == "dp2a", dot(2, t, from, a, high ? b >> 16 : b, c));
 #undef WHEN
   return {};
 }

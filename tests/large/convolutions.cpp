@@ -14,7 +14,8 @@ std::set<std::string> expected_algorithms(const Family& family, Device device) {
   std::set<std::string> names;
   for (const Algorithm& algorithm : algorithms_for(device.kind)) {
     if (family.tier == Tier::slow && algorithm.name == reference::kName) continue;
-    if (algorithm.numbers == Numbers::fp8) continue;  // which declines thin layers, and has checks of its own below
+    // These decline the families' thin or small layers, and have checks of their own below.
+    if (algorithm.name == kFp8Algorithm || algorithm.name == "banded:mma") continue;
     for (const auto& [dtype, layout] : family.forms) {
       if (algorithm.numbers != (is_8_bit(dtype) ? Numbers::floats : Numbers::quantized)) names.insert(algorithm.name);
     }
@@ -84,14 +85,18 @@ Check convolution_check(Tier tier, std::string name, const Case& c, Device devic
 
 void add_convolutions(Checks& checks, Device device) {
   for (const Family& family : families(device)) add_family(checks, family, device);
-  if (device.kind != DeviceKind::cuda || !cuda::has_tensor_cores(target_for(device), cuda::kFloat8)) return;
-  for (const auto& [tier, name, x] : {std::tuple{Tier::quick, "width_fp8", Dims{1, 128, 3, kLongAxis}},
-                                      {Tier::slow, "past_2_32_elements_fp8", Dims{1, 128, 6144, 6144}}}) {
+  if (device.kind != DeviceKind::cuda) return;
+  for (const auto& [tier, name, x] : {std::tuple{Tier::quick, "width", Dims{1, 128, 3, kLongAxis}},
+                                      {Tier::slow, "past_2_32_elements", Dims{1, 128, 6144, 6144}}}) {
     const Case c{.x = x,
                  .w = {128, 128, 3, 3},
                  .options = {.padding = {1}, .precision = Precision::fp8},
                  .dtype = DType::float16};
-    checks.push_back(convolution_check(tier, name, c, device, {kFp8Algorithm}));
+    if (cuda::has_tensor_cores(target_for(device), cuda::kFloat8))
+      checks.push_back(convolution_check(tier, cat(name, "_fp8"), c, device, {kFp8Algorithm}));
+    const Case depthwise{
+        .x = x, .w = {128, 1, 7, 7}, .options = {.padding = {3}, .groups = 128}, .dtype = DType::float16};
+    checks.push_back(convolution_check(tier, cat(name, "_banded"), depthwise, device, {"banded:mma"}));
   }
 }
 

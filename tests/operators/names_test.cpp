@@ -19,8 +19,9 @@ TEST(AlgorithmNames, ThatWereReleasedAreStillListed) {
                 "depthwise tapwise planar winograd:2 winograd:3 winograd:4 winograd:5 winograd:6 pointwise col2im "
                 "direct im2col:panel:48 im2col:panel:192 staged depthwise:int8 planar:int8 winograd:2:int8 "
                 "winograd:3:int8 direct:int8 im2col:int8 reference");
-  expect_listed(algorithms_for(DeviceKind::cuda),
-                "halo:wgmma halo:mma halo:fp8 col2im:mma col2im:fma direct:cuda tiled:mma tiled:fma general:cuda");
+  expect_listed(
+      algorithms_for(DeviceKind::cuda),
+      "halo:wgmma halo:mma halo:fp8 col2im:mma col2im:fma banded:mma direct:cuda tiled:mma tiled:fma general:cuda");
   expect_listed(algorithms_for<WeightGradientKernel>(DeviceKind::cpu),
                 "wgrad:depthwise wgrad:planar wgrad:winograd wgrad:mirrored wgrad:direct wgrad:reference");
   expect_listed(algorithms_for<WeightGradientKernel>(DeviceKind::cuda),

@@ -195,6 +195,16 @@ struct DirectArguments {
   int threads;
 };
 
+struct BandedArguments {
+  Tensors tensors;
+  Divisor tiles[3];
+  u32 tile_count;
+};
+
+/// In the banded kernel's shared memory, for one pair of channels: a plane of pixels, and all planes.
+constexpr int banded_plane_words(int pixels) { return (pixels + 15) / 32 * 32 + 16; }
+constexpr int banded_pair_words(int planes, int pixels) { return planes * banded_plane_words(pixels) + 4; }
+
 struct GeneralArguments {
   Tensors tensors;
   Geometry geometry;

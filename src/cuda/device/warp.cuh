@@ -65,6 +65,18 @@ DEV void store_transposed(const u32 (&m)[4], u32 at) {
 #endif
 }
 
+// d[16 x 8] += a[16 x 8] * b[8 x 8]', in a type T of 16 bits.
+template <int T>
+DEV void warp_multiply_half(float* d, u32 upper_a, u32 lower_a, u32 b) {
+#define MMA(type)                                                                                               \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                          \
+      : "r"(upper_a), "r"(lower_a), "r"(b))
+  if constexpr (T == kBFloat16) MMA("bf16");
+  if constexpr (T != kBFloat16) MMA("f16");
+#undef MMA
+}
+
 // d[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes]', in type T. bf16 and tf32 need sm_80, and fp8 sm_89.
 template <int T>
 DEV void warp_multiply(float* d, const u32 (&a)[4], const u32 (&b)[2]) {
@@ -82,11 +94,7 @@ DEV void warp_multiply(float* d, const u32 (&a)[4], const u32 (&b)[2]) {
 #undef MMA
 #else
 #pragma unroll
-  for (int k = 0; k < 2; ++k) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-        : SUMS
-        : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(b[k]));
-  }
+  for (int k = 0; k < 2; ++k) warp_multiply_half<kFloat16>(d, a[2 * k], a[2 * k + 1], b[k]);
 #endif
 #undef SUMS
 }

@@ -23,10 +23,12 @@ Offer cheapest_variant(VariantLister list, const Problem& problem, const Target&
 std::vector<Variant> mma_variants(const Problem& problem, const Problem& standing, const Target& target);
 std::vector<Variant> fma_variants(const Problem& problem, const Problem& standing, const Target& target);
 std::vector<Variant> direct_variants(const Problem& problem, const Problem& standing, const Target& target);
+std::vector<Variant> banded_variants(const Problem& problem, const Problem& standing, const Target& target);
 
 Algorithm mma_algorithm();
 Algorithm fma_algorithm();
 Algorithm direct_algorithm();
+Algorithm banded_algorithm();
 Algorithm general_algorithm();
 
 }  // namespace tilefold::cuda
