@@ -456,6 +456,16 @@ def test_a_sum_counts_exactly(axes, dtype):
     assert torch.equal(tt.convert(Counter())(mask), -mask.sum(axes))
 
 
+@pytest.mark.parametrize("scale", [1e-25, 1e20])
+def test_a_deviation_is_right_where_float32_cannot_hold_its_square(scale):
+    class Spread(Net):
+        def forward(self, x):
+            return F.interpolate(x, scale_factor=1).std((2, 3)).neg()
+
+    x = torch.randn(2, 3, 5, 7, generator=torch.Generator().manual_seed(0)) * scale
+    torch.testing.assert_close(tt.convert(Spread())(x), -x.std((2, 3)), rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("pool", [F.avg_pool1d, F.max_pool1d])
 def test_tokens_are_pooled_in_pytorchs_layout(pool, device):

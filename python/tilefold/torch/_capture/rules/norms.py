@@ -211,6 +211,8 @@ def _spread(
     correction: Any = None,
 ) -> Operation:
     need(unbiased is None or correction is None)
+    # There PyTorch keeps the variance in double, and so has deviations whose squares float32 cannot hold.
+    need(name != "std" or b.device.type != "cpu" or x.dtype is torch.float16)
     return _reduce(name, b, x, dim, keepdim, correction if correction is not None else int(unbiased is not False))
 
 
