@@ -1,6 +1,7 @@
 """Usage: conda-install.py FOLDER PLATFORM PACKAGE. Puts a package of conda-forge there, with all that it needs."""
 
 import asyncio
+import os
 import sys
 
 import rattler
@@ -13,3 +14,4 @@ async def install(folder: str, platform: str, package: str) -> None:
 
 
 asyncio.run(install(*sys.argv[1:]))
+os._exit(0)  # rattler's threads can crash the interpreter while it shuts down
