@@ -177,13 +177,17 @@ TEST(CudaFp8, OnlyAnInputThatNothingElseReadsIsStoredRounded) {
   }
 }
 
-TEST(CudaFp8, ThePassBeforeRoundsTheInput) {
+TEST(CudaFp8, ThePassBeforeRoundsTheInputAndATailMayFollow) {
   TILEFOLD_SKIP_WITHOUT_FP8();
   side_by_side(2, [](uint64_t i) {
-    const GraphCase c = normed_layer(i == 0 ? 128 : 96, i == 1);
+    GraphCase c = normed_layer(i == 0 ? 128 : 96, i == 1);
+    graph::Id& y = c.outputs[0].node;
+    if (i == 1)
+      y = c.graph.apply(graph::Function::add, {y, c.graph.apply(graph::Function::absolute, {y})}, DType::float16);
     const Runner runner(graph::make_schedule(c.graph, c.outputs), kGpu, {});
     const auto is_rounded = [](const graph::Step& step) { return graph::describe(step).ends_with("rounding to fp8"); };
     EXPECT_EQ(std::ranges::count_if(runner.schedule().steps, is_rounded), 1);
+    EXPECT_EQ(std::get<graph::ConvStep>(runner.schedule().steps.back()).tail.has_value(), i == 1);
     EXPECT_TRUE(runs_right(c, runner, 0.06));
   });
 }
