@@ -143,7 +143,7 @@ struct BoxMap {
 constexpr int kMaxCopiedUnits = 32;
 
 /// The start of the halo kernel's shared memory: its barriers, then a place for each turning warp to drop pixels.
-constexpr int kMaxStages = 16, kBarrierBytes = 1024, kBinBytes = 512 * 7;
+constexpr int kMaxStages = 16, kBarrierBytes = 1024, kWarpBinBytes = 512, kBinBytes = kWarpBinBytes * 8;
 
 /// The raw units that a warp turns in one go.
 constexpr int kUnitsInTurn = 3;

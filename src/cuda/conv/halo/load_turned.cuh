@@ -8,6 +8,7 @@
 
 // TMA takes a warp of its own.
 constexpr int RAW_UNIT = 16 / SIZE, FIRST_TURN_WARP = WGMMA, TURN_WARPS = INPUT_WARPS - FIRST_TURN_WARP;
+static_assert(TURN_WARPS * kWarpBinBytes <= kBinBytes, "every turning warp needs a bin");
 
 // A turn takes a few units of 8 raw pixels of one line, as 8 x 8 matrices. Pixels that the box lacks go to the warp's
 // own `bin`. `lead` raw pixels lie before the box's first.
@@ -91,7 +92,7 @@ DEV void turn_stage(const HaloArguments& a, Shared& shared, const Point& start, 
   raw.wait_full();
   input.wait_empty();
   if constexpr (SIZE == 2) {
-    turn_halves(a, raw.data(), input.data(), shared.bins + warp * 512, start.x & (RAW_UNIT - 1), warp);
+    turn_halves(a, raw.data(), input.data(), shared.bins + warp * kWarpBinBytes, start.x & (RAW_UNIT - 1), warp);
   } else {
     turn_floats(a, raw.data(), input.data(), start.x & (RAW_UNIT - 1), warp);
   }
