@@ -226,7 +226,7 @@ Offer plan_direct(const Problem& problem, const Microkernels& isa, const Target&
   const auto seconds = [](const Offer& offer) {
     return offer.index() == 0 ? std::get<0>(offer)->needs().estimated_seconds : std::numeric_limits<double>::infinity();
   };
-  return std::move(thin.index() == 0 && seconds(thin) < seconds(wide) ? thin : wide);
+  return std::move(seconds(thin) < seconds(wide) ? thin : wide);
 }
 
 // A 1x1 layer has no geometry: its pixels are one long row, which makes it a plain matrix product.

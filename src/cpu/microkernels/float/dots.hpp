@@ -52,16 +52,12 @@ template <class Isa, int kRows, int kColumns>
   }
 }
 
-template <class Isa, int kColumns = Isa::kPlanarColumns>
+template <class Isa>
 void multiply_dots(const ProductArgs& args) {
-  if constexpr (kColumns > 1) {
-    if (args.columns < kColumns) return multiply_dots<Isa, kColumns - 1>(args);
-  }
-  constexpr int kMost = rows_for<Isa>(kColumns);
-  Prefetcher<Isa> prefetcher(args.lookahead, (args.row_count + kMost - 1) / kMost);
-  for_even_blocks<kMost>(args.row_count, [&]<int kRows>(int64_t first) {
-    multiply_dots_block<Isa, kRows, kColumns>(args, first, prefetcher);
-  });
+  for_product_blocks<Isa, Isa::kPlanarColumns, 1>(
+      args, [&]<int kRows, int kColumns>(int64_t first, Prefetcher<Isa>& prefetcher) {
+        multiply_dots_block<Isa, kRows, kColumns>(args, first, prefetcher);
+      });
 }
 
 }  // namespace tilefold::cpu::kernels

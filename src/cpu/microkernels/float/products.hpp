@@ -31,6 +31,19 @@ constexpr int rows_for(int vectors) {
   return rows < 8 ? rows : 8;
 }
 
+/// Calls `block.operator()<rows, width>(first row, prefetcher)` for each block of a product. The width is the fewest
+/// units of kUnit columns that hold the product's, and at most kWidth.
+template <class Isa, int kWidth, int kUnit, class Block>
+void for_product_blocks(const ProductArgs& args, Block block) {
+  if constexpr (kWidth > 1) {
+    if (args.columns <= int64_t{kWidth - 1} * kUnit) return for_product_blocks<Isa, kWidth - 1, kUnit>(args, block);
+  }
+  constexpr int kMost = rows_for<Isa>(kWidth);
+  Prefetcher<Isa> prefetcher(args.lookahead, (args.row_count + kMost - 1) / kMost);
+  for_even_blocks<kMost>(
+      args.row_count, [&]<int kRows>(int64_t first) { block.template operator()<kRows, kWidth>(first, prefetcher); });
+}
+
 template <class Isa, int kRows, int kVectors>
 [[gnu::noinline]] void multiply_block(const ProductArgs& args, int64_t first_row, Prefetcher<Isa>& prefetcher) {
   using Vec = typename Isa::Vec;
@@ -95,15 +108,12 @@ template <class Isa, int kRows, int kVectors>
   for (int i = 0; i < kRows; ++i) Isa::store_first(row_of_c(i) + (kVectors - 1) * kLanes, ends[i], last);
 }
 
-template <class Isa, int kVectors = Isa::kPanelVectors>
+template <class Isa>
 void multiply_panel(const ProductArgs& args) {
-  if constexpr (kVectors > 1) {
-    if (args.columns <= (kVectors - 1) * Isa::kLanes) return multiply_panel<Isa, kVectors - 1>(args);
-  }
-  constexpr int kMost = rows_for<Isa>(kVectors);
-  Prefetcher<Isa> prefetcher(args.lookahead, (args.row_count + kMost - 1) / kMost);
-  for_even_blocks<kMost>(
-      args.row_count, [&]<int kRows>(int64_t first) { multiply_block<Isa, kRows, kVectors>(args, first, prefetcher); });
+  for_product_blocks<Isa, Isa::kPanelVectors, Isa::kLanes>(
+      args, [&]<int kRows, int kVectors>(int64_t first, Prefetcher<Isa>& prefetcher) {
+        multiply_block<Isa, kRows, kVectors>(args, first, prefetcher);
+      });
 }
 
 template <class Isa, int kColumns, int kVectors>
@@ -141,16 +151,12 @@ template <class Isa, int kColumns, int kVectors>
   }
 }
 
-template <class Isa, int kColumns = Isa::kPlanarColumns>
+template <class Isa>
 void multiply_planar(const ProductArgs& args) {
-  if constexpr (kColumns > 1) {
-    if (args.columns < kColumns) return multiply_planar<Isa, kColumns - 1>(args);
-  }
-  constexpr int kMost = rows_for<Isa>(kColumns);
-  Prefetcher<Isa> prefetcher(args.lookahead, (args.row_count + kMost - 1) / kMost);
-  for_even_blocks<kMost>(args.row_count, [&]<int kVectors>(int64_t first) {
-    multiply_planar_block<Isa, kColumns, kVectors>(args, first, prefetcher);
-  });
+  for_product_blocks<Isa, Isa::kPlanarColumns, 1>(
+      args, [&]<int kVectors, int kColumns>(int64_t first, Prefetcher<Isa>& prefetcher) {
+        multiply_planar_block<Isa, kColumns, kVectors>(args, first, prefetcher);
+      });
 }
 
 }  // namespace tilefold::cpu::kernels
