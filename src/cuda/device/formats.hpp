@@ -5,8 +5,9 @@
 namespace tilefold::cuda {
 
 // X(name, bytes, integer, bits of 1, bits of infinity or else of NaN, PTX's name, depth of one product, TMA's type,
-// GpuFeature) Entries with a DType come first, in its order. The last four columns are for tensor cores, which take the
-// format on chips that have its feature.
+//   GpuFeature)
+// Entries with a DType come first, in its order. The last four columns are for tensor cores, which take the format on
+// chips that have its feature.
 // clang-format off
 #define TILEFOLD_FORMATS(X)                                                                        \
   X(kFloat32,  4, false, 0x3f800000, 0x7f800000, "f32",  "",    kMapFloat32,  kNoChip)             \

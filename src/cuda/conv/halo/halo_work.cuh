@@ -167,4 +167,9 @@ struct Shared {
               a.stages.value},
         weights{base + kMaxStages * 32, input.start + a.stage_bytes * a.stages.value, BLOCK_BYTES,
                 u32(a.weight_stages)} {}
+
+  // The block that a step multiplies this chunk by. Streamed blocks come in the steps' order.
+  DEV u32 weights_of(u32 step, int chunk) const {
+    return STREAM ? weights.data() : weights.start + ((step >> 16) * CHUNKS + chunk) * BLOCK_BYTES;
+  }
 };

@@ -55,7 +55,7 @@ class MmaProduct {
 #pragma unroll 1
         for (int s = window.bounds[panel]; s < window.bounds[panel + 1]; ++s) {
           const u32 step = a.steps[s];
-          const u32 block = STREAM ? weights.data() : weights.start + ((step >> 16) * CHUNKS + chunk) * BLOCK_BYTES;
+          const u32 block = shared.weights_of(step, chunk);
           if (STREAM) weights.wait_full();
           add_by_mma<ROW_UNITS>(a, sums, panel, block_units, pixels + (step & 0xffff) * 16, block + places.in_block);
           if (STREAM) barrier_arrive(weights.empty()), weights.next();

@@ -37,7 +37,7 @@ class WgmmaProduct {
 #pragma unroll 1
         for (int s = window.bounds[panel]; s < window.bounds[panel + 1]; ++s) {
           const u32 step = a.steps[s];
-          const u32 block = STREAM ? weights.data() : weights.start + ((step >> 16) * CHUNKS + chunk) * BLOCK_BYTES;
+          const u32 block = shared.weights_of(step, chunk);
           const Descriptor tap = pixels + (step & 0xffff), filter = describe(block, 16, 128, PANEL * 16);
           if (STREAM) weights.wait_full();
           add(a, sums, panel, block_units, tap, filter);
