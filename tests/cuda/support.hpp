@@ -1,12 +1,12 @@
 // What the CUDA tests share: targets that need no device, and a way to run kernels that no Plan would choose.
 #pragma once
 
-#include <atomic>
 #include <cstring>
 #include <functional>
 #include <thread>
 
 #include "core/process.hpp"
+#include "core/side_by_side.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/conv/halo/kernel.hpp"
 #include "cuda/runtime/chip.hpp"
@@ -114,13 +114,8 @@ inline const uint64_t kGpuCases = kSanitized ? 8 : 24;
 
 /// Runs `check(i)` for each i below `count` on all cores, since each one compiles a kernel.
 inline void side_by_side(uint64_t count, const std::function<void(uint64_t)>& check) {
-  std::atomic<uint64_t> next = 0;
-  std::vector<std::jthread> threads;
-  for (unsigned i = 0; i < (kSanitized ? 1 : std::thread::hardware_concurrency()); ++i) {
-    threads.emplace_back([&] {
-      for (uint64_t mine = next++; mine < count; mine = next++) EXPECT_NO_THROW(check(mine)) << "case " << mine;
-    });
-  }
+  tilefold::side_by_side(count, kSanitized ? 1 : std::max(std::thread::hardware_concurrency(), 1U),
+                         [&](size_t index) { EXPECT_NO_THROW(check(index)) << "case " << index; });
 }
 
 /// A few multiprocessors make a small layer go round the persistent loops and the rings many times.
