@@ -141,7 +141,8 @@ def markdown(results: Results, layers: bool = True) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     parts = [_text(f"{results.machine}; {versions}. Times are microseconds.")]
     for config, rows in by_config(results).items():
-        rate = results.peak_flops[config.partition("/")[0]]
+        if (rate := results.peak_flops.get(config.partition("/")[0])) is None:
+            raise ValueError(f"a row's config is {config!r}, but must begin with a key of peak_flops")
         parts += [
             f"### {config.replace('/', ', ')}",
             f"The floor is at {rate / 1e9:,.0f} GFLOP/s and {results.bytes_per_second / 1e9:,.0f} GB/s.",

@@ -1,10 +1,13 @@
 """The results of a run, as they are saved in JSON. Times are in seconds."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+
+from .fields import checked
 
 FORMAT_VERSION = 1
 
@@ -35,6 +38,13 @@ class Row:
     def use_peers_of(self, other: "Row") -> None:
         self.peers, self.peer_errors = other.peers, other.peer_errors
         self.peer_note = other.peer_note or "from an earlier run"
+
+    def check_times(self, place: str) -> None:
+        """The reports divide by them."""
+        times = {"floor": self.floor, "seconds": self.seconds, "packing_seconds": self.packing_seconds}
+        for name, seconds in (times | {f"peers.{peer}": each for peer, each in self.peers.items()}).items():
+            if seconds is not None and not 0 < seconds < math.inf:
+                raise ValueError(f"{place}.{name} is {seconds}, but must be a positive time")
 
     @contextmanager
     def noting_failure(self, peer: str = "") -> Iterator[None]:
@@ -70,6 +80,9 @@ class Results:
             fields = json.loads(path.read_bytes())
             if (version := fields.pop("version")) != FORMAT_VERSION:
                 raise ValueError(f"its version is {version!r}, but must be {FORMAT_VERSION}")
-            return cls(**fields | {"rows": [Row(**row) for row in fields["rows"]]})
+            results: Results = checked(cls, fields)
+            for index, row in enumerate(results.rows):
+                row.check_times(f"rows[{index}]")
+            return results
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ValueError(f"{path} does not hold results of compare.py: {error}") from None

@@ -6,6 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness.fields import checked
+
 FORMAT_VERSION = 1
 
 # An error may be this large, or else this many times that of PyTorch in eager mode. Both are against float32.
@@ -53,9 +55,9 @@ class Results:
             saved = json.loads(path.read_bytes())
             if saved["version"] != FORMAT_VERSION:
                 raise ValueError(f"its version is {saved['version']!r}, but must be {FORMAT_VERSION}")
-            results = cls(saved["machine"])
-            for each in saved["results"]:
-                results.add(Result(**each | {"shape": tuple(each["shape"])}))
+            results = cls(checked(str, saved["machine"], "machine"))
+            for each in checked(list[Result], saved["results"], "results"):
+                results.add(each)
         except (ValueError, TypeError, KeyError) as error:
             raise ValueError(f"{path} does not hold results of models.py: {error}") from None
         return results

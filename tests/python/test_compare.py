@@ -153,6 +153,38 @@ def test_results_of_version_1_open(capsys):
     )
 
 
+@pytest.mark.parametrize(
+    ("was", "damage", "words"),
+    [
+        ('"seconds": 2e-06', '"seconds": "fast"', "rows[0].seconds is 'fast', but must be a number"),
+        ('last": 6e-06', 'last": "6e-06"', "rows[0].peers.PyTorch channels-last is '6e-06', but must be a number"),
+        ("30000000000.0", "null", "bytes_per_second is None, but must be a number"),
+        ("100000000000.0", "1" + "0" * 400, "peak_flops.int8 is too large"),
+        ('"layer": "up"', '"layer": 1', "rows[0].layer is 1, but must be text"),
+        ('"skipped": []', '"skipped": "up"', "skipped is 'up', but must be a list"),
+        ('"detail"', '"details"', "rows[0].details is not a field"),
+        ('"floor": 1e-06', '"floor": 0', "rows[0].floor is 0, but must be a positive time"),
+        ('"int8/', '"int4/', "config is 'int4/channels-last', but must begin with a key of peak_flops"),
+    ],
+)
+def test_a_damaged_field_is_named(tmp_path, capsys, was, damage, words):
+    text = (Path(__file__).with_name("stored") / "compare-v1.json").read_text()
+    (tmp_path / "a.json").write_text(text.replace(was, damage))
+    with pytest.raises(SystemExit, match="2"):
+        compare.main(["--redraw", str(tmp_path / "a.json")])
+    assert words in capsys.readouterr().err
+
+
+def test_results_of_whole_models_are_read_back_and_a_damaged_field_is_named(tmp_path):
+    results, path = zoo.results.Results("here"), tmp_path / "a.json"
+    results.add(zoo.results.Result("net", "inference", "eager", (1, 2), 0.25, kernels=[("add", 0.0, 0.125)]))
+    results.save(path)
+    assert vars(zoo.results.Results.load(path)) == vars(results)
+    path.write_text(path.read_text().replace("0.25", '"slow"'))
+    with pytest.raises(ValueError, match=r"results\[0\]\.seconds is 'slow'"):
+        zoo.results.Results.load(path)
+
+
 def test_results_of_another_version_are_refused(tmp_path):
     (tmp_path / "a.json").write_text('{"version": 99}')
     with pytest.raises(ValueError, match="version is 99"):
