@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdlib>
 
 #include "core/element.hpp"
@@ -33,6 +34,14 @@ bool is_turned(const graph::Pass& pass) {
          std::any_of(pass.stores.begin(), pass.stores.end(), [&](const graph::Store& s) { return strided(s.access); });
 }
 
+// What is squared, if the value is a row's mean of squares.
+int root_of(const graph::Pass& pass, const Value& value) {
+  if (value.op != Value::Op::row_mean) return kNone;
+  const Value& term = pass.values[value.args[0]];
+  const bool multiplies = term.op == Value::Op::function && term.pointwise.function == graph::Function::multiply;
+  return multiplies && term.args[0] == term.args[1] ? term.args[0] : kNone;
+}
+
 }  // namespace
 
 TilePlan::TilePlan(const graph::Pass& pass)
@@ -47,6 +56,7 @@ TilePlan::TilePlan(const graph::Pass& pass)
     for (const int arg : pass.values[id].args) {
       if (arg != kNone) last_use[arg] = id;
     }
+    if (const int root = root_of(pass, pass.values[id]); root != kNone) last_use[root] = id;
   }
   for (const graph::Store& store : pass.stores) last_use[store.value] = count;
   if (pass.moments) last_use[pass.moments->value] = count;
@@ -227,6 +237,19 @@ void Interpreter::select(const Value& value, float* to) {
   }
 }
 
+// A term or a sum may overflow float32 where the mean does not. Such a row is added up again in double.
+void Interpreter::row_means(const Value& value, int64_t rows, float* means) {
+  kernels_.row_means(whole(value.args[0]), rows, lanes_, means);
+  const int root = root_of(pass_, value);
+  for (int64_t row = 0; row < rows; ++row) {
+    if (!std::isinf(means[row])) continue;
+    double sum = 0;
+    for (const double x : std::span(whole(root != kNone ? root : value.args[0]) + row * lanes_, lanes_))
+      sum += root != kNone ? x * x : x;
+    means[row] = static_cast<float>(sum / static_cast<double>(lanes_));
+  }
+}
+
 void Interpreter::compute_value(int id) {
   const Value& value = pass_.values[id];
   float* to = floats(id);
@@ -255,7 +278,7 @@ void Interpreter::compute_value(int id) {
       select(value, to);
       break;
     case Value::Op::row_mean:
-      kernels_.row_means(whole(value.args[0]), rows, lanes_, to);
+      row_means(value, rows, to);
   }
   if (value.varies == 0) std::fill_n(to + 1, kWidestVector - 1, to[0]);
 }

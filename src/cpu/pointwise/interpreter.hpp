@@ -54,6 +54,7 @@ class Interpreter {
   void store(const graph::Store& store);
   void look_ahead(const graph::Access& access);
   void select(const graph::Value& value, float* to);
+  void row_means(const graph::Value& value, int64_t rows, float* means);
   TileOperand operand(int value, unsigned varies, int spare);
 
   const graph::Pass& pass_;

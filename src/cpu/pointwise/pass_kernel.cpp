@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "cpu/pointwise/interpreter.hpp"
 #include "cpu/runtime/tasks.hpp"
@@ -83,10 +84,26 @@ class InterpretedPass final : public graph::PassKernel {
       kernels_.add_deviations(tile, origins, sums, squares, rows * lanes);
     }
     std::fill_n(parts, lanes, Deviations{});
+    if (std::count(squares, squares + tiles_.floats, std::numeric_limits<float>::infinity()) > 0)
+      return measure_in_double(interpreter, begin, end, parts);
     for (int64_t row = 0; row < std::min(tiles_.rows, end - begin); ++row) {
       const auto count = static_cast<double>(ceil_div(end - begin - row, tiles_.rows));
       for (int64_t lane = 0, at = row * lanes; lane < lanes; ++lane, ++at)
         parts[lane].add({origins[at], count, sums[at], squares[at]});
+    }
+  }
+
+  // A sum of squares may overflow float32 where the variance does not.
+  void measure_in_double(Interpreter& interpreter, int64_t begin, int64_t end, Deviations* parts) const {
+    const int64_t lanes = interpreter.lanes();
+    for (int64_t row = begin; row < end; row += tiles_.rows) {
+      const int64_t rows = std::min(tiles_.rows, end - row);
+      interpreter.run(row, rows);
+      const float* tile = interpreter.whole(pass_.moments->value);
+      for (int64_t at = 0; at < rows * lanes; ++at) {
+        const double origin = std::isfinite(tile[at]) ? tile[at] : 0, distance = tile[at] - origin;
+        parts[at % lanes].add({origin, 1, distance, distance * distance});
+      }
     }
   }
 

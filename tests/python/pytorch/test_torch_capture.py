@@ -560,6 +560,41 @@ def test_an_input_that_native_code_changes_after_its_use_was_read_in_time():
     assert_same(results[1], results[0])
 
 
+def with_an_outlier_first(size):
+    x = torch.randn(2, 16, 40, 48, generator=torch.Generator().manual_seed(0))
+    x[:, 0, 0, 0] = size
+    return x
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("size", [1e16, 3e18, 8e18, 1.5e19, 6e19, 1e21, 1e30])
+@pytest.mark.parametrize("axes", [1, 3, (2, 3), (1, 2, 3)])
+def test_a_variance_is_finite_where_pytorchs_is(axes, size, device):
+    class Spread(Net):
+        def forward(self, x):
+            return F.interpolate(x, scale_factor=1).var(axes).neg()
+
+    inputs = [with_an_outlier_first(1) * size, with_an_outlier_first(size).flip(2, 3)]
+    for x in inputs + [with_an_outlier_first(size)] * (device == "cpu"):
+        x = x.to(device)
+        ran, finite = Steps(lambda x=x: tt.convert(Spread())(x)), x.var(axes).isfinite()
+        assert not ran.breaks
+        exact = -x.double().var(axes)
+        torch.testing.assert_close(ran.result[finite].double(), exact[finite], rtol=1e-5, atol=0)
+        assert not ran.result[exact.float().isinf()].isfinite().any()
+
+
+@pytest.mark.parametrize("size", [8e18, 1.5e19])
+@pytest.mark.parametrize("norm", [nn.GroupNorm(2, 16), nn.InstanceNorm2d(16), nn.LayerNorm((16, 40, 48))])
+def test_a_norm_is_right_beside_an_outlier_whose_square_float32_barely_holds(norm, size):
+    class Normed(Net):
+        def forward(self, x):
+            return norm(F.interpolate(x, scale_factor=1))
+
+    x = with_an_outlier_first(size)
+    assert_same(tt.convert(Normed())(x), copy.deepcopy(norm).double()(x.double()).float())
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_weights_that_are_freed_or_swapped_after_their_use_were_read_in_time(device):
     def offload(self, x):
