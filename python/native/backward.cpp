@@ -30,8 +30,10 @@ BackwardTensors lay_out(const Options& layer, BackwardTensors t, const Wanted& w
   const bool last = channels_last.value_or(t.x.shape[1] > 1 ? t.x.strides[1] == 1 : y.strides[1] == 1);
   if (dx) t.dx = dense(y.dtype, t.x.shape, last);
   if (dw) {
-    t.dw = dense(std::get<0>(float32) ? DType::float32 : y.dtype, t.w.shape, false);
-    if (is_dense(t.w)) t.dw->strides = t.w.strides;
+    // Where PyTorch is asked for the format, its weight gradient has that too.
+    const bool is_pytorchs = PyCallable_Check(layer.channels_last.ptr()) != 0;
+    t.dw = dense(std::get<0>(float32) ? DType::float32 : y.dtype, t.w.shape, is_pytorchs && last);
+    if (!is_pytorchs && is_dense(t.w)) t.dw->strides = t.w.strides;
   }
   if (dbias) t.dbias = dense(std::get<1>(float32) ? DType::float32 : y.dtype, {y.shape[1]}, false);
   if (dresidual) t.dresidual = dense(y.dtype, y.shape, last);

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import os
 import pickle
 import sys
@@ -140,6 +141,25 @@ def test_gradients_are_laid_out_as_their_tensors_and_need_no_copy():
     assert is_channels_last(dx)
     assert dw.stride() == w.stride()
     assert {name for name in operators.split() if name.startswith("aten::")} <= ALLOCATIONS
+
+
+LAYOUTS = [torch.clone, channels_last, lambda t: t.transpose(0, 1).contiguous().transpose(0, 1)]
+
+
+@devices
+@pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.parametrize("name", ["conv1d", "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"])
+def test_weight_gradients_have_pytorchs_strides(name, groups, device):
+    rank = int(name[-2])
+    for lay_x, lay_w in itertools.product(LAYOUTS[:2], LAYOUTS):
+        x = lay_x(torch.randn(2, 4, *[5] * rank, device=device))
+        w = lay_w(torch.randn(4, 4 // groups, *[3] * rank, device=device)).requires_grad_()
+        got, want = (
+            torch.autograd.grad(getattr(home, name)(x, w, groups=groups).square().sum(), w)[0]
+            for home in (functional, F)
+        )
+        assert got.squeeze().stride() == want.squeeze().stride()
+        assert_close(got, want)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

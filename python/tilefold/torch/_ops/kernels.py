@@ -85,7 +85,7 @@ def _flags(wanted: Wanted) -> tuple[Any, Any]:
 
 
 def backward(dy: Tensor, x: Tensor, w: Tensor, y: Tensor | None, recipe: Recipe, wanted: Wanted) -> Any:
-    """dx, dw and dbias, with None for each that is not wanted. dx has PyTorch's format, or with one given, x's."""
+    """dx, dw and dbias, with None for each that is not wanted. They lie as PyTorch's, or with a format, as x and w."""
     gradients, float32 = _flags(wanted)
     with _event(recipe, w, "_backward") if profiler._is_profiler_enabled else _UNNAMED:
         results = _core.backward(options_for(recipe, x, w), TORCH, x, w, dy, gradients, y, None, float32)
