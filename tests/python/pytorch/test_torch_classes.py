@@ -3,13 +3,14 @@
 import abc
 import copy
 import inspect
+import typing
 
 import pytest
 import torch
 from torch import nn
 
 from helpers import operators_in
-from tilefold.torch import convert
+from tilefold.torch import convert, revert
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -59,6 +60,31 @@ def test_the_hooks_of_a_class_run_only_for_the_users_classes(metaclass, base, ar
     assert heard == [Model, later]
 
 
+class Callable(typing.Protocol):
+    def forward(self, x): ...
+
+
+@pytest.mark.parametrize(("base", "arguments"), [(Net, ()), (nn.Conv2d, (4, 4, 3))])
+@pytest.mark.parametrize("first", [abc.ABC, typing.Generic[typing.TypeVar("T")], Callable])
+def test_the_first_base_need_not_be_a_module(first, base, arguments):
+    heard = []
+
+    class Model(first, base):
+        def __init__(self):
+            base.__init__(self, *arguments)
+
+        def __init_subclass__(cls):
+            heard.append(cls)
+
+        def forward(self, x):
+            return base.forward(self, x) if base is Net else self._conv_forward(x, self.weight, self.bias)
+
+    assert_converts(model := Model())
+    assert isinstance(copy.deepcopy(model), type(model))
+    assert not heard
+    assert type(revert(model)) is Model
+
+
 def test_what_a_model_stores_on_its_class_goes_to_that():
     class Counting(Net):
         calls = 0
@@ -87,6 +113,36 @@ def test_tables_of_pytorchs_classes_know_a_converted_layer():
     assert [{nn.Conv2d: 1}.get(type(layer)) for layer in ours.layers] == [1, None, None, 1]
     assert [type(layer) != nn.Conv2d for layer in ours.layers] == [False, True, True, False]  # noqa: E721
     torch.testing.assert_close(ours(x), plain(x))
+
+
+class Shifted(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x) + 1
+
+
+class Doubled(Net):
+    def __init__(self):
+        super().__init__()
+        self.last = Shifted(4, 4, 1)
+
+    def forward(self, x):
+        x = x + (type(self.last) == Shifted)  # noqa: E721
+        return self.last(super().forward(x)) * GAINS.get(type(self), 1) * GAINS.get(type(self.last), 1)
+
+
+GAINS = {Doubled: 2, Shifted: 3}
+
+
+def test_tables_of_the_users_classes_know_a_converted_module():
+    assert_converts(model := Doubled())
+    assert [GAINS[type(each)] for each in (model, model.last)] == [2, 3]
+    assert type(model) not in {Net, type("Later", (type(model),), {})}
+
+
+def test_the_compiler_follows_super_and_tables_as_python_does():
+    model, x = Doubled().eval(), torch.randn(1, 4, 6, 6)
+    want = model(x)
+    torch.testing.assert_close(torch.compile(convert(model), backend="eager", fullgraph=True)(x), want)
 
 
 def test_a_model_may_test_its_layers_for_their_exact_class(recwarn):

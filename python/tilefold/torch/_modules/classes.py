@@ -5,6 +5,7 @@ its own `forward`, and reaches tilefold through `super().forward` or `_conv_forw
 """
 
 import functools
+import sys
 from typing import Any
 
 from torch import nn
@@ -74,3 +75,21 @@ def restore(module: nn.Module) -> None:
     if isinstance(module, Converted):
         set_class(module, original_class(module))
         vars(module).pop("_tilefold", None)
+
+
+def _restore_before_swaps(quantization: Any) -> None:
+    """torch.ao makes a quantised module only from one of exactly PyTorch's class."""
+    theirs = quantization.swap_module
+
+    @functools.wraps(theirs)
+    def swap_module(mod: nn.Module, mapping: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(mod, "qconfig", None) is not None and original_class(mod) in mapping:
+            for module in mod.modules():
+                restore(module)
+        return theirs(mod, mapping, *args, **kwargs)
+
+    quantization.swap_module = swap_module
+
+
+if _quantization := sys.modules.get("torch.ao.quantization.quantize"):  # `import torch` loads it where it exists
+    _restore_before_swaps(_quantization)
