@@ -19,10 +19,11 @@ struct ExchangeApi {
 
 // These objects are never released: the interpreter may have ended by then.
 struct PyTorch {
-  nb::handle framework, tensor, parameter, empty_cpu, empty_cuda, current_device, stream, allocate, free, threads;
+  nb::handle framework, tensor, parameter, empty_cpu, empty_cuda, current_device, stream, allocate, free, threads,
+      data_ptr;
   const ExchangeApi* exchange = nullptr;  // PyTorch 2.9 has none
   std::array<nb::handle, kTypes.size()> dtypes{};
-  Name data_ptr{"data_ptr"}, is_neg{"is_neg"}, is_zero{"_is_zerotensor"};
+  Name is_neg{"is_neg"}, is_zero{"_is_zerotensor"};
 };
 
 const PyTorch* pytorch = nullptr;
@@ -42,7 +43,8 @@ void adopt_pytorch(nb::handle framework, nb::handle torch, bool has_cuda, bool h
                               keep(c, "_cuda_getCurrentRawStream", has_cuda),
                               keep(c, "_cuda_cudaCachingAllocator_raw_alloc", has_cuda),
                               keep(c, "_cuda_cudaCachingAllocator_raw_delete", has_cuda),
-                              keep(torch, "get_num_threads", has_openmp)};
+                              keep(torch, "get_num_threads", has_openmp),
+                              keep(c.attr("TensorBase"), "data_ptr")};
   if (const nb::object table = nb::getattr(adopted->tensor, "__dlpack_c_exchange_api__", nb::none());
       PyCapsule_IsValid(table.ptr(), "dlpack_exchange_api") != 0) {
     const auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(table.ptr(), "dlpack_exchange_api"));
@@ -132,7 +134,7 @@ std::optional<TensorView> read_plain(nb::handle tensor) {
 std::pair<nb::object, void*> make_plain(Device device, nb::handle layout) {
   const nb::handle empty = device.kind == DeviceKind::cpu ? pytorch->empty_cpu : pytorch->empty_cuda;
   const nb::object tensor = checked(PyObject_Call(empty.ptr(), layout.ptr(), nullptr));
-  return {tensor, PyLong_AsVoidPtr(call_method(tensor, pytorch->data_ptr).ptr())};
+  return {tensor, PyLong_AsVoidPtr(pytorch->data_ptr(tensor).ptr())};
 }
 
 TensorView view_of(const Layout& layout, const char* name) {

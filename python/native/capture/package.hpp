@@ -7,7 +7,7 @@ namespace tilefold::python {
 
 /// _capture/mode.py says what each of these is.
 struct Package {
-  nb::object tensor, blank, describe, translate, covers, stream, storage_id;
+  nb::object tensor, blank, describe, translate, covers, stream, storage_id, storage, data_ptr, without_modes;
   nb::dict kinds, conditions_of;
   nb::tuple plain_types, conditions, under_autocast;
 };

@@ -15,7 +15,7 @@ constexpr intptr_t kLeaf = -1, kView = -2;
 constexpr size_t kSamples = 8;
 
 struct Names {
-  Name version{"_version"}, is_inference{"is_inference"}, data_ptr{"data_ptr"};
+  Name version{"_version"}, is_inference{"is_inference"};
 };
 
 const Names& names() {
@@ -95,7 +95,7 @@ void Steps::borrow(nb::handle tensor, const TensorView& view) {
 std::vector<size_t> Steps::changed() const {
   std::vector<size_t> found;
   for (const Borrowed& each : borrowed_) {
-    if (PyLong_AsVoidPtr(call_method(each.tensor, names().data_ptr).ptr()) != each.address ||
+    if (PyLong_AsVoidPtr(package->data_ptr(each.tensor).ptr()) != each.address ||
         (each.version && *each.version != nb::cast<int64_t>(nb::getattr(each.tensor, names().version))) ||
         sample_of(each.address, each.sampled_bytes) != each.sample)
       found.push_back(each.leaf);

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "../tensors.hpp"
+#include "memory_methods.hpp"
 #include "signature.hpp"
 #include "steps.hpp"
 
@@ -19,10 +20,10 @@ namespace {
 constexpr int64_t kMostSteps = 4096;
 
 // What the package says of a function. Each of the last two has a rule.
-enum class Kind { other, question, exposure, follower, starter };
+enum class Kind { other, question, follower, starter };
 
 struct TapeNames {
-  Name base{"_base"}, clone{"clone"}, storage{"untyped_storage"}, resizable{"resizable"};
+  Name base{"_base"}, clone{"clone"}, resizable{"resizable"};
 };
 
 const TapeNames& tape_names() {
@@ -79,7 +80,7 @@ class Tape {
     if (kind == Kind::starter || (kind == Kind::follower && waits)) result = record(self, function, args, kwargs);
     const bool is_unsigned = result.is(Py_NotImplemented);
     if (!result.is_none() && !is_unsigned) return result;
-    if (waits || is_unsigned || kind == Kind::exposure || tape.reads(args) || tape.reads(kwargs))
+    if (waits || is_unsigned || tape.reads(args) || tape.reads(kwargs))
       return self.attr("fall_back")(function, args, kwargs.is_none() ? nb::dict() : kwargs, is_unsigned);
     return pass();
   }
@@ -244,8 +245,8 @@ class Tape {
         steps_.add_leaf(tensor, view.data, input.meta, parameter ? nb::bool_(freezes_) : nb::handle(Py_None));
     steps_.borrow(tensor, view);
     // PyTorch fixes the size of memory that it shares with NumPy.
-    if (suspects || (view.device.kind == DeviceKind::cpu &&
-                     call_method(call_method(tensor, names.storage), names.resizable).is(Py_False)))
+    if (suspects || is_exposed(tensor) ||
+        (view.device.kind == DeviceKind::cpu && call_method(package->storage(tensor), names.resizable).is(Py_False)))
       self.attr("witness")(steps_.leaves.size() - 1, tensor);
     return step;
   }
@@ -295,6 +296,9 @@ void adopt_capture(const nb::kwargs& given) {
                         given["covers"],
                         given["stream"],
                         given["storage_id"],
+                        given["storage"],
+                        given["data_ptr"],
+                        given["without_modes"],
                         nb::cast<nb::dict>(given["kinds"]),
                         nb::cast<nb::dict>(given["conditions_of"]),
                         nb::tuple(given["plain_types"]),
@@ -306,10 +310,10 @@ void adopt_capture(const nb::kwargs& given) {
 
 void bind_tape(nb::module_& module) {
   bind_lazy(module);
+  bind_memory_methods(module);
   module.def("adopt_capture", &adopt_capture);
   nb::enum_<Kind>(module, "Kind")
       .value("question", Kind::question)
-      .value("exposure", Kind::exposure)
       .value("follower", Kind::follower)
       .value("starter", Kind::starter);
 

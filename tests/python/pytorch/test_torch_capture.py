@@ -220,6 +220,27 @@ def by_an_old_array(weight):
     return lambda: array.__setitem__(3, 0)
 
 
+def by_a_pointer_from(address_of):
+    def way(weight):
+        address = address_of(weight)
+        return lambda: ctypes.memset(address + 12, 0, 4)
+
+    return way
+
+
+def by_an_alias_from(alias_of):
+    def way(weight):
+        values = alias_of(weight.detach()).view(-1)
+        return lambda: values[3].zero_()
+
+    return way
+
+
+def by_a_few_bytes_of_an_old_storage(weight):
+    storage = weight.untyped_storage()
+    return lambda: storage.__setitem__(15, 0)
+
+
 def by_torchscript(weight):
     if not hasattr(torch.jit, "script"):
         pytest.skip("this PyTorch has no TorchScript")
@@ -276,11 +297,62 @@ def test_one_weight_that_is_written_unseen_between_calls_is_read(way):
     assert not torch.equal(ours(x, writes=False), before)
 
 
-@pytest.mark.parametrize("way", [by_an_old_array, by_torchscript])
-def test_an_array_or_a_script_may_write_a_weight_in_any_call(way):
-    plain, ours, x = writers(way)
-    for writes in (False, False, True):
-        assert_same(ours(x, writes), plain(x, writes))
+ON_ANY_DEVICE = [
+    by_an_alias_from(torch.from_dlpack),
+    by_an_alias_from(lambda w: torch.from_dlpack(torch.utils.dlpack.to_dlpack(w))),
+    by_a_few_bytes_of_an_old_storage,
+    by_an_old_storage,
+    by_torchscript,
+]
+ON_THE_CPU = [
+    by_an_old_pointer,
+    by_an_old_array,
+    by_a_pointer_from(lambda w: w.data[0].data_ptr()),
+    by_a_pointer_from(lambda w: w.untyped_storage().data_ptr()),
+    by_a_pointer_from(lambda w: w.storage().data_ptr()),
+    by_a_pointer_from(lambda w: w.detach().__array__().ctypes.data),
+]
+ON_CUDA = [by_an_alias_from(lambda w: torch.as_tensor(Lent(w.__cuda_array_interface__), device="cuda"))]
+
+
+class Lent:
+    def __init__(self, interface):
+        self.__cuda_array_interface__ = interface
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
+@pytest.mark.parametrize("when", ["before convert", "between calls"])
+@pytest.mark.parametrize(
+    ("device", "way"),
+    [("cpu", way) for way in ON_ANY_DEVICE + ON_THE_CPU]
+    + [pytest.param("cuda", way, marks=needs_gpu) for way in ON_ANY_DEVICE + ON_CUDA],
+)
+def test_what_was_handed_out_outside_any_call_may_first_write_a_weight_in_a_late_one(device, way, when):
+    plain, x = Writer().to(device), torch.randn(2, 4, 9, 10, device=device)
+    ours = copy.deepcopy(plain)
+    plain.write = way(plain.a.weight)
+    if when == "before convert":
+        ours.write = way(ours.a.weight)
+    tt.convert(ours)
+    for _ in range(4):
+        assert_same(ours(x, False), plain(x, False))
+    if when == "between calls":
+        ours.write = way(ours.a.weight)
+    assert_same(ours(x), plain(x))
+
+
+def test_a_computed_weight_may_be_written_through_its_address():
+    class Computing(Net):
+        def forward(self, x):
+            weight = self.a(x)[:, :4, :3, :3].clone()
+            write = by_an_old_pointer(weight)
+            return (F.conv2d(x, weight), self.writes and write())[0]
+
+    plain, x = Computing(), torch.randn(2, 4, 9, 10)
+    ours = tt.convert(copy.deepcopy(plain))
+    for plain.writes in (False, False, True):
+        ours.writes = plain.writes
+        assert_same(ours(x), plain(x))
 
 
 @pytest.mark.parametrize("make", [lambda x: torch.ones(2), lambda x: x[0, 0, 0, :2] * 0 + 1])
@@ -314,7 +386,11 @@ def test_a_pointer_that_a_call_takes_may_write_a_weight_in_that_call_or_a_later_
 
 
 def test_a_late_first_write_with_no_warning_is_an_error_once():
-    plain, ours, x = writers(by_an_old_storage)
+    def as_native_code_would(weight):
+        address = torch._C.TensorBase.data_ptr(weight)
+        return lambda: ctypes.memset(address, 0, weight.nbytes)
+
+    plain, ours, x = writers(as_native_code_would)
     ours(x, writes=False)
     with pytest.raises(RuntimeError, match="fuse=False"):
         ours(x)
@@ -322,9 +398,13 @@ def test_a_late_first_write_with_no_warning_is_an_error_once():
     assert_same(ours(x), plain(x))
 
 
-def test_weights_that_stay_as_they_are_cost_copies_on_the_first_call_only(monkeypatch):
-    _, ours, x = pair()
-    first = ours(x)
+def test_weights_that_stay_as_they_are_cost_copies_on_the_first_call_only(monkeypatch, tmp_path):
+    plain, ours, x = pair()
+    first, state = ours(x), ours.state_dict()
+    torch.save(state, tmp_path / "a.pt")
+    ours.load_state_dict(torch.load(tmp_path / "a.pt"), assign=True)
+    assert copy.deepcopy(ours).a.weight.data_ptr() != plain.a.weight.data_ptr()
+    pytest.importorskip("safetensors.torch").save_file(ours.state_dict(), tmp_path / "a.safetensors")
     monkeypatch.setattr(audit, "_span_of", None)
     assert torch.equal(ours(x), first)
 
@@ -356,6 +436,8 @@ def with_a_gradient(self, x):
     [
         lambda self, x: x.as_subclass(Marked).as_subclass(torch.Tensor),
         lambda self, x: torch.Tensor._make_subclass(Marked, x).as_subclass(torch.Tensor),
+        lambda self, x: torch.Tensor.as_subclass(x, Marked).as_subclass(torch.Tensor),
+        lambda self, x: x.apply_(abs),
         lambda self, x: Marked(x).as_subclass(torch.Tensor),
         lambda self, x: nn.Parameter(x) + 1,
         lambda self, x: x[:].detach().detach_() + x.data.detach_(),
@@ -378,9 +460,15 @@ def test_other_ways_to_a_tensors_values(middle):
     assert_same(ours(x), plain(x))
 
 
-def test_a_subclass_that_cannot_be_made_names_the_way_out():
-    with pytest.raises(RuntimeError, match="fuse=False"):
-        pair(lambda self, x: torch.Tensor.as_subclass(x, Marked))[1](x=torch.randn(2, 4, 9, 10))
+def test_the_compiler_knows_the_methods_that_have_stand_ins():
+    def call(x):
+        return torch.Tensor.as_subclass(x, Marked) + len(x.long().tolist()) + torch.from_numpy(x.numpy())
+
+    x = torch.randn(3)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        got = torch.compile(call, backend="eager", fullgraph=True)(x)
+    assert type(got) is Marked
+    assert torch.equal(got, call(x))
 
 
 @pytest.mark.parametrize(
@@ -394,6 +482,12 @@ def test_a_subclass_that_cannot_be_made_names_the_way_out():
         lambda x: x.data[:, :].sin_(),
         lambda x: torch.from_numpy(x.mul_(2).numpy()),
         lambda x: nn.Parameter(x).detach(),
+        lambda x: x.apply_(abs),
+        lambda x: torch.zeros(x.shape).map_(x, max),
+        lambda x: x.map2_(x, x, lambda a, b, c: a * b + c),
+        lambda x: torch.Tensor.as_subclass(x, Marked).as_subclass(torch.Tensor),
+        lambda x: torch.from_numpy(torch.Tensor.numpy(x)),
+        lambda x: torch.tensor(torch.Tensor.tolist(x)),
         lambda x: x + len(repr(x.shape) + repr(x)[:6]),
     ],
 )
@@ -464,6 +558,41 @@ def test_a_deviation_is_right_where_float32_cannot_hold_its_square(scale):
 
     x = torch.randn(2, 3, 5, 7, generator=torch.Generator().manual_seed(0)) * scale
     torch.testing.assert_close(tt.convert(Spread())(x), -x.std((2, 3)), rtol=1e-5, atol=0)
+
+
+def with_an_outlier_first(size):
+    x = torch.randn(2, 16, 40, 48, generator=torch.Generator().manual_seed(0))
+    x[:, 0, 0, 0] = size
+    return x
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("size", [1e16, 3e18, 8e18, 1.5e19, 6e19, 1e21, 1e30])
+@pytest.mark.parametrize("axes", [1, 3, (2, 3), (1, 2, 3)])
+def test_a_variance_is_finite_where_pytorchs_is(axes, size, device):
+    class Spread(Net):
+        def forward(self, x):
+            return F.interpolate(x, scale_factor=1).var(axes).neg()
+
+    inputs = [with_an_outlier_first(1) * size, with_an_outlier_first(size).flip(2, 3)]
+    for x in inputs + [with_an_outlier_first(size)] * (device == "cpu"):
+        x = x.to(device)
+        ran, finite = Steps(lambda x=x: tt.convert(Spread())(x)), x.var(axes).isfinite()
+        assert not ran.breaks
+        exact = -x.double().var(axes)
+        torch.testing.assert_close(ran.result[finite].double(), exact[finite], rtol=1e-5, atol=0)
+        assert not ran.result[exact.float().isinf()].isfinite().any()
+
+
+@pytest.mark.parametrize("size", [8e18, 1.5e19])
+@pytest.mark.parametrize("norm", [nn.GroupNorm(2, 16), nn.InstanceNorm2d(16), nn.LayerNorm((16, 40, 48))])
+def test_a_norm_is_right_beside_an_outlier_whose_square_float32_barely_holds(norm, size):
+    class Normed(Net):
+        def forward(self, x):
+            return norm(F.interpolate(x, scale_factor=1))
+
+    x = with_an_outlier_first(size)
+    assert_same(tt.convert(Normed())(x), copy.deepcopy(norm).double()(x.double()).float())
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -558,41 +687,6 @@ def test_an_input_that_native_code_changes_after_its_use_was_read_in_time():
         model.address = given.data_ptr()
         results.append(model(given))
     assert_same(results[1], results[0])
-
-
-def with_an_outlier_first(size):
-    x = torch.randn(2, 16, 40, 48, generator=torch.Generator().manual_seed(0))
-    x[:, 0, 0, 0] = size
-    return x
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("size", [1e16, 3e18, 8e18, 1.5e19, 6e19, 1e21, 1e30])
-@pytest.mark.parametrize("axes", [1, 3, (2, 3), (1, 2, 3)])
-def test_a_variance_is_finite_where_pytorchs_is(axes, size, device):
-    class Spread(Net):
-        def forward(self, x):
-            return F.interpolate(x, scale_factor=1).var(axes).neg()
-
-    inputs = [with_an_outlier_first(1) * size, with_an_outlier_first(size).flip(2, 3)]
-    for x in inputs + [with_an_outlier_first(size)] * (device == "cpu"):
-        x = x.to(device)
-        ran, finite = Steps(lambda x=x: tt.convert(Spread())(x)), x.var(axes).isfinite()
-        assert not ran.breaks
-        exact = -x.double().var(axes)
-        torch.testing.assert_close(ran.result[finite].double(), exact[finite], rtol=1e-5, atol=0)
-        assert not ran.result[exact.float().isinf()].isfinite().any()
-
-
-@pytest.mark.parametrize("size", [8e18, 1.5e19])
-@pytest.mark.parametrize("norm", [nn.GroupNorm(2, 16), nn.InstanceNorm2d(16), nn.LayerNorm((16, 40, 48))])
-def test_a_norm_is_right_beside_an_outlier_whose_square_float32_barely_holds(norm, size):
-    class Normed(Net):
-        def forward(self, x):
-            return norm(F.interpolate(x, scale_factor=1))
-
-    x = with_an_outlier_first(size)
-    assert_same(tt.convert(Normed())(x), copy.deepcopy(norm).double()(x.double()).float())
 
 
 @pytest.mark.parametrize("device", DEVICES)

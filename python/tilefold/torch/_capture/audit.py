@@ -2,13 +2,12 @@
 
 A record reads a layer's weights where they lie, when it runs. NumPy or a raw pointer could write them first. To
 copy them all on every call would cost as much as many a convolution, so they are copied where there is cause:
-on a model's first call, on every call of a model that has been caught once, where any call has handed out their
-address, and where NumPy or another process shares their memory. A change that shows in any other weight is an error.
+on a model's first call, on every call of a model that has been caught once, where their address has been handed
+out, and where NumPy or another process shares their memory. A change that shows in any other weight is an error.
 """
 
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -30,7 +29,6 @@ class Conduct:
 
     tried: set[Any] = field(default_factory=set)  # the methods that have been called
     writes_unseen: bool = False
-    exposed: WeakSet[torch.UntypedStorage] = field(default_factory=WeakSet)  # a call has handed out their addresses
 
 
 def _span_of(tensor: Tensor) -> Tensor:
@@ -57,15 +55,10 @@ class Audit:
         self.room = _MOST_BYTES_ON_TRIAL  # which a limit on the CPU's memory lowers
 
     def suspects_all(self) -> bool:
-        return self.on_trial or self.conduct.writes_unseen or bool(self.conduct.exposed)
-
-    def expose(self, tensor: Tensor) -> None:
-        if torch._C._has_storage(tensor):
-            self.conduct.exposed.add(tensor.untyped_storage())
+        return self.on_trial or self.conduct.writes_unseen
 
     def witness(self, leaf: int, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        if self.conduct.writes_unseen or storage in self.conduct.exposed or _is_shared(storage):
+        if self.conduct.writes_unseen or _core.is_exposed(tensor) or _is_shared(tensor.untyped_storage()):
             self.copies[leaf] = _span_of(tensor).clone()
         elif self.on_trial and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
             span = _span_of(tensor)

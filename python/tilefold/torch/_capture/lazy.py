@@ -72,6 +72,8 @@ def _dispatch(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> 
 
 def _with_values(method: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     settle(method, [tensor])
+    if method.__name__ == "data_ptr":  # whose stand-in would take the caller for tilefold
+        _core.expose(successor(tensor))
     return method(successor(tensor), *args, **kwargs)
 
 

@@ -32,11 +32,6 @@ _MAKERS = {
     *(getattr(torch, f"{name}_like") for name in ("empty", "zeros", "ones", "full", "rand", "randn")),
     *(getattr(Tensor, f"new_{name}") for name in ("empty", "zeros", "ones", "full", "tensor")),
 }
-# These give out a tensor's address.
-_EXPOSURES = {
-    *(getattr(Tensor, name) for name in ("data_ptr", "untyped_storage", "storage", "numpy", "__array__", "__dlpack__")),
-    Tensor.__cuda_array_interface__.__get__,
-}
 # These are worth recording even on ordinary tensors.
 STARTERS = (
     *CONVOLUTIONS,
@@ -106,9 +101,6 @@ class Recorder(Record):
         lazy.settle(function, tensors)
         if self.reads(tensors):
             self.settle(function, [])
-        if function in _EXPOSURES and args:
-            self.audit.expose(args[0])
-            self.suspects = True
         return function(*args, **kwargs)
 
 
@@ -124,10 +116,12 @@ _core.adopt_capture(
     covers=_covers,
     stream=TORCH.stream,
     storage_id=_C._storage_id,
+    storage=_C.TensorBase.untyped_storage,
+    data_ptr=_C.TensorBase.data_ptr,
+    without_modes=_C.DisableTorchFunction,
     kinds={
         **dict.fromkeys(RULES, _core.Kind.follower),
         **dict.fromkeys(STARTERS, _core.Kind.starter),
-        **dict.fromkeys(_EXPOSURES, _core.Kind.exposure),
         **dict.fromkeys(QUESTIONS, _core.Kind.question),
     },
     # Values of these types are part of a signature by their hash and equality.

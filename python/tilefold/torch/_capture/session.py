@@ -13,13 +13,12 @@ from .._ops.routing import PLAIN, function_modes
 from . import unseen
 from .audit import Audit
 from .budget import Budget
-from .lazy import WAY_OUT, tensors_in
+from .lazy import tensors_in
 from .limited import LimitedRecorder
 from .mode import Recorder, active
 from .record import Watcher
 from .translate import may_record
 
-_NO_SUBCLASS = "Creating a new Tensor subclass"
 WATCHER: contextvars.ContextVar[Watcher | None] = contextvars.ContextVar("watcher", default=None)
 
 
@@ -50,9 +49,5 @@ def _within(recorder: Recorder, call: Callable[[], Any]) -> Any:
     try:
         recorder.begin()
         return call()
-    except RuntimeError as error:
-        if str(error).startswith(_NO_SUBCLASS):  # `torch.compile` would not know `Tensor.as_subclass` in a wrapper
-            raise RuntimeError(f"Write `x.as_subclass(...)` for a recorded tensor. {WAY_OUT}") from error
-        raise
     finally:
         recorder.end()

@@ -1,9 +1,9 @@
 """Calls that matter to a record, and that no function mode sees. Each gets a wrapper, which is idle outside a record.
 
 CUDA events and graphs order work, so the record runs before them. A compiled function would trace the mode and the
-tensors that wait, so the record ends before it. TorchScript may read or write any tensor, so the record runs first. A
-subclass, such as `nn.Parameter`, or a DLPack capsule is made only of an ordinary tensor. And code that asks whether a
-mode is at work is not told of tilefold's.
+tensors that wait, so the record ends before it. TorchScript may read or write any tensor, and a storage write its
+own, so the record runs first. A subclass, such as `nn.Parameter`, or a DLPack capsule is made only of an ordinary
+tensor. And code that asks whether a mode is at work is not told of tilefold's.
 """
 
 import functools
@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch.overrides import has_torch_function
 
+from ... import _core
 from .._ops.routing import Bystander
-from . import lazy
+from . import lazy, memory_methods
 from .mode import Recorder, active
 
 _HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # which later releases of PyTorch lack
@@ -74,7 +75,22 @@ def _follow_memory() -> None:
     lazy.guard_attributes()
     torch.Tensor.__new__ = staticmethod(_on_values(torch.Tensor.__new__, 1))
     torch.Tensor._make_subclass = staticmethod(_on_values(torch.Tensor._make_subclass, 1))
-    torch.to_dlpack = torch.utils.dlpack.to_dlpack = _on_values(torch.utils.dlpack.to_dlpack, 0)
+    for name in ("__setitem__", "copy_", "fill_", "resize_"):
+        _precede(torch.UntypedStorage, name, _settle)
+
+
+def _follow_addresses() -> None:
+    """From the import on, since an address may be taken long before the first record."""
+    memory_methods.replace_all()
+    theirs = _on_values(torch.utils.dlpack.to_dlpack, 0)
+
+    @functools.wraps(theirs)
+    def to_dlpack(data: Any, *args: Any, **kwargs: Any) -> Any:
+        capsule = theirs(data, *args, **kwargs)
+        _core.expose(data)
+        return capsule
+
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack = to_dlpack
 
 
 def _follow_torchscript() -> None:
@@ -116,3 +132,6 @@ def follow() -> None:
         _follow_cuda()
     if compiler := sys.modules.get("torch._dynamo.eval_frame"):
         _precede(compiler, "_callback_from_stance", _end)  # which each call of a compiled function makes
+
+
+_follow_addresses()
