@@ -31,6 +31,7 @@ def call(
 ) -> Tensor:
     """`run` is as `_core.Layer.run`. `others` are the rest of what the result depends on, for autograd."""
     framework, inputs = framework_of(x, "x"), (x, residual, *others)
+    framework.expose(inputs)
     if out is None:
         return framework.finish(run(framework, x, residual, None), inputs)
     writer = framework_of(out, "out")

@@ -79,6 +79,7 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def forward(x: Tensor, mask: Tensor, options: Options) -> Tensor:
     framework = framework_of(x, "x")
+    framework.expose((x, mask))
     return framework.finish(_core.carafe(options, framework, is_channels_last, x, mask), (x, mask))
 
 

@@ -1,5 +1,6 @@
 """What is particular to a system: where other packages keep libraries, and how to start a program."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -25,6 +26,9 @@ if sys.platform == "win32":
     def is_loaded(name: str) -> bool:
         return ctypes.WinDLL("kernel32").GetModuleHandleW(name) != 0
 
+    def modules_that_link(symbol: str) -> set[Path] | None:
+        return None  # a library's handle does not lead to the symbols of those that it links
+
     def become(command: list[str]) -> NoReturn:
         """A process cannot replace itself here, so this one waits. Ctrl-C reaches both, and is the other's affair."""
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -46,6 +50,20 @@ else:
         except OSError:
             return False
         return True
+
+    def modules_that_link(symbol: str) -> set[Path] | None:
+        """The loaded extension modules that have the symbol, or a library with it. None if that is not known."""
+        try:
+            lines = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
+        except OSError:
+            return None
+        found = set()
+        for path in {Path(line.split(maxsplit=5)[-1].removesuffix(" (deleted)")) for line in lines if ".so" in line}:
+            with contextlib.suppress(OSError):
+                library = ctypes.CDLL(str(path), os.RTLD_NOLOAD)
+                if hasattr(library, f"PyInit_{path.name.partition('.')[0]}") and hasattr(library, symbol):
+                    found.add(path)
+        return found
 
     def become(command: list[str]) -> NoReturn:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # which Python ignores, as the program then would

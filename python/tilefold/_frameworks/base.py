@@ -54,6 +54,10 @@ class Framework(abc.ABC):
         """Raises if a call on these tensors may not write to an output that the caller gave."""
         return
 
+    def expose(self, tensors: tuple[Tensor, ...]) -> None:
+        """Before a call that reads these tensors' layouts behind the framework's back."""
+        return
+
     def threads(self) -> int:
         return _core.pool_threads()
 

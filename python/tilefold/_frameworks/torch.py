@@ -99,6 +99,13 @@ class Torch(Framework):
     def scratch(self, size: int, device: int) -> tuple[int, Any]:
         return _allocate((size,), (1,), "uint8", device)
 
+    def expose(self, tensors: tuple[Tensor, ...]) -> None:
+        """In training, a converted model's mode keeps a tensor in another layout until its strides are asked for."""
+        if torch._C._is_torch_function_mode_enabled():
+            for tensor in tensors:
+                if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested:
+                    tensor.stride()
+
     def finish(self, y: Any, inputs: tuple[Tensor, ...]) -> Tensor:
         _refuse_tracing()
         return _WithoutGradient.apply([y], *inputs) if is_tracked(inputs) else y

@@ -52,7 +52,7 @@ def load(version: int, *stored: Any) -> Any:
     if kind == "fused module":
         return object.__new__(fused_class(data["class"]))
     if kind == "fusion":
-        wishes = data.get("memory_limit"), data.get("precision")
+        wishes = data.get("memory_limit"), data.get("precision"), data.get("relays", False)
         return Fusion(data["frozen"], tuple(data["left"]), data["records"], data["guards"], *wishes)
     if kind == "guard":
         return Hook()
@@ -69,7 +69,8 @@ def _reduce_module(module: nn.Module, protocol: Any) -> Any:
 
 def _reduce_fusion(fusion: Fusion) -> Any:
     data = {"frozen": fusion.frozen, "left": list(fusion.left), "records": fusion.records, "guards": fusion.guards}
-    return load, (VERSION, "fusion", data | {"memory_limit": fusion.memory_limit, "precision": fusion.precision})
+    wishes = {"memory_limit": fusion.memory_limit, "precision": fusion.precision, "relays": fusion.relays}
+    return load, (VERSION, "fusion", data | wishes)
 
 
 def _reduce_settings(settings: Settings) -> Any:

@@ -168,7 +168,7 @@ def convert(
 
     Args:
         fuse: with autograd off, records what the model does around its convolutions, and runs it as fused graphs.
-            False converts layer by layer.
+            In training on CUDA, keeps its inner tensors channels-last. False converts layer by layer.
         memory_limit: the most bytes that a recorded call may allocate, with its result. Graphs then run in tiles where
             they must, with the same result. A call that cannot keep it raises a ValueError, which names the least that
             would do. With none, graphs tile where they would not fit in a GPU's free memory.
@@ -221,7 +221,9 @@ def convert(
     fold_into_quantized_layers(model)
     left_by_graphs = tuple(module for name, module, _ in found if report and name in report.handed_back)
     guards = bool(chosen and _CHANNELS_LAST[memory_format])
-    recording = fused.Fusion(frozen, left_by_graphs, True, guards, limit, precision)
+    recording = fused.Fusion(
+        frozen, left_by_graphs, True, guards, limit, precision, _CHANNELS_LAST[memory_format] is None
+    )
     for module in to_fuse:
         _fuse(module, recording)
     for module, may_change in dict(fused.modules_to_guard(model) if guards else ()).items():

@@ -1,7 +1,7 @@
 """The modules whose calls are recorded and run as fused graphs.
 
 Such a module gets a subclass that wraps `forward` and its class's other public methods, such as `decode`. The outermost
-of these calls holds the record, and the others pass straight through.
+of these calls holds the record, or with autograd on the mode of `_layout`, and the others pass straight through.
 In a channels-last model, every module that has code of its own gets such a subclass, which guards the norms.
 """
 
@@ -22,6 +22,7 @@ from .._capture.budget import Budget
 from .._capture.lazy import tensors_in
 from .._capture.mode import active
 from .._capture.translate import IN_FP8
+from .._layout import session as layouts
 from .._ops.kept import Kept
 from . import guard
 from .classes import Converted, original_class
@@ -47,6 +48,7 @@ class Fusion:
     guards: bool = False
     memory_limit: int | None = None
     precision: str | None = None
+    relays: bool = False  # whether its inner tensors may be channels-last in training
     kept: dict[int, Kept] = field(default_factory=dict)
     conduct: Conduct = field(default_factory=Conduct)
 
@@ -88,7 +90,10 @@ def _recording(original: type, name: str) -> Any:
                 and tensors_in((args, kwargs), [])
             ):
                 warnings.warn(_NO_LIMIT, stacklevel=2)
+            if not compiling and fusion.relays:
+                return layouts.call(theirs, self, args, kwargs)
             return theirs(self, *args, **kwargs)
+        layouts.end()
         kept, left = fusion.kept if fusion.frozen else None, [id(layer.weight) for layer in fusion.left]
         audit = Audit(fusion.conduct, (id(self), name))
         budget = (

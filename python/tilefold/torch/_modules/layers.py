@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from ... import _core
 from ..._frameworks.torch import TORCH
 from .._capture.mode import active, offer
+from .._layout.mode import current
 from .._ops import int8, kernels
 from .._ops.convolve import convolve
 from .._ops.kept import Kept
@@ -128,19 +129,26 @@ class Layer(Converted):
             x, geometry = self._tilefold_prepare(x, output_size)
             recipe = Recipe(geometry, None, settings.channels_last)
             return int8.convolve(x, w, bias, None, recipe, settings.levels, settings.integers)
-        if not is_dynamo_compiling() and output_size is None:
-            if active.recorder is None:
-                if (y := settings.shortcut.call(self, x, w, bias)) is not None:
+        if not is_dynamo_compiling():
+            if active.recorder is not None:
+                if output_size is None and self.padding_mode == "zeros":
+                    function, arguments = function_for(_geometry_of(self), len(self.kernel_size))
+                    if (y := offer(function, (x, w, bias, *arguments))) is not NotImplemented:
+                        return y if settings.channels_last is None else _in_format(self, y, w)
+            elif (mode := current.mode) is not None:
+                y = mode.convolve(self._tilefold_run, x, w, bias, output_size, settings.channels_last)
+                if y is not NotImplemented:
                     return y
-            elif self.padding_mode == "zeros":
-                function, arguments = function_for(_geometry_of(self), len(self.kernel_size))
-                if (y := offer(function, (x, w, bias, *arguments))) is not NotImplemented:
-                    return y if settings.channels_last is None else _in_format(self, y, w)
+            elif output_size is None and (y := settings.shortcut.call(self, x, w, bias)) is not None:
+                return y
+        return self._tilefold_run(x, w, bias, output_size, settings.channels_last)
+
+    def _tilefold_run(self: Any, x: Any, w: Any, bias: Any, output_size: Any, last: bool | None) -> Tensor | None:
         if (way := route(x, w, bias)) is PYTORCH or (way is not Route.TRACED and outruns_layer(self, x, w)):
             return None
         x, geometry = self._tilefold_prepare(x, output_size)
-        recipe = _new(Recipe, (geometry, None, settings.channels_last, None, 1.0))
-        return convolve(x, w, bias, recipe, way, _kept_for(settings, w, bias))
+        recipe = _new(Recipe, (geometry, None, last, None, 1.0))
+        return convolve(x, w, bias, recipe, way, _kept_for(self._tilefold, w, bias))
 
     def _load_from_state_dict(self: Any, *args: Any, **kwargs: Any) -> None:
         """Parameters that were made in inference mode keep no count of their changes."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..._frameworks.torch import is_tracked
+from ..._frameworks.torch import TORCH, is_tracked
 from . import autograd, composite, kernels, standard
 from .casts import autocast, autocast_dtype, autocast_parameter, check_same_type
 from .kept import Kept
@@ -44,6 +44,7 @@ def _by_detour(x: Tensor, w: Tensor, bias: Tensor | None, recipe: Recipe, way: R
             y = x.__torch_function__(function, (type(x),), (x, w, bias, *arguments), {})
         return standard.activate(y, recipe.activation)
     if way is Route.PAST_DEVICE_CONTEXT:
+        TORCH.expose((x, w))
         with torch._C.DisableTorchFunction():
             return convolve(x, w, bias, recipe, DIRECT, kept)
     if way is not Route.PYTORCH and x.dim() == w.dim() - 1:
