@@ -17,14 +17,16 @@ from torch._C import (
 )
 from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.autograd import forward_ad
+from torch.nn import functional as F
+from torch.overrides import handle_torch_function
 
 from ..._frameworks.torch import TORCH
-from .._capture.lazy import tensors_in
-from .._ops.routing import Bystander
+from .._ops.routing import PLAIN, Bystander
 from .relaid import Relaid, is_channels_first, shield_inputs, shielded
 from .rules import QUESTIONS, RULES
 
 _NO_SUBCLASS = ((), (Tensor,))
+_PLAIN_ARGUMENTS = frozenset((*PLAIN, type(None)))
 _BACKWARDS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _GRAD_FN = Tensor.grad_fn.__get__
 
@@ -44,6 +46,18 @@ def is_unwatched() -> bool:
     )
 
 
+def _handle(function: Any, relevant: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The way from `torch.nn.functional` to the mode. PyTorch's own takes longer than a launch."""
+    if _is_torch_function_mode_enabled() and _PLAIN_ARGUMENTS.issuperset(map(type, relevant)):
+        mode = _pop_torch_function_stack()
+        try:
+            if type(mode) is Relayer:
+                return mode.__torch_function__(function, (), args, kwargs)
+        finally:
+            _push_on_torch_function_stack(mode)
+    return handle_torch_function(function, relevant, *args, **kwargs)
+
+
 class Relayer(Bystander):
     def __init__(self, device: torch.device) -> None:
         self.relaid = Relaid(device)
@@ -53,13 +67,15 @@ class Relayer(Bystander):
         self._stream = None if self._index is None else TORCH.stream(self._index)
 
     def begin(self) -> None:
-        current.mode = self
+        current.mode, F.handle_torch_function = self, _handle
         _push_on_torch_function_stack(self)
 
     def end(self) -> None:
         """Leaves the stack of modes, wherever it is in that, and restores every tensor. It may be called again."""
         if current.mode is self:
             current.mode = None
+        if F.handle_torch_function is _handle:  # a call on another thread only loses time by this
+            F.handle_torch_function = handle_torch_function
         for mode in reversed([_pop_torch_function_stack() for _ in range(_len_torch_function_stack())]):
             if mode is not self:
                 _push_on_torch_function_stack(mode)
@@ -85,25 +101,28 @@ class Relayer(Bystander):
     def restore(self, values: Any) -> None:
         if self._has_left_its_stream():
             self.end()
-        self.relaid.restore(tensors_in(values, []))
+        self.relaid.restore(values)
 
     def _may_relay(self) -> bool:
-        if self.is_open and (self._has_left_its_stream() or _are_functorch_transforms_active()):
+        if self.is_open and (_are_functorch_transforms_active() or self._has_left_its_stream()):
             self.end()
         return self.is_open and not self.pauses and is_unwatched()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         if function in QUESTIONS:
-            return function(*args, **kwargs)
+            return function(*args, **kwargs) if kwargs else function(*args)
+        relaid, kwargs = self.relaid, kwargs or {}
         rule = RULES.get(function) if self._may_relay() and args and types in _NO_SUBCLASS else None
-        if rule is not None and (y := rule(self.relaid, function, args, kwargs)) is not None:
-            return y
-        if function in _BACKWARDS:  # whose hooks run with this mode off
-            self.relaid.restore_all()
-        elif function == _GRAD_FN and self.relaid.holds(args[0]) and args[0].grad_fn is not None:
+        if rule is not None:
+            if (y := rule(relaid, function, args, kwargs)) is not None:
+                return y
+        elif function in _BACKWARDS:  # whose hooks run with this mode off
+            relaid.restore_all()
+        elif function == _GRAD_FN and relaid.holds(args[0]) and args[0].grad_fn is not None:
             shield_inputs(args[0].grad_fn)
-        self.relaid.restore(tensors_in((*args, *kwargs.values()), []))
+        relaid.restore(args)
+        if kwargs:
+            relaid.restore(kwargs.values())
         return function(*args, **kwargs)
 
     def convolve(self, run: Callable[..., Any], x: Any, w: Any, bias: Any, size: Any, last: bool | None) -> Any:

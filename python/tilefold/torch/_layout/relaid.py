@@ -15,6 +15,7 @@ import torch
 from torch import _C, Tensor
 from torch.utils.hooks import unserializable_hook
 
+from .._capture.lazy import tensors_in
 from .._ops.routing import PLAIN
 
 
@@ -137,9 +138,12 @@ class Relaid:
             self._read.add(id(x))
         return y
 
-    def restore(self, tensors: Iterable[Any]) -> None:
-        for x in tensors:
-            if self.holds(x):
+    def restore(self, values: Iterable[Any]) -> None:
+        """Those that it holds, also within lists and the like."""
+        for x in values:
+            if isinstance(x, (list, tuple, dict)):
+                self.restore(tensors_in((x,), []))
+            elif id(x) in self._references and self.holds(x):
                 with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._InferenceMode(False):
                     _restore(x, id(x) in self._read, id(x) in self.lent)
                 del self._references[id(x)]

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from .._ops.casts import autocast_dtype
 from .._ops.norm import normalize
-from .._ops.routing import is_direct
+from .._ops.routing import PLAIN, is_direct
 from .relaid import Relaid, is_channels_first, mark_exit, shielded
 
 Rule = Callable[[Relaid, Any, tuple[Any, ...], dict[str, Any]], Tensor | None]
@@ -31,13 +31,14 @@ QUESTIONS = frozenset(
 )
 _ARITHMETIC = "add sub mul div neg abs pow square sqrt rsqrt reciprocal exp log sin cos tanh sigmoid relu clamp addcmul"
 _ACTIVATIONS = "relu relu6 leaky_relu elu selu celu gelu silu mish softplus hardtanh hardswish hardsigmoid"
+_TENSORS = frozenset(PLAIN)
 _SCALARS = (int, float, type(None))
 _MOST_ELEMENTS = 2**31 - 1  # which PyTorch's channels-last kernels can index
 
 
 def _has_tensor(kwargs: dict[str, Any]) -> bool:
     """Such as `out`."""
-    return Tensor in map(type, kwargs.values()) or torch.nn.Parameter in map(type, kwargs.values())
+    return not _TENSORS.isdisjoint(map(type, kwargs.values()))
 
 
 def _of_first(relaid: Relaid, function: Any, args: Any, kwargs: Any) -> Tensor | None:
@@ -49,15 +50,15 @@ def _of_first(relaid: Relaid, function: Any, args: Any, kwargs: Any) -> Tensor |
 
 
 def _of_several(relaid: Relaid, operands: Any, is_broadcast: bool, call: Callable[[list[Any]], Any]) -> Tensor | None:
-    if not (held := [each for each in operands if relaid.holds(each)]):
+    held, given = [each for each in operands if relaid.holds(each)], list(operands)
+    if not held:
         return None
-    others = {at: each for at, each in enumerate(operands) if not (isinstance(each, _SCALARS) or relaid.holds(each))}
-    if not all(map(is_channels_first, others.values())):
-        return None
-    given = list(operands)
-    for at, each in others.items():
-        if not (is_broadcast and each.numel() < held[0].numel()):  # whose gradient is a sum, and so contiguous
-            given[at] = shielded(each)
+    for at, each in enumerate(operands) if len(held) < len(given) else ():
+        if not (isinstance(each, _SCALARS) or relaid.holds(each)):
+            if not is_channels_first(each):
+                return None
+            if not (is_broadcast and each.numel() < held[0].numel()):  # whose gradient is a sum, and so contiguous
+                given[at] = shielded(each)
     y = call(given)
     for each in held:
         relaid.add(y, each)
