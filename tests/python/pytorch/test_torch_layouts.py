@@ -213,7 +213,7 @@ class Subclass(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunctionSubclass():
-            assert function is not torch.Tensor.add or args[0].is_contiguous()
+            assert function not in (torch.Tensor.add, F.batch_norm) or args[0].is_contiguous()
             return function(*args, **kwargs or {})
 
 
@@ -336,6 +336,7 @@ LOOKS = {
     "channels-last stream": lambda m, y: m.note(channels_last(torch.ones(y.shape, device=y.device)) + y),
     "channels-last into a norm": lambda m, y: m.note(F.group_norm(channels_last(y), 2)),
     "subclass": lambda m, y: y + torch.ones(1, device=y.device).as_subclass(Subclass),
+    "subclass in a norm": lambda m, y: m.note(F.batch_norm(y, None, None, m.scale.as_subclass(Subclass), None, True)),
     "thread": on_a_thread,
     "queue": by_a_queue,
     "pool": by_a_pool,
@@ -492,6 +493,65 @@ def test_the_compiler_still_knows_what_has_been_wrapped(device):
     x = torch.randn(3, 4, requires_grad=True)
     for a, b in zip(torch.compile(function, backend="eager", fullgraph=True)(x), function(x), strict=True):
         assert_close(a, b)
+
+
+def test_a_part_that_is_recorded_within_a_training_call(device):
+    def middle(model, y):
+        with torch.no_grad():
+            target = model.teacher(y)
+        model.note(target)
+        return model.student(y) - target
+
+    model = Around(middle)
+    model.teacher, model.student = (nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.Tanh()) for _ in range(2))
+    assert_same(model, device)
+
+
+def test_calls_on_several_threads(device):
+    def run(model):
+        return torch.autograd.grad(model(x).square().sum(), list(model.first.parameters()))
+
+    theirs, x = (
+        Around(lambda m, y: flatly(m, m.inner(F.relu(y))) + y).to(device),
+        torch.randn(2, 3, 5, 5, device=device),
+    )
+    ours, wanted = convert(copy.deepcopy(theirs)), run(theirs)
+    with ThreadPoolExecutor(3) as pool:
+        for got in pool.map(run, [ours] * 30):
+            assert_close(got[0], wanted[0])
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_collectives_and_distributed_data_parallel(device, monkeypatch):
+    def middle(model, y):
+        z = model.inner(y)
+        group.allreduce([z]).wait()
+        model.seen.append(is_relaid(z))
+        return y + z.detach()
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), world_size=1, rank=0)
+    try:
+        group, theirs = torch.distributed.group.WORLD, Around(middle).to(device)
+        ours, x = convert(copy.deepcopy(theirs)), torch.randn(2, 3, 5, 5, device=device)
+        for model in (ours, theirs):
+            parallel = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+            parallel(x).square().sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert ours.seen == [False]
+    assert_close(ours.first.weight.grad, theirs.first.weight.grad)
+
+
+@needs_cuda
+def test_a_step_in_a_cuda_graph():
+    theirs = Around(lambda m, y: F.group_norm(batch_norm(m, y).relu(), 2)).cuda()
+    ours, x = convert(copy.deepcopy(theirs)), torch.randn(2, 3, 6, 10, device="cuda", requires_grad=True)
+    ours = torch.cuda.make_graphed_callables(ours, (x.detach().clone().requires_grad_(),), allow_unused_input=True)
+    got, wanted = ((y := model(x), *torch.autograd.grad(y.square().sum(), x)) for model in (ours, theirs))
+    for a, b in zip(got, wanted, strict=True):
+        assert a.stride() == b.stride()
+        assert_close(a, b, 1e-4)
 
 
 EXTENSION = """

@@ -104,6 +104,10 @@ class TrainingProgram(Program):
             raise IndexError
         return self.layers[f"{x.shape[1]}_{self.dice.randrange(4)}"](x)
 
+    def norm(self, x):
+        """On the CPU, PyTorch's channels-last group norm crashes unless its input has a gradient."""
+        return super().norm(x if x.requires_grad else x.contiguous())
+
     def usual(self, x):
         """What most models do, and some of it in place."""
         other, rank = self.partner(x), x.dim() - 2
