@@ -9,15 +9,10 @@
 namespace tilefold::cuda {
 
 AlgorithmList algorithms() {
-  static const auto& list = *[] {
-    auto* all = new std::vector<Algorithm>{halo_algorithm(true), fp8_algorithm(), direct_algorithm(),
-                                           mma_algorithm(),      fma_algorithm(), general_algorithm()};
-    // These are only pinned or tuned, until they have passed all their tests on a GPU.
-    for (const Algorithm& unproven :
-         {halo_algorithm(false), col2im_algorithm(true), col2im_algorithm(false), banded_algorithm()})
-      all->emplace_back(unproven).last_resort = true;
-    return all;
-  }();
+  static const auto& list = *new std::vector<Algorithm>{
+      halo_algorithm(true),    halo_algorithm(false), fp8_algorithm(), direct_algorithm(),
+      banded_algorithm(),      mma_algorithm(),       fma_algorithm(), col2im_algorithm(true),
+      col2im_algorithm(false), general_algorithm()};
   return list;
 }
 

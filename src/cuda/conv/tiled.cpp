@@ -56,6 +56,10 @@ class TiledKernel final : public FoldedKernel {
   [[nodiscard]] Needs needs() const override {
     Needs needs = folded_needs();
     needs.estimated_seconds = seconds_of(cycles(problem(), target(), plan_), target());
+    // It takes this much longer than `cycles` says, on the mean. That matters beside halo:mma, which is seldom far
+    // ahead.
+    constexpr double kShortfall = 1.25;
+    if (plan_.reduction.operand != kFloat32 && !chip_of(target()).has(kWgmma)) needs.estimated_seconds *= kShortfall;
     needs.detail += cat("; ", kRows, " rows, ", plan_.stages, " stages", plan_.async ? " by cp.async" : "");
     return needs;
   }

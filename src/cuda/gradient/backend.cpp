@@ -8,17 +8,12 @@ namespace tilefold::cuda {
 std::span<const WeightGradientAlgorithm> weight_gradient_algorithms() {
   static const auto& list = *new std::vector<WeightGradientAlgorithm>{
       {"wgrad:wgmma", [](const Problem& p, const Target& t) { return plan_halo_gradient(p, t, true); }},
+      {.name = "wgrad:mma",
+       .plan = [](const Problem& p, const Target& t) { return plan_halo_gradient(p, t, false); },
+       .tilings = kTunedTilings},
       {"wgrad:direct", [](const Problem& p, const Target& t) { return cheapest(direct_gradients, p, t, kNotDirect); }},
       {"wgrad:tiled", [](const Problem& p, const Target& t) { return cheapest(tiled_gradients, p, t, kNotTiled); }},
-      {"wgrad:general", plan_general_gradient, true},
-      // Only pinned or tuned, until it has passed all its tests on a GPU.
-      {.name = "wgrad:mma",
-       .plan = [](const Problem& p, const Target& t) -> WeightGradientOffer {
-         if (p.batch == 0) return "the batch is empty";
-         return plan_halo_gradient(p, t, false);
-       },
-       .last_resort = true,
-       .tilings = kTunedTilings}};
+      {"wgrad:general", plan_general_gradient, true}};
   return list;
 }
 
