@@ -7,7 +7,7 @@
 //
 // A block keeps 16 channels, and so its weights stay in registers from tile to tile. In shared memory each pair has its
 // own array, for the tile's inputs and for its outputs. The zeros of a band turn an infinity or a NaN into NaNs beside
-// it, so every output that is NaN is computed again.
+// it, so a tile that has one takes a slower path.
 // Constants: KERNEL_*, TILE_*, CHANNELS, RESIDUAL.
 #include "cuda/device/dense_pack.cuh"
 #include "cuda/device/prologue.cuh"
@@ -16,20 +16,23 @@
 constexpr int PAIRS = 8, THREADS = PAIRS * 32, SLICES = (CHANNELS + 2 * PAIRS - 1) / (2 * PAIRS);
 constexpr int PIECES = (KERNEL_X + 2) / 4 + 1, QUADS = TILE_X / 4;
 
+constexpr u32 SIGNS = 0x80008000, INFINITIES = format_of(TYPE).infinity * 0x10001;
+// A NaN that no conversion gives. It stands for an output whose window has infinities.
+constexpr u32 UNKNOWN = 0xffff;
+
+// The sign of each half whose magnitude is at least that of `least`, among other bits.
+DEV u32 reaching(u32 word, u32 least) { return (word | SIGNS) - least; }
+DEV u32 halves_reaching(u32 word, u32 least) { return ((reaching(word, least) & SIGNS) >> 15) * 0xffff; }
+
 // The words of all pairs for a box of pixels. Two planes, or two units of 8 channels, lie half of the banks apart.
+// A column is one such unit in every plane.
 template <int Z, int Y, int X>
 struct Box {
-  static constexpr int LINE = X, PLANE = banded_plane_words(Y * X), PAIR = banded_pair_words(Z, Y*X),
-                       UNITS = Z * Y * X * 2;
+  static constexpr int PLANES = Z, LINE = X, PLANE = banded_plane_words(Y * X), PAIR = banded_pair_words(Z, Y*X),
+                       COLUMNS = Y * X * 2;
 
-  // The index-th unit's pixel, and its first word.
-  static DEV Point pixel_of(u32 index) {
-    return {0, int(index / 2 / X / Y), int(index / 2 / X % Y), int(index / 2 % X)};
-  }
-  static DEV int word_of(u32 index) {
-    const Point p = pixel_of(index);
-    return index % 2 * 4 * PAIR + p.z * PLANE + p.y * LINE + p.x;
-  }
+  static DEV Point pixel_of(u32 column) { return {0, 0, int(column / 2 / X), int(column / 2 % X)}; }
+  static DEV int word_of(u32 column) { return column % 2 * 4 * PAIR + column / 2; }
 };
 using Inputs = Box<TILE_Z + KERNEL_Z - 1, TILE_Y + KERNEL_Y - 1, TILE_X + 4 * (PIECES - 1)>;
 using Outputs = Box<TILE_Z, TILE_Y, TILE_X>;
@@ -38,8 +41,8 @@ DEV Point moved(const Point& corner, const Point& by) {
   return {corner.n, corner.z + by.z, corner.y + by.y, corner.x + by.x};
 }
 
-DEV bool is_inside(const Point& p, const int (&extents)[3], int channel) {
-  return within(p.z, extents[0]) & within(p.y, extents[1]) & within(p.x, extents[2]) & (channel < CHANNELS);
+DEV bool is_in_plane(const Point& p, const int (&extents)[3], int channel) {
+  return within(p.y, extents[1]) & within(p.x, extents[2]) & (channel < CHANNELS);
 }
 
 // Within a box, which the host has seen to span less than 2^31 elements.
@@ -49,21 +52,29 @@ DEV int near_offset(const Point& p, const Strides& s) { return p.z * int(s.z) + 
 template <class Words, class Change>
 DEV void fill(u32* words, const void* tensor, const Strides& strides, const int (&extents)[3], const Point& corner,
               int channel, Change change) {
-  constexpr int BATCH = 8;  // loads in flight
+  // About eight loads are in flight.
+  constexpr int Z = Words::PLANES, BATCH = least(most(8 / Z, 1), (Words::COLUMNS + THREADS - 1) / THREADS);
   const char* const start = advance(tensor, offset_of(corner, strides) + channel);
 #pragma unroll 1
-  for (u32 first = threadIdx.x; first < Words::UNITS; first += BATCH * THREADS) {
-    Bits<16> units[BATCH];
+  for (u32 first = threadIdx.x; first < Words::COLUMNS; first += BATCH * THREADS) {
+    Bits<16> units[BATCH][Z];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const Point own = Words::pixel_of(first + i * THREADS), p = moved(corner, own);
-      units[i] = load_if<16>(first + i * THREADS < Words::UNITS && is_inside(p, extents, channel),
-                             advance(start, near_offset(own, strides)));
+      const Point own = Words::pixel_of(first + i * THREADS);
+      const bool ok = first + i * THREADS < Words::COLUMNS && is_in_plane(moved(corner, own), extents, channel);
+#pragma unroll
+      for (int z = 0; z < Z; ++z) {
+        units[i][z] = load_if<16>(ok & within(corner.z + z, extents[0]),
+                                  advance(start, near_offset({0, z, own.y, own.x}, strides)));
+      }
     }
 #pragma unroll
-    for (int i = 0; i < BATCH * 4; ++i) {
-      const u32 index = first + i / 4 * THREADS;
-      if (index < Words::UNITS) words[Words::word_of(index) + i % 4 * Words::PAIR] = change(units[i / 4].word[i % 4]);
+    for (int i = 0; i < BATCH; ++i) {
+      if (first + i * THREADS >= Words::COLUMNS) break;
+      u32* const to = words + Words::word_of(first + i * THREADS);
+#pragma unroll
+      for (int k = 0; k < Z * 4; ++k)
+        to[k / 4 * Words::PLANE + k % 4 * Words::PAIR] = change(units[i][k / 4].word[k % 4]);
     }
   }
 }
@@ -85,12 +96,11 @@ DEV float with_bias(const Tensors& t, float sum, int channel) {
 class Bands {
  public:
   DEV Bands(const Tensors& t, int channel) {
-    const int lane = threadIdx.x % 32, own = lane / 4 % 2;
 #pragma unroll
     for (int i = 0; i < KERNEL_Z * KERNEL_Y * PIECES; ++i) {
-      const int x = i % PIECES * 4 + lane % 4 - lane / 8;
-      const float weight = within(x, KERNEL_X) ? weight_at(t, i / PIECES, x, channel + own) : 0;
-      bands[i / PIECES][i % PIECES] = narrow_pair<TYPE, false>(own == 0 ? weight : 0, own == 0 ? 0 : weight);
+      const int x = tap_of(i % PIECES);
+      bands[i / PIECES][i % PIECES] =
+          band_word(within(x, KERNEL_X) ? weight_at(t, i / PIECES, x, channel + threadIdx.x / 4 % 2) : 0);
     }
 #pragma unroll
     for (int e = 0; e < 2; ++e)
@@ -98,6 +108,8 @@ class Bands {
   }
 
   // Computes the quads from `first_quad` on. Their words in `outputs` hold the residual, if there is one.
+  // With WILD, infinities and NaNs are multiplied as zeros, and a second product tallies those of each window.
+  template <bool WILD>
   DEV void multiply(const Tensors& t, const u32* inputs, u32* outputs, u32 first_quad) const {
     const u32* from[2];
     u32* to[2];
@@ -107,48 +119,80 @@ class Bands {
       from[h] = inputs + quad / QUADS * Inputs::PLANE + x;
       to[h] = outputs + quad / QUADS * Outputs::PLANE + x;
     }
-    float sums[TILE_Y][4] = {};
+    u32 ones[PIECES];
+#pragma unroll
+    for (int i = 0; i < PIECES; ++i) ones[i] = band_word(within(tap_of(i), KERNEL_X));
+    float sums[TILE_Y][4] = {}, tallies[TILE_Y][4] = {};
     static_for<TILE_Y + KERNEL_Y - 1>([&](auto line) {
-      constexpr int y = line.value, done = y - (KERNEL_Y - 1);
+      constexpr int y = line.value, done = y - (KERNEL_Y - 1), FIRST = most(done, 0), LAST = least(y, TILE_Y - 1);
+      u32 marks[PIECES][2] = {};
 #pragma unroll
       for (int z = 0; z < KERNEL_Z; ++z) {
         u32 a[PIECES][2];
 #pragma unroll
-        for (int i = 0; i < PIECES * 2; ++i)
-          a[i / 2][i % 2] = from[i % 2][z * Inputs::PLANE + y * Inputs::LINE + i / 2 * 4];
-#pragma unroll
-        for (int out = most(done, 0); out <= least(y, TILE_Y - 1); ++out) {
-          const u32(&band)[PIECES] = bands[z * KERNEL_Y + y - out];
-          warp_multiply<TYPE>(sums[out], {a[0][0], a[0][1], a[1][0], a[1][1]}, {band[0], band[1]});
-          if constexpr (PIECES == 3) warp_multiply_half<TYPE>(sums[out], a[2][0], a[2][1], band[2]);
+        for (int i = 0; i < PIECES * 2; ++i) {
+          u32& word = a[i / 2][i % 2] = from[i % 2][z * Inputs::PLANE + y * Inputs::LINE + i / 2 * 4];
+          if constexpr (WILD) marks[i / 2][i % 2] |= take_wild(word);
         }
+#pragma unroll
+        for (int out = FIRST; out <= LAST; ++out) add_line(sums[out], a, bands[z * KERNEL_Y + y - out]);
+      }
+      if constexpr (WILD) {
+        float of_line[4] = {};
+        add_line(of_line, marks, ones);
+#pragma unroll
+        for (int i = FIRST * 4; i < (LAST + 1) * 4; ++i) tallies[i / 4][i % 4] += of_line[i % 4];
       }
       if constexpr (done >= 0) {
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
           u32& word = to[h][done * Outputs::LINE];
           float pair[2];
+          u32 unknown = 0;
 #pragma unroll
           for (int e = 0; e < 2; ++e) {
-            pair[e] = fmaf(sums[done][2 * h + e], scales[e], biases[e]);
+            const float tally = tallies[done][2 * h + e];
+            pair[e] =
+                fmaf(tally >= NAN_MARK ? __uint_as_float(0x7fffffff) : sums[done][2 * h + e], scales[e], biases[e]);
             if constexpr (RESIDUAL) pair[e] += widen<TYPE>(Bits<4>{word}, e);
+            if (tally > 0 && tally < NAN_MARK) unknown |= UNKNOWN << 16 * e;
           }
-          word = finish(t, pair).word[0];
+          word = finish(t, pair).word[0] | unknown;
         }
       }
     });
   }
 
  private:
+  // A NaN counts 2 or a little more, and all the infinities of a window less than that.
+  static constexpr float NAN_MARK = 2;
+  static constexpr u32 NAN_MARKS = 0x40004000, INFINITY_MARKS = 0x04000400;
+
+  // Returns the marks of a word's wild halves, and leaves zeros for them.
+  static DEV u32 take_wild(u32& word) {
+    const u32 wild = halves_reaching(word, INFINITIES), nans = reaching(word, INFINITIES + 0x10001) >> 1 & NAN_MARKS;
+    word &= ~wild;
+    return nans | (wild & INFINITY_MARKS);
+  }
+
+  // Along x, of the lane's weight in a piece of a band.
+  static DEV int tap_of(int piece) { return piece * 4 + threadIdx.x % 4 - threadIdx.x % 32 / 8; }
+  static DEV u32 band_word(float weight) { return narrow_pair<TYPE, false>(weight, 0) << threadIdx.x / 4 % 2 * 16; }
+
+  static DEV void add_line(float* sums, const u32 (&a)[PIECES][2], const u32 (&band)[PIECES]) {
+    warp_multiply<TYPE>(sums, {a[0][0], a[0][1], a[1][0], a[1][1]}, {band[0], band[1]});
+    if constexpr (PIECES == 3) warp_multiply_half<TYPE>(sums, a[2][0], a[2][1], band[2]);
+  }
+
   u32 bands[KERNEL_Z * KERNEL_Y][PIECES];
   float biases[2], scales[2];
 };
 
-// One output by its definition, from the word of its first input. It ends early once the sum is NaN.
+// One output by its definition, from the word of its first input.
 DEV Bits<2> exact_output(const Tensors& t, const u32* inputs, const Point& p, int channel) {
   float sum = 0;
 #pragma unroll 1
-  for (int line = 0; line < KERNEL_Z * KERNEL_Y && sum == sum; ++line) {
+  for (int line = 0; line < KERNEL_Z * KERNEL_Y; ++line) {
 #pragma unroll
     for (int x = 0; x < KERNEL_X; ++x) {
       const u32 word = inputs[line / KERNEL_Y * Inputs::PLANE + line % KERNEL_Y * Inputs::LINE + x];
@@ -159,28 +203,30 @@ DEV Bits<2> exact_output(const Tensors& t, const u32* inputs, const Point& p, in
   return finish(t, {with_bias(t, sum, channel) + residual});
 }
 
+template <bool WILD>
 DEV void store_outputs(const Tensors& t, const u32* inputs, const u32* outputs, const Point& corner, int channel) {
-  constexpr u32 SIGNS = 0x80008000, NANS = (format_of(TYPE).infinity + 1) * 0x10001;
   const char* const start = advance(t.y, offset_of(corner, t.y_strides) + channel);
-#pragma unroll 2
-  for (u32 index = threadIdx.x; index < Outputs::UNITS; index += THREADS) {
-    const Point own = Outputs::pixel_of(index), p = moved(corner, own);
-    if (!is_inside(p, t.out, channel)) continue;
-    const auto word = [&](int pair) { return outputs[Outputs::word_of(index) + pair * Outputs::PAIR]; };
-    const auto nans_in = [](u32 pair) { return ((pair | SIGNS) - NANS) & SIGNS; };
+#pragma unroll(WILD ? 1 : 4)
+  for (u32 index = threadIdx.x; index < TILE_Z * Outputs::COLUMNS; index += THREADS) {
+    const u32 column = index % Outputs::COLUMNS;
+    const Point own = moved(Outputs::pixel_of(column), {0, int(index / Outputs::COLUMNS)}), p = moved(corner, own);
+    const bool ok = is_in_plane(p, t.out, channel) & (p.z < t.out[0]);
+    const auto word = [&](int pair) {
+      return outputs[Outputs::word_of(column) + own.z * Outputs::PLANE + pair * Outputs::PAIR];
+    };
     const Bits<16> unit = {word(0), word(1), word(2), word(3)};
     char* const to = advance(start, near_offset(own, t.y_strides));
-    if ((nans_in(unit.word[0]) | nans_in(unit.word[1]) | nans_in(unit.word[2]) | nans_in(unit.word[3])) == 0) {
-      store_if(true, to, unit);
-      continue;
-    }
+    const auto unknowns = [&](int pair) { return unit.word[pair] & reaching(unit.word[pair], ~SIGNS) & SIGNS; };
+    const bool known = !WILD || (unknowns(0) | unknowns(1) | unknowns(2) | unknowns(3)) == 0;
+    store_if(ok & known, to, unit);  // y may be the residual, which `exact_output` reads
+    if (known || !ok) continue;
     const u32* const first =
         inputs + index % 2 * 4 * Inputs::PAIR + own.z * Inputs::PLANE + own.y * Inputs::LINE + own.x;
 #pragma unroll 1
     for (int e = 0; e < 8; ++e) {
       const u32 half = word(e / 2) >> e % 2 * 16 & 0xffff;
       store_if(true, to + 2 * e,
-               nans_in(half) != 0 ? exact_output(t, first + e / 2 * Inputs::PAIR, p, channel + e) : Bits<2>{half});
+               half == UNKNOWN ? exact_output(t, first + e / 2 * Inputs::PAIR, p, channel + e) : Bits<2>{half});
     }
   }
 }
@@ -198,16 +244,23 @@ KERNEL __launch_bounds__(THREADS, 2) ENTRY(run)(const __grid_constant__ BandedAr
                 corner = {index.n, index.z * TILE_Z, index.y * TILE_Y, index.x * TILE_X};
     // Every prologue that a layer can have keeps 0.
     static_assert(!MASKS);
+    u32 wild = 0;
     fill<Inputs>(inputs, t.x, t.x_strides, t.in, moved(corner, {0, -t.shift[0], -t.shift[1], -t.shift[2]}), channel,
-                 [&](u32 word) { return transform_pair(t, word); });
+                 [&](u32 word) {
+                   word = transform_pair(t, word);
+                   wild |= reaching(word, INFINITIES);
+                   return word;
+                 });
     if constexpr (RESIDUAL)
       fill<Outputs>(outputs, t.residual, t.residual_strides, t.out, corner, channel, [](u32 word) { return word; });
-    __syncthreads();
+    const auto compute = [&](auto is_wild) {
 #pragma unroll 1
-    for (u32 quad = 0; quad < TILE_Z * QUADS; quad += 16)
-      bands.multiply(t, inputs + pair * Inputs::PAIR, outputs + pair * Outputs::PAIR, quad);
-    __syncthreads();
-    store_outputs(t, inputs, outputs, corner, channel);
+      for (u32 quad = 0; quad < TILE_Z * QUADS; quad += 16)
+        bands.multiply<is_wild.value>(t, inputs + pair * Inputs::PAIR, outputs + pair * Outputs::PAIR, quad);
+      __syncthreads();
+      store_outputs<is_wild.value>(t, inputs, outputs, corner, channel);
+    };
+    __syncthreads_or(wild & SIGNS) ? compute(Int<1>()) : compute(Int<0>());
     __syncthreads();
   }
 }
