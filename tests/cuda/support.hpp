@@ -7,6 +7,7 @@
 
 #include "core/process.hpp"
 #include "core/side_by_side.hpp"
+#include "cpu/harness.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/conv/halo/kernel.hpp"
 #include "cuda/runtime/chip.hpp"
@@ -110,7 +111,7 @@ inline bool is_two_narrow_blocks(const cuda::HaloPlan& p) {
 /// compute-sanitizer needs few and small cases, and loses track of launches from several threads at once.
 inline const bool kSanitized = !environment("TILEFOLD_TEST_SANITIZED").empty();
 /// Of each kind of kernel.
-inline const uint64_t kGpuCases = kSanitized ? 8 : 24;
+inline const uint64_t kGpuCases = std::max<uint64_t>(8, seed_count(kSanitized ? 8 : 24));
 
 /// Runs `check(i)` for each i below `count` on all cores, since each one compiles a kernel.
 inline void side_by_side(uint64_t count, const std::function<void(uint64_t)>& check) {

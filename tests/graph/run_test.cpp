@@ -73,8 +73,10 @@ GraphCase codec(uint64_t seed, DType dtype) {
   };
   Id x = channels_last_input(g, dtype, {any({1, 3}), channels, any({5, 70, 333})});
   const int64_t stride = any({2, 3});
+  ConvOptions upsampling{.stride = {stride}};
+  upsampling.workspace_limit = 0;  // or it might run as col2im, which takes no tail
   x = g.convolve(Operator::conv_transpose, with(Function::divide, x, g.constant(static_cast<float>(channels))),
-                 channels_last_input(g, dtype, {channels, channels, 2 * stride}), {}, {.stride = {stride}}, dtype);
+                 channels_last_input(g, dtype, {channels, channels, 2 * stride}), {}, upsampling, dtype);
   const Dims whole = g[x].shape, strides = graph::dense_strides(whole);
   x = g.view(x, strides, {whole[0], channels, whole[2] - stride}, strides, any({0, 1}));
   for (int unit = 0; unit < 2; ++unit) {
