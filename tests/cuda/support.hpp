@@ -69,6 +69,8 @@ inline const std::vector<HaloKind>& halo_kinds() {
     CaseSpace filled = blocked;
     filled.blocks = {8, 16, 16, 32, 64};
     filled.in_channels = {16, 32, 48, 64, 128};
+    CaseSpace thin = tensor_core_space();
+    thin.in_channels = {1, 3, 3, 5};
     return std::vector<HaloKind>{
         {"BlocksCopied", [](P p) { return p.input == InputPath::copied && p.planes() > 1; }, filled},
         {"WideBlocksCopied", [](P p) { return p.input == InputPath::copied && p.plane_bytes > 32; }, filled},
@@ -78,6 +80,7 @@ inline const std::vector<HaloKind>& halo_kinds() {
         {"StreamedWeights", [](P p) { return p.input == InputPath::copied && p.stream; }},
         {"Gather", [](P p) { return p.input == InputPath::gather; }},
         {"FoldedTaps", [](P p) { return p.folding.lowering->choice.folded_axes > 0; }},
+        {"Strips", [](P p) { return p.reduction.strips.run > 0; }, thin},
         {"Turned", [](P p) { return p.input == InputPath::turned; }, first},
         {"PhasesAcross", [](P p) { return p.folding.across; }, doubling},
         {"PairedRows", [](P p) { return p.folding.choice.paired; }, first},

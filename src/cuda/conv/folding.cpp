@@ -286,6 +286,20 @@ Reduction::Reduction(const Problem& p, const Lowering& l, Type operand, int row_
   while (l.in_channels % x_run != 0 || !has_channel_runs(p.x, x_run)) x_run /= 2;
   along_rows = l.choice.folded_axes > 0 || !channels_are_inner(p.x);
   plain = !along_rows && x_run * size == 16 && size == bytes_of(operand);
+
+  // A 1D layer would need a program for each remainder of its length.
+  if (l.fold_step[2] != 1 || x_run > 1 || chunks > 1 || p.quantized() || p.x.block != 0 || is_1d(p)) return;
+  const int64_t channels = p.x.stride[2], planes = channels == 1 ? p.x.channel_stride : 0;
+  if (channels != 1 && (channels != l.in_channels || p.x.channel_stride != 1 || l.groups > 1)) return;
+  const int64_t line = p.axes[2].in * channels, length = l.fold[2] * channels;
+  const int64_t starts = line | p.x.batch_stride | p.x.stride[0] | p.x.stride[1] | planes | p.x.alignment / size;
+  for (const int run : {2, 4}) {
+    const int64_t loads = l.depth / length * ceil_div(length + run - 1, run);
+    // They must save a third of the loads, and fit in a thread's registers.
+    if (starts % run == 0 && 3 * loads <= 2 * l.depth && loads * run * size <= 36 * 4 &&
+        static_cast<double>(line) < kMostIndices / 2)
+      strips = {run, static_cast<int>(channels), loads};
+  }
 }
 
 Type tensor_core_type(const Problem& problem) {

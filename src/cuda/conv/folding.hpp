@@ -90,6 +90,11 @@ struct Reduction {
   int x_bytes = 0, x_run = 1;
   bool along_rows = false;
   bool plain = false;  ///< rows are aligned runs of 16 bytes that need no conversion, so hardware can copy them
+  /// Where a folded row can be read as in strips.cuh: the elements of a load, the channels of a strip, and all loads.
+  struct {
+    int run = 0, channels = 1;
+    int64_t loads = 0;
+  } strips;
 };
 
 /// The type that tensor cores take x in. The precision must not be fp32.

@@ -30,6 +30,13 @@ DEV bool in_image(const Tensors& t, const Point& p) {
 template <int UNITS>
 class Piece {
  public:
+  Piece() = default;
+  // Of elements that have been loaded already, each in the low bits of a word.
+  DEV explicit Piece(const u32 (&elements)[UNITS * UNIT]) {
+#pragma unroll
+    for (int i = 0; i < UNITS * UNIT; ++i) runs[i].word[0] = elements[i];
+  }
+
   DEV void load(const Tensors& t, const Point& p, int group, int first) {
     const Strides& s = t.x_strides;
     const i64 channel_stride = X_UNIT ? 1 : s.c;

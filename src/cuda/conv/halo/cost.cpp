@@ -55,6 +55,14 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
     // Lanes that take one group's channels of adjacent pixels each touch a line of their own.
     const bool scattered = reduction.along_rows && lowering.groups > 1 && channels_are_inner(problem.x);
     d.gather_loads = elements / reduction.x_run / (scattered ? 4 : 32);
+    if (reduction.strips.run > 0) d.gather_loads = d.rows * real(reduction.strips.loads) / 32;
+    if (lowering.fold[2] > 1) {
+      // Each line of the L1 cache that a load touches takes cycles from shared memory.
+      constexpr double kCyclesPerLine = 2;
+      const double pitch = real(lowering.in_step[2] * std::abs(problem.x.stride[2]) * reduction.x_bytes);
+      const double lines = std::min(32 / std::min(real(plan.shape.box[3]), 32.0) + pitch / 4, 32.0);
+      d.shared_cycles += d.gather_loads * lines * kCyclesPerLine;
+    }
     d.gather_pieces =
         d.rows * (reduction.along_rows ? real(ceil_div(reduction.chunk, 32)) : reduction.row_bytes / 16.0) / 32;
     d.input_bytes = elements * static_cast<double>(element_bytes(problem.x.dtype)) *

@@ -139,8 +139,8 @@ class HaloKernel final : public FoldedKernel {
   }
 
   [[nodiscard]] Needs needs() const override {
-    const std::array paths{plan_.wgmma ? "TMA" : "copied", "gathered", "turned", "relaid",
-                           problem().x_in_fp8 ? "fp8" : "rounded"};
+    const std::array paths{plan_.wgmma ? "TMA" : "copied", plan_.reduction.strips.run > 0 ? "strips of" : "gathered",
+                           "turned", "relaid", problem().x_in_fp8 ? "fp8" : "rounded"};
     Needs needs = folded_needs();
     needs.estimated_seconds =
         seconds_of(cycles(demands_of(problem(), target(), plan_), chip_of(target()).halo), target());
@@ -165,6 +165,10 @@ class HaloKernel final : public FoldedKernel {
     program.define("PRODUCT", product);
     program.define("PRODUCT_SOURCE", cat("\"cuda/conv/halo/", product_source, '"'));
     if (plan_.input == InputPath::fp8) program.set("PIXEL_TEAM", pixel_team(problem()));
+    if (const auto& strips = plan_.reduction.strips; strips.run > 0) {
+      program.define("STRIP_RUN", cat(strips.run));
+      program.set("STRIP_CHANNELS", strips.channels);
+    }
     program.set("CONSUMERS", plan_.consumers);
     program.set("PRODUCERS", plan_.producers());
     program.set("BLOCKS", plan_.blocks);

@@ -2,12 +2,22 @@
 #pragma once
 
 #include "cuda/conv/halo/halo_work.cuh"
+#ifdef STRIP_RUN
+#include "cuda/conv/halo/strips.cuh"
+static_assert(X_RUN == 1 && CHUNKS == 1 && !MASKS);
+template <int UNITS>
+using Gathered = Strips<UNITS>;
+#else
+template <int UNITS>
+using Gathered = Piece<UNITS>;
+#endif
 
 // A task is 32 lanes times BATCH pieces, all in flight at once. Tasks are dealt round the warps across stages, so that
 // small stages are loaded several at a time.
 DEV void gather_input(const HaloArguments& a, Ring ring, int warp) {
   constexpr int UNITS = ALONG_ROWS ? least(ROW_UNITS, 32 / UNIT) : 1, PIECES = ROW_UNITS / UNITS;
-  constexpr int LIVE_REGISTERS = CHUNKS * PIECES == 1 ? least(Piece<UNITS>::REGISTERS, DEPTH) : Piece<UNITS>::REGISTERS;
+  constexpr int LIVE_REGISTERS =
+      CHUNKS * PIECES == 1 ? least(Gathered<UNITS>::REGISTERS, DEPTH) : Gathered<UNITS>::REGISTERS;
   constexpr int BATCH = most(1, least(6, 32 / LIVE_REGISTERS));
   const int tasks = (a.rows.value * PIECES + 32 * BATCH - 1) / (32 * BATCH);
   int task = warp;
@@ -16,7 +26,7 @@ DEV void gather_input(const HaloArguments& a, Ring ring, int warp) {
     for_each_stage(a, item, [&](const Window&, const Point& start, int chunk) {
 #pragma unroll 1
       for (; task < tasks; task += INPUT_WARPS) {
-        Piece<UNITS> pieces[BATCH];
+        Gathered<UNITS> pieces[BATCH];
         u32 at[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
