@@ -84,7 +84,11 @@ class TiledCarafe final : public Launcher {
     a.tile_columns = divisor(ceil_div(p.width, v_.tile_w));
     a.tile_rows = divisor(ceil_div(p.height, v_.tile_h));
     a.part_chunks = static_cast<int>(v_.part_chunks);
-    launch(Entry::run, {blocks_of(p, v_), static_cast<int>(v_.tile_h * v_.tile_w * 4), shared_.bytes}, args.context, a);
+    // Blocks that start while the last kernel ends would all crowd the multiprocessors that are free first. So each
+    // asks for enough shared memory that no more than its share fit on one.
+    const int64_t blocks = blocks_of(p, v_), share = ceil_div(blocks, target().workers);
+    const int64_t bytes = std::max(shared_.bytes, share < v_.resident ? target().shared_bytes / (share + 1) : 0);
+    launch(Entry::run, {blocks, static_cast<int>(v_.tile_h * v_.tile_w * 4), bytes}, args.context, a);
   }
 
  private:

@@ -156,22 +156,31 @@ class MaskTile {
 
   // Ends with a barrier. Logits stay as they are.
   DEV void load(char* to) const {
-    constexpr int BATCH = LINES <= 24 ? LINES : ROWS;
-    for_each_strand<MASK_INNER>(a.mask, [&](const Strand& strand) {
+    // No product can start before this, so up to 32 loads are in flight.
+    constexpr int BATCH = LINES <= 24 ? LINES : ROWS, STRANDS = least(most(32 / BATCH, 1), rounds(LINE));
+#pragma unroll 1
+    for (u32 index = threadIdx.x; index < LINE; index += STRANDS * THREADS) {
 #pragma unroll 1
       for (int first = 0; first < LINES; first += BATCH) {
-        u32 words[BATCH];
+        u32 words[STRANDS][BATCH];
+        int starts[STRANDS];
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i)
-          words[i] = load_if<SIZE>(has(strand, first + i), address(a.mask, strand, first + i)).word[0];
+        for (int k = 0; k < STRANDS; ++k) {
+          const Strand strand = strand_at<MASK_INNER>(a.mask, index + k * THREADS);
+          starts[k] = first * LINE + strand.shared;
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
-          const int at = (first + i) * LINE + strand.shared;
-          if constexpr (SIZE == 2) reinterpret_cast<u16*>(to)[at] = words[i];
-          if constexpr (SIZE == 4) reinterpret_cast<u32*>(to)[at] = words[i];
+          for (int i = 0; i < BATCH; ++i)
+            words[k][i] = load_if<SIZE>(has(strand, first + i), address(a.mask, strand, first + i)).word[0];
+        }
+#pragma unroll
+        for (int i = 0; i < STRANDS * BATCH; ++i) {
+          if (index + i / BATCH * THREADS >= LINE) break;
+          const int at = starts[i / BATCH] + i % BATCH * LINE;
+          if constexpr (SIZE == 2) reinterpret_cast<u16*>(to)[at] = words[i / BATCH][i % BATCH];
+          if constexpr (SIZE == 4) reinterpret_cast<u32*>(to)[at] = words[i / BATCH][i % BATCH];
         }
       }
-    });
+    }
     __syncthreads();
   }
 
@@ -201,13 +210,15 @@ class MaskTile {
   }
 
   DEV void store_gradient(const float* from) const {
-    for_each_strand<DMASK_INNER>(a.dmask, [&](const Strand& strand) {
+#pragma unroll(LINE <= 2 * THREADS ? 2 : 1)
+    for (u32 index = threadIdx.x; index < LINE; index += THREADS) {
+      const Strand strand = strand_at<DMASK_INNER>(a.dmask, index);
 #pragma unroll
       for (int line = 0; line < LINES; ++line) {
         const float value[1] = {from[line * LINE + strand.shared]};
         store_if<SIZE>(has(strand, line), address(a.dmask, strand, line), narrow<TYPE>(value));
       }
-    });
+    }
   }
 
  private:
@@ -218,17 +229,14 @@ class MaskTile {
     char* top;
   };
 
-  template <bool INNER, class Visit>
-  DEV void for_each_strand(const CarafeTensor& t, Visit visit) const {
-#pragma unroll(LINE <= 2 * THREADS ? 2 : 1)
-    for (u32 i = threadIdx.x; i < LINE; i += THREADS) {
-      const int tap = !INNER ? i / (COLUMNS * S) : LOGITS ? i / S % TAPS : i % TAPS;
-      const u32 q = !INNER ? i % (COLUMNS * S) : LOGITS ? i / (S * TAPS) * S + i % S : i / TAPS;
-      const int channel = block.group * TAPS + tap, j = column + q / S;
-      const i64 top = LOGITS ? offset_in(t, block.n, (channel * S + first_phase_row) * S + q % S, row, j)
-                             : offset_in(t, block.n, channel, row * S + first_phase_row, column * S + int(q));
-      visit(Strand{within(j, a.width), int(q * TAPS + tap), advance(t.data, top)});
-    }
+  template <bool INNER>
+  DEV Strand strand_at(const CarafeTensor& t, u32 i) const {
+    const int tap = !INNER ? i / (COLUMNS * S) : LOGITS ? i / S % TAPS : i % TAPS;
+    const u32 q = !INNER ? i % (COLUMNS * S) : LOGITS ? i / (S * TAPS) * S + i % S : i / TAPS;
+    const int channel = block.group * TAPS + tap, j = column + q / S;
+    const i64 top = LOGITS ? offset_in(t, block.n, (channel * S + first_phase_row) * S + q % S, row, j)
+                           : offset_in(t, block.n, channel, row * S + first_phase_row, column * S + int(q));
+    return {i < LINE && within(j, a.width), int(q * TAPS + tap), advance(t.data, top)};
   }
 
   DEV bool has(const Strand& strand, int line) const {
