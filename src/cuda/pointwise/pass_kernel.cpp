@@ -26,6 +26,8 @@ constexpr int64_t kUsualRounds = 4, kBlocksPerWorker = 8;
 constexpr int64_t kMomentBlocksPerWorker = 4, kMostTerms = 256;
 // Where lanes lie apart in memory, this many threads take neighbouring rows, so that they share sectors.
 constexpr int64_t kTurnedRows = 32;
+// That spreads each of the other accesses over as many lines of the cache. From so many of those on, fewer rows pay.
+constexpr int64_t kManyStraight = 4, kFewTurnedRows = 8;
 
 struct Arguments {
   PassGrid grid;
@@ -49,10 +51,10 @@ class GeneratedPass final : public WithProgram<graph::PassKernel> {
       : device_(device), moments_(pass.moments), program_("cuda/pointwise/pass.cu", finest_type(pass), target) {
     const std::vector<graph::Access> large = large_accesses(pass);
     int64_t widest = 4;
-    bool turns = false;
+    int64_t turned = 0;
     for (const graph::Access& access : large) {
       widest = std::max<int64_t>(widest, 16 / static_cast<int64_t>(element_bytes(access.dtype)));
-      turns |= std::abs(access.lane_stride) >= kWarp;
+      turned += std::abs(access.lane_stride) >= kWarp ? 1 : 0;
     }
     const int64_t vector = std::gcd(widest, pass.lanes()), vectors = pass.lanes() / vector;
     int64_t parts = 1, row_run = 1, lane_threads = 1;
@@ -62,7 +64,8 @@ class GeneratedPass final : public WithProgram<graph::PassKernel> {
           std::min<int64_t>(kWarp, static_cast<int64_t>(std::bit_ceil<uint64_t>(ceil_div(vectors, kUsualParts))));
       parts = ceil_div(vectors, lane_threads);
     } else {
-      row_run = turns && pass.rows() >= kTurnedRows ? kTurnedRows : 1;
+      if (turned > 0 && pass.rows() >= kTurnedRows)
+        row_run = std::ssize(large) - turned >= kManyStraight * turned ? kFewTurnedRows : kTurnedRows;
       lane_threads = ceil_div(vectors, ceil_div(vectors, kPassThreads / row_run));
     }
     const auto loads = std::max<int64_t>(1, std::ssize(large) - std::ssize(pass.stores));
