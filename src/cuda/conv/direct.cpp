@@ -76,7 +76,7 @@ double wavefronts(const DirectPlan& plan, const Operand& operand, double bytes, 
 }
 
 double cycles(const Problem& p, const Target& target, const DirectPlan& plan) {
-  constexpr double kLaunch = 3000, kSetUp = 90, kPerLoad = 3, kPerStore = 3, kLanesPerIssue = 35.84,
+  constexpr double kLaunch = 1200, kSetUp = 90, kPerLoad = 3, kPerStore = 3, kLanesPerIssue = 35.84,
                    kPerWavefront = 1.3, kLatency = 700;
   // A store leaves the cache a sector at a time, and one that fills only part of its sectors costs more.
   constexpr double kWholeStore = 2, kPartialStore = 2.5;

@@ -130,13 +130,17 @@ bool channels_are_inner(const Operand& o) {
 Problem with_pixels_merged(const Problem& problem) {
   Problem p = problem;
   const auto pointwise = [](const Axis& a) { return a.kernel == 1 && a.stride == 1 && a.pad == 0 && a.in == a.out; };
-  const auto continues = [&](const Operand& o) { return o.stride[1] == o.stride[2] * p.axes[2].in; };
-  const int64_t pixels = p.axes[1].in * p.axes[2].in;
-  if (!pointwise(p.axes[1]) || !pointwise(p.axes[2]) || pixels > static_cast<int64_t>(kMostIndices)) return p;
-  if (!continues(p.x) || !continues(p.y) || !continues(p.residual) || channels_are_inner(p.y)) return p;
-  p.axes[2].in = p.axes[2].out = pixels;
-  p.axes[1].in = p.axes[1].out = 1;
-  p.x.stride[1] = p.y.stride[1] = p.residual.stride[1] = 0;
+  if (!pointwise(p.axes[2]) || channels_are_inner(p.y)) return p;
+  for (const int axis : {1, 0}) {
+    const auto continues = [&](const Operand& o) { return o.stride[axis] == o.stride[2] * p.axes[2].in; };
+    const int64_t pixels = p.axes[axis].in * p.axes[2].in;
+    if (!pointwise(p.axes[axis]) || pixels > static_cast<int64_t>(kMostIndices) || !continues(p.x) || !continues(p.y) ||
+        !continues(p.residual))
+      break;
+    p.axes[2].in = p.axes[2].out = pixels;
+    p.axes[axis].in = p.axes[axis].out = 1;
+    p.x.stride[axis] = p.y.stride[axis] = p.residual.stride[axis] = 0;
+  }
   return p;
 }
 

@@ -46,8 +46,8 @@ bool has_channel_runs(const Operand& operand, int64_t count);
 /// Whether a pixel's channels lie closer together than a channel's pixels.
 bool channels_are_inner(const Operand& operand);
 
-/// The same problem with y and x as one axis, if it is pointwise on both and that gives a channels-first output longer
-/// lines.
+/// The same problem with x and the axes next to it as one, as far as it is pointwise on them and that gives a
+/// channels-first output longer lines.
 Problem with_pixels_merged(const Problem& problem);
 
 inline bool is_1d(const Problem& p) { return p.axes[0] == Axis{} && p.axes[1] == Axis{}; }
