@@ -94,9 +94,9 @@ DEV void barrier_arrive(u32 barrier) {
 DEV void barrier_wait(u32 barrier, u32 parity) {
   asm volatile("{.reg .pred p; .reg .u32 n;" TEST_BARRIER
                "@p bra.uni DONE; mov.u32 n, 0;\n"
-               "AGAIN: nanosleep.u32 20;" TEST_BARRIER
+               "AGAIN: nanosleep.u32 200;" TEST_BARRIER
                "@p bra.uni DONE;\n"
-               "add.u32 n, n, 1; setp.lt.u32 p, n, 50000000; @p bra.uni AGAIN; trap;\n"
+               "add.u32 n, n, 1; setp.lt.u32 p, n, 20000000; @p bra.uni AGAIN; trap;\n"
                "DONE:}" ::"r"(barrier),
                "r"(parity)
                : "memory");
