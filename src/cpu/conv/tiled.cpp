@@ -175,7 +175,7 @@ Kernel::Needs TiledKernel::needs() const {
       .workspace_bytes = schedule_.workspace_bytes(),
       .packed_bytes = static_cast<size_t>(layout_.floats()) * sizeof(float),
       .packed_format = layout_.format(lowering_) + format_->name(),
-      .detail = cat(dot_.name, dot_.lanes == 1 ? ", dot products" : "",
+      .detail = cat(dot_.name, are_dot_products(dot_) ? ", dot products" : "",
                     lowering_.form == PhaseForm::shifted ? ", shifted phases" : "", late_ ? ", late weights, " : ", ",
                     grid_.tasks(), " tasks of ", size[kImages], "x", size[kZ], "x", size[kY], "x", size[kX],
                     " positions by ", size[kColumns], " blocks of ", unit_phases_ * layout_.blocks.size, " columns")};

@@ -21,10 +21,13 @@ inline const Rates& rates() { return this_cpu().rates; }
 /// Whether one instruction multiplies as many rows as a vector has lanes, as a matrix unit does.
 inline bool has_whole_tiles(const ProductKernels& dot) { return dot.tile_rows > 1 && dot.tile_rows >= dot.lanes; }
 
+/// Whether a vector runs along the depth, so that each holds one sum.
+inline bool are_dot_products(const ProductKernels& dot) { return dot.lanes == 1; }
+
 /// One multiply-add of a whole vector, at best.
 inline double vector_cycles(const ProductKernels& dot) {
   if (dot.tile_rows > 1) return dot.cycles;
-  return dot.cycles * std::max((dot.lanes == 1 ? dot.long_step : dot.lanes) / rates().pipe_lanes, 1.0) *
+  return dot.cycles * std::max((are_dot_products(dot) ? dot.long_step : dot.lanes) / rates().pipe_lanes, 1.0) *
          (dot.operands == Operands::bfloat16 ? this_cpu().bfloat16_dot_turns : 1);
 }
 
@@ -118,7 +121,7 @@ inline double product_cycles(const ProductKernels& dot, double rows, double vect
   const double blocks = real(static_cast<int64_t>(rows / block_rows + 0.999)), mean_rows = rows / blocks;
   const double loads = mean_rows + vectors + 1, fmas = mean_rows * vectors;
   const double step = std::max(rates().fma_latency, (std::max(fmas, loads) + product.per_load * loads) * fma);
-  if (dot.lanes == 1) {
+  if (are_dot_products(dot)) {
     // Each sum's lanes are added up, and it is stored alone.
     const double per_dot = 2 + dot.long_step / 4.0;
     return product.call + blocks * (product.block + fmas * per_dot + depth / dot.long_step * step);

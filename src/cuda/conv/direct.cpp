@@ -2,6 +2,7 @@
 #include <numeric>
 #include <optional>
 
+#include "core/geometry.hpp"
 #include "cuda/conv/dense_kernel.hpp"
 #include "cuda/runtime/variants.hpp"
 
@@ -145,7 +146,7 @@ class DirectKernel final : public DenseKernel {
     program.set_table("OFFSET_X", plan_.x.offsets);
     program.set_table("SOURCE_Y", plan_.y.sources);
     program.set_table("SOURCE_X", plan_.x.sources);
-    program.set("MOST_TERMS", most_terms(p));
+    program.set("MOST_TERMS", terms_per_sum(p));
     program.set("UNROLL_Y", plan_.unroll_y);
     program.set("INPUT_LANES", plan_.input_lanes);
     program.set("CHANNELS_FASTEST", plan_.channels_fastest);
@@ -188,7 +189,7 @@ std::vector<Unrolled> unrollings(const Axis& axis, bool transposed, std::initial
 
 std::vector<Variant> direct_variants(const Problem& p, const Problem& standing, const Target& target) {
   std::vector<Variant> variants;
-  if (p.in_channels > kMostGroupChannels || (p.quantized() && most_terms(p) > kMostExactTerms)) return variants;
+  if (p.in_channels > kMostGroupChannels || (p.quantized() && terms_per_sum(p) > kMostExactTerms)) return variants;
   DirectPlan plan;
   plan.channels_fastest = channels_are_inner(p.y);
   const auto widest = static_cast<int64_t>(16 / element_bytes(p.y.dtype));

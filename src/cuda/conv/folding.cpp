@@ -4,6 +4,7 @@
 #include <bit>
 #include <numeric>
 
+#include "core/geometry.hpp"
 #include "cuda/conv/operands.hpp"
 
 namespace tilefold::cuda {
@@ -314,8 +315,8 @@ const char* beyond_tensor_cores(const Problem& problem, const Target& target) {
   if (problem.precision == Precision::fp32) return kStrictFloat;
   const Type operand = tensor_core_type(problem);
   if (!has_tensor_cores(target, operand)) return "this GPU has no tensor cores for this precision";
-  return most_terms(problem) * bytes_of(operand) > kMostBytes ? "sums at most 65536 products for an output in tf32"
-                                                              : nullptr;
+  return terms_per_sum(problem) * bytes_of(operand) > kMostBytes ? "sums at most 65536 products for an output in tf32"
+                                                                 : nullptr;
 }
 
 std::vector<int> row_widths(const Lowering& lowering, Type operand) {

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "core/geometry.hpp"
 #include "core/integer.hpp"
 #include "cuda/conv/gate.hpp"
 #include "plan/phases.hpp"
@@ -86,13 +87,6 @@ void bind(Tensors& tensors, const RunArgs& args) {
   if (args.tail != nullptr) std::ranges::copy(*args.tail, tensors.tail);
 }
 
-int64_t most_terms(const Problem& problem) {
-  int64_t terms = problem.in_channels;
-  for (const Axis& axis : problem.axes)
-    terms *= problem.transposed && axis.dilation == 1 ? ceil_div(axis.kernel, axis.stride) : axis.kernel;
-  return terms;
-}
-
 const char* beyond_tuned_reach(const Problem& problem) {
   constexpr int64_t kMostReach = 16384;
   if (problem.precision == Precision::fp64) return "does not compute in float64";
@@ -112,7 +106,7 @@ const char* beyond_tuned_kernels(const Problem& problem) {
     if (static_cast<double>(std::max({axis.in, axis.out, problem.batch})) > kMostIndices)
       return "needs extents of at most 2e9";
   }
-  return most_terms(problem) > kMostTerms ? "sums at most 131072 products for an output" : nullptr;
+  return terms_per_sum(problem) > kMostTerms ? "sums at most 131072 products for an output" : nullptr;
 }
 
 bool has_channel_runs(const Operand& o, int64_t count) {

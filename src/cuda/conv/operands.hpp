@@ -31,9 +31,6 @@ inline int64_t weights_of(const Problem& p) { return p.groups * p.out_channels *
 /// Whether each channel's sum is multiplied by a factor before the bias is added.
 inline bool has_multipliers(const Problem& p) { return p.quantized() || p.w.has_scale; }
 
-/// A bound on the products in one output.
-int64_t most_terms(const Problem& problem);
-
 /// Null if the tuned kernels of any pass take the problem's type and window, else the reason.
 const char* beyond_tuned_reach(const Problem& problem);
 

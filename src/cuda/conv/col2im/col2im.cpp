@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "core/geometry.hpp"
 #include "core/integer.hpp"
 #include "cuda/conv/col2im/arguments.hpp"
 #include "cuda/conv/gate.hpp"
@@ -97,7 +98,7 @@ class Col2imKernel final : public LoadedKernel {
     program.set("RUN", run_length());
     program.set("CHANNELS_FASTEST", products_.channel_stride == 1);
     program.set("RESIDUAL", p.epilogue.has_residual);
-    program.set("LONG_SUMS", most_terms(p) / p.in_channels > kMostShortTerms);
+    program.set("LONG_SUMS", terms_per_sum(p) / p.in_channels > kMostShortTerms);
     return program;
   }
 
