@@ -101,6 +101,8 @@ DEV float row_mean(const Lanes& lanes, int count, Element element) {
 
 // Distances from a thread's first value, which keep the variance at a large mean.
 struct Deviations {
+  // Of the squares. If the first value is far out they add up to far more than the deviations, and must not overflow.
+  static constexpr float SHARE = 0x1p-10f;
   float origin[N] = {}, sum[N] = {}, squares[N] = {};
   int count = 0;
 
@@ -110,7 +112,7 @@ struct Deviations {
     EACH {
       const float distance = ok ? element(e) - origin[e] : 0;
       sum[e] += distance;
-      squares[e] = fmaf(distance, distance, squares[e]);
+      squares[e] = fmaf(distance * SHARE, distance, squares[e]);
     }
     count += ok;
   }
@@ -139,7 +141,8 @@ DEV void store_moments(const PassGrid& g, const Deviations& mine, int row_thread
   if (row_thread < g.row_threads && mine.count > 0) {
     EACH {
       const float mean = mine.sum[e] / mine.count;
-      found[row_thread * width + lane_thread * N + e] = {mine.origin[e] + mean, mine.squares[e] - mean * mine.sum[e]};
+      found[row_thread * width + lane_thread * N + e] = {
+          mine.origin[e] + mean, (mine.squares[e] - mean * mine.SHARE * mine.sum[e]) / mine.SHARE};
     }
   }
   __syncthreads();

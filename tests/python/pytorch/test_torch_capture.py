@@ -574,8 +574,7 @@ def test_a_variance_is_finite_where_pytorchs_is(axes, size, device):
         def forward(self, x):
             return F.interpolate(x, scale_factor=1).var(axes).neg()
 
-    inputs = [with_an_outlier_first(1) * size, with_an_outlier_first(size).flip(2, 3)]
-    for x in inputs + [with_an_outlier_first(size)] * (device == "cpu"):
+    for x in (with_an_outlier_first(1) * size, with_an_outlier_first(size), with_an_outlier_first(size).flip(2, 3)):
         x = x.to(device)
         ran, finite = Steps(lambda x=x: tt.convert(Spread())(x)), x.var(axes).isfinite()
         assert not ran.breaks
