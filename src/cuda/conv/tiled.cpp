@@ -27,10 +27,13 @@ struct TiledPlan {
 
 double cycles(const Problem& problem, const Target& target, const TiledPlan& plan) {
   // Cycles of a multiprocessor for each thing that a block does.
-  constexpr double kLaunch = 6000, kBlock = 300, kStep = 50, kPerByte = 0.025, kPerLoad = 3, kPerSector = 1.2,
+  constexpr double kLaunch = 1200, kBlock = 300, kStep = 50, kPerByte = 0.025, kPerLoad = 3, kPerSector = 1.2,
                    kLatency = 900;
   // No block loads while it stores, so memory is never kept busy.
   constexpr double kMemory = 1.35;
+  // At the start nothing overlaps, which adds this share of the work, up to so many cycles. A 1D layer is
+  // charged all of them, or its short lengths would compile one more program to save a microsecond.
+  constexpr double kRampShare = 1.3, kLongestRamp = 4800;
   const Folding& f = plan.folding;
   const Reduction& r = plan.reduction;
   const double panel = f.choice.panel, chunk = static_cast<double>(r.chunk);
@@ -44,8 +47,9 @@ double cycles(const Problem& problem, const Target& target, const TiledPlan& pla
   const double block = kBlock + steps * step + (sectors.touched + sectors.partial) * kRows / 16 * kPerSector;
   const double rounds =
       std::ceil(static_cast<double>(ceil_div(plan.rows(problem), kRows) * f.tiles_across()) / target.workers);
-  return kLaunch + overlapped(rounds * block, steps * kLatency / (plan.async ? plan.stages - 1 : 1),
-                              kMemory * memory_cycles(problem, target));
+  const double work = overlapped(rounds * block, steps * kLatency / (plan.async ? plan.stages - 1 : 1),
+                                 kMemory * memory_cycles(problem, target));
+  return kLaunch + (is_1d(problem) ? kLongestRamp : std::min(kRampShare * work, kLongestRamp)) + work;
 }
 
 class TiledKernel final : public FoldedKernel {

@@ -63,6 +63,7 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
       const double lines = std::min(32 / std::min(real(plan.shape.box[3]), 32.0) + pitch / 4, 32.0);
       d.shared_cycles += d.gather_loads * lines * kCyclesPerLine;
     }
+    if (reduction.strips.run > 0) d.gather_loads *= 2;  // with the shifts
     d.gather_pieces =
         d.rows * (reduction.along_rows ? real(ceil_div(reduction.chunk, 32)) : reduction.row_bytes / 16.0) / 32;
     d.input_bytes = elements * static_cast<double>(element_bytes(problem.x.dtype)) *
