@@ -313,3 +313,22 @@ def test_a_model_with_norms_and_its_copies(device):
     assert list(ours.state_dict()) == list(model.state_dict())
     assert list(map(type, revert(ours))) == list(map(type, model))
     assert type(convert(ours)[1]) is InFloat32
+
+
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.pool = nn.Conv2d(4, 8, 3), nn.AvgPool2d(7, 1, 3)
+
+    def forward(self, x):
+        y = self.conv(x)
+        return self.pool(y) + F.avg_pool2d(input=y, kernel_size=3, stride=1, padding=(1, 1))
+
+
+@devices
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_padded_average_has_the_right_gradient(device, checkpointed):
+    model, x = Averaging().to(device), torch.randn(2, 4, 12, 12, device=device, requires_grad=True)
+    ours, dy = convert(copy.deepcopy(model), memory_format=torch.channels_last), torch.randn(2, 8, 10, 10).to(device)
+    y = checkpoint(ours, x, use_reentrant=False) if checkpointed else ours(x)
+    assert_close(*(torch.autograd.grad(each, x, dy)[0] for each in (y, model(x))))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .._ops.averages import is_padded
 from .._ops.casts import autocast_dtype
 from .._ops.norm import normalize
 from .._ops.routing import PLAIN, is_direct
@@ -135,9 +136,7 @@ def _interpolate(relaid: Relaid, function: Any, args: Any, kwargs: Any) -> Tenso
 
 
 def _avg_pool2d(relaid: Relaid, function: Any, args: Any, kwargs: Any) -> Tensor | None:
-    """With padding, PyTorch's channels-last gradient is wrong on CUDA."""
-    padding = args[3] if len(args) > 3 else kwargs.get("padding", 0)
-    return _of_batch((4,), relaid, function, args, kwargs) if padding in (0, (0, 0), [0, 0]) else None
+    return None if is_padded(args, kwargs) else _of_batch((4,), relaid, function, args, kwargs)
 
 
 @functools.cache
