@@ -10,6 +10,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -123,15 +124,16 @@ def measure(job: tuple[str, argparse.Namespace], channel: turns.Channel) -> None
             with channel.turn():
                 row["later_seconds"] = _medians({"convert": calls["convert"]}, on_gpu)["convert"]
             return channel.send(row)
-    results = {}
-    for variant, call in calls.items():
-        results[variant] = call()
-        torch.cuda.empty_cache()  # other models share the GPU
-    torch.backends.cudnn.allow_tf32 = False
-    exact = real.call(copy.deepcopy(model).float(), x.float()) if x.dtype != torch.float32 else results["eager"]
-    row["errors"] = {variant: _error(y, exact) for variant, y in results.items()}
-    del results, exact
-    torch.cuda.empty_cache()
+    with nullcontext() if on_gpu else channel.turn():  # on a CPU, calls side by side would crowd each other
+        results = {}
+        for variant, call in calls.items():
+            results[variant] = call()
+            torch.cuda.empty_cache()  # other models share the GPU
+        torch.backends.cudnn.allow_tf32 = False
+        exact = real.call(copy.deepcopy(model).float(), x.float()) if x.dtype != torch.float32 else results["eager"]
+        row["errors"] = {variant: _error(y, exact) for variant, y in results.items()}
+        del results, exact
+        torch.cuda.empty_cache()
     for call in on_small.values() if on_gpu else ():
         call()
     with channel.turn():
@@ -251,9 +253,8 @@ def main() -> None:
 
     if not args.redraw:
         multiprocessing.set_forkserver_preload(["torch", "torch.profiler"])
-        turns.run(
-            measure, [(name, args) for name in args.models], receive, "forkserver", args.at_once, min(args.seconds, 1e6)
-        )
+        jobs = [(name, args) for name in args.models]
+        turns.run(measure, jobs, receive, "forkserver", args.at_once, min(args.seconds, 1e6), patient=not args.compile)
     rows.sort(key=lambda row: list(MODELS).index(row["model"]))
     if args.first_only:
         return show_first_calls([row for row in rows if "later_seconds" in row])

@@ -48,14 +48,25 @@ def run(
     start_method: str,
     at_once: int,
     seconds: float,
+    patient: bool = False,
 ) -> None:
-    """Calls `work` for each job, and `receive` with all that they send. Jobs that are not done in time are dropped."""
+    """Calls `work` for each job, and `receive` with all that they send. Jobs that are not done in time are dropped.
+
+    A stopped process's kernels still run. With `patient`, turns wait until all the processes want one.
+    """
     context: Any = multiprocessing.get_context(start_method)
     waiting, deadline = list(jobs), time.monotonic() + seconds
     running: dict[Any, Any] = {}
+    asking: list[Any] = []
 
     def left() -> float:
         return max(deadline - time.monotonic(), 0)
+
+    def is_time_for_a_turn() -> bool:
+        return bool(asking) and (not patient or len(asking) == len(running))
+
+    def patience() -> float:
+        return 0 if is_time_for_a_turn() else min(left(), 1e6)
 
     def give_turn(connection: Any) -> None:
         others = [process for each, process in running.items() if each is not connection]
@@ -69,10 +80,12 @@ def run(
 
     def end(connection: Any) -> None:
         process = running.pop(connection)
+        asking[:] = [each for each in asking if each is not connection]
         _signal([process], signal.SIGKILL)
         process.kill()
         process.join()
 
+    on_termination = signal.signal(signal.SIGTERM, signal.default_int_handler)  # no job may outlive this process
     try:
         while (waiting or running) and left():
             while waiting and len(running) < at_once:
@@ -80,7 +93,7 @@ def run(
                 running[ours] = context.Process(target=_start, args=(work, waiting.pop(0), theirs))
                 running[ours].start()
                 theirs.close()
-            wait([*running, *(process.sentinel for process in running.values())], min(left(), 1e6))
+            wait([*running, *(process.sentinel for process in running.values())], patience())
             for connection, process in list(running.items()):
                 alive: Any = process.is_alive()
                 try:
@@ -88,11 +101,15 @@ def run(
                         if not alive:
                             end(connection)
                     elif (message := connection.recv()) == _TURN:
-                        give_turn(connection)
+                        asking.append(connection)
                     elif message != _DONE:
                         receive(message)
                 except (EOFError, OSError):
                     end(connection)
+            if is_time_for_a_turn():
+                with suppress(EOFError, OSError):  # the next round ends that job
+                    give_turn(asking.pop(0))
     finally:
+        signal.signal(signal.SIGTERM, on_termination)
         for connection in list(running):
             end(connection)
