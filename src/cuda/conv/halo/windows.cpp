@@ -29,6 +29,12 @@ std::optional<Windows> make_windows(const Folding& folding, int apart_axes) {
       for (int i = 0; i < kAxes; ++i) window->origin[i] = std::min(window->origin[i], offset[i]);
       window->slots.push_back(index);
     }
+    // A sum then takes its taps in one order, whichever other phases share its tile.
+    std::ranges::sort(list, {}, [&](const Windows::One& one) {
+      Index3 rank = one.origin;
+      for (int i = apart_axes; i < kAxes; ++i) rank[i] = (rank[i] - lowering.offsets[i].front()) % lowering.in_step[i];
+      return rank;
+    });
     for (const Windows::One& one : list) {
       for (const int index : one.slots) {
         for (int i = 0; i < kAxes; ++i) {
