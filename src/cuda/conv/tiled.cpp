@@ -125,8 +125,11 @@ std::vector<Variant> variants_of(Type operand, const Problem& problem, const Pro
       // Two blocks to a multiprocessor, so that one multiplies while the other waits.
       if (plan.async) plan.stages = std::clamp((target.shared_bytes / 2 - 1024) / plan.stage_bytes(), 2, kMostStages);
       if (plan.stages * plan.stage_bytes() > target.shared_bytes) continue;
-      variants.push_back(
-          {cycles(standing, target, plan), [=] { return std::make_unique<const TiledKernel>(problem, target, plan); }});
+      // A narrower panel must win by this much for each halving, which the estimates cannot resolve. Otherwise the
+      // winner changes with every size's last round, and each winner has its own program and packed weights.
+      constexpr double kMargin = 1.05;
+      variants.push_back({cycles(standing, target, plan) / std::pow(kMargin, std::log2(folding.choice.panel)),
+                          [=] { return std::make_unique<const TiledKernel>(problem, target, plan); }});
     }
   }
   return variants;
