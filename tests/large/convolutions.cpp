@@ -40,6 +40,9 @@ void add_family(Checks& checks, const Family& family, Device device) {
         // These have their turn under TILEFOLD_ISA or TILEFOLD_ARCH.
         if (info.declined.starts_with("is for instruction sets") || info.declined.find("wgmma") != std::string::npos)
           waiting.erase(info.name);
+        if (on_gpu && !cuda::has_tensor_cores(target_for(device), cuda::kTFloat32) && dtype == DType::float32 &&
+            info.name.ends_with(":mma"))
+          waiting.erase(info.name);
         if (!info.declined.empty() || !expected.contains(info.name)) continue;
         const bool cheap = on_gpu ? !find_algorithm(algorithms_for(device.kind), info.name, device).last_resort
                                   : family.tier == Tier::quick && info.name == chosen;

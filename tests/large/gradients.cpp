@@ -210,6 +210,8 @@ void add_gradients(Checks& checks, Device device) {
       for (const auto& [kind, layer] : family.layers) {
         Case c = recast(layer, dtype, layout);
         if (on_gpu && dtype == DType::float32) c.options.precision = Precision::tf32;
+        if (on_gpu && dtype == DType::float32 && !cuda::has_tensor_cores(target_for(device), cuda::kTFloat32))
+          waiting.erase("wgrad:mma");
         // On the CPU each algorithm gets one layer, of a kind that suits it.
         std::vector<std::string> pins;
         for (const WeightGradientAlgorithm& algorithm : algorithms_for<WeightGradientKernel>(device.kind)) {
