@@ -185,9 +185,11 @@ TEST(CudaCompilePasses, AsTailsOnEachGeneration) {
     const GraphCase c = codec(seed, kGraphTypes[seed]);
     const graph::ConvStep step = graph::find_tails(graph::make_schedule(c.graph, c.outputs)).at(0).merged;
     const ConvTensors tensors{stand_in(step.x, kGpu), stand_in(step.w, kGpu), stand_in(step.y, kGpu)};
-    const auto chosen =
-        Chooser<Kernel>::choose(cuda::algorithms(), {make_problem(step.op, tensors, step.options), targets[seed]}, "");
-    const auto kernel = chosen.kernel->with_tail(cuda::write_tail(step.tail.value(), step.y.dtype).value().macros);
+    const Problem problem = make_problem(step.op, tensors, step.options);
+    const auto plain = kernel_of(problem.precision == Precision::fp32 ? "tiled:fma" : halo_name(targets[seed]), problem,
+                                 targets[seed]);
+    ASSERT_NE(plain, nullptr);
+    const auto kernel = plain->with_tail(cuda::write_tail(step.tail.value(), step.y.dtype).value().macros);
     ASSERT_NE(kernel, nullptr);
     expect_compiles(static_cast<const cuda::DeviceKernel&>(*kernel).program());
   });
