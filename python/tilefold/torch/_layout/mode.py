@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import (
     _are_functorch_transforms_active,
+    _is_fwd_grad_enabled,
     _is_torch_function_mode_enabled,
     _len_torch_dispatch_stack,
     _len_torch_function_stack,
@@ -62,7 +63,6 @@ class Relayer(Bystander):
     def __init__(self, device: torch.device) -> None:
         self.relaid = Relaid(device)
         self.is_open, self.is_aside = True, False
-        self.pauses = 0  # it makes no relaid tensor while there is one
         self._index = device.index if device.type == "cuda" else None
         self._stream = None if self._index is None else TORCH.stream(self._index)
 
@@ -98,15 +98,11 @@ class Relayer(Bystander):
         if self.relaid.has_restored:
             own.synchronize()
 
-    def restore(self, values: Any) -> None:
-        if self._has_left_its_stream():
-            self.end()
-        self.relaid.restore(values)
-
     def _may_relay(self) -> bool:
         if self.is_open and (_are_functorch_transforms_active() or self._has_left_its_stream()):
             self.end()
-        return self.is_open and not self.pauses and is_unwatched()
+        # The forward of an autograd.Function switches forward gradients off, even where it turns the others on.
+        return self.is_open and _is_fwd_grad_enabled() and is_unwatched()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in QUESTIONS:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction
 
 from ... import _system
 from .._capture.unseen import hide_modes
@@ -52,17 +52,12 @@ class _Method(staticmethod):
         return method.__get__(tensor, kind) if isinstance(tensor, Tensor) else method
 
 
-def _apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`Function.apply` gets here by `super`, even where it was bound long ago. Its `forward` may save any tensor."""
-    theirs = super(_SingleLevelFunction, kind).apply
+def _begin_function(context: Any, /, *_: Any, **__: Any) -> None:
+    """Each `Function.apply` makes its context first, even if it was bound long ago. `forward` may save any tensor."""
     if torch.compiler.is_compiling() or (mode := current.mode) is None or mode.is_aside:
-        return theirs(*args, **kwargs)
-    mode.restore((args, kwargs))
-    mode.pauses += 1
-    try:
-        return theirs(*args, **kwargs)
-    finally:
-        mode.pauses -= 1
+        return
+    if not getattr(context, "_forward_cls", type(context)).__module__.startswith("tilefold.torch._ops."):
+        mode.restore_all()
 
 
 @functools.cache
@@ -122,7 +117,7 @@ def _follow_compiler() -> None:
 def follow() -> None:
     hide_modes()
     _follow_compiler()
-    _SingleLevelFunction.apply = classmethod(_apply)
+    BackwardCFunction.__init__ = _begin_function
     _follow_imports()
     _follow_aliases()
     _follow_other_runtimes()
