@@ -25,7 +25,7 @@ struct TiledPlan {
   }
 };
 
-double cycles(const Problem& problem, const Target& target, const TiledPlan& plan) {
+double cycles(const Problem& problem, const Target& target, const TiledPlan& plan, bool whole_rounds = true) {
   // Cycles of a multiprocessor for each thing that a block does.
   constexpr double kLaunch = 1200, kBlock = 300, kStep = 50, kPerByte = 0.025, kPerLoad = 3, kPerSector = 1.2,
                    kLatency = 900;
@@ -45,8 +45,8 @@ double cycles(const Problem& problem, const Target& target, const TiledPlan& pla
   const double step = kStep + overlapped(multiply, plan.stage_bytes() * kPerByte) + loads * kPerLoad;
   const Sectors sectors = store_sectors(problem, f, 16);
   const double block = kBlock + steps * step + (sectors.touched + sectors.partial) * kRows / 16 * kPerSector;
-  const double rounds =
-      std::ceil(static_cast<double>(ceil_div(plan.rows(problem), kRows) * f.tiles_across()) / target.workers);
+  const double each = static_cast<double>(ceil_div(plan.rows(problem), kRows) * f.tiles_across()) / target.workers;
+  const double rounds = whole_rounds ? std::ceil(each) : std::max(each, 1.0);
   const double work = overlapped(rounds * block, steps * kLatency / (plan.async ? plan.stages - 1 : 1),
                                  kMemory * memory_cycles(problem, target));
   return kLaunch + (is_1d(problem) ? kLongestRamp : std::min(kRampShare * work, kLongestRamp)) + work;
@@ -125,10 +125,9 @@ std::vector<Variant> variants_of(Type operand, const Problem& problem, const Pro
       // Two blocks to a multiprocessor, so that one multiplies while the other waits.
       if (plan.async) plan.stages = std::clamp((target.shared_bytes / 2 - 1024) / plan.stage_bytes(), 2, kMostStages);
       if (plan.stages * plan.stage_bytes() > target.shared_bytes) continue;
-      // A narrower panel must win by this much for each halving, which the estimates cannot resolve. Otherwise the
-      // winner changes with every size's last round, and each winner has its own program and packed weights.
-      constexpr double kMargin = 1.05;
-      variants.push_back({cycles(standing, target, plan) / std::pow(kMargin, std::log2(folding.choice.panel)),
+      // Ranked by whole rounds, the winner changes from size to size, and each has its own program and packed weights.
+      // That is needless where the halo kernel takes any size that suits this one badly.
+      variants.push_back({cycles(standing, target, plan, /*whole_rounds=*/operand == kFloat32),
                           [=] { return std::make_unique<const TiledKernel>(problem, target, plan); }});
     }
   }
