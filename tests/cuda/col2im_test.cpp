@@ -8,14 +8,15 @@ namespace {
 // A third of the cases have room for all their products, and the others for an image or a part of one.
 void expect_right_col2im(const char* name, CaseSpace space) {
   check_suitable_cases(std::move(space), 0, [&](const Case& c, uint64_t seed) {
+    const uint64_t kind = seed % kGpuCases % 3;  // the same for every case that is offered in one place
     if (c.op != Operator::conv_transpose || is_8_bit(c.dtype)) return false;
     const Trial trial(c, kGpu);
     const Problem p = make_problem(c.op, trial.tensors(), c.options);
     Target target = this_gpu();
     const int64_t image_bytes = 4 * p.in_pixels() * p.taps() * p.groups * p.out_channels;
-    if (seed % 3 > 0) target.workspace_limit = 128 + (seed % 3 == 1 ? 2 * image_bytes : image_bytes * 2 / 3);
+    if (kind > 0) target.workspace_limit = 128 + (kind == 1 ? 2 * image_bytes : image_bytes * 2 / 3);
     const auto kernel = kernel_of(name, p, target);
-    if (!kernel || (seed % 3 > 0 && kernel->needs().detail.starts_with("1 slabs"))) return false;
+    if (!kernel || (kind > 0 && kernel->needs().detail.starts_with("1 slabs"))) return false;
     EXPECT_LE(kernel->needs().workspace_bytes, target.workspace_limit);
     EXPECT_TRUE(kernel_passes(trial, *kernel));
     return true;

@@ -40,8 +40,8 @@ inline std::unique_ptr<const cuda::DeviceKernel> kernel_of(std::string_view name
   const AlgorithmList list = cuda::algorithms();
   const Algorithm& algorithm =
       *std::find_if(list.begin(), list.end(), [&](const Algorithm& a) { return a.name == name; });
-  return std::unique_ptr<const cuda::DeviceKernel>(
-      static_cast<const cuda::DeviceKernel*>(ask(algorithm, {problem, target}).kernel.release()));
+  return std::unique_ptr<const cuda::DeviceKernel>(static_cast<const cuda::DeviceKernel*>(
+      ask(algorithm, {problem, target, "", target.workspace_limit}).kernel.release()));
 }
 
 /// One feature of the halo kernel, and cases that tend to have it.
