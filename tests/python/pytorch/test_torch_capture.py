@@ -404,7 +404,8 @@ def test_weights_that_stay_as_they_are_cost_copies_on_the_first_call_only(monkey
     torch.save(state, tmp_path / "a.pt")
     ours.load_state_dict(torch.load(tmp_path / "a.pt"), assign=True)
     assert copy.deepcopy(ours).a.weight.data_ptr() != plain.a.weight.data_ptr()
-    pytest.importorskip("safetensors.torch").save_file(ours.state_dict(), tmp_path / "a.safetensors")
+    safetensors = pytest.importorskip("safetensors.torch", exc_type=ImportError)  # which Wine 8 cannot load
+    safetensors.save_file(ours.state_dict(), tmp_path / "a.safetensors")
     monkeypatch.setattr(audit, "_span_of", None)
     assert torch.equal(ours(x), first)
 
