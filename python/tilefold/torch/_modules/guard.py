@@ -110,12 +110,10 @@ def _is_guarded() -> bool:
 
 
 def is_needed(module: nn.Module, args: Any, kwargs: Any) -> bool:
-    if _is_guarded():
-        return False
     if MAY_MISPLACE_GRADIENTS and torch.is_grad_enabled():
-        return True
+        return not _is_guarded()
     given = tensors_in((args, kwargs), [])
-    if given and given[0].is_cuda:
+    if (given and given[0].is_cuda) or _is_guarded():
         return False
     first = next(module.parameters(), None)
     return first is None or not first.is_cuda
