@@ -95,7 +95,7 @@ def test_each_claimed_case_gives_what_onnx_expects(op):
             if op == "DequantizeLinear":
                 results = [copy[0, 0, 1:].reshape(expected[0].shape)]
             if case.name == "test_resize_downsample_scales_linear_align_corners":  # which ONNX corrected in 1.24
-                expected = plain(model).run(None, feed)[:1]
+                expected = [np.array([[[[1, 4]]]], np.float32)]
             for got, wanted in zip(results, expected, strict=True):
                 assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), case.name
                 np.testing.assert_allclose(got, wanted, rtol=case.rtol, atol=max(case.atol, 1e-6), err_msg=case.name)
