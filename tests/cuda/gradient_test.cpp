@@ -57,6 +57,8 @@ const std::vector<GradientKind>& gradient_kinds() {
     const CaseSpace floats{.dtypes = {DType::float32},
                            .float32_precisions = {Precision::fp32, Precision::tf32, Precision::mixed}};
     const CaseSpace relaxed{.dtypes = {DType::float32}, .float32_precisions = {Precision::tf32, Precision::mixed}};
+    CaseSpace relaxed_last = last;
+    relaxed_last.dtypes = relaxed.dtypes, relaxed_last.float32_precisions = relaxed.float32_precisions;
     const CaseSpace thin{.groups = {1, 3, 8, 16, 19, 24, 64},
                          .in_channels = {1, 1, 1, 1, 2, 3},
                          .out_channels = {1, 1, 1, 1, 2, 4},
@@ -68,6 +70,7 @@ const std::vector<GradientKind>& gradient_kinds() {
         {"HaloBundled", halves, any_halo([](P p) { return p.bundle > 1; })},
         {"HaloInSlabs", halves, any_halo([](P p) { return p.slabs->count() > 1; }, 96 << 10)},
         {"HaloFloats", relaxed, any_halo([](P) { return true; }, 512 << 10)},
+        {"HaloFloatsInPlace", relaxed_last, any_halo([](P p) { return p.slabs->bytes() == 0; })},
         {"TiledHalves", halves, any_of(cuda::tiled_gradients)},
         {"TiledFloats", floats, any_of(cuda::tiled_gradients)},
         {"Direct", thin, any_of(cuda::direct_gradients)},
@@ -113,7 +116,7 @@ TEST_P(WeightGradient, MatchesTheReference) {
   TILEFOLD_SKIP_WITHOUT_GPU();
   const GradientKind& kind = GetParam();
   const std::string_view name = kind.name;
-  if (name == "HaloFloats" && !cuda::has_tensor_cores(this_gpu(), cuda::kBFloat16)) GTEST_SKIP() << "needs bf16";
+  if (name.starts_with("HaloFloats") && !cuda::has_tensor_cores(this_gpu(), cuda::kTFloat32)) GTEST_SKIP() << "needs tf32";
   check_suitable_cases(kind.space, name.size() * 10000, [&](const Case& drawn, uint64_t seed) {
     const Case c = without_epilogue(drawn);
     const Target target = this_gpu(seed % 4 == 0 ? 0 : static_cast<int>(1 + seed % 11));
@@ -166,12 +169,6 @@ TEST(CudaGradient, EveryKernelCompiles) {
     for (uint64_t seed = i; !kernel; ++seed)
       kernel = kind.draw(gradient_of(without_epilogue(random_case(seed, kind.space))), target, seed);
     programs.push_back(kernel->program());
-  }
-  for (const Layout layout : {Layout::channels_first, Layout::channels_last}) {
-    const Case c{.x = {2, 24, 9}, .w = {8, 24, 3}, .options = {.precision = Precision::tf32}, .x_layout = layout};
-    const std::optional<cuda::Slabs> slabs = cuda::Slabs::cut(gradient_of(without_epilogue(c)), kH100);
-    ASSERT_TRUE(slabs);
-    programs.push_back(slabs->programs(kH100).front());
   }
   for (const DType dtype : {DType::float16, DType::float64}) {
     const Problem p = gradient_of(without_epilogue(random_case(1, {.dtypes = {dtype}})));

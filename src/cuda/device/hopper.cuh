@@ -70,14 +70,21 @@ DEV void pin(u32 (&sums)[REGISTERS]) {
 #define WHOLE_WGMMA WGMMA_TEXT
 #endif
 
-// sums[64 x PANEL] += a[64 x 32 bytes] * b[PANEL x 32 bytes]'. The host spells out the instruction and its registers.
+// sums[64 x PANEL] += a[64 x 32 bytes] * b[PANEL x 32 bytes]'. The host spells out the instruction and its registers,
+// for one of these forms.
 template <class Sum>
 DEV void wgmma(Sum* sums, Descriptor a, Descriptor b) {
-  asm volatile(WHOLE_WGMMA("1") : WGMMA_SUMS("+", sums) : "r"(a.lo), "r"(a.hi), "r"(b.lo), "r"(b.hi));
+  asm volatile(WHOLE_WGMMA("1") : WGMMA_SUMS("+", sums) : "r"(b.lo), "r"(b.hi), "r"(a.lo), "r"(a.hi));
 }
 
-// The same with = in place of +=.
+// The same with `a` in registers, as mma.sync takes it. They must not change until the product has been waited for.
+template <class Sum>
+DEV void wgmma(Sum* sums, const u32 (&a)[4], Descriptor b) {
+  asm volatile(WHOLE_WGMMA("1") : WGMMA_SUMS("+", sums) : "r"(b.lo), "r"(b.hi), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+}
+
+// The first with = in place of +=.
 template <class Sum>
 DEV void wgmma_anew(Sum* sums, Descriptor a, Descriptor b) {
-  asm volatile(WHOLE_WGMMA("0") : WGMMA_SUMS("=", sums) : "r"(a.lo), "r"(a.hi), "r"(b.lo), "r"(b.hi));
+  asm volatile(WHOLE_WGMMA("0") : WGMMA_SUMS("=", sums) : "r"(b.lo), "r"(b.hi), "r"(a.lo), "r"(a.hi));
 }

@@ -76,19 +76,11 @@ struct MendScratch {
   u32 suspects[kGradientThreads / kMendedSide], found;
 };
 
-struct HalvesArguments {
-  const void* from;
-  void* to;
-  Strides from_strides, to_strides;
-  i64 low_offset;  ///< bytes
-  Divisor inner, extents[3];
-  int channels, threads;
-};
-
 // These tables travel as kernel arguments, which may take 4 KiB in all.
 constexpr int kMaxRowClasses = 64, kMaxRowBlocks = 192, kMaxAtoms = 512, kMaxBoxes = 128, kMaxPixelSteps = 32;
 /// The most units of one box that a thread copies, where there is no TMA.
 constexpr int kMaxCopiedUnitsOfX = 24, kMaxCopiedUnitsOfY = 12;
+constexpr int kTurnedStages = 2;
 constexpr int kAtomTapBits = 12, kNoAtom = 0xffff;
 
 /// One load of x: a window of pixels for one chunk of channels.
@@ -98,7 +90,6 @@ struct Box {
 
 struct GradientBoxMaps {
   BoxMap x, y;
-  const char *x_low, *y_low;  ///< of float32 in two halves
 };
 
 struct HaloGradientArguments {
@@ -111,7 +102,7 @@ struct HaloGradientArguments {
   Box boxes[kMaxBoxes];
   // Offsets within a stage and pitches count 16 bytes.
   u32 blocks[kMaxRowBlocks];  ///< the pitch of its atoms << 16 | the first one's offset
-  u32 steps[kMaxPixelSteps];  ///< the pitch of its two octets << 16 | the first one's offset
+  u32 steps[kMaxPixelSteps];  ///< the pitch of its octets << 16 | the first one's offset
   u16 atoms[kMaxAtoms];       ///< chunk << kAtomTapBits | tap, for each block in turn
 };
 

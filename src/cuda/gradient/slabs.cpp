@@ -10,14 +10,15 @@ namespace {
 
 // Leaves the rest of the workspace to the copies of the sums, and mostly stays in the L2.
 constexpr int64_t kMostSlabBytes = int64_t{40} << 20;
-constexpr int64_t kElementBytes = 2, kUnit = 16 / kElementBytes;
 
 // x if `which` is 0, else y.
 struct Side {
   Side(const Problem& p, size_t which)
       : operand(which == 0 ? p.x : p.y),
         batch(p.batch),
-        channels(p.groups * (which == 0 ? p.in_channels : p.out_channels)) {
+        channels(p.groups * (which == 0 ? p.in_channels : p.out_channels)),
+        size(static_cast<int64_t>(element_bytes(operand.dtype))),
+        unit(16 / size) {
     for (int i = 0; i < kAxes; ++i) extent[i] = which == 0 ? p.axes[i].in : p.axes[i].out;
   }
 
@@ -25,14 +26,14 @@ struct Side {
     const auto fits = [](int64_t count, int64_t stride) {
       return count == 1 || (stride > 0 && stride < kLargestTmaStride);
     };
-    return operand.dtype != DType::float32 && has_channel_runs(operand, kUnit) && fits(batch, operand.batch_stride) &&
+    return has_channel_runs(operand, unit) && fits(batch, operand.batch_stride) &&
            fits(extent[0], operand.stride[0]) && fits(extent[1], operand.stride[1]) &&
            fits(extent[2], operand.stride[2]);
   }
 
   [[nodiscard]] Operand dense() const {
-    const int64_t pixel = round_up(channels, kUnit), line = pixel * extent[2], plane = line * extent[1];
-    return {operand.dtype == DType::float32 ? DType::bfloat16 : operand.dtype,
+    const int64_t pixel = round_up(channels, unit), line = pixel * extent[2], plane = line * extent[1];
+    return {operand.dtype,
             16,
             plane * extent[0],
             1,
@@ -41,32 +42,16 @@ struct Side {
 
   // Lanes of up to 64 bytes keep both sides' accesses in whole sectors.
   [[nodiscard]] layout::Move move_to(const Operand& copy) const {
-    const int64_t lanes = std::gcd(round_up(channels, kUnit), 4 * kUnit);
-    layout::Move move(layout::Direction::to_blocked, kElementBytes, channels, lanes, operand.channel_stride, 1);
+    const int64_t lanes = std::gcd(round_up(channels, unit), 4 * unit);
+    layout::Move move(layout::Direction::to_blocked, size, channels, lanes, operand.channel_stride, 1);
     move.add({ceil_div(channels, lanes), lanes * operand.channel_stride, lanes, lanes});
     for (int i = 0; i < kAxes; ++i) move.add({extent[i], operand.stride[i], copy.stride[i]});
     return move.add({batch, operand.batch_stride, copy.batch_stride});
   }
 
-  [[nodiscard]] Program halving(const Target& target) const {
-    Program program("cuda/gradient/gradient_halves.cu", DType::float32, target);
-    program.set("RUN", channels % 4 == 0 && has_channel_runs(operand, 4) ? 4 : 1);
-    program.set("ALONG", !channels_are_inner(operand));
-    return program;
-  }
-
-  void halve(const Operand& copy, HalvesArguments a, int device, const Context& context) const {
-    const int64_t pixels = batch * extent[0] * extent[1] * extent[2], runs = ceil_div(channels, 16);
-    a.from_strides = strides_of(operand), a.to_strides = strides_of(copy);
-    a.inner = divisor(channels_are_inner(operand) ? runs : pixels);
-    for (int i = 0; i < kAxes; ++i) a.extents[i] = divisor(extent[i]);
-    a.channels = static_cast<int>(channels), a.threads = static_cast<int>(pixels * runs);
-    Module::of(halving(device_info(device).target), device)
-        .launch(Entry::run, {ceil_div(a.threads, kGradientThreads), kGradientThreads}, context, a);
-  }
-
   Operand operand;
   int64_t batch, channels;
+  int64_t size, unit;  // the bytes of an element, and the elements of 16 bytes
   Index3 extent{};
 };
 
@@ -89,7 +74,6 @@ Slabs::Slabs(const Problem& problem)
 void Slabs::size(int axis, int64_t length) {
   axis_ = axis, length_ = length, largest_ = whole_;
   largest_.batch = axis < 0 ? length : 1;
-  if (halved()) largest_.precision = Precision::bf16;
   count_ = ceil_div(whole_.batch, largest_.batch);
   if (axis >= 0) {
     Axis& cut = largest_.axes[axis];
@@ -98,8 +82,9 @@ void Slabs::size(int axis, int64_t length) {
   }
   for (size_t which = 0; which < 2; ++which) {
     if (!copied_[which]) continue;
-    const Operand copy = Side(largest_, which).dense();
-    bytes_[which] = round_up(copy.batch_stride * largest_.batch * kElementBytes, 128) * (halved() ? 2 : 1);
+    const Side side(largest_, which);
+    const Operand copy = side.dense();
+    bytes_[which] = round_up(copy.batch_stride * largest_.batch * side.size, 128);
     (which == 0 ? largest_.x : largest_.y) = copy;
   }
 }
@@ -136,7 +121,7 @@ Slabs::Slab Slabs::in_place(int64_t index, const void* x, const void* y) const {
     x_start += begin * p.x.stride[axis_], y_start += first * p.y.stride[axis_];
   }
   const auto size = static_cast<int64_t>(element_bytes(p.x.dtype));
-  return {p, {offset_by(x, x_start * size)}, {offset_by(y, y_start * size)}};
+  return {p, offset_by(x, x_start * size), offset_by(y, y_start * size)};
 }
 
 std::vector<Program> Slabs::programs(const Target& target) const {
@@ -145,9 +130,7 @@ std::vector<Program> Slabs::programs(const Target& target) const {
   for (size_t which = 0; which < 2; ++which) {
     if (!copied_[which]) continue;
     const Side side(slab.problem, which);
-    programs.push_back(halved() ? side.halving(target)
-                                : move_program(side.move_to(which == 0 ? largest_.x : largest_.y),
-                                               (which == 0 ? slab.x : slab.y)[0], nullptr, target));
+    programs.push_back(move_program(side.move_to(which == 0 ? largest_.x : largest_.y), which == 0 ? slab.x : slab.y, nullptr, target));
   }
   return programs;
 }
@@ -157,15 +140,10 @@ Slabs::Slab Slabs::stage(int64_t index, const WeightGradientArgs& args) const {
   for (size_t which = 0; which < 2; ++which) {
     if (!copied_[which]) continue;
     const Operand& copy = which == 0 ? largest_.x : largest_.y;
-    std::array<const void*, 2>& data = which == 0 ? slab.x : slab.y;
+    const void*& data = which == 0 ? slab.x : slab.y;
     char* to = static_cast<char*>(args.workspace) + (which == 0 ? 0 : bytes_[0]);
-    const Side side(slab.problem, which);
-    if (halved()) {
-      side.halve(copy, {data[0], to, {}, {}, bytes_[which] / 2, {}, {}, 0, 0}, whole_.device.index, args.context);
-    } else {
-      move_on_device(side.move_to(copy), data[0], to, whole_.device.index, args.context);
-    }
-    data = {to, to + bytes_[which] / 2};
+    move_on_device(Side(slab.problem, which).move_to(copy), data, to, whole_.device.index, args.context);
+    data = to;
     (which == 0 ? slab.problem.x : slab.problem.y) = copy;
   }
   return slab;

@@ -1,5 +1,4 @@
 // Tensors that TMA cannot read are copied to channels-last a slab at a time, which bounds the workspace.
-// wgmma transposes only 16-bit types, so float32 is always copied, as a high and a low half in bfloat16.
 #pragma once
 
 #include <optional>
@@ -13,14 +12,12 @@ class Slabs {
   /// What a kernel reads of one slab: the tensors themselves where it can, and else their copies.
   struct Slab {
     Problem problem;
-    std::array<const void*, 2> x, y;  ///< the second is the low half
+    const void *x, *y;
   };
 
   /// Nothing if no slab fits the workspace. If neither tensor needs a copy, there is one slab.
   static std::optional<Slabs> cut(const Problem& problem, const Target& target);
 
-  /// The products that stand for one.
-  [[nodiscard]] int64_t terms() const { return halved() ? 3 : 1; }
   [[nodiscard]] int64_t count() const { return count_; }
   [[nodiscard]] const Problem& largest() const { return largest_; }
   [[nodiscard]] int64_t bytes() const { return bytes_[0] + bytes_[1]; }
@@ -31,7 +28,6 @@ class Slabs {
 
  private:
   explicit Slabs(const Problem& problem);
-  [[nodiscard]] bool halved() const { return whole_.x.dtype == DType::float32; }
   /// Slabs take `length` of y's pixels along `axis` in one image, or `length` images if that is -1.
   void size(int axis, int64_t length);
   [[nodiscard]] Slab in_place(int64_t index, const void* x, const void* y) const;

@@ -22,7 +22,7 @@ bool has_near_boxes(const Operand& operand, int64_t channels, const std::array<i
 }
 
 // wgmma names each of its registers, so there is one spelling for each width.
-void define_wgmma(Program& program, const Problem& problem, Type operand, int columns, bool transposed) {
+void define_wgmma(Program& program, const Problem& problem, Type operand, int columns, WgmmaForm form) {
   const int sums = columns / 2;
   std::string registers, operands;
   for (int i = 0; i < sums; ++i) {
@@ -36,15 +36,17 @@ void define_wgmma(Program& program, const Problem& problem, Type operand, int co
   const std::string types = problem.quantized() ? cat(format.depth, ".s32.", integer_types(problem))
                                                 : cat(format.depth, ".f32.", format.ptx, '.', format.ptx);
   // Where the type has them: no negation, and the transpositions.
-  const char* flags = problem.quantized()      ? ""
+  const std::string flags = problem.quantized()      ? ""
                       : bytes_of(operand) != 2 ? ", 1, 1"
-                      : transposed             ? ", 1, 1, 1, 1"
-                                               : ", 1, 1, 0, 0";
+                      : cat(", 1, 1, ", int{form != WgmmaForm::plain}, ", ", int{form == WgmmaForm::both_transposed});
+  const std::string first = cat("%", sums + 2, ",%", sums + 3);
+  const bool in_registers = form == WgmmaForm::rows_in_registers;
   program.define("MIXED_SIGNS", types.ends_with("u8.s8") || types.ends_with("s8.u8") ? "1" : "0");
   program.define("WGMMA_SUMS(use, d)", operands);
-  program.define("WGMMA_TEXT(adds)", cat("\"{.reg .b64 a, b; mov.b64 a, {%", sums, ",%", sums + 1, "}; mov.b64 b, {%",
-                                         sums + 2, ",%", sums + 3, "}; wgmma.mma_async.sync.aligned.m64n", columns,
-                                         types, " {", registers, "}, a, b, \" adds \"", flags, ";}\""));
+  program.define("WGMMA_TEXT(adds)", cat("\"{.reg .b64 a, b; mov.b64 b, {%", sums, ",%", sums + 1, "}; ",
+                                         in_registers ? "" : cat("mov.b64 a, {", first, "}; "), "wgmma.mma_async.sync.aligned.m64n", columns,
+                                         types, " {", registers, "}, ", in_registers ? cat("{", first, ",%", sums + 4, ",%", sums + 5, "}") : "a",
+                                         ", b, \" adds \"", flags, ";}\""));
 }
 
 MapShape::MapShape(Type type, int64_t swizzle_bytes)

@@ -29,8 +29,9 @@ std::string lacks_product(const Target& target, bool wgmma);
 /// Whether threads can copy boxes of this operand, whose offsets they keep in 32 bits. `spans` run over n, z, y, x.
 bool has_near_boxes(const Operand& operand, int64_t channels, const std::array<int64_t, 4>& spans);
 
-/// With `transposed`, both operands have the reduction as their outer axis, which only 16-bit types can.
-void define_wgmma(Program& program, const Problem& problem, Type operand, int columns, bool transposed = false);
+/// Where wgmma finds its operands. Only 16-bit types can be transposed, and so have the reduction as their outer axis.
+enum class WgmmaForm { plain, rows_transposed, both_transposed, rows_in_registers };
+void define_wgmma(Program& program, const Problem& problem, Type operand, int columns, WgmmaForm form);
 
 /// All of a tensor map of five axes but its address.
 class MapShape {

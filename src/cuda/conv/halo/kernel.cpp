@@ -175,7 +175,7 @@ class HaloKernel final : public FoldedKernel {
     program.set("PLANE_BYTES", plan_.plane_bytes);
     program.set("BLOCKS_REPLACE_Z", problem().x.block != 0 && blocks_replace_z(problem()));
     program.define("SPLIT", plan_.split ? "1" : "0");
-    if (plan_.wgmma) define_wgmma(program, problem(), plan_.reduction.operand, plan_.folding.choice.panel);
+    if (plan_.wgmma) define_wgmma(program, problem(), plan_.reduction.operand, plan_.folding.choice.panel, WgmmaForm::plain);
     if (plan_.split) program.entries.push_back(Entry::reduce);
     if (plan_.input == InputPath::relayout || plan_.input == InputPath::fp8) program.entries.push_back(Entry::relayout);
     return program;

@@ -1,5 +1,4 @@
-// The weight gradient on tensor cores, for 16-bit channels-last tensors. float32 comes as two such
-// tensors, and takes TERMS = 3 products for each tile: all but that of the two low halves.
+// The weight gradient on tensor cores, for channels-last tensors.
 //
 // The product's rows are x's channels at each tap, its columns y's channels, and its depth the pixels. A stage holds a
 // tile of y and the same tile of x with its halo, and the product reads both transposed. An atom is X_ROW bytes of
@@ -9,17 +8,17 @@
 // A thread block keeps one class of CONSUMERS x BLOCKS blocks by COLUMNS columns in its registers, and goes through
 // every `splits`-th tile. Narrow groups are bundled, and only the products within a group are stored.
 //
-// A chip's own part is `produce` and `multiply`.
+// What differs between chips is `produce` and `multiply`. TURNS is tf32 by wgmma.
 #include "cuda/gradient/halo/gradient_work.cuh"
-#if WGMMA
+#if TURNS
+#include "cuda/gradient/halo/gradient_wgmma_floats.cuh"
+#elif WGMMA
 #include "cuda/gradient/halo/gradient_wgmma.cuh"
 #else
 #include "cuda/gradient/halo/gradient_mma.cuh"
 #endif
 
-constexpr int THREADS = (CONSUMERS + 1) * 128, LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8, PRODUCER_REGISTERS = 32;
-constexpr int CONSUMER_REGISTERS = (LAUNCH_REGISTERS * (CONSUMERS + 1) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
-constexpr bool SHIFTS_REGISTERS = CONSUMERS > 1 && BLOCKS* SUMS + 48 > LAUNCH_REGISTERS;
+constexpr bool SHIFTS_REGISTERS = CONSUMERS > 1 && (TURNS || BLOCKS * SUMS + 48 > LAUNCH_REGISTERS);
 
 template <int MODE>
 DEV void store_block(const HaloGradientArguments& a, const Part& part, int block, const float (&sums)[SUMS]) {
@@ -29,29 +28,31 @@ DEV void store_block(const HaloGradientArguments& a, const Part& part, int block
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     u32 group = part.first_channel + (atom >> kAtomTapBits) * ATOM + row % ATOM + 8 * h;
-    const int in = peel(group, a.group_in), out = part.first_column + threadIdx.x % 4 * 2 - group * a.group_out;
+    const int in = peel(group, a.group_in), out = part.first_column + channel_of_column(threadIdx.x % 4 * 2) - group * a.group_out;
     const bool real = atom != kNoAtom && group < a.bundle_groups && part.first_group + group < a.groups;
     const u32 columns = real ? a.group_out : 0;
     i64 at = part.split * to.split + (part.first_group + group) * to.group + in * to.in + out * to.out +
              tap_offset(to, tap.z, tap.y, tap.x);
 #pragma unroll
-    for (int j = 0; j < COLUMNS / 8; ++j, at += 8 * to.out) {
+    for (int j = 0; j < COLUMNS; j += 8) {
 #pragma unroll
-      for (int e = 0; e < 2; ++e)
-        put<MODE>(u32(out + 8 * j + e) < columns, to, at + e * to.out, sums[4 * j + 2 * h + e]);
+      for (int e = 0; e < 2; ++e) {
+        put<MODE>(u32(out + channel_of_column(j + e)) < columns, to, at + channel_of_column(e) * to.out, sums[j / 2 + 2 * h + e]);
+      }
+      at += (channel_of_column(j + 8) - channel_of_column(j)) * to.out;
     }
   }
 }
 
 // Tensor cores truncate as they add, so the sums start afresh after `round_tiles` tiles.
-DEV void consume(const HaloGradientArguments& a, Ring ring, int consumer) {
+DEV void consume(const HaloGradientArguments& a, Rings rings, int consumer) {
   const Part part = part_of(a);
   const int first_block = (part.row_class * CONSUMERS + consumer) * BLOCKS;
   int left = (a.tile_count - part.split + a.splits - 1) / a.splits;
   bool add = a.to.add;
   do {
     float sums[BLOCKS][SUMS] = {};
-    multiply(a, ring, first_block, least(left, a.round_tiles) * TERMS, sums);
+    multiply(a, rings, first_block, least(left, a.round_tiles), sums);
     with_mode(a.to, add, [&](auto mode) {
       static_for<BLOCKS>(
           [&](auto b) { store_block<decltype(mode)::value>(a, part, first_block + b.value, sums[b.value]); });
@@ -63,25 +64,29 @@ DEV void consume(const HaloGradientArguments& a, Ring ring, int consumer) {
 KERNEL __launch_bounds__(THREADS, 1)
     ENTRY(run)(const __grid_constant__ Maps maps, const __grid_constant__ HaloGradientArguments a) {
   extern __shared__ __align__(1024) char memory[];
-  const Ring ring = {shared_address(memory), shared_address(memory) + kBarrierBytes, u32(a.stage_bytes), u32(a.stages)};
+  const Rings rings(a, shared_address(memory));
   // The shuffle tells the compiler that `warp` is uniform, which keeps descriptors in uniform registers.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (threadIdx.x < kMaxStages) {
-    barrier_init(ring.full() + threadIdx.x * 16, FILLERS);
-    barrier_init(ring.empty() + threadIdx.x * 16, CONSUMERS * 4);
+    barrier_init(rings.tiles.full() + threadIdx.x * 16, FILLERS);
+    barrier_init(rings.tiles.empty() + threadIdx.x * 16, CONSUMERS * 4);
+    if constexpr (TURNS) {
+      barrier_init(rings.turned.full() + threadIdx.x * 16, TURNERS);
+      barrier_init(rings.turned.empty() + threadIdx.x * 16, CONSUMERS * 4);
+    }
     fence_async();
   }
 #if WGMMA
-  if (threadIdx.x == 32) prefetch_map(maps.x), prefetch_map(maps.y);
+  if (threadIdx.x == 32) prefetch_map(&maps.x), prefetch_map(&maps.y);
 #endif
   __syncthreads();
   follow_previous_kernel();
 
   if (warp >= CONSUMERS * 4) {
     if constexpr (SHIFTS_REGISTERS) set_registers<PRODUCER_REGISTERS, LAUNCH_REGISTERS>();
-    produce(a, maps, ring, warp - CONSUMERS * 4);
+    produce(a, maps, rings, warp - CONSUMERS * 4);
   } else {
     if constexpr (SHIFTS_REGISTERS) set_registers<CONSUMER_REGISTERS, LAUNCH_REGISTERS>();
-    consume(a, ring, warp / 4);
+    consume(a, rings, warp / 4);
   }
 }

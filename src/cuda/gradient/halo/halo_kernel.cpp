@@ -6,7 +6,7 @@
 namespace tilefold::cuda {
 namespace {
 
-static_assert(std::max(4 * sizeof(TensorMap), sizeof(GradientBoxMaps)) + sizeof(HaloGradientArguments) <= 4096);
+static_assert(std::max(2 * sizeof(TensorMap), sizeof(GradientBoxMaps)) + sizeof(HaloGradientArguments) <= 4096);
 
 void list_rows(const HaloGradientPlan& plan, HaloGradientArguments& a) {
   const RowBlocks& rows = *plan.rows;
@@ -18,7 +18,7 @@ void list_rows(const HaloGradientPlan& plan, HaloGradientArguments& a) {
     for (int64_t i = read.first; i < read.second; ++i) {
       const auto& [origin, chunk] = rows.boxes[i];
       a.boxes[boxes++] = {{static_cast<short>(origin[0]), static_cast<short>(origin[1]), static_cast<short>(origin[2])},
-                          static_cast<short>(chunk * rows.row_bytes / 2)};
+                          static_cast<short>(chunk * rows.atom_channels)};
     }
     a.first_box[index + 1] = static_cast<u8>(boxes);
     const auto offset = [&](int64_t atom) {
@@ -62,9 +62,9 @@ class HaloGradient final : public TunedGradient {
     a.stages = narrow(plan.stages), a.stage_bytes = narrow(plan.stage_bytes());
     a.box_pitch = narrow(plan.box_pitch()), a.box_bytes = narrow(shape.rows() * plan.rows->row_bytes);
     a.y_start = narrow(plan.most_boxes * plan.box_pitch()), a.y_bytes = narrow(pixels_of(shape) * plan.y_row_bytes());
-    a.step_count = narrow(pixels_of(shape) / 16);
+    a.step_count = narrow(pixels_of(shape) / step_pixels(p));
     for (int64_t step = 0; step < a.step_count; ++step) {
-      const int64_t first = row_of_pixel(shape, step * 16), second = row_of_pixel(shape, step * 16 + 8);
+      const int64_t first = row_of_pixel(shape, step * step_pixels(p)), second = row_of_pixel(shape, (step + 1) * step_pixels(p) - 8);
       a.steps[step] = static_cast<u32>(((second - first) << 16 | first) * (plan.rows->row_bytes / 16));
     }
     list_rows(plan, a);
@@ -75,7 +75,7 @@ class HaloGradient final : public TunedGradient {
     return {.estimated_seconds = seconds_of(cycles(plan_, target(), chip_of(target()).gradient), target()),
             .workspace_bytes = static_cast<size_t>(slabs.bytes() + plan_.copies().bytes()),
             .detail = cat(plan_.classes, " classes of ", plan_.consumers, "x", plan_.blocks, " blocks by ",
-                          plan_.columns, " columns, ", plan_.rows->chunks, "x", plan_.rows->row_bytes / 2, " channels",
+                          plan_.columns, " columns, ", plan_.rows->chunks, "x", plan_.rows->atom_channels, " channels",
                           plan_.oriented.swapped ? ", swapped" : "",
                           plan_.bundle > 1 ? cat(", ", plan_.bundle, " groups bundled") : "", "; tile ",
                           Dims(plan_.shape.tile), " in ", plan_.most_boxes, " of ", Dims(plan_.shape.box),
@@ -91,12 +91,13 @@ class HaloGradient final : public TunedGradient {
     program.set("COLUMNS", plan_.columns);
     program.set("X_ROW", plan_.rows->row_bytes);
     program.set("Y_ROW", plan_.y_row_bytes());
-    program.set("TERMS", plan_.slabs->terms());
-    program.set("OPERAND", tensor_core_type(plan_.slabs->largest()));
+    program.set("OPERAND", gradient_operand(problem()));
     program.define("WGMMA", plan_.wgmma ? "1" : "0");
-    if (plan_.wgmma)
-      define_wgmma(program, plan_.slabs->largest(), tensor_core_type(plan_.slabs->largest()),
-                   static_cast<int>(plan_.columns), true);
+    program.define("TURNS", plan_.turns() ? "1" : "0");
+    if (plan_.wgmma) {
+      define_wgmma(program, problem(), gradient_operand(problem()), static_cast<int>(plan_.columns),
+                   plan_.turns() ? WgmmaForm::rows_in_registers : WgmmaForm::both_transposed);
+    }
     return program;
   }
 
@@ -124,16 +125,12 @@ class HaloGradient final : public TunedGradient {
       a.to.add = index > 0;
       const Grid grid{plan_.parts() * plan_.splits, static_cast<int>(plan_.consumers + 1) * 128,
                       plan_.spare_bytes() + plan_.stages * plan_.stage_bytes()};
-      if (!plan_.wgmma) {
-        const GradientBoxMaps maps{map_of(slab, true).for_threads(x[0]), map_of(slab, false).for_threads(y[0]),
-                                   static_cast<const char*>(x[1]), static_cast<const char*>(y[1])};
-        launch(Entry::run, grid, args.context, maps, a);
-        continue;
+      const MapShape x_map = map_of(slab, true), y_map = map_of(slab, false);
+      if (plan_.wgmma) {
+        launch(Entry::run, grid, args.context, std::array{x_map.at(x), y_map.at(y)}, a);
+      } else {
+        launch(Entry::run, grid, args.context, GradientBoxMaps{x_map.for_threads(x), y_map.for_threads(y)}, a);
       }
-      std::array<TensorMap, 4> maps{};
-      for (size_t half = 0; half < (plan_.slabs->terms() > 1 ? 2 : 1); ++half)
-        maps[half] = map_of(slab, true).at(x[half]), maps[2 + half] = map_of(slab, false).at(y[half]);
-      launch(Entry::run, grid, args.context, maps, a);
     }
     finish(copies, sums, args);
   }
@@ -144,12 +141,13 @@ class HaloGradient final : public TunedGradient {
     const Index4& box = of_x ? plan_.shape.box : plan_.shape.tile;
     const int64_t row_bytes = of_x ? plan_.rows->row_bytes : plan_.y_row_bytes();
     const int first = plan_.shape.images_inner ? 2 : 1;
+    const int64_t size = plan_.size();
     MapShape map(static_cast<Type>(operand.dtype), row_bytes);
-    map.set(0, slab.groups * (of_x ? slab.in_channels : slab.out_channels), 2, row_bytes / 2, 1);
-    map.set(plan_.shape.images_inner ? 1 : 4, slab.batch, operand.batch_stride * 2, box[0], 1);
+    map.set(0, slab.groups * (of_x ? slab.in_channels : slab.out_channels), size, row_bytes / size, 1);
+    map.set(plan_.shape.images_inner ? 1 : 4, slab.batch, operand.batch_stride * size, box[0], 1);
     for (int i = 0; i < kAxes; ++i) {
       const Axis& axis = slab.axes[i];
-      map.set(first + 2 - i, of_x ? axis.in : axis.out, operand.stride[i] * 2, box[i + 1], of_x ? axis.stride : 1);
+      map.set(first + 2 - i, of_x ? axis.in : axis.out, operand.stride[i] * size, box[i + 1], of_x ? axis.stride : 1);
     }
     return map;
   }

@@ -31,10 +31,6 @@ std::vector<int64_t> bundles_of(const Problem& p) {
   return bundles;
 }
 
-bool multiplies_halves(const Problem& problem, const Target& target) {
-  return has_tensor_cores(target, problem.x.dtype == DType::float16 ? kFloat16 : kBFloat16);
-}
-
 bool threads_take(const HaloGradientPlan& plan) {
   constexpr int64_t kRoundBytes = int64_t{128} * 16;
   const Problem& slab = plan.slabs->largest();
@@ -76,20 +72,20 @@ class Search {
  private:
   void over_rows(int apart) {
     const int64_t channels = plan_.bundle * plan_.problem().in_channels;
-    for (const int row_bytes : {128, 64, 32}) {
-      if (like_ != nullptr && row_bytes != like_->rows->row_bytes) continue;
+    for (const int atom : {64, 32, 16}) {
+      if (atom * plan_.size() > 128 || (like_ != nullptr && atom != like_->rows->atom_channels)) continue;
       for (const int64_t chunks : {1, 2, 3, 4, 5, 6, 8}) {
-        const int64_t width = chunks * row_bytes / 2;
+        const int64_t width = chunks * atom;
         // More chunks serve only to fill a block of threads that the taps of one would not.
         if (!is_tight(channels, width) ||
-            (chunks > 1 && (width - row_bytes / 2 >= channels || width * plan_.problem().taps() > 1200)))
+            (chunks > 1 && (width - atom >= channels || width * plan_.problem().taps() > 1200)))
           continue;
-        std::optional<RowBlocks> rows = RowBlocks::make(plan_.problem(), apart, row_bytes, chunks);
+        std::optional<RowBlocks> rows = RowBlocks::make(plan_.problem(), apart, atom, chunks);
         if (!rows) continue;
         plan_.rows = std::make_shared<const RowBlocks>(std::move(*rows));
         over_classes();
       }
-      if (round_up(channels, row_bytes / 2) == round_up(channels, 16)) return;
+      if (round_up(channels, atom) == round_up(channels, 16)) return;
     }
   }
 
@@ -123,8 +119,8 @@ class Search {
       plan_.columns = columns;
       const int64_t sums = plan_.blocks * columns / 2, channels = plan_.bundle * p.out_channels;
       // Only Hopper's consumers get the registers that the producers do not need.
-      const int64_t most = plan_.consumers == 3 ? (plan_.wgmma ? 128 : 96) : (plan_.wgmma ? 192 : 128);
-      const bool fits = sums <= most && (plan_.consumers < 3 || columns <= 192);
+      const int64_t most = plan_.consumers == 3 ? (plan_.wgmma && !plan_.turns() ? 128 : 96) : (plan_.wgmma ? 192 : 128);
+      const bool fits = sums + (plan_.turns() ? 4 * std::max<int64_t>(plan_.blocks - 3, 0) : 0) <= most && (plan_.consumers < 3 || columns <= 192);
       if (!fits || plan_.blocks > kMostBlocks || !is_tight(channels, columns) ||
           (columns <= 48 && channels > 3 * columns))
         continue;
@@ -132,8 +128,8 @@ class Search {
         return std::tie(plan.columns, plan.consumers, plan.blocks);
       };
       if (like_ != nullptr && roles(plan_) != roles(*like_)) continue;
-      const double products = real(p.batch * p.out_pixels()) / 16 *
-                              real(plan_.parts() * plan_.consumers * plan_.blocks * plan_.slabs->terms());
+      const double products = real(p.batch * p.out_pixels()) / real(step_pixels(p)) *
+                              real(plan_.parts() * plan_.consumers * plan_.blocks);
       if (products * tensor_cycles_of(chip_of(target_), columns) * chip_of(target_).gradient.tensor / target_.workers <
           cutoff_)
         over_shapes();
@@ -202,28 +198,33 @@ std::vector<int64_t> traits_of(const HaloGradientPlan& p) {
 
 }  // namespace
 
+Type gradient_operand(const Problem& problem) {
+  return problem.x.dtype == DType::float32 ? kTFloat32 : static_cast<Type>(problem.x.dtype);
+}
+
 double cycles(const HaloGradientPlan& plan, const Target& target, const GradientRates& r) {
   const Problem& p = plan.problem();
   const double parts = real(plan.parts()), grid = parts * real(plan.splits),
                busy = std::min(1.0, grid / target.workers);
-  const double pixels = real(pixels_of(plan.shape)), products = pixels / 16 * real(plan.consumers * plan.blocks);
-  const double bytes = real(plan.stage_bytes()), y_chunks = real(plan.columns * 2 / plan.y_row_bytes());
+  const double pixels = real(pixels_of(plan.shape)), steps = pixels / real(step_pixels(p)), products = steps * real(plan.consumers * plan.blocks);
+  const double bytes = real(plan.stage_bytes()), y_chunks = real(plan.columns * plan.size() / plan.y_row_bytes());
+  const double turned = plan.turns() ? real(plan.y_bytes()) : 0;
   const double multiply =
       std::max(products * tensor_cycles_of(chip_of(target), plan.columns) * r.tensor,
-               (products * shared_cycles_of(chip_of(target), plan.columns, plan.blocks) + bytes / 128) * r.shared) +
-      (pixels / 32 * r.step + r.stage) / real(plan.consumers);
+               (products * shared_cycles_of(chip_of(target), plan.columns, plan.blocks) + (bytes + 2 * turned) / 128) * r.shared) +
+      (steps / 2 * r.step + r.stage + (plan.size() == 4 ? products * r.float_rows : 0)) / real(plan.consumers);
   // TMA's time goes by rows, and that of threads by bytes.
   const double rows = plan.wgmma ? real(plan.most_boxes * plan.shape.rows()) + y_chunks * pixels : bytes / 128;
   const double produce = rows * r.row + (real(plan.most_boxes) + y_chunks) * r.load;
   const double transfer = bytes * (r.byte_when_idle + r.byte_when_busy * busy);
   // Without cp.async, a box must arrive before the next one is asked for.
   const double ahead = chip_of(target).has(kAsyncCopy) ? real(plan.stages - 1) : 1 / (real(plan.most_boxes) + y_chunks);
-  const double tile = overlapped(multiply, transfer, produce, (r.latency + transfer) / ahead);
+  const double tile = overlapped(multiply, transfer, std::max(produce, turned * r.turned_byte), (r.latency + transfer) / ahead);
 
   const Copies copies = plan.copies();
   const double sums = real(plan.consumers * plan.blocks * plan.columns / 2);
   const double sectors = sums * 16 / real(plan.bundle);
-  const double block = r.block + real(ceil_div(plan.shape.count, plan.splits) * plan.slabs->terms()) * tile +
+  const double block = r.block + real(ceil_div(plan.shape.count, plan.splits)) * tile +
                        sums * r.store + sectors * r.store_sector;
   // Parts that run in different waves each read from memory what the L2 cannot hold.
   constexpr double kUsableL2 = 0.8;
@@ -243,7 +244,7 @@ void for_each_gradient_plan(const Problem& problem, const Target& target, const 
                             const std::function<double(const HaloGradientPlan&)>& visit) {
   if (std::any_of(problem.axes.begin(), problem.axes.end(),
                   [](const Axis& axis) { return axis.stride > kLargestTmaStep; }) ||
-      !multiplies_halves(problem, target))
+      !has_tensor_cores(target, gradient_operand(problem)))
     return;
   Search search(target, like, visit);
   for (const Oriented& oriented : orientations(problem)) search.over_windows(oriented);
@@ -270,7 +271,7 @@ WeightGradientOffer plan_halo_gradient(const Problem& problem, const Target& tar
   if (std::string reason = lacks_product(target, wgmma); !reason.empty()) return reason;
   if (const char* reason = beyond_tuned_gradients(problem)) return reason;
   if (problem.precision == Precision::fp32) return kStrictFloat;
-  if (!multiplies_halves(problem, target)) return "this GPU has no tensor cores for this precision";
+  if (!has_tensor_cores(target, gradient_operand(problem))) return "this GPU has no tensor cores for this precision";
   const std::optional<HaloGradientPlan> plan = plan_gradient(problem, target);
   if (!plan) return "no tiling of these taps, strides and channels fits its tables, shared memory and the workspace";
   return make_halo_gradient(alternatives_to(*plan, problem, target, target.tiling).back(), target);

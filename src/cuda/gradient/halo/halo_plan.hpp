@@ -1,6 +1,8 @@
 // The choices of gradient_halo.cu for one problem, their cost, and the search over them.
 #pragma once
 
+#include <numeric>
+
 #include "cuda/gradient/halo/halo_shapes.hpp"
 #include "cuda/gradient/slabs.hpp"
 
@@ -21,23 +23,30 @@ struct HaloGradientPlan {
   bool apart = false;  ///< even one split goes through a copy, from which the weights can be written in their order
 
   [[nodiscard]] const Problem& problem() const { return oriented.problem; }
-  [[nodiscard]] int64_t y_row_bytes() const { return columns % 64 == 0 ? 128 : columns % 32 == 0 ? 64 : 32; }
+  [[nodiscard]] int64_t size() const { return static_cast<int64_t>(element_bytes(problem().x.dtype)); }
+  /// Whether y is transposed in shared memory.
+  [[nodiscard]] bool turns() const { return wgmma && size() == 4; }
+  [[nodiscard]] int64_t y_row_bytes() const { return std::gcd<int64_t>(columns * size(), 128); }
+  [[nodiscard]] int64_t y_bytes() const { return pixels_of(shape) * columns * size(); }
   [[nodiscard]] int64_t class_blocks() const { return ceil_div(std::ssize(rows->blocks), classes); }
   [[nodiscard]] int64_t row_tiles() const { return ceil_div(bundle * problem().in_channels, rows->channels()); }
   [[nodiscard]] int64_t column_tiles() const { return ceil_div(bundle * problem().out_channels, columns); }
   [[nodiscard]] int64_t bundles() const { return ceil_div(problem().groups, bundle); }
   [[nodiscard]] int64_t parts() const { return classes * row_tiles() * column_tiles() * bundles(); }
   [[nodiscard]] int64_t box_pitch() const { return round_up(shape.rows() * rows->row_bytes, 128); }
-  [[nodiscard]] int64_t stage_bytes() const { return most_boxes * box_pitch() + pixels_of(shape) * columns * 2; }
-  /// A block that lacks some of its four atoms reads on past its stage.
+  [[nodiscard]] int64_t stage_bytes() const { return most_boxes * box_pitch() + y_bytes(); }
+  /// All but the stages. A block that lacks some of its four atoms reads on past its stage.
   [[nodiscard]] int64_t spare_bytes() const {
-    return kBarrierBytes + (rows->atoms_in_block() == 4 ? 2 * box_pitch() : 0);
+    return kBarrierBytes + (turns() ? kTurnedStages * y_bytes() : 0) + (rows->atoms_in_block() == 4 ? 2 * box_pitch() : 0);
   }
-  [[nodiscard]] int64_t round_tiles() const { return (int64_t{1} << 16) / pixels_of(shape); }
+  [[nodiscard]] int64_t round_tiles() const { return 4096 * step_pixels(problem()) / pixels_of(shape); }
   [[nodiscard]] Copies copies() const {
     return {problem(), splits, slabs->count() > 1 || ceil_div(shape.count, splits) > round_tiles(), apart};
   }
 };
+
+/// float32 is multiplied as tf32 even in mixed precision, since that needs no conversion.
+Type gradient_operand(const Problem& problem);
 
 double cycles(const HaloGradientPlan& plan, const Target& target, const GradientRates& rates);
 

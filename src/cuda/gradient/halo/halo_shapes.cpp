@@ -8,8 +8,6 @@
 namespace tilefold::cuda {
 namespace {
 
-constexpr int64_t kMostPixels = int64_t{16} * kMaxPixelSteps;
-
 // The pixel of a box at which a tap starts, and the box's origin.
 std::pair<int64_t, int64_t> place_of(const Axis& axis, int64_t tap, bool apart) {
   const int64_t offset = tap * axis.dilation;
@@ -57,7 +55,7 @@ Index3 halo_of(const Problem& problem, int apart) {
   return halo;
 }
 
-std::optional<RowBlocks> RowBlocks::make(const Problem& problem, int apart, int row_bytes, int64_t chunks) {
+std::optional<RowBlocks> RowBlocks::make(const Problem& problem, int apart, int atom_channels, int64_t chunks) {
   if (problem.taps() * chunks > kMaxAtoms) return std::nullopt;
   const auto& [z, y, x] = problem.axes;
   std::map<Index3, std::vector<Atom>> windows;
@@ -67,7 +65,7 @@ std::optional<RowBlocks> RowBlocks::make(const Problem& problem, int apart, int 
     for (int i = 0; i < kAxes; ++i) std::tie(pixel[i], origin[i]) = place_of(problem.axes[i], index[i], i < apart);
     windows[origin].push_back({0, tap, pixel});
   }
-  RowBlocks rows{apart, row_bytes, chunks};
+  RowBlocks rows{apart, atom_channels, atom_channels * static_cast<int>(element_bytes(problem.x.dtype)), chunks};
   for (const auto& [origin, taps] : windows) {
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       for (const Atom& atom : taps) rows.atoms.push_back({std::ssize(rows.boxes), atom.tap, atom.pixel});
@@ -121,7 +119,7 @@ std::vector<TileShape> pixel_tiles(const Problem& problem, const Index3& halo) {
     for (const int64_t z : lengths[1]) {
       for (const int64_t y : lengths[2]) {
         for (const int64_t x : lengths[3]) {
-          if (n * z * y * x > kMostPixels || n >= 2 * extents[0] || z >= 2 * extents[1] || y >= 2 * extents[2]) break;
+          if (n * z * y * x > kMaxPixelSteps * step_pixels(problem) || n >= 2 * extents[0] || z >= 2 * extents[1] || y >= 2 * extents[2]) break;
           TileShape shape{{n, z, y, x}, {n, z + halo[0], y + halo[1], x + halo[2]}};
           consider(shape);
           shape.images_inner = true;

@@ -26,14 +26,14 @@ struct RowBlocks {
   };
 
   /// Nothing if the kernel's tables cannot hold them.
-  static std::optional<RowBlocks> make(const Problem& problem, int apart, int row_bytes, int64_t chunks);
+  static std::optional<RowBlocks> make(const Problem& problem, int apart, int atom_channels, int64_t chunks);
 
   /// The first box and the end of the boxes that these blocks read.
   [[nodiscard]] std::pair<int64_t, int64_t> boxes_of(int64_t first_block, int64_t count) const;
-  [[nodiscard]] int64_t atoms_in_block() const { return 128 / row_bytes; }
-  [[nodiscard]] int64_t channels() const { return chunks * row_bytes / 2; }
+  [[nodiscard]] int64_t atoms_in_block() const { return 64 / atom_channels; }
+  [[nodiscard]] int64_t channels() const { return chunks * atom_channels; }
 
-  int apart, row_bytes;
+  int apart, atom_channels, row_bytes;
   int64_t chunks;
   std::vector<Window> boxes{};
   std::vector<Atom> atoms{};
@@ -42,6 +42,9 @@ struct RowBlocks {
 
 /// The pixels that a box has beyond its tile.
 Index3 halo_of(const Problem& problem, int apart);
+
+/// The depth of one product.
+inline int64_t step_pixels(const Problem& problem) { return 32 / static_cast<int64_t>(element_bytes(problem.x.dtype)); }
 
 /// Tiles of a multiple of 32 pixels, which come in octets that are adjacent in the box too. A few of each size.
 std::vector<TileShape> pixel_tiles(const Problem& problem, const Index3& halo);
