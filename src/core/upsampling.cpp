@@ -21,7 +21,7 @@ bool upsamples(const ConvOptions& options) {
 
 TapSums tap_sums_of(const Problem& defining, const Index3& scales) {
   TapSums sums{defining.w, defining.groups, defining.out_channels, defining.in_channels, {}, defining.w.dtype};
-  if (defining.device.kind == DeviceKind::cpu && sums.dtype != DType::float64) sums.dtype = DType::float32;
+  if (defining.device.kind == DeviceKind::cpu && sums.dtype == DType::float16) sums.dtype = DType::float32;
   Dims shape{defining.groups * defining.out_channels, defining.in_channels};
   for (int i = 0; i < kAxes; ++i) {
     const Axis& axis = defining.axes[i];

@@ -29,7 +29,7 @@ struct TapSums {
   Weights given;
   int64_t groups = 1, out_channels = 1, in_channels = 1;
   std::array<SummedAxis, kAxes> axes;
-  DType dtype;  ///< of the summed weights. The CPU multiplies in float32, and so rounds none to 16 bits.
+  DType dtype;  ///< of the summed weights. The CPU has no products of float16, and so rounds none to that.
 
   [[nodiscard]] int64_t taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
   [[nodiscard]] int64_t elements() const { return groups * out_channels * taps() * in_channels; }

@@ -19,8 +19,8 @@ Terms terms_of(const SummedAxis& axis, int64_t at) {
           std::min(axis.kernel - ceil_div(at - axis.scale + 1, axis.spacing), axis.kernel)};
 }
 
-template <class Element, class Widen>
-void sum_as(const TapSums& sums, const void* w, void* summed, Executor& executor, Widen widen) {
+template <class Element, class Widen, class Narrow>
+void sum_as(const TapSums& sums, const void* w, void* summed, Executor& executor, Widen widen, Narrow narrow) {
   using Sum = decltype(widen(Element()));
   constexpr double kCyclesPerSum = 4;
   const int64_t taps = sums.taps(), width = sums.axes[2].taps, height = sums.axes[1].taps, step = sums.given.in_stride;
@@ -42,7 +42,8 @@ void sum_as(const TapSums& sums, const void* w, void* summed, Executor& executor
           }
         }
       }
-      std::copy_n(run.begin(), count, static_cast<Sum*>(summed) + task * sums.in_channels + first);
+      std::transform(run.begin(), run.begin() + count,
+                     static_cast<decltype(narrow(Sum()))*>(summed) + task * sums.in_channels + first, narrow);
     }
   });
 }
@@ -53,13 +54,16 @@ void sum_taps(const TapSums& sums, const void* w, void* summed, Executor& execut
   const auto same = [](auto value) { return value; };
   switch (sums.given.dtype) {
     case DType::float64:
-      return sum_as<double>(sums, w, summed, executor, same);
+      return sum_as<double>(sums, w, summed, executor, same, same);
     case DType::float16:
-      return sum_as<uint16_t>(sums, w, summed, executor, [](uint16_t bits) { return fp16_to_float(bits); });
+      return sum_as<uint16_t>(
+          sums, w, summed, executor, [](uint16_t bits) { return fp16_to_float(bits); }, same);
     case DType::bfloat16:
-      return sum_as<uint16_t>(sums, w, summed, executor, [](uint16_t bits) { return bf16_to_float(bits); });
+      return sum_as<uint16_t>(
+          sums, w, summed, executor, [](uint16_t bits) { return bf16_to_float(bits); },
+          [](float sum) { return float_to_bf16(sum); });
     default:
-      return sum_as<float>(sums, w, summed, executor, same);
+      return sum_as<float>(sums, w, summed, executor, same, same);
   }
 }
 
