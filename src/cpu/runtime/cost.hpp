@@ -103,7 +103,7 @@ inline double move_cycles(int vector_lanes, Steps tensor, bool tile_channels_las
   if ((tile_channels_last ? tensor.channel : tensor.pixel) == 1 && along > 1)
     return call + across * (vectors(along) * move.per_vector * scale + move.per_row);
   if ((tile_channels_last ? tensor.pixel : tensor.channel) != 1) return call + pixels * channels * move.per_element;
-  if (along == 1) return call + vectors(across) * move.per_vector;
+  if (along == 1 && tile_channels_last) return call + vectors(across) * move.per_vector;
   return call + vectors(pixels) * vectors(channels) * lanes * move.per_transposed_vector * scale;
 }
 
