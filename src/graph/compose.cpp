@@ -78,7 +78,13 @@ Id pad(Graph& graph, Id x, int axis, int64_t before, int64_t after, Edge edge, f
 Id interpolate(Graph& graph, Id x, const Dims& extents, std::span<const Line> lines, DType dtype) {
   require(extents.size() <= graph.at(x).shape.size() && static_cast<size_t>(extents.size()) == lines.size(),
           "extents are ", extents, ", but must each have a line, and an axis of ", graph[x].shape);
-  return blend(graph, x, extents, lines, 0, dtype);
+  // Eight taps for each element cost more than memory does. So a volume's slices are stored if two or more read each.
+  const int depth = graph[x].shape.size() - extents.size();
+  if (extents.size() < 3 || extents[0] < 2 * graph[x].shape[depth]) return blend(graph, x, extents, lines, 0, dtype);
+  const Id slices = blend(graph, x, extents, lines, 1, DType::float32);
+  std::vector<Line> across(lines.size());
+  across[0] = lines[0];
+  return blend(graph, slices, extents, across, 0, dtype);
 }
 
 Id pool(Graph& graph, Id x, const Pooling& p, DType dtype) {
