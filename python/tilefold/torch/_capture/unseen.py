@@ -8,13 +8,13 @@ tensor. And code that asks whether a mode is at work is not told of tilefold's.
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import has_torch_function
 
 from ... import _core
+from .._entries import precede, precede_compiled, precede_torchscript
 from .._ops.routing import Bystander
 from . import lazy, memory_methods
 from .mode import Recorder, active
@@ -22,40 +22,28 @@ from .mode import Recorder, active
 _HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # which later releases of PyTorch lack
 
 
-@functools.cache
-def _precede(owner: Any, name: str, action: Callable[..., None]) -> None:
-    theirs = getattr(owner, name)
-
-    @functools.wraps(theirs)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and (recorder := active.recorder) is not None:
-            action(recorder, *args, **kwargs)
-        return theirs(*args, **kwargs)
-
-    setattr(owner, name, call)
+def _settle(*_: Any, **__: Any) -> None:
+    if (recorder := active.recorder) is not None:
+        recorder.run(None)
 
 
-def _settle(recorder: Recorder, /, *_: Any, **__: Any) -> None:
-    recorder.run(None)
+def _give_values(script: Any, /, *args: Any, **kwargs: Any) -> None:
+    if (recorder := active.recorder) is not None:
+        lazy.settle(script, lazy.tensors_in((args, kwargs), []))
+        if recorder.steps:
+            recorder.settle(script, [])
 
 
-def _give_values(recorder: Recorder, script: Any, /, *args: Any, **kwargs: Any) -> None:
-    tensors = lazy.tensors_in((args, kwargs), [])
-    lazy.settle(script, tensors)
-    if recorder.steps:
-        recorder.settle(script, [])
-
-
-def _end(recorder: Recorder, compiler: Any) -> None:
-    if compiler is not None:  # which `torch.compiler.disable` passes
+def _end() -> None:
+    if (recorder := active.recorder) is not None:
         recorder.end()
 
 
 @functools.cache
 def _follow_cuda() -> None:
-    _precede(torch.cuda.Event, "record", _settle)  # which `Stream.wait_stream` and `record_event` call
+    precede(torch.cuda.Event, "record", _settle)  # which `Stream.wait_stream` and `record_event` call
     for name in ("capture_begin", "capture_end", "replay"):
-        _precede(torch.cuda.CUDAGraph, name, _settle)
+        precede(torch.cuda.CUDAGraph, name, _settle)
 
 
 def _on_values(theirs: Any, at: int) -> Any:
@@ -76,7 +64,7 @@ def _follow_memory() -> None:
     torch.Tensor.__new__ = staticmethod(_on_values(torch.Tensor.__new__, 1))
     torch.Tensor._make_subclass = staticmethod(_on_values(torch.Tensor._make_subclass, 1))
     for name in ("__setitem__", "copy_", "fill_", "resize_"):
-        _precede(torch.UntypedStorage, name, _settle)
+        precede(torch.UntypedStorage, name, _settle)
 
 
 def _follow_addresses() -> None:
@@ -91,13 +79,6 @@ def _follow_addresses() -> None:
         return capsule
 
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = to_dlpack
-
-
-def _follow_torchscript() -> None:
-    _precede(torch._C.ScriptFunction, "__call__", _give_values)
-    _precede(torch._C.ScriptMethod, "__call__", _give_values)
-    _precede(torch._C, "_create_function_from_trace", _settle)
-    _precede(torch._C.ScriptModule, "_create_method_from_trace", _settle)
 
 
 def _has_other_function(relevant: Any, /) -> Any:
@@ -122,8 +103,7 @@ def hide_modes() -> None:
 def _follow_pytorch() -> None:
     hide_modes()
     _follow_memory()
-    if _HAS_TORCHSCRIPT:
-        _follow_torchscript()
+    precede_torchscript(_give_values, _settle)
 
 
 def follow() -> None:
@@ -131,7 +111,7 @@ def follow() -> None:
     if torch.cuda.is_initialized():
         _follow_cuda()
     if compiler := sys.modules.get("torch._dynamo.eval_frame"):
-        _precede(compiler, "_callback_from_stance", _end)  # which each call of a compiled function makes
+        precede_compiled(compiler, _end)
 
 
 _follow_addresses()

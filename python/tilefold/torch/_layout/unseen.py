@@ -6,7 +6,6 @@ A native extension's function cannot be wrapped, so nothing is relaid in a proce
 import concurrent.futures
 import functools
 import threading
-from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader
 from pathlib import Path
 from typing import Any
@@ -17,26 +16,18 @@ from torch.autograd.function import BackwardCFunction
 
 from ... import _system
 from .._capture.unseen import hide_modes
-from .mode import Relayer, current
-
-Action = Callable[[Relayer], None]
-
-
-def _preceded(theirs: Any, action: Action) -> Any:
-    @functools.wraps(theirs)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and (mode := current.mode) is not None and not mode.is_aside:
-            action(mode)
-        return theirs(*args, **kwargs)
-
-    return call
+from .._entries import precede, precede_compiled, precede_torchscript, preceded
+from .mode import current
 
 
-def _precede(owner: Any, name: str, action: Action = Relayer.restore_all) -> None:
-    """Releases and builds of PyTorch differ in what they have."""
-    if theirs := getattr(owner, name, None):
-        call = _preceded(theirs, action)
-        setattr(owner, name, staticmethod(call) if name in ("__new__", "_make_subclass") else call)
+def _restore(*_: Any, **__: Any) -> None:
+    if (mode := current.mode) is not None and not mode.is_aside:
+        mode.restore_all()
+
+
+def _end(*_: Any, **__: Any) -> None:
+    if (mode := current.mode) is not None and not mode.is_aside:
+        mode.end()
 
 
 class _Method(staticmethod):
@@ -45,7 +36,7 @@ class _Method(staticmethod):
 
     def __init__(self, theirs: Any) -> None:
         super().__init__(theirs)
-        self.ours = _preceded(theirs, Relayer.restore_all)
+        self.ours = preceded(theirs, [_restore])
 
     def __get__(self, tensor: Any, kind: Any = None) -> Any:
         method = self.__func__ if current.mode is None else self.ours
@@ -68,7 +59,7 @@ def has_extension() -> bool:
 
 
 def _follow_imports() -> None:
-    theirs = _preceded(ExtensionFileLoader.create_module, Relayer.end)
+    theirs = preceded(ExtensionFileLoader.create_module, [_end])
 
     @functools.wraps(theirs)
     def create_module(loader: Any, spec: Any) -> Any:
@@ -82,35 +73,29 @@ def _follow_imports() -> None:
 
 def _follow_aliases() -> None:
     for owner, name in ((Tensor, "__new__"), (Tensor, "_make_subclass"), (torch.autograd.Variable, "__new__")):
-        _precede(owner, name)
+        precede(owner, name, _restore)
     for name in ("as_subclass", "set_"):
         setattr(Tensor, name, _Method(getattr(Tensor, name)))
-    _precede(torch, "to_dlpack")
-    _precede(torch.utils.dlpack, "to_dlpack")
-    _precede(torch._functorch.vmap, "_create_batched_inputs")
+    precede(torch, "to_dlpack", _restore)
+    precede(torch.utils.dlpack, "to_dlpack", _restore)
+    precede(torch._functorch.vmap, "_create_batched_inputs", _restore)
 
 
 def _follow_other_runtimes() -> None:
-    for name in ("ScriptFunction", "ScriptMethod"):
-        _precede(getattr(torch._C, name, None), "__call__")
-    _precede(torch._C, "_create_function_from_trace", Relayer.end)
-    _precede(getattr(torch._C, "ScriptModule", None), "_create_method_from_trace", Relayer.end)
+    precede_torchscript(_restore, _end)
     for name in ("run", "boxed_run"):
-        _precede(getattr(getattr(torch._C, "_aoti", None), "AOTIModelPackageLoader", None), name)
+        precede(getattr(getattr(torch._C, "_aoti", None), "AOTIModelPackageLoader", None), name, _restore)
     group = getattr(torch.distributed, "ProcessGroup", None)
     for name in dir(group):
         if name.removeprefix("_").startswith(("all", "broadcast", "gather", "recv", "reduce", "scatter", "send")):
-            _precede(group, name)
+            precede(group, name, _restore)
 
 
 def _follow_compiler() -> None:
-    """Each call of a compiled function asks for its callback. `torch.compiler.disable` asks with None."""
     from torch._dynamo import eval_frame, trace_rules  # slow to import, but PyTorch's optimisers need them too
 
     trace_rules.get_tensor_method()  # which it remembers, and must not find wrapped
-    theirs = eval_frame._callback_from_stance
-    ending = _preceded(theirs, Relayer.end)
-    eval_frame._callback_from_stance = lambda callback: (theirs if callback is None else ending)(callback)
+    precede_compiled(eval_frame, _end)
 
 
 @functools.cache
@@ -122,9 +107,9 @@ def follow() -> None:
     _follow_aliases()
     _follow_other_runtimes()
     # Another thread has no mode. Queues and events wake it by a condition.
-    _precede(threading.Thread, "start")
-    _precede(threading.Condition, "notify")
-    _precede(concurrent.futures.ThreadPoolExecutor, "submit")
+    precede(threading.Thread, "start", _restore)
+    precede(threading.Condition, "notify", _restore)
+    precede(concurrent.futures.ThreadPoolExecutor, "submit", _restore)
     # A later copy would come after the event, or be a part of the graph.
-    _precede(torch.cuda.Event, "record", Relayer.end)
-    _precede(torch.cuda.CUDAGraph, "capture_begin", Relayer.end)
+    precede(torch.cuda.Event, "record", _end)
+    precede(torch.cuda.CUDAGraph, "capture_begin", _end)
