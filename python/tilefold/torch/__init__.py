@@ -6,6 +6,7 @@ from ._carafe import CARAFE, CARAFEPack, carafe
 from ._model.convert import convert, revert
 from ._model.quantize import quantize
 from ._model.report import report
+from ._ops import averages as _averages  # noqa: F401 (it mends an operator of older releases)
 
 __all__ = ["CARAFE", "CARAFEPack", "carafe", "convert", "functional", "quantize", "report", "revert"]
 

@@ -329,18 +329,3 @@ def test_inductors_freezing_packs_once(device, graphs):
 def test_options_are_checked_by_inductor():
     with pytest.raises(Exception, match="Unexpected optimization option colour"):
         torch.compile(network(), backend="tilefold", options={"colour": 1})(image())
-
-
-@pytest.mark.parametrize(("padding", "grad", "last"), [(0, True, True), (3, False, True), (3, True, False)])
-def test_a_padded_average_that_has_a_gradient_gets_eager_strides(padding, grad, last):
-    seen = []
-
-    def backend(module, inputs):
-        _compiler.rewrite(module)
-        pool = next(node for node in module.graph.nodes if plain_name(node) == "avg_pool2d")
-        pool.target = lambda y, *args: (seen.append(is_channels_last(y)), F.avg_pool2d(y, *args))[1]
-        return lambda *tensors: torch.fx.Interpreter(module).run(*tensors)
-
-    x, w = torch.randn(2, 8, 9, 9, requires_grad=grad), torch.randn(W)
-    torch.compile(lambda: conv(F.avg_pool2d(conv(x, w), 7, 1, padding), w), backend=backend, fullgraph=True)()
-    assert seen == [last]

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from helpers import BOUNDS, assert_close, channels_last, is_channels_last, needs_cuda, operators_in
 from tilefold.torch import convert, revert
+from tilefold.torch._ops import averages
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 pytestmark = pytest.mark.usefixtures("without_tf32")
@@ -326,9 +327,12 @@ class Averaging(nn.Module):
 
 
 @devices
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_a_padded_average_has_the_right_gradient(device, checkpointed):
+@pytest.mark.parametrize("way", ["eager", "checkpointed", "compiled"])
+def test_a_padded_average_has_the_right_gradient(device, way, monkeypatch):
+    averages.mend()
+    monkeypatch.setattr(averages, "DEVICES", {device})
     model, x = Averaging().to(device), torch.randn(2, 4, 12, 12, device=device, requires_grad=True)
     ours, dy = convert(copy.deepcopy(model), memory_format=torch.channels_last), torch.randn(2, 8, 10, 10).to(device)
-    y = checkpoint(ours, x, use_reentrant=False) if checkpointed else ours(x)
+    ours = torch.compile(ours, backend="tilefold") if way == "compiled" else ours
+    y = checkpoint(ours, x, use_reentrant=False) if way == "checkpointed" else ours(x)
     assert_close(*(torch.autograd.grad(each, x, dy)[0] for each in (y, model(x))))

@@ -14,8 +14,6 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from .._ops.averages import is_padded
-
 _OPERATORS = {"truediv": "div", "itruediv": "div_", "iadd": "add_", "isub": "sub_", "imul": "mul_"}
 _MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator")
 _NAMESPACES = ("torch._ops.aten", "torch._ops.tilefold")
@@ -102,8 +100,6 @@ def is_known(node: fx.Node) -> bool:
         return False
     if any(each.meta.get("tilefold_reshaped") for each in (node, *node.all_input_nodes)):
         return False
-    if name in ("avg_pool1d", "avg_pool2d") and getattr(value_of(node), "requires_grad", False):
-        return not is_padded(node.args, node.kwargs)
     return name in _KNOWN or _has_tag(name, torch.Tag.pointwise)
 
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._ops.averages import is_padded
 from .._ops.casts import autocast_dtype
 from .._ops.norm import normalize
 from .._ops.routing import PLAIN, is_direct
@@ -135,10 +134,6 @@ def _interpolate(relaid: Relaid, function: Any, args: Any, kwargs: Any) -> Tenso
         return None
 
 
-def _avg_pool2d(relaid: Relaid, function: Any, args: Any, kwargs: Any) -> Tensor | None:
-    return None if is_padded(args, kwargs) else _of_batch((4,), relaid, function, args, kwargs)
-
-
 @functools.cache
 def _norms_are_channels_first(device: torch.device) -> bool:
     """Whatever their input is."""
@@ -197,13 +192,14 @@ RULES: dict[Any, Rule] = {
     **dict.fromkeys(_named("cat concat concatenate", torch), _cat),
     **dict.fromkeys(_named("to float half bfloat16 clone", Tensor), _cast),
     **dict.fromkeys(_named("mean sum", Tensor, torch), _reduction),
-    **dict.fromkeys(_named("max_pool2d adaptive_avg_pool2d dropout2d", F), functools.partial(_of_batch, (4,))),
+    **dict.fromkeys(
+        _named("max_pool2d avg_pool2d adaptive_avg_pool2d dropout2d", F), functools.partial(_of_batch, (4,))
+    ),
     **dict.fromkeys(_named("max_pool3d dropout3d", F), functools.partial(_of_batch, (5,))),
     F.batch_norm: functools.partial(_of_batch, (4, 5)),
     F.prelu: _of_first,
     F.pad: _pad,
     F.interpolate: _interpolate,
-    F.avg_pool2d: _avg_pool2d,
     F.dropout: _dropout,
     F.group_norm: _group_norm,
     F.instance_norm: _instance_norm,

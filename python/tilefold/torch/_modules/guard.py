@@ -1,6 +1,5 @@
-"""Keeps a channels-last model from those of PyTorch's kernels that are wrong in that layout.
+"""Keeps a channels-last model from the CPU's channels-last norms, which lose accuracy at a large mean.
 
-The CPU's norms lose accuracy at a large mean, and on CUDA older releases misplace the gradient of a padded average.
 A mode sees those that the model calls as functions. It is at work in the call of any module that has code of its
 own, in whatever traces such a call, and in the backward pass, where a checkpoint repeats a part of the call.
 """
@@ -15,14 +14,12 @@ from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_m
 
 from .._capture.lazy import tensors_in
 from .._capture.unseen import hide_modes
-from .._ops.averages import MAY_MISPLACE_GRADIENTS, is_padded
 from .._ops.routing import Bystander, is_direct
 
 _ATEN = torch.ops.aten
 _GROUP_NORMS = (F.group_norm, torch.group_norm, _ATEN.group_norm, _ATEN.group_norm.default)
 _BATCH_NORMS = (F.batch_norm, torch.batch_norm, torch.native_batch_norm, _ATEN.batch_norm, _ATEN.batch_norm.default)
 _TRAINING = 5  # its place among the arguments of each of those
-_AVERAGES = (F.avg_pool1d, F.avg_pool2d, _ATEN.avg_pool2d, _ATEN.avg_pool2d.default)
 _BACKWARDS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 # Channels-last batch norm sums in float32, and is off by about 1e-6 of a channel's mean.
@@ -71,19 +68,12 @@ class Guard(Bystander):
         ):
             given = args[0] if args else kwargs.get("input")
             x = for_group_statistics(given) if of_groups else for_batch_statistics(given)
-            return self._call_on(x, given, function, args, kwargs)
-        if function in _AVERAGES:
-            given = args[0] if args else kwargs.get("input")
-            if isinstance(given, Tensor) and given.is_cuda and given.requires_grad and is_padded(args, kwargs):
-                return self._call_on(given.contiguous(), given, function, args, kwargs)
+            if not torch.compiler.is_compiling():
+                self.has_acted |= x is not given
+            return function(x, *args[1:], **kwargs) if args else function(**{**kwargs, "input": x})
         if function in _BACKWARDS:  # which runs with this mode off
             self.follow_backward(args[:1])
         return function(*args, **kwargs)
-
-    def _call_on(self, x: Any, given: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            self.has_acted |= x is not given
-        return function(x, *args[1:], **kwargs) if args else function(**{**kwargs, "input": x})
 
     def follow_backward(self, results: Any) -> None:
         """Guards the nodes that were made in its time and lead to these results. Any may repeat a part of the call."""
@@ -110,8 +100,6 @@ def _is_guarded() -> bool:
 
 
 def is_needed(module: nn.Module, args: Any, kwargs: Any) -> bool:
-    if MAY_MISPLACE_GRADIENTS and torch.is_grad_enabled():
-        return not _is_guarded()
     given = tensors_in((args, kwargs), [])
     if (given and given[0].is_cuda) or _is_guarded():
         return False
