@@ -35,7 +35,7 @@ struct GradientRates {
   double memory = 0.999, copied_byte = 0.00178;
   double reduce_launch = 852, reduce_byte = 0.0013, split = 3.26;
   double scattered_store = 0.03;
-  double float_rows = 16, turned_byte = 0.025;  ///< in tf32: to load the rows of a product, and to turn y
+  double float_rows = 32, turned_byte = 0.03;  ///< in tf32: to load the rows of a product, and to turn y
 };
 
 // The same with mma.sync and cp.async, from an H200 under TILEFOLD_ARCH=sm_86. Those of memory stay the H100's, and so

@@ -88,10 +88,7 @@ class InputGradientJob final : public KernelJob<Kernel> {
 
   [[nodiscard]] Entrant enter(const std::string& algorithm) const override {
     Entrant entrant = KernelJob::enter(algorithm);
-    entrant.run = [pack = std::exchange(entrant.pack, {}), run = entrant.run](const auto&... arguments) {
-      pack(arguments...);
-      run(arguments...);
-    };
+    entrant.run = entrant.pack_and_run, entrant.pack = {};
     return entrant;
   }
 };

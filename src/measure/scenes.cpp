@@ -180,12 +180,19 @@ Entrant entrant_of(const Plan& plan, const ConvTensors& tensors) {
 }
 
 Entrant entrant_of(const std::shared_ptr<const Kernel>& kernel) {
-  Entrant entrant = enter(kernel, [](const Addresses& at, void* packed, void* workspace, const Context& context) {
+  const auto run_args = [](const Addresses& at, void* packed, void* workspace, const Context& context) {
     return RunArgs{at[kConvX], packed, at[kConvResidual], at[kConvY], workspace, context};
-  });
-  entrant.pack = [kernel](const Addresses& at, Buffer packed, Buffer, const Context& context) {
-    kernel->pack(
-        {at[kConvW], at[kConvBias], packed.data, context, static_cast<float*>(at[kConvScale]), at[kConvZeroPoint]});
+  };
+  const auto weights = [](const Addresses& at, void* packed, const Context& context) {
+    return PackArgs{at[kConvW],        at[kConvBias], packed, context, static_cast<float*>(at[kConvScale]),
+                    at[kConvZeroPoint]};
+  };
+  Entrant entrant = enter(kernel, run_args);
+  entrant.pack = [=](const Addresses& at, Buffer packed, Buffer, const Context& context) {
+    kernel->pack(weights(at, packed.data, context));
+  };
+  entrant.pack_and_run = [=](const Addresses& at, Buffer packed, Buffer workspace, const Context& context) {
+    kernel->pack_and_run(weights(at, packed.data, context), run_args(at, packed.data, workspace.data, context));
   };
   return entrant;
 }

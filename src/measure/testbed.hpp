@@ -44,7 +44,8 @@ struct Entrant {
   AlgorithmInfo info;
   std::function<void()> compile;
   Step run;
-  Step pack{};  ///< if it packs ahead of its runs
+  Step pack{};          ///< if it packs ahead of its runs
+  Step pack_and_run{};  ///< then, for weights that serve one run
 };
 
 /// Runs the tasks on all of the host's cores, and drops what they throw.

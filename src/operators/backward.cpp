@@ -141,8 +141,9 @@ void BackwardPlan::run(const BackwardTensors& t, Buffer workspace, const Context
   const void* dz = steps.uses_dz ? scaled : t.dy.data;
 
   if (t.dx && !empty) {
-    state.dx->kernel->pack({t.w.data, nullptr, shared, context});
-    state.dx->kernel->run({dz, shared, nullptr, t.dx->data, shared + padded(state.dx->info.packed_bytes), context});
+    state.dx->kernel->pack_and_run(
+        {t.w.data, nullptr, shared, context},
+        {dz, shared, nullptr, t.dx->data, shared + padded(state.dx->info.packed_bytes), context});
     if (state.input_slope) state.input_slope->run({t.dx->data, t.x.data, t.dx->data, nullptr, shared, context});
   }
   if (!t.dw) return;

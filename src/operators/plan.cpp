@@ -153,13 +153,14 @@ void PlanSteps::run_once(const Plan& plan, const ConvTensors& tensors, Buffer pa
   const auto under_y = [&](const std::optional<ConstTensorView>& tensor) {
     return tensor && may_overlap(tensors.y, *tensor);
   };
-  if (state.device.kind != DeviceKind::cpu || tensors.y.elements() == 0 || under_y(tensors.w) ||
-      under_y(tensors.bias) || under_y(tensors.w_scale)) {
+  if (tensors.y.elements() == 0 || under_y(tensors.w) || under_y(tensors.bias) || under_y(tensors.w_scale)) {
     plan.pack(tensors, packed, context);
     return run(plan, tensors, packed, workspace, context, tail);
   }
   const PackArgs weights = state.prepare_pack(tensors, packed, nullptr, context);
-  state.run(state.check_run(tensors, packed, workspace, context), &weights, context);
+  RunArgs args = state.check_run(tensors, packed, workspace, context);
+  args.tail = tail;
+  state.run(args, &weights, context);
 }
 
 std::optional<Plan> PlanSteps::by_code_of(std::span<const Plan> known, Plan plan, Operator op,

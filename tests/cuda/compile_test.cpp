@@ -44,7 +44,8 @@ TEST_F(CudaCompile, EachKindOfHaloKernel) {
   const std::array others{kA10, kT4, kRtx5090, kA100, kL4};
   side_by_side(2 * halo_kinds().size(), [&](uint64_t i) {
     const HaloKind& kind = halo_kinds()[i / 2];
-    const Target& target = i % 2 == 0 ? kH100 : others[i / 2 % others.size()];
+    Target target = i % 2 == 0 || kind.needs_wgmma ? kH100 : others[i / 2 % others.size()];
+    target.workspace_limit = kind.workspace_limit;
     for (uint64_t seed = 0;; ++seed) {
       const Problem problem = problem_of(random_case(seed, kind.space));
       if (const auto plan = any_halo_plan(problem, target, seed, kind.wanted))

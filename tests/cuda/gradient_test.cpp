@@ -65,6 +65,9 @@ const std::vector<GradientKind>& gradient_kinds() {
                          .kernels = {1, 2, 3, 3, 4, 5, 7, 19}};
     return std::vector<GradientKind>{
         {"HaloInPlace", last, any_halo([](P p) { return p.slabs->bytes() == 0; })},
+        {"HaloUnsplit", last, any_halo([](P p) {
+           return p.copies().direct() && p.problem().w.in_stride == 1 && p.problem().in_channels % 16 == 0;
+         })},
         {"HaloFourAtoms", last, any_halo([](P p) { return p.rows->atoms_in_block() == 4; })},
         {"HaloByImages", batched, any_halo([](P p) { return p.shape.images_inner; })},
         {"HaloBundled", halves, any_halo([](P p) { return p.bundle > 1; })},
@@ -116,7 +119,8 @@ TEST_P(WeightGradient, MatchesTheReference) {
   TILEFOLD_SKIP_WITHOUT_GPU();
   const GradientKind& kind = GetParam();
   const std::string_view name = kind.name;
-  if (name.starts_with("HaloFloats") && !cuda::has_tensor_cores(this_gpu(), cuda::kTFloat32)) GTEST_SKIP() << "needs tf32";
+  if (name.starts_with("HaloFloats") && !cuda::has_tensor_cores(this_gpu(), cuda::kTFloat32))
+    GTEST_SKIP() << "needs tf32";
   check_suitable_cases(kind.space, name.size() * 10000, [&](const Case& drawn, uint64_t seed) {
     const Case c = without_epilogue(drawn);
     const Target target = this_gpu(seed % 4 == 0 ? 0 : static_cast<int>(1 + seed % 11));
@@ -163,11 +167,13 @@ TEST(CudaGradient, EveryKernelCompiles) {
   const std::array older{kT4, kA100, kA10, kL4, kB200, kRtx5090};
   for (size_t i = 0, turn = 0; i < 2 * gradient_kinds().size(); ++i) {
     const GradientKind& kind = gradient_kinds()[i / 2];
-    const bool on_hopper = i % 2 == 0 && std::string_view(kind.name).starts_with("Halo");
-    const Target& target = on_hopper ? kH100 : older[turn++ % older.size()];
+    const std::string_view name = kind.name;
+    Target target = i % 2 == 0 && name.starts_with("Halo") ? kH100 : older[turn++ % older.size()];
+    if (name.starts_with("HaloFloats") && !cuda::has_tensor_cores(target, cuda::kTFloat32)) target = kA10;
     Gradient kernel;
-    for (uint64_t seed = i; !kernel; ++seed)
+    for (uint64_t seed = i; !kernel && seed < 1000; ++seed)
       kernel = kind.draw(gradient_of(without_epilogue(random_case(seed, kind.space))), target, seed);
+    ASSERT_TRUE(kernel) << "no case suits " << name;
     programs.push_back(kernel->program());
   }
   for (const DType dtype : {DType::float16, DType::float64}) {

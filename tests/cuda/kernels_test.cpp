@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "cuda/backend.hpp"
+#include "cuda/conv/halo/maps.hpp"
 #include "cuda/runtime/variants.hpp"
 #include "cuda/support.hpp"
 
@@ -25,9 +26,11 @@ class Halo : public ::testing::TestWithParam<HaloKind> {};
 TEST_P(Halo, MatchesTheReference) {
   TILEFOLD_SKIP_WITHOUT_GPU();
   const std::string_view name = GetParam().name;
+  if (GetParam().needs_wgmma && !has_wgmma(this_gpu())) GTEST_SKIP() << "needs wgmma";
   check_cases(GetParam().space, name.size() * 10000,
               [&](const Problem& problem, uint64_t seed) -> std::unique_ptr<const Kernel> {
-                const Target target = this_gpu(name == "Split" || seed % 4 == 0 ? 0 : static_cast<int>(2 + seed % 7));
+                Target target = this_gpu(name == "Split" || seed % 4 == 0 ? 0 : static_cast<int>(2 + seed % 7));
+                target.workspace_limit = GetParam().workspace_limit;
                 const auto plan = any_halo_plan(problem, target, seed, GetParam().wanted);
                 return plan ? make_halo_kernel(problem, target, *plan) : nullptr;
               });
@@ -35,6 +38,22 @@ TEST_P(Halo, MatchesTheReference) {
 
 INSTANTIATE_TEST_SUITE_P(Cuda, Halo, ::testing::ValuesIn(halo_kinds()),
                          [](const auto& info) { return info.param.name; });
+
+TEST(CudaKernels, WeightsThatServeOneCallAreReadAsTheyAreGiven) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  if (!has_wgmma(this_gpu())) GTEST_SKIP() << "needs wgmma";
+  const CaseSpace space{.dtypes = {DType::float16, DType::bfloat16},
+                        .layouts = {Layout::channels_last, Layout::channels_last, Layout::channels_first},
+                        .groups = {1},
+                        .in_channels = {16, 24, 32, 64, 128, 200},
+                        .out_channels = {8, 24, 32, 48, 96, 288}};
+  check_cases(space, 0, [](const Problem& problem, uint64_t seed) -> std::unique_ptr<const Kernel> {
+    const Target target = this_gpu(static_cast<int>(seed % 7));
+    const auto plan = any_halo_plan(problem, target, seed,
+                                    [&](const cuda::HaloPlan& p) { return given_weights(problem, p).has_value(); });
+    return plan ? make_halo_kernel(problem, target, *plan) : nullptr;
+  });
+}
 
 TEST(CudaKernels, SumsThatAreStoredUnchangedAreRight) {
   TILEFOLD_SKIP_WITHOUT_GPU();

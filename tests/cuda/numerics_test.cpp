@@ -1,5 +1,6 @@
 // The bounds on hard data: the locality rules in every pass, and long sums of equal terms.
 #include <cmath>
+#include <limits>
 #include <mutex>
 
 #include "cuda/gradient/backend.hpp"
@@ -62,9 +63,10 @@ TEST(CudaLocality, EachKindOfHaloKernelMendsItsHoles) {
   TILEFOLD_SKIP_WITHOUT_GPU();
   side_by_side(halo_kinds().size() * kGpuCases / 8, [](uint64_t i) {
     const HaloKind& kind = halo_kinds()[i % halo_kinds().size()];
-    if (!kind.space.blocks.empty()) return;
+    if (!kind.space.blocks.empty() || (kind.needs_wgmma && !has_wgmma(this_gpu()))) return;
     const auto make = [&](const Problem& problem, uint64_t seed) {
-      const Target target = this_gpu(std::string_view(kind.name) == "Split" ? 0 : 3);
+      Target target = this_gpu(std::string_view(kind.name) == "Split" ? 0 : 3);
+      target.workspace_limit = kind.workspace_limit;
       const auto plan = any_halo_plan(problem, target, seed,
                                       [&](const cuda::HaloPlan& p) { return p.folding.holes && kind.wanted(p); });
       return plan ? make_halo_kernel(problem, target, *plan) : nullptr;
@@ -259,6 +261,21 @@ TEST(CudaSums, LongSumsOfEqualTermsKeepToTheBound) {
       }
     }
   });
+}
+
+TEST(CudaSums, TheLargestFloatStaysFiniteInAGradientOfTf32) {
+  TILEFOLD_SKIP_WITHOUT_GPU();
+  constexpr double kLargest = std::numeric_limits<float>::max(), kSmall = 0x1p-20, kPixels = 64;
+  for (const bool in_x : {true, false}) {
+    const Case c =
+        without_epilogue({.x = {1, 32, 8, 8}, .w = {32, 32, 1, 1}, .options = {.precision = Precision::tf32}});
+    const Trial trial(c, kGpu);
+    trial.x().fill([&] { return in_x ? kLargest : kSmall; });
+    trial.y().fill([&] { return in_x ? kSmall : kLargest; });
+    for (const auto& [name, values] : weight_gradients(c, trial)) {
+      for (const double value : values) ASSERT_NEAR(value / (kLargest * kSmall * kPixels), 1, 1e-3) << name;
+    }
+  }
 }
 
 TEST(CudaSums, LongGradientsOfEqualTermsKeepToTheBound) {

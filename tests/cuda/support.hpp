@@ -49,6 +49,8 @@ struct HaloKind {
   const char* name;
   std::function<bool(const cuda::HaloPlan&)> wanted;
   CaseSpace space = tensor_core_space();
+  size_t workspace_limit = std::numeric_limits<size_t>::max();
+  bool needs_wgmma = false;
 };
 
 inline std::ostream& operator<<(std::ostream& out, const HaloKind& kind) { return out << kind.name; }
@@ -71,7 +73,15 @@ inline const std::vector<HaloKind>& halo_kinds() {
     filled.in_channels = {16, 32, 48, 64, 128};
     CaseSpace thin = tensor_core_space();
     thin.in_channels = {1, 3, 3, 5};
+    CaseSpace unshifted = first;
+    unshifted.dtypes = {DType::float16, DType::bfloat16};
+    unshifted.kernels = {1, 1, 1, 2};
+    unshifted.strides = {1, 1, 2};
+    constexpr size_t kAny = std::numeric_limits<size_t>::max();
     return std::vector<HaloKind>{
+        {"Lengthwise", [](P p) { return p.input == InputPath::lengthwise; }, unshifted, kAny, true},
+        {"SlabsOfImages", [](P p) { return p.slabs.count > 1 && p.slabs.axis == 0; }, batched, 64 << 10},
+        {"SlabsOfOneImage", [](P p) { return p.slabs.count > 1 && p.slabs.axis > 0; }, tensor_core_space(), 24 << 10},
         {"BlocksCopied", [](P p) { return p.input == InputPath::copied && p.planes() > 1; }, filled},
         {"WideBlocksCopied", [](P p) { return p.input == InputPath::copied && p.plane_bytes > 32; }, filled},
         {"BlockedTensors", [](P) { return true; }, blocked},
@@ -147,8 +157,8 @@ inline void expect_compiles(const cuda::Program& program) {
   EXPECT_TRUE(compiled.cubin.starts_with("\177ELF") ||
               (program.capability >= 100 && compiled.cubin.find(".entry " + program.prefix()) != std::string::npos));
   EXPECT_TRUE(compiled.pipelined) << program.constants;
-  // C7510 says that ptxas runs the products one at a time.
-  EXPECT_EQ(compiled.log.find("C7510"), std::string::npos) << compiled.log;
+  // ptxas has several numbers for running the products one at a time.
+  EXPECT_EQ(compiled.log.find("instructions are serialized"), std::string::npos) << compiled.log;
 }
 
 /// One of the halo plans that satisfy `wanted`, drawn evenly.
@@ -169,27 +179,23 @@ inline std::optional<cuda::HaloPlan> any_halo_plan(const Problem& problem, const
   return drawn;
 }
 
-/// Packs and runs in guarded buffers, twice. The results must be right, and the same to the bit.
+/// Packs and runs in guarded buffers, in one call and in two. The results must be right, and the same to the bit.
 inline ::testing::AssertionResult kernel_passes(const Trial& trial, const Kernel& kernel,
                                                 int64_t samples = std::numeric_limits<int64_t>::max()) {
   const Kernel::Needs needs = kernel.needs();
   const ConvTensors& t = trial.tensors();
   const GuardedBytes packed(kGpu, needs.packed_bytes, Edge::start), workspace(kGpu, needs.workspace_bytes, Edge::start);
-  const auto run = [&] {
-    trial.reset();
-    kernel.pack(pack_args(t, packed.buffer().data, {}));
-    kernel.run({t.x.data,
-                packed.buffer().data,
-                t.residual ? t.residual->data : nullptr,
-                t.y.data,
-                workspace.buffer().data,
-                {}});
-  };
+  const PackArgs weights = pack_args(t, packed.buffer().data, {});
+  const RunArgs args{t.x.data, packed.buffer().data,    t.residual ? t.residual->data : nullptr,
+                     t.y.data, workspace.buffer().data, {}};
   try {
-    run();
+    trial.reset();
+    kernel.pack_and_run(weights, args);
     if (auto result = trial.verify(samples); !result) return result << "; " << needs.detail;
     const std::vector<double> first = trial.y().values();
-    run();
+    trial.reset();
+    kernel.pack(weights);
+    kernel.run(args);
     if (!trial.y().fetch() || std::memcmp(first.data(), trial.y().values().data(), first.size() * sizeof(double)) != 0)
       return ::testing::AssertionFailure() << "a second run differs; " << needs.detail;
     if (packed.download() && workspace.download()) return ::testing::AssertionSuccess();

@@ -22,6 +22,17 @@ WeightOrder order_of(const Weights& w, const void* data) {
   return aligned ? kInputRuns : kInputs;
 }
 
+bool has_dense_filters(const Problem& p, const void* data) {
+  const Weights& w = p.w;
+  const Sampled filter = sampled(data, w.dtype,
+                                 {{p.in_channels, w.in_stride},
+                                  {p.axes[0].kernel, w.stride[0]},
+                                  {p.axes[1].kernel, w.stride[1]},
+                                  {p.axes[2].kernel, w.stride[2]}});
+  return filter.unit_bytes == 16 && w.out_stride % 8 == 0 &&
+         int64_t{filter.extent[0]} * 8 == p.in_channels * p.taps() && filter.axes == 1;
+}
+
 DType packed_integer_type(const Problem& problem) {
   return problem.quantized() && !problem.quant.has_w_zero_point ? problem.w.dtype : DType::int8;
 }
@@ -49,7 +60,8 @@ FoldedKernel::FoldedKernel(const Problem& problem, const Target& target, const F
 }
 
 void FoldedKernel::pack(const PackArgs& args) const {
-  PackArguments arguments{weight_source(problem(), args), {}, order_of(problem().w, args.w), 0, table_};
+  PackArguments arguments{weight_source(problem(), args),       {}, order_of(problem().w, args.w),
+                          has_dense_filters(problem(), args.w), 0,  table_};
   for (int i = 0; i < kAxes; ++i)
     arguments.lead[i] = static_cast<int>(problem().axes[i].pad - folding_.lowering->shift[i]);
   const int64_t per_column =

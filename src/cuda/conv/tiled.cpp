@@ -42,7 +42,9 @@ double cycles(const Problem& problem, const Target& target, const TiledPlan& pla
   const double multiply = r.operand == kFloat32 ? chunk * (1.15 * kRows * panel / chip.fma_products + 6)
                                                 : r.row_bytes * (kRows * panel / 2 / chip.mma_products + 1.2);
   const double loads = plan.async ? 0 : kRows * std::min(chunk, static_cast<double>(f.lowering->depth)) / r.x_run / 32;
-  const double step = kStep + overlapped(multiply, plan.stage_bytes() * kPerByte) + loads * kPerLoad;
+  // Lanes that skip pixels of a channels-first line use at most half of each sector.
+  const double spread = r.along_rows && f.lowering->in_step[2] > 1 ? 2 : 1;
+  const double step = kStep + overlapped(multiply, plan.stage_bytes() * kPerByte) + loads * spread * kPerLoad;
   const Sectors sectors = store_sectors(problem, f, 16);
   const double block = kBlock + steps * step + (sectors.touched + sectors.partial) * kRows / 16 * kPerSector;
   const double each = static_cast<double>(ceil_div(plan.rows(problem), kRows) * f.tiles_across()) / target.workers;

@@ -24,7 +24,8 @@ struct Strides {
 
 struct Tensors {
   const void* x;
-  const char* packed;
+  const char* packed;  ///< null if the kernel reads the weights and the bias as they are given
+  const void* bias;
   const void* residual;
   void* y;
   Strides x_strides, residual_strides, y_strides;
@@ -113,7 +114,8 @@ struct PackArguments {
   WeightSource source;
   int lead[3];  ///< the padding, less the shift
   int order;
-  u32 threads;  ///< of `pack`, if each did one piece of the work
+  int dense_filters;  ///< each output channel has its weights in one run of aligned units
+  u32 threads;        ///< of `pack`, if each did one piece of the work
   SlotTable table;
 };
 
@@ -171,6 +173,7 @@ struct HaloArguments {
   int block_row[kMaxBlocks], octet_pitch;
   Divisor stages;
   int stage_bytes, weight_stages;
+  int given_tap_stride;  ///< in elements of weights that are not packed
   int raw_stages, raw_bytes;
   int raw_units;  ///< of 16 bytes, in one channel of one line of a raw stage
   Divisor turns_in_line;

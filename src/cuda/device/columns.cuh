@@ -40,6 +40,14 @@ constexpr i64 WEIGHT_BYTES = i64(GROUPS) * SLOTS * CHUNKS * BLOCK_BYTES;
 
 constexpr i64 ALL_COLUMNS = i64(GROUPS) * COLUMN_TILES * TILE_COLUMNS;
 
+DEV bool reads_given_weights(const Tensors& t) {
+#ifdef MAY_READ_GIVEN
+  return t.packed == nullptr;
+#else
+  return false;
+#endif
+}
+
 struct ColumnTile {
   int group, tile, tile_class;
   i64 weights;  // bytes into the packed weights
@@ -85,13 +93,13 @@ class Fragment {
 
   // Sets the sums to all that can be added ahead of the products, which hides its loads; to zero unless `ok`.
   DEV void begin(Sum (&sums)[WIDTH / 2], bool ok = true) const {
+    // If a branch set the sums themselves, ptxas would run wgmma's products one at a time.
+    u32 starts[WIDTH / 4];
+    reads_given_weights(t) ? load_bias(starts, ok) : load_starts(starts, ok);
 #pragma unroll
-    for (int j = 0; j < WIDTH / 8; ++j) {
-      const Bits<8> pair = load_if<8>(ok, constants(kStarts) + 8 * j);
-#pragma unroll
-      for (int e = 0; e < 4; ++e) set_bits(sums[4 * j + e], pair.word[e % 2]);
-    }
+    for (int i = 0; i < WIDTH / 2; ++i) set_bits(sums[i], starts[i / 4 * 2 + i % 2]);
     if constexpr (!QUANTIZED && !MULTIPLIES_FLOATS) add_residual(sums, ok);
+    if constexpr (MULTIPLIES_FLOATS) prefetch_residual();
   }
 
   // The epilogue. Every sum of every kernel leaves through here, and may be changed in place.
@@ -139,6 +147,26 @@ class Fragment {
   static DEV void set_bits(u32& sum, u32 bits) { sum = bits; }
   static DEV void set_bits(float& sum, u32 bits) { sum = __uint_as_float(bits); }
 
+  DEV void load_starts(u32 (&starts)[WIDTH / 4], bool ok) const {
+#pragma unroll
+    for (int j = 0; j < WIDTH / 8; ++j) {
+      const Bits<8> pair = load_if<8>(ok, constants(kStarts) + 8 * j);
+      starts[2 * j] = pair.word[0], starts[2 * j + 1] = pair.word[1];
+    }
+  }
+
+  DEV void load_bias(u32 (&starts)[WIDTH / 4], bool ok) const {
+#ifdef MAY_READ_GIVEN
+#pragma unroll
+    for (int i = 0; i < WIDTH / 4; i += RUN) {
+      const Column c = column(4 * i, 0);
+      const auto run = load_if<RUN * SIZE>(ok && c.real && t.bias != nullptr, advance(t.bias, c.channel));
+#pragma unroll
+      for (int e = 0; e < RUN; ++e) starts[i + e] = __float_as_uint(widen<TYPE>(run, e));
+    }
+#endif
+  }
+
   // The thread's first two columns in one of the arrays behind the weights. Its next two are 8 further on.
   DEV const float* constants(int array) const {
     return reinterpret_cast<const float*>(t.packed + WEIGHT_BYTES) + array * ALL_COLUMNS +
@@ -176,6 +204,17 @@ class Fragment {
       for (int i = 0; i < WIDTH / 4; i += RUN) {
 #pragma unroll
         for (int h = 0; h < 2; ++h) for_residual(i, h, ok, [&](int e, float value) { sums[slot(i + e, h)] += value; });
+      }
+    }
+  }
+
+  DEV void prefetch_residual() const {
+    if constexpr (RESIDUAL_RUN > 1) {
+#pragma unroll
+      for (int i = 0; i < WIDTH / 2; i += RUN) {
+        const Column c = column(i / RUN / 2 * 4 * RUN, 0);
+        const Point& p = pixel[i / RUN % 2];
+        if (inside(p, c)) prefetch(address(t.residual, t.residual_strides, t.residual_strides.c, p, c));
       }
     }
   }

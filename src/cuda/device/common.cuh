@@ -82,4 +82,7 @@ DEV void let_next_kernel_start() {
 #endif
 }
 
+// Into the L2, which every write passes too. So it is safe while the previous kernel still runs.
+DEV void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 DEV u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }

@@ -29,9 +29,6 @@ DEV const char* sample_address(const Sampled& tensor, u32 index, u32 count, u32 
   return at;
 }
 
-// Into the L2, which every write passes too. So it is safe while the previous kernel still runs.
-DEV void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
-
 DEV uint4 load_sample(const char* at, int bytes) {
   uint4 bits = {};
   if (bytes == 16) bits = __ldcg(reinterpret_cast<const uint4*>(at));

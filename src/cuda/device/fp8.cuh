@@ -8,11 +8,20 @@
 // These order as the magnitudes do, with NaN on top.
 DEV u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7fffffff; }
 
+// NaN if any is.
+template <int N>
+DEV float largest_magnitude(const float* values) {
+  float largest = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(values[i])));
+  return largest;
+}
+
 class Fp8Scale {
  public:
   // 448 is 1.75 * 2^8. The limits keep all three numbers below normal floats.
-  DEV explicit Fp8Scale(u32 largest_magnitude)
-      : exponent(min(max((largest_magnitude + 0x1fffff) >> 23, 17u), 254u)), finite(largest_magnitude < 0x7f800000) {}
+  DEV explicit Fp8Scale(u32 largest)
+      : exponent(min(max((largest + 0x1fffff) >> 23, 17u), 254u)), finite(largest < 0x7f800000) {}
 
   DEV float factor() const { return __uint_as_float((127 + 127 + 8 - exponent) << 23); }
   // The product of these two undoes both factors. A pixel's takes both 2^8, so that sums stay as large as x is.

@@ -80,7 +80,9 @@ DEV void wgmma(Sum* sums, Descriptor a, Descriptor b) {
 // The same with `a` in registers, as mma.sync takes it. They must not change until the product has been waited for.
 template <class Sum>
 DEV void wgmma(Sum* sums, const u32 (&a)[4], Descriptor b) {
-  asm volatile(WHOLE_WGMMA("1") : WGMMA_SUMS("+", sums) : "r"(b.lo), "r"(b.hi), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+  asm volatile(WHOLE_WGMMA("1")
+               : WGMMA_SUMS("+", sums)
+               : "r"(b.lo), "r"(b.hi), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 }
 
 // The first with = in place of +=.

@@ -167,7 +167,7 @@ KERNEL __launch_bounds__(kGatedThreads) ENTRY(pack)(const __grid_constant__ Pack
 
 #ifdef SCALES_WEIGHTS
 // Runs ahead of `pack` in fp8. A block finds the largest of each column's weights, which it reads in the caller's
-// order.
+// order, and 16 bytes at a time if it can.
 KERNEL __launch_bounds__(kGatedThreads) ENTRY(measure)(const __grid_constant__ PackArguments a) {
   constexpr u32 TAPS = KERNEL_Z * KERNEL_Y * KERNEL_X;
   const WeightSource& s = a.source;
@@ -175,8 +175,14 @@ KERNEL __launch_bounds__(kGatedThreads) ENTRY(measure)(const __grid_constant__ P
   unless_unchanged(s.gate, [&] {
     for (u32 column = blockIdx.x; column < ALL_COLUMNS; column += gridDim.x) {
       u32 largest = 0;
+#pragma unroll 4
+      for (u32 i = threadIdx.x * 8; a.dense_filters && i < CIN * TAPS; i += blockDim.x * 8) {
+        const Bits<16> run = load_if<16>(true, advance(s.w, channel_of_column(column) * s.out_stride + i));
+#pragma unroll
+        for (int e = 0; e < 8; ++e) largest = max(largest, magnitude_bits(widen<TYPE>(run, e)));
+      }
 #pragma unroll 8
-      for (u32 i = threadIdx.x; i < CIN * TAPS; i += blockDim.x) {
+      for (u32 i = threadIdx.x; !a.dense_filters && i < CIN * TAPS; i += blockDim.x) {
         const u32 in = a.order >= kInputs ? i % CIN : i / TAPS, tap = a.order >= kInputs ? i / CIN : i % TAPS;
         const i64 at = channel_of_column(column) * s.out_stride + in * s.in_stride +
                        tap / (KERNEL_Y * KERNEL_X) * s.stride[0] + tap / KERNEL_X % KERNEL_Y * s.stride[1] +

@@ -48,6 +48,12 @@ DEV void load_matrices(u32 (&m)[COUNT], u32 at) {
 #undef LOAD
 }
 
+// An 8 x 8 matrix of 16 bits, of which lane l has two adjacent elements of row l / 4.
+DEV u32 transposed(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 DEV void store_transposed(const u32 (&m)[4], u32 at) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0,%1,%2,%3};" ::"r"(m[0]), "r"(m[1]), "r"(m[2]),
@@ -58,9 +64,7 @@ DEV void store_transposed(const u32 (&m)[4], u32 at) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const u32 to = __shfl_sync(~0u, at, i * 8 + lane / 4) + lane % 4 * 4;
-    asm volatile("{.reg .b32 t; movmatrix.sync.aligned.m8n8.trans.b16 t, %1; st.shared.b32 [%0], t;}" ::"r"(to),
-                 "r"(m[i])
-                 : "memory");
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(transposed(m[i])) : "memory");
   }
 #endif
 }

@@ -97,6 +97,7 @@ struct HaloGradientArguments {
   Divisor classes, column_tiles, row_tiles, bundles, tiles[3], kernel[3], group_in;
   int bundle_groups, groups, group_out, tile_channels;
   int splits, tile_count, round_tiles, tile[4], step[3], pad[3], images_inner;
+  int stores_runs;  ///< the 16 rows of a warp are 32 aligned bytes of the gradient
   int stages, stage_bytes, box_pitch, box_bytes, y_start, y_bytes, step_count;
   u8 first_box[kMaxRowClasses + 1];
   Box boxes[kMaxBoxes];

@@ -26,18 +26,13 @@ struct Side {
     const auto fits = [](int64_t count, int64_t stride) {
       return count == 1 || (stride > 0 && stride < kLargestTmaStride);
     };
-    return has_channel_runs(operand, unit) && fits(batch, operand.batch_stride) &&
-           fits(extent[0], operand.stride[0]) && fits(extent[1], operand.stride[1]) &&
-           fits(extent[2], operand.stride[2]);
+    return has_channel_runs(operand, unit) && fits(batch, operand.batch_stride) && fits(extent[0], operand.stride[0]) &&
+           fits(extent[1], operand.stride[1]) && fits(extent[2], operand.stride[2]);
   }
 
   [[nodiscard]] Operand dense() const {
     const int64_t pixel = round_up(channels, unit), line = pixel * extent[2], plane = line * extent[1];
-    return {operand.dtype,
-            16,
-            plane * extent[0],
-            1,
-            {plane, line, pixel}};
+    return {operand.dtype, 16, plane * extent[0], 1, {plane, line, pixel}};
   }
 
   // Lanes of up to 64 bytes keep both sides' accesses in whole sectors.
@@ -130,7 +125,8 @@ std::vector<Program> Slabs::programs(const Target& target) const {
   for (size_t which = 0; which < 2; ++which) {
     if (!copied_[which]) continue;
     const Side side(slab.problem, which);
-    programs.push_back(move_program(side.move_to(which == 0 ? largest_.x : largest_.y), which == 0 ? slab.x : slab.y, nullptr, target));
+    programs.push_back(move_program(side.move_to(which == 0 ? largest_.x : largest_.y), which == 0 ? slab.x : slab.y,
+                                    nullptr, target));
   }
   return programs;
 }

@@ -69,14 +69,25 @@ template <int T, class Element>
 DEV void store_fp8(i64 base, i64 start, const Lanes& lanes, int count, bool ok, Element element) {
   char* const pixel = advance<bytes_of(T)>(reinterpret_cast<void*>(base), start);
   float values[N];
-  EACH values[e] = lanes.real[e / VECTOR] ? element(e) : 0;
+  EACH values[e] = element(e);
+  float largest[PARTS];
+#pragma unroll
+  for (int part = 0; part < PARTS; ++part)
+    largest[part] = lanes.real[part] ? rounded<T>(largest_magnitude<VECTOR>(values + part * VECTOR)) : 0;
+  const Fp8Scale scale = scale_of_pixel<ROW_TEAM>(largest);
   const auto halves = narrow<T>(values);
   EACH values[e] = widen<T>(halves, e);
-  const Fp8Scale scale = scale_of_pixel<ROW_TEAM>(values);
 #pragma unroll
   for (int part = 0; part < PARTS; ++part)
     store_if(ok & lanes.real[part], pixel + lanes.first[part], to_fp8<VECTOR>(values + part * VECTOR, scale.factor()));
-  store_if(ok && lanes[0] == 0, pixel + count, Bits<4>{__float_as_uint(scale.of_pixel())});
+  // The scale is repeated, since memory would have to read a sector that is written in part.
+  constexpr int SCALE_BYTES = 32;
+  Bits<VECTOR> copies;
+#pragma unroll
+  for (u32& word : copies.word) word = __float_as_uint(scale.of_pixel());
+#pragma unroll
+  for (int part = 0; part < PARTS && part * ROW_TEAM * VECTOR < SCALE_BYTES; ++part)
+    store_if(ok & lanes.real[part] & (lanes.first[part] < SCALE_BYTES), pixel + count + lanes.first[part], copies);
 }
 
 template <int T>

@@ -60,8 +60,9 @@ class GeneratedPass final : public WithProgram<graph::PassKernel> {
     int64_t parts = 1, row_run = 1, lane_threads = 1;
     const bool has_teams = pass.has_row_means() || std::ranges::any_of(pass.stores, &graph::Store::in_fp8);
     if (has_teams) {
-      lane_threads =
-          std::min<int64_t>(kWarp, static_cast<int64_t>(std::bit_ceil<uint64_t>(ceil_div(vectors, kUsualParts))));
+      lane_threads = std::min<int64_t>(
+          kWarp,
+          static_cast<int64_t>(std::bit_ceil<uint64_t>(ceil_div(vectors, pass.has_row_means() ? kUsualParts : 1))));
       parts = ceil_div(vectors, lane_threads);
     } else {
       if (turned > 0 && pass.rows() >= kTurnedRows)

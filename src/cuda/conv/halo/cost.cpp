@@ -29,7 +29,7 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
   d.consumers = plan.consumers;
   d.rounds = std::ceil(real(plan.items()) / grid);
   d.busy = grid / target.workers;
-  d.splits = real(plan.splits);
+  d.splits = real(plan.splits), d.slabs = real(plan.slabs.count);
 
   // Unequal items even out over the rounds, but a block with resident weights keeps its class.
   const double mean_slots = real(folding.slots) / real(folding.tiles),
@@ -81,6 +81,7 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
     d.activated_bytes = d.input_bytes * (plan.stream ? 1.5 : 1);
     if (plan.wgmma) d.shared_cycles += d.input_bytes / 64;
   }
+  if (plan.input == InputPath::lengthwise) d.rows *= reduction.row_bytes / 128.0;
   if (d.gather && !reduction.along_rows) d.gather_units = d.gather_pieces;
   d.input_ahead = plan.stages - 1;
   if (!plan.wgmma && !d.gather) {
@@ -127,7 +128,7 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
     d.store_lines = real(tile[0] * tile[1] * tile[2]) * columns / in_line;
   }
   d.first_bytes = real(plan.stage_bytes() + (plan.stream ? plan.block_bytes() : plan.weight_bytes()));
-  d.memory_cycles = memory_cycles(problem, target);
+  d.memory_cycles = memory_cycles(problem, target) / d.slabs;
   // A small L2 loses streamed weights from one round to the next.
   const double all_weights = real(lowering.groups * folding.slots * reduction.chunks * plan.block_bytes());
   if (!plan.wgmma && plan.stream && all_weights > chip_of(target).l2_bytes / 2)
@@ -143,8 +144,8 @@ Demands demands_of(const Problem& problem, const Target& target, const HaloPlan&
 double cycles(const Demands& d, const Rates& r) {
   double products = std::max(d.tensor_cycles * r.tensor, d.shared_cycles * r.shared);
   // A warpgroup that moves its sums starts no product.
-  if (d.drains > 0)
-    products = overlapped(products, products / d.consumers + d.drains * r.drain + d.promoted_sums * r.promoted_sum);
+  const double moving = d.drains * r.drain + d.promoted_sums * r.promoted_sum;
+  if (d.drains > 0 && d.stream) products = overlapped(products, products / d.consumers + moving);
   const double multiply = products + d.steps * (d.stream ? r.streamed_step : r.resident_step) + d.stages * r.stage;
   const double transfer = (d.input_bytes + d.weight_bytes) * (r.byte_when_idle + r.byte_when_busy * d.busy);
   const double produce = d.gather ? d.gather_loads * r.gather_load + d.gather_pieces * r.gather_piece +
@@ -160,12 +161,12 @@ double cycles(const Demands& d, const Rates& r) {
   const double epilogue = r.item + d.sums * r.sum + d.requantized * r.requantize + d.stores * r.store + store;
   const double main = overlapped(multiply, transfer, produce, latency);
   const double item =
-      d.stream ? main + r.exposed * epilogue : overlapped(main, (multiply + epilogue) / d.consumers, store);
+      d.stream ? main + r.exposed * epilogue : overlapped(main, (multiply + moving + epilogue) / d.consumers, store);
   const double ends = d.first_bytes * r.first_byte + epilogue * (d.stream ? std::max(1 - r.exposed, 0.0) : 1);
   double total = r.launch + overlapped(ends + d.rounds * item, d.memory_cycles * r.memory);
   if (d.relayout_bytes > 0) total += r.relayout_launch + d.relayout_bytes * r.relayout_byte;
   if (d.partial_bytes > 0) total += r.reduce_launch + d.partial_bytes * r.partial_byte + d.splits * r.split;
-  return total;
+  return total * d.slabs;
 }
 
 double least_cycles(const Problem& problem, const Target& target, const HaloPlan& plan) {

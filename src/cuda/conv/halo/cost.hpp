@@ -24,8 +24,8 @@ struct Demands {
   double store_sectors, partial_sectors;
   double store_lines;                                   ///< stretches of y that are contiguous
   double first_bytes;                                   ///< needed before the first product
-  double memory_cycles, relayout_bytes, partial_bytes;  ///< for the whole problem
-  double splits;
+  double memory_cycles, relayout_bytes, partial_bytes;  ///< for a whole slab
+  double splits, slabs;
 };
 
 Demands demands_of(const Problem& problem, const Target& target, const HaloPlan& plan);

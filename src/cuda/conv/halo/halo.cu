@@ -12,8 +12,8 @@
 // A warpgroup holds BLOCKS blocks of 64 rows. The shapes of tile and box are arguments, so they need no new kernel.
 // With SPLIT, items cover part of the reduction, and `reduce` adds the parts in a fixed order.
 //
-// The host names two types and their sources: the LOADER of halo_work.cuh, and the PRODUCT of product_wgmma.cuh.
-#include "cuda/conv/halo/load_weights.cuh"
+// The host names two types and their sources: the LOADER of halo_work.cuh, and the PRODUCT of products/wgmma.cuh.
+#include "cuda/conv/halo/loaders/weights.cuh"
 #include "cuda/device/mend.cuh"
 #include "cuda/device/pack.cuh"
 #include LOADER_SOURCE
@@ -125,7 +125,7 @@ DEV void consume(const HaloArguments& a, Shared shared, int consumer) {
 }
 
 KERNEL __launch_bounds__(THREADS, 1)
-    ENTRY(run)(const __grid_constant__ Map map, const __grid_constant__ HaloArguments a) {
+    ENTRY(run)(const __grid_constant__ Maps maps, const __grid_constant__ HaloArguments a) {
   extern __shared__ __align__(1024) char memory[];
   const Shared shared(a, shared_address(memory), Loader::RAW_STAGES);
   // The shuffle tells the compiler that `warp` is uniform, which keeps descriptors in uniform registers.
@@ -147,11 +147,12 @@ KERNEL __launch_bounds__(THREADS, 1)
     set_registers<Loader::REGISTERS, LAUNCH_REGISTERS>();
     const int producer = warp - CONSUMERS * 4;
 #if WGMMA
-    if (Loader::READS_MAP && producer == 0) prefetch_map(&map);
+    if (Loader::READS_MAP && producer == 0) prefetch_map(&maps.x);
+    if (reads_given_weights(a.tensors) && producer == PRODUCER_WARPS - 1) prefetch_map(&maps.weights);
 #endif
     follow_previous_kernel();
-    load_weights(a, shared.weights, producer);
-    Loader::produce(a, &map, shared, producer);
+    load_weights(a, maps, shared.weights, producer);
+    Loader::produce(a, &maps.x, shared, producer);
 #if !WGMMA
     finish_copies();
 #endif

@@ -14,9 +14,15 @@
 #if WGMMA
 #include "cuda/device/hopper.cuh"
 using Map = TensorMap;
+struct Maps {
+  Map x, weights;
+};
 #else
 #include "cuda/device/box_copier.cuh"
 using Map = BoxMap;
+struct Maps {
+  Map x;
+};
 #endif
 
 constexpr int TILES_ACROSS = GROUPS * COLUMN_TILES;

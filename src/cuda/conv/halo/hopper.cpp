@@ -37,15 +37,17 @@ void define_wgmma(Program& program, const Problem& problem, Type operand, int co
                                                 : cat(format.depth, ".f32.", format.ptx, '.', format.ptx);
   // Where the type has them: no negation, and the transpositions.
   const std::string flags = problem.quantized()      ? ""
-                      : bytes_of(operand) != 2 ? ", 1, 1"
-                      : cat(", 1, 1, ", int{form != WgmmaForm::plain}, ", ", int{form == WgmmaForm::both_transposed});
+                            : bytes_of(operand) != 2 ? ", 1, 1"
+                                                     : cat(", 1, 1, ", int{form != WgmmaForm::plain}, ", ",
+                                                           int{form == WgmmaForm::both_transposed});
   const std::string first = cat("%", sums + 2, ",%", sums + 3);
   const bool in_registers = form == WgmmaForm::rows_in_registers;
   program.define("MIXED_SIGNS", types.ends_with("u8.s8") || types.ends_with("s8.u8") ? "1" : "0");
   program.define("WGMMA_SUMS(use, d)", operands);
   program.define("WGMMA_TEXT(adds)", cat("\"{.reg .b64 a, b; mov.b64 b, {%", sums, ",%", sums + 1, "}; ",
-                                         in_registers ? "" : cat("mov.b64 a, {", first, "}; "), "wgmma.mma_async.sync.aligned.m64n", columns,
-                                         types, " {", registers, "}, ", in_registers ? cat("{", first, ",%", sums + 4, ",%", sums + 5, "}") : "a",
+                                         in_registers ? "" : cat("mov.b64 a, {", first, "}; "),
+                                         "wgmma.mma_async.sync.aligned.m64n", columns, types, " {", registers, "}, ",
+                                         in_registers ? cat("{", first, ",%", sums + 4, ",%", sums + 5, "}") : "a",
                                          ", b, \" adds \"", flags, ";}\""));
 }
 

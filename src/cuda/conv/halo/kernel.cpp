@@ -3,54 +3,17 @@
 #include <bit>
 #include <numeric>
 
+#include "core/views.hpp"
 #include "cuda/conv/folded_kernel.hpp"
 #include "cuda/conv/halo/cost.hpp"
-#include "cuda/conv/halo/hopper.hpp"
+#include "cuda/conv/halo/maps.hpp"
 #include "cuda/conv/operands.hpp"
 #include "cuda/runtime/alternatives.hpp"
 
 namespace tilefold::cuda {
 namespace {
 
-static_assert(std::max(sizeof(TensorMap), sizeof(BoxMap)) + sizeof(HaloArguments) <= 4096);
-
-int64_t blocks_between_images(const Problem& problem) { return problem.x.batch_stride / problem.x.block_stride; }
-
-MapShape input_map(const Problem& problem, const HaloPlan& plan) {
-  const Lowering& lowering = *plan.folding.lowering;
-  const Reduction& reduction = plan.reduction;
-  const bool copied = plan.copy_bytes(problem) > 0, turned = plan.input == InputPath::turned;
-  const int64_t size = turned ? reduction.x_bytes : reduction.row_bytes / reduction.chunk;
-  MapShape map(turned ? static_cast<Type>(problem.x.dtype) : reduction.operand, turned ? 0 : plan.plane_bytes);
-  // Where the map has the channels, x, y, z and n.
-  const std::array places = turned                    ? std::array{1, 0, 2, 3, 4}
-                            : plan.shape.images_inner ? std::array{0, 2, 3, 4, 1}
-                                                      : std::array{0, 1, 2, 3, 4};
-  int64_t dense = 1;
-  const auto set = [&](int place, int64_t extent, int64_t stride, int64_t box, int64_t step) {
-    map.set(place, extent, copied ? dense * size : stride * reduction.x_bytes, box, step);
-    dense *= extent;
-  };
-  const Index4& box = plan.shape.box;
-  set(places[0],
-      lowering.groups * (plan.input == InputPath::relayout ? reduction.chunks * reduction.chunk : lowering.in_channels),
-      problem.x.channel_stride, reduction.chunk, 1);
-  set(places[1], problem.axes[2].in, problem.x.stride[2],
-      turned ? plan.raw_units() * 16 / size : box[3] / (plan.wgmma ? plan.shape.copies : 1),
-      turned ? 1 : lowering.in_step[2]);
-  set(places[2], problem.axes[1].in, problem.x.stride[1], box[2], lowering.in_step[1]);
-  set(places[3], problem.axes[0].in, problem.x.stride[0], box[1], lowering.in_step[0]);
-  set(places[4], problem.batch, problem.x.batch_stride, box[0], 1);
-  if (copied || problem.x.block == 0) return map;
-  const int64_t blocks = lowering.groups * lowering.in_channels / problem.x.block;
-  set(places[0], problem.x.block, 1, plan.plane_bytes / size, 1);
-  if (blocks_replace_z(problem)) {
-    set(places[3], blocks, problem.x.block_stride, 1, 1);
-  } else {
-    set(places[4], (problem.batch - 1) * blocks_between_images(problem) + blocks, problem.x.block_stride, 1, 1);
-  }
-  return map;
-}
+static_assert(std::max(2 * sizeof(TensorMap), sizeof(BoxMap)) + sizeof(HaloArguments) <= 4096);
 
 void list_windows(const HaloPlan& plan, HaloArguments& a) {
   const Index3& in_step = plan.folding.lowering->in_step;
@@ -75,17 +38,18 @@ void list_windows(const HaloPlan& plan, HaloArguments& a) {
 
 // The loader's type, and its source.
 std::pair<const char*, const char*> loader_of(const HaloPlan& plan) {
-  if (plan.input == InputPath::gather) return {"GatheringLoader", "load_gathered.cuh"};
-  if (plan.input == InputPath::turned) return {"TurningLoader", "load_turned.cuh"};
-  if (plan.input == InputPath::fp8) return {"Fp8Loader", "load_fp8.cuh"};
-  if (plan.input == InputPath::relayout) return {"RelaidLoader", "load_relaid.cuh"};
-  return {"BoxLoader<X_BLOCK, true>", plan.wgmma ? "load_tma.cuh" : "load_copied.cuh"};
+  if (plan.input == InputPath::gather) return {"GatheringLoader", "loaders/gathered.cuh"};
+  if (plan.input == InputPath::turned) return {"TurningLoader", "loaders/turned.cuh"};
+  if (plan.input == InputPath::lengthwise) return {"LengthwiseLoader", "loaders/lengthwise.cuh"};
+  if (plan.input == InputPath::fp8) return {"Fp8Loader", "loaders/fp8.cuh"};
+  if (plan.input == InputPath::relayout) return {"RelaidLoader", "loaders/relaid.cuh"};
+  return {"BoxLoader<X_BLOCK, true>", plan.wgmma ? "loaders/tma.cuh" : "loaders/copied.cuh"};
 }
 
 std::pair<const char*, const char*> product_of(const HaloPlan& plan) {
-  if (plan.input == InputPath::fp8) return {"Fp8Product", "product_fp8.cuh"};
-  if (plan.wgmma) return {"WgmmaProduct", "product_wgmma.cuh"};
-  return {"MmaProduct", "product_mma.cuh"};
+  if (plan.input == InputPath::fp8) return {"Fp8Product", "products/fp8.cuh"};
+  if (plan.wgmma) return {"WgmmaProduct", "products/wgmma.cuh"};
+  return {"MmaProduct", "products/mma.cuh"};
 }
 
 // The lanes that round one pixel to fp8, so that each has some 32 channels in flight.
@@ -102,7 +66,7 @@ Strides scale_strides(const Problem& p) {
 class HaloKernel final : public FoldedKernel {
  public:
   HaloKernel(const Problem& problem, const Target& target, const HaloPlan& plan)
-      : FoldedKernel(problem, target, plan.folding, plan.reduction), plan_(plan), map_(input_map(problem, plan)) {
+      : FoldedKernel(problem, target, plan.folding, plan.reduction), plan_(plan), given_(given_weights(problem, plan)) {
     const TileShape& shape = plan.shape;
     HaloArguments& a = arguments_;
     a.tensors = folded_tensors();
@@ -139,8 +103,12 @@ class HaloKernel final : public FoldedKernel {
   }
 
   [[nodiscard]] Needs needs() const override {
-    const std::array paths{plan_.wgmma ? "TMA" : "copied", plan_.reduction.strips.run > 0 ? "strips of" : "gathered",
-                           "turned", "relaid", problem().x_in_fp8 ? "fp8" : "rounded"};
+    const std::array paths{plan_.wgmma ? "TMA" : "copied",
+                           plan_.reduction.strips.run > 0 ? "strips of" : "gathered",
+                           "turned",
+                           "relaid",
+                           problem().x_in_fp8 ? "fp8" : "rounded",
+                           "lengthwise"};
     Needs needs = folded_needs();
     needs.estimated_seconds =
         seconds_of(cycles(demands_of(problem(), target(), plan_), chip_of(target()).halo), target());
@@ -150,7 +118,7 @@ class HaloKernel final : public FoldedKernel {
         plan_.consumers, "x", plan_.blocks, " blocks", plan_.split ? cat(", ", plan_.splits, " splits") : "", "; tile ",
         Dims(plan_.shape.tile), " in ", Dims(plan_.shape.box), plan_.shape.images_inner ? " by images" : "",
         plan_.shape.block == Index4{} ? " in order" : "", ", ", plan_.windows.of_class[0].size(), " windows, rings ",
-        plan_.stages, "+", plan_.weight_stages);
+        plan_.stages, "+", plan_.weight_stages, plan_.slabs.count > 1 ? cat(", ", plan_.slabs.count, " slabs") : "");
     return needs;
   }
 
@@ -175,7 +143,12 @@ class HaloKernel final : public FoldedKernel {
     program.set("PLANE_BYTES", plan_.plane_bytes);
     program.set("BLOCKS_REPLACE_Z", problem().x.block != 0 && blocks_replace_z(problem()));
     program.define("SPLIT", plan_.split ? "1" : "0");
-    if (plan_.wgmma) define_wgmma(program, problem(), plan_.reduction.operand, plan_.folding.choice.panel, WgmmaForm::plain);
+    const bool lengthwise = plan_.input == InputPath::lengthwise;
+    program.set("LENGTHWISE", lengthwise);
+    if (may_read_given_weights(problem(), plan_)) program.define("MAY_READ_GIVEN", "");
+    if (plan_.wgmma)
+      define_wgmma(program, problem(), plan_.reduction.operand, plan_.folding.choice.panel,
+                   lengthwise ? WgmmaForm::rows_transposed : WgmmaForm::plain);
     if (plan_.split) program.entries.push_back(Entry::reduce);
     if (plan_.input == InputPath::relayout || plan_.input == InputPath::fp8) program.entries.push_back(Entry::relayout);
     return program;
@@ -190,30 +163,57 @@ class HaloKernel final : public FoldedKernel {
   }
 
   void run(const RunArgs& args) const override {
-    const DeviceScope scope(problem().device.index);
-    const bool gathers = plan_.input == InputPath::gather, copies = plan_.copy_bytes(problem()) > 0;
     HaloArguments a = arguments_;
     bind(a.tensors, args);
+    run_slabs(a, TensorMap{}, args);
+  }
+
+  void pack_and_run(const PackArgs& weights, const RunArgs& args) const override {
+    const Weights& w = problem().w;
+    const bool suits_bias =
+        weights.bias == nullptr || (w.bias_dtype == w.dtype && w.bias_stride == 1 && alignment_of(weights.bias) == 16);
+    if (!given_ || alignment_of(weights.w) != 16 || !suits_bias) return Kernel::pack_and_run(weights, args);
+    const DeviceScope scope(problem().device.index);
+    HaloArguments a = arguments_;
+    bind(a.tensors, args);
+    a.tensors.packed = nullptr, a.tensors.bias = weights.bias, a.given_tap_stride = given_->tap_stride;
+    run_slabs(a, given_->map.at(weights.w), args);
+  }
+
+ private:
+  [[nodiscard]] std::unique_ptr<FoldedKernel> copy() const override { return std::make_unique<HaloKernel>(*this); }
+
+  void run_slabs(HaloArguments& whole, const TensorMap& weights, const RunArgs& args) const {
+    const DeviceScope scope(problem().device.index);
+    if (plan_.slabs.count == 1) return run_slab(whole, weights, args);
+    for (int64_t index = 0; index < plan_.slabs.count; ++index) {
+      HaloArguments a = whole;
+      narrow_to_slab(a, problem(), *plan_.folding.lowering, plan_.slabs, index);
+      run_slab(a, weights, args);
+    }
+  }
+
+  void run_slab(HaloArguments& a, const TensorMap& weights, const RunArgs& args) const {
+    const bool gathers = plan_.input == InputPath::gather, copies = plan_.copy_bytes(problem()) > 0;
     if (plan_.split) a.partial_sums = static_cast<char*>(args.workspace) + plan_.copy_bytes(problem());
     const void* input = copies ? args.workspace : args.x;
     if (plan_.input == InputPath::fp8)
       a.scales = reinterpret_cast<const float*>(static_cast<const char*>(input) + scales_at());
-    const Grid grid{plan_.grid(target()), (plan_.consumers + plan_.producers()) * 128, plan_.shared_bytes()};
+    const Grid grid{std::min<int64_t>(plan_.grid(target()), a.items), (plan_.consumers + plan_.producers()) * 128,
+                    plan_.shared_bytes()};
     if (copies) relay_input(a.tensors, args);
+    const auto map = [&] { return input_map(problem(), plan_, a.tensors); };
     if (plan_.wgmma) {
-      launch(Entry::run, grid, args.context, gathers ? TensorMap{} : map_.at(input), a);
+      launch(Entry::run, grid, args.context, std::array{gathers ? TensorMap{} : map().at(input), weights}, a);
     } else {
-      launch(Entry::run, grid, args.context, gathers ? BoxMap{} : map_.for_threads(input), a);
+      launch(Entry::run, grid, args.context, gathers ? BoxMap{} : map().for_threads(input), a);
     }
     if (!plan_.split) return;
     const Folding::Choice& columns = plan_.folding.choice;
     const int slices = plan_.item_blocks() * columns.panels * columns.panel /
                        std::gcd(columns.panel, std::max(32, 4 * plan_.folding.run));
-    launch(Entry::reduce, {.blocks = plan_.items() / plan_.splits, .blocks_y = slices}, args.context, a);
+    launch(Entry::reduce, {.blocks = a.items / plan_.splits, .blocks_y = slices}, args.context, a);
   }
-
- private:
-  [[nodiscard]] std::unique_ptr<FoldedKernel> copy() const override { return std::make_unique<HaloKernel>(*this); }
 
   // Bytes into the input in fp8.
   [[nodiscard]] int64_t scales_at() const {
@@ -221,7 +221,7 @@ class HaloKernel final : public FoldedKernel {
   }
 
   void relay_input(const Tensors& tensors, const RunArgs& args) const {
-    const int64_t pixels = problem().batch * problem().in_pixels();
+    const int64_t pixels = int64_t{tensors.batch} * tensors.in[0] * tensors.in[1] * tensors.in[2];
     const RelayoutArguments a{tensors,
                               args.workspace,
                               scales_at(),
@@ -234,7 +234,7 @@ class HaloKernel final : public FoldedKernel {
   }
 
   HaloPlan plan_;
-  MapShape map_;
+  std::optional<GivenWeights> given_;
   HaloArguments arguments_{};
 };
 

@@ -15,6 +15,8 @@ namespace tilefold::cuda {
 namespace {
 
 constexpr int64_t kMostStages = kMaxStages, kMostWorkspace = (int64_t{64} << 20) - 256;
+// A slab that is no larger mostly stays in the L2, between its copy and its use.
+constexpr int64_t kSlabBytes = int64_t{32} << 20;
 // Input in flight beyond this no longer hides latency, and only spreads the blocks' accesses over more of memory.
 constexpr int64_t kRingBytes = 90 << 10, kFewestUsefulStages = 4;
 
@@ -80,12 +82,20 @@ bool tma_reads(const Problem& p, const Lowering& l, const Reduction& r, bool len
          fits(p.batch, p.x.batch_stride) && fits(p.axes[0].in, p.x.stride[0]) && fits(p.axes[1].in, p.x.stride[1]);
 }
 
+// TMA starts a line at a multiple of 16 bytes.
+bool may_be_lengthwise(const Problem& problem, const HaloPlan& plan) {
+  const Lowering& l = *plan.folding.lowering;
+  return plan.wgmma && plan.reduction.x_bytes == 2 && problem.prologue.empty() && plan.windows.halo == Index3{} &&
+         l.in_step[2] == 1 && std::ranges::all_of(l.offsets[2], [](int64_t offset) { return offset % 8 == 0; });
+}
+
 bool tma_takes(const Problem& problem, const HaloPlan& plan) {
   const Index3& steps = plan.folding.lowering->in_step;
   const TileShape& s = plan.shape;
   for (int i = 0; i < kAxes; ++i) {
     if (steps[i] > kLargestTmaStep || s.box[i + 1] / (i == 2 ? s.copies : 1) * steps[i] > kLargestBox) return false;
   }
+  if (plan.input == InputPath::lengthwise) return s.block == Index4{1, 1, 1, 64} && s.box == s.tile;
   if (plan.input == InputPath::copied && problem.x.block != 0) return blocks_replace_z(problem) || s.box[0] == 1;
   return plan.input != InputPath::turned ||
          (!s.images_inner && plan.raw_units() * 16 / plan.reduction.x_bytes <= kLargestBox);
@@ -100,7 +110,7 @@ bool threads_take(const Problem& problem, const HaloPlan& plan) {
           int64_t{kMaxCopiedUnits} * 16 * 32 * plan.input_warps() ||
       (turned && s.images_inner))
     return false;
-  if (plan.copy_bytes(problem) > 0) return true;
+  if (plan.input == InputPath::relayout || plan.copy_bytes(problem) > 0) return true;
   return (problem.x.block == 0 || blocks_replace_z(problem) || s.box[0] == 1) &&
          has_near_boxes(problem.x, plan.reduction.chunk,
                         {s.box[0], s.box[1] * steps[0], s.box[2] * steps[1], s.box[3] * steps[2] + 16});
@@ -151,7 +161,10 @@ class Search {
         }
         const bool in_place = tma_reads(problem_, lowering, plan_.reduction, false);
         const bool activates = !problem_.prologue.empty();
-        if (tma_reads(problem_, lowering, plan_.reduction, true)) over_roles(InputPath::turned);
+        if (tma_reads(problem_, lowering, plan_.reduction, true)) {
+          over_roles(InputPath::turned);
+          if (may_be_lengthwise(problem_, plan_)) over_roles(InputPath::lengthwise);
+        }
         if (in_place) over_roles(InputPath::copied);
         if (!in_place || problem_.x.block != 0 || activates ||
             *std::max_element(lowering.in_step.begin(), lowering.in_step.end()) > kLargestTmaStep)
@@ -168,11 +181,12 @@ class Search {
     if (input == InputPath::copied && problem_.x.block != 0)
       plan_.plane_bytes =
           static_cast<int>(std::min<int64_t>(plan_.plane_bytes, problem_.x.block * plan_.reduction.x_bytes));
+    plan_.slabs = {};
     if (!within_workspace(0)) return;
     for (const auto& [stream, consumers] : {std::pair{false, 2}, {false, 3}, {true, 2}, {true, 3}}) {
-      if (!stream && input == InputPath::fp8) continue;
+      if (!stream && input == InputPath::fp8 && !plan_.wgmma) continue;
       // A third consumer taking turns helps only where the epilogue is long.
-      if (!stream && consumers == 3 && !problem_.quantized() && plan_.wgmma) continue;
+      if (!stream && consumers == 3 && !problem_.quantized() && input != InputPath::fp8 && plan_.wgmma) continue;
       if (consumers == 3 && (input == InputPath::gather || input == InputPath::turned)) continue;
       if (!stream && plan_.folding.tiles_across() > target_.workers) continue;
       plan_.stream = stream;
@@ -201,14 +215,32 @@ class Search {
       if (stages > kMostIndices || stages * plan_.windows.mean_count * static_cast<double>(plan_.reduction.chunks) >
                                        kMostIndices * target_.workers / 4)
         continue;
-      offer(false, 1);
-      if (!plan_.stream || plan_.folding.across) continue;
-      const int64_t chunks = plan_.reduction.chunks,
-                    room = target_.workers / (shape.count * plan_.folding.tiles_across());
-      if (like_ != nullptr) offer(true, 1);
-      for (int64_t most = std::min(room, chunks); most >= 2; most /= 2)
-        offer(true, ceil_div(chunks, ceil_div(chunks, most)));
+      over_slabs(shape);
     }
+  }
+
+  void over_slabs(const TileShape& shape) {
+    plan_.slabs = {.pixels = problem_.batch * problem_.in_pixels()};
+    if (plan_.input != InputPath::relayout || within_workspace(0)) return over_splits();
+    if (like_ != nullptr && like_->split) return;
+    const auto room = static_cast<int64_t>(std::min<size_t>(kSlabBytes, target_.workspace_limit)) / 128 * 128;
+    const Lowering& lowering = *plan_.folding.lowering;
+    for (const InputSlabs& slabs : input_slabs(problem_, lowering, shape, room / plan_.relaid_pixel_bytes())) {
+      plan_.slabs = slabs;
+      plan_.shape.count = slabs.tiles;
+      for (int i = slabs.axis; i < kAxes; ++i) plan_.shape.count *= ceil_div(lowering.positions[i], shape.tile[i + 1]);
+      offer(false, 1);
+    }
+  }
+
+  void over_splits() {
+    offer(false, 1);
+    if (!plan_.stream || plan_.folding.across) return;
+    const int64_t chunks = plan_.reduction.chunks,
+                  room = target_.workers / (plan_.shape.count * plan_.folding.tiles_across());
+    if (like_ != nullptr) offer(true, 1);
+    for (int64_t most = std::min(room, chunks); most >= 2; most /= 2)
+      offer(true, ceil_div(chunks, ceil_div(chunks, most)));
   }
 
   // Streamed weights and the input share the memory so that both rings reach about as many steps ahead.
@@ -283,14 +315,15 @@ class Search {
   std::map<std::tuple<int, Index3, int, bool>, std::vector<TileShape>> shapes_;
 };
 
-std::optional<HaloPlan> cheapest(const Problem& problem, const Target& target, const HaloPlan* like, bool fp8) {
+std::optional<HaloPlan> cheapest(const Problem& problem, const Target& target, const HaloPlan* like, bool fp8,
+                                 bool may_split = true) {
   std::optional<HaloPlan> best;
   double lowest = std::numeric_limits<double>::infinity();
   for_each_halo_plan(
       problem, target, like,
       [&](const HaloPlan& plan) {
         const double estimate = cycles(demands_of(problem, target, plan), chip_of(target).halo);
-        if (estimate < lowest) {
+        if (estimate < lowest && (may_split || !plan.split)) {
           lowest = estimate;
           best = plan;
         }
@@ -347,8 +380,7 @@ int64_t HaloPlan::copy_bytes(const Problem& problem) const {
   if (input == InputPath::fp8 && !problem.x_in_fp8)
     return round_up(problem.batch * problem.in_pixels() * (problem.in_channels + 4), 128);
   if (input != InputPath::relayout) return 0;
-  return round_up(
-      problem.batch * problem.in_pixels() * folding.lowering->groups * reduction.chunks * reduction.row_bytes, 128);
+  return round_up(slabs.pixels * relaid_pixel_bytes(), 128);
 }
 
 bool HaloPlan::adds_as(const HaloPlan& other) const {
@@ -372,9 +404,8 @@ std::optional<HaloPlan> plan_like(const HaloPlan& like, const Problem& problem, 
 std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target, bool lengths_vary, bool fp8) {
   const auto [standing, small] = size_class_of(problem, target);
   if (lengths_vary && standing != problem) {
-    Target frugal = target;
-    if (!small && !fp8) frugal.workspace_limit = 0;
-    if (const std::optional<HaloPlan> like = cheapest(standing, frugal, nullptr, fp8)) {
+    // Partial sums would not fit in the workspace at every length of the class.
+    if (const std::optional<HaloPlan> like = cheapest(standing, target, nullptr, fp8, /*may_split=*/small || fp8)) {
       if (std::optional<HaloPlan> plan = cheapest(problem, target, &*like, fp8)) return plan;
     }
   }

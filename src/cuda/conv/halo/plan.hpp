@@ -4,16 +4,17 @@
 #include <functional>
 #include <optional>
 
-#include "cuda/conv/halo/tiles.hpp"
+#include "cuda/conv/halo/slabs.hpp"
 
 namespace tilefold::cuda {
 
 enum class InputPath {
-  copied,    ///< boxes of x are copied as they lie: by TMA, or else by the producer warps
-  gather,    ///< producer warps read x in place, in any layout, and convert it
-  turned,    ///< so are those of a channels-first x, and producer warps transpose them
-  relayout,  ///< a first kernel copies x into the workspace, whose boxes can be copied
-  fp8,       ///< the same in e4m3 with a scale for each pixel, unless x has come so
+  copied,      ///< boxes of x are copied as they lie: by TMA, or else by the producer warps
+  gather,      ///< producer warps read x in place, in any layout, and convert it
+  turned,      ///< so are those of a channels-first x, and producer warps transpose them
+  relayout,    ///< a first kernel copies x into the workspace, whose boxes can be copied
+  fp8,         ///< the same in e4m3 with a scale for each pixel, unless x has come so
+  lengthwise,  ///< boxes of a channels-first x are copied, and wgmma transposes them
 };
 
 struct HaloPlan {
@@ -27,7 +28,8 @@ struct HaloPlan {
   int consumers = 2, blocks = 1;
   // Arguments.
   Windows windows;
-  TileShape shape;
+  TileShape shape;  ///< whose count is that of one slab
+  InputSlabs slabs;
   int64_t splits = 1;
   int raw_stages = 0, stages = 0, weight_stages = 0;
 
@@ -61,6 +63,9 @@ struct HaloPlan {
   [[nodiscard]] int64_t block_bytes() const { return int64_t{folding.choice.panel} * reduction.row_bytes; }
   [[nodiscard]] int64_t weight_bytes() const;
   [[nodiscard]] int64_t shared_bytes() const;
+  [[nodiscard]] int64_t relaid_pixel_bytes() const {
+    return folding.lowering->groups * reduction.chunks * reduction.row_bytes;
+  }
   [[nodiscard]] int64_t copy_bytes(const Problem& problem) const;
   [[nodiscard]] int64_t partial_bytes() const;
   /// Whether each sum takes its terms in the same order, and so has the same bits.

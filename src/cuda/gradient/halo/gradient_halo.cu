@@ -9,6 +9,7 @@
 // every `splits`-th tile. Narrow groups are bundled, and only the products within a group are stored.
 //
 // What differs between chips is `produce` and `multiply`. TURNS is tf32 by wgmma.
+#include "cuda/device/warp.cuh"
 #include "cuda/gradient/halo/gradient_work.cuh"
 #if TURNS
 #include "cuda/gradient/halo/gradient_wgmma_floats.cuh"
@@ -20,27 +21,53 @@
 
 constexpr bool SHIFTS_REGISTERS = CONSUMERS > 1 && (TURNS || BLOCKS * SUMS + 48 > LAUNCH_REGISTERS);
 
+// Where the sums of a block's row go, from one of its columns on.
+struct RowPlace {
+  i64 at;
+  int out;
+  u32 columns;  // 0 if the row stands for no weight
+
+  DEV RowPlace(const HaloGradientArguments& a, const Part& part, int block, int row, int column) {
+    const Destination& to = a.to;
+    const int first = threadIdx.x / 32 % 4 * 16, atom = a.atoms[block * ATOMS + first / ATOM];
+    const Point tap = unflatten(atom % (1 << kAtomTapBits), a.kernel);
+    u32 group = part.first_channel + (atom >> kAtomTapBits) * ATOM + first % ATOM + row;
+    const int in = peel(group, a.group_in);
+    out = part.first_column + column - group * a.group_out;
+    columns = atom != kNoAtom && group < a.bundle_groups && part.first_group + group < a.groups ? a.group_out : 0;
+    at = part.split * to.split + (part.first_group + group) * to.group + in * to.in + out * to.out +
+         tap_offset(to, tap.z, tap.y, tap.x);
+  }
+
+  DEV bool has(int further) const { return u32(out + further) < columns; }
+};
+
 template <int MODE>
 DEV void store_block(const HaloGradientArguments& a, const Part& part, int block, const float (&sums)[SUMS]) {
-  const Destination& to = a.to;
-  const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4, atom = a.atoms[block * ATOMS + row / ATOM];
-  const Point tap = unflatten(atom % (1 << kAtomTapBits), a.kernel);
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    u32 group = part.first_channel + (atom >> kAtomTapBits) * ATOM + row % ATOM + 8 * h;
-    const int in = peel(group, a.group_in), out = part.first_column + channel_of_column(threadIdx.x % 4 * 2) - group * a.group_out;
-    const bool real = atom != kNoAtom && group < a.bundle_groups && part.first_group + group < a.groups;
-    const u32 columns = real ? a.group_out : 0;
-    i64 at = part.split * to.split + (part.first_group + group) * to.group + in * to.in + out * to.out +
-             tap_offset(to, tap.z, tap.y, tap.x);
+    RowPlace row(a, part, block, threadIdx.x % 32 / 4 + 8 * h, channel_of_column(threadIdx.x % 4 * 2));
 #pragma unroll
     for (int j = 0; j < COLUMNS; j += 8) {
 #pragma unroll
-      for (int e = 0; e < 2; ++e) {
-        put<MODE>(u32(out + channel_of_column(j + e)) < columns, to, at + channel_of_column(e) * to.out, sums[j / 2 + 2 * h + e]);
-      }
-      at += (channel_of_column(j + 8) - channel_of_column(j)) * to.out;
+      for (int e = 0; e < 2; ++e)
+        put<MODE>(row.has(channel_of_column(j + e)), a.to, row.at + channel_of_column(e) * a.to.out,
+                  sums[j / 2 + 2 * h + e]);
+      row.at += (channel_of_column(j + 8) - channel_of_column(j)) * a.to.out;
     }
+  }
+}
+
+// Turns 16-bit results, so that a quad writes a whole sector.
+DEV void store_runs(const HaloGradientArguments& a, const Part& part, int block, const float (&sums)[SUMS]) {
+  const bool odd = threadIdx.x % 2;
+  RowPlace row(a, part, block, odd * 8 + threadIdx.x % 4 / 2 * 4, threadIdx.x % 32 / 4);
+#pragma unroll
+  for (int j = 0; j < COLUMNS; j += 8, row.at += 8 * a.to.out) {
+    const u32 upper = transposed(narrow_pair<HALF, false>(sums[j / 2] + 0.0f, sums[j / 2 + 1] + 0.0f)),
+              lower = transposed(narrow_pair<HALF, false>(sums[j / 2 + 2] + 0.0f, sums[j / 2 + 3] + 0.0f));
+    const u32 theirs = __shfl_xor_sync(~0u, odd ? upper : lower, 1);
+    store_if(row.has(j), advance<2>(a.to.data, row.at), Bits<8>{odd ? theirs : upper, odd ? lower : theirs});
   }
 }
 
@@ -53,10 +80,14 @@ DEV void consume(const HaloGradientArguments& a, Rings rings, int consumer) {
   do {
     float sums[BLOCKS][SUMS] = {};
     multiply(a, rings, first_block, least(left, a.round_tiles), sums);
-    with_mode(a.to, add, [&](auto mode) {
-      static_for<BLOCKS>(
-          [&](auto b) { store_block<decltype(mode)::value>(a, part, first_block + b.value, sums[b.value]); });
-    });
+    if (SIZE == 2 && a.stores_runs) {
+      static_for<BLOCKS>([&](auto b) { store_runs(a, part, first_block + b.value, sums[b.value]); });
+    } else {
+      with_mode(a.to, add, [&](auto mode) {
+        static_for<BLOCKS>(
+            [&](auto b) { store_block<decltype(mode)::value>(a, part, first_block + b.value, sums[b.value]); });
+      });
+    }
     add = true;
   } while ((left -= a.round_tiles) > 0);
 }

@@ -37,7 +37,8 @@ DEV void produce(const HaloGradientArguments& a, const Maps& maps, const Rings& 
   const Part part = part_of(a);
   const Boxes boxes(a, part);
   const auto place = [&](const BoxMap& map, int channel, const Point& p) {
-    return in_map_order(a, p, [&](auto... pixel) { return BoxPlace(map, map.data).with(map, channel / (16 / SIZE), pixel...); });
+    return in_map_order(
+        a, p, [&](auto... pixel) { return BoxPlace(map, map.data).with(map, channel / (16 / SIZE), pixel...); });
   };
   const auto place_x = [&](u32 stage, u32 index) {
     const Box& box = a.boxes[boxes.first + index];
@@ -45,8 +46,7 @@ DEV void produce(const HaloGradientArguments& a, const Maps& maps, const Rings& 
                  start_of_x(a, start_of_y(a, part.split + stage * a.splits), box));
   };
   const auto place_y = [&](u32 stage, u32 index) {
-    return place(maps.y, boxes.y_channel + index * Y_CHUNK,
-                 start_of_y(a, part.split + stage * a.splits));
+    return place(maps.y, boxes.y_channel + index * Y_CHUNK, start_of_y(a, part.split + stage * a.splits));
   };
   Places x_places(maps.x, boxes.end - boxes.first), y_places(maps.y, Y_CHUNKS);
   const u32 stages = (a.tile_count - part.split + a.splits - 1) / a.splits;
@@ -65,7 +65,8 @@ DEV void produce(const HaloGradientArguments& a, const Maps& maps, const Rings& 
   finish_copies();
 }
 
-DEV void multiply(const HaloGradientArguments& a, Rings& rings, int first_block, int tiles, float (&sums)[BLOCKS][SUMS]) {
+DEV void multiply(const HaloGradientArguments& a, Rings& rings, int first_block, int tiles,
+                  float (&sums)[BLOCKS][SUMS]) {
   constexpr bool FLOATS = SIZE == 4;
   constexpr int STEP_BYTES = 32 / SIZE * Y_ROW;
   Ring& ring = rings.tiles;
@@ -76,7 +77,9 @@ DEV void multiply(const HaloGradientArguments& a, Rings& rings, int first_block,
     const u32 x = ring.data() + (FLOATS ? place_of_float<X_ROW>() : lane % 8 * X_ROW + lane / 8 % 2 * 16);
     u32 y = ring.data() + a.y_start, pixels;
     y = FLOATS ? y + place_of_float<Y_ROW>() : swizzled<Y_ROW>(y + lane % 16 * Y_ROW + lane / 16 * 16);
-    const auto aim = [&](int s) { pixels = x + ((a.steps[s] & 0xffff) + (FLOATS ? 0 : lane / 16) * (a.steps[s] >> 16)) * 16; };
+    const auto aim = [&](int s) {
+      pixels = x + ((a.steps[s] & 0xffff) + (FLOATS ? 0 : lane / 16) * (a.steps[s] >> 16)) * 16;
+    };
     const auto rows = [&](int b, u32(&fragment)[4]) {
       if constexpr (FLOATS) load_floats<X_ROW, true>(fragment, pixels + blocks.offsets[b]);
       if constexpr (!FLOATS) load_matrices<true>(fragment, swizzled<X_ROW>(pixels + blocks.offsets[b]));

@@ -23,7 +23,8 @@ DEV void load_tiles(const HaloGradientArguments& a, const Maps& maps, Ring ring)
 #pragma unroll 1
     for (int i = boxes.first; i < boxes.end; ++i) {
       const Box& box = a.boxes[i];
-      load(ring.data() + (i - boxes.first) * a.box_pitch, &maps.x, boxes.x_channel + box.channel, start_of_x(a, p, box));
+      load(ring.data() + (i - boxes.first) * a.box_pitch, &maps.x, boxes.x_channel + box.channel,
+           start_of_x(a, p, box));
     }
 #pragma unroll 1
     for (int i = 0; i < Y_CHUNKS; ++i)

@@ -8,7 +8,8 @@ DEV void produce(const HaloGradientArguments& a, const Maps& maps, const Rings& 
 }
 
 // Takes two steps of 16 pixels at a time. A stage is released when the next one's first products are under way.
-DEV void multiply(const HaloGradientArguments& a, Rings& rings, int first_block, int tiles, float (&sums)[BLOCKS][SUMS]) {
+DEV void multiply(const HaloGradientArguments& a, Rings& rings, int first_block, int tiles,
+                  float (&sums)[BLOCKS][SUMS]) {
   Ring& ring = rings.tiles;
   static_for<BLOCKS>([&](auto b) { pin(sums[b.value]); });
   u32 read = 0, blocks[BLOCKS];

@@ -16,7 +16,8 @@ DEV void turn_tiles(const HaloGradientArguments& a, Rings rings, u32 turner) {
 #pragma unroll 1
     for (u32 task = turner; task < a.step_count * 2 * (COLUMNS / 4); task += TURNERS) {
       const u32 unit = task / (COLUMNS / 4), chunk = task % (COLUMNS / 4) / QUADS, quad = task % QUADS;
-      const u32 from = rings.tiles.data() + a.y_start + chunk * a.y_bytes + (unit / 2 * 8 + unit % 2) * Y_ROW + quad * 16;
+      const u32 from =
+          rings.tiles.data() + a.y_start + chunk * a.y_bytes + (unit / 2 * 8 + unit % 2) * Y_ROW + quad * 16;
       Bits<16> pixels[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) pixels[i] = load_shared(swizzled<Y_ROW>(from + 2 * i * Y_ROW));

@@ -95,7 +95,10 @@ DEV void load_floats(u32 (&fragment)[4], u32 at) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int pixel = ROWS ? i / 2 : i % 2, octet = ROWS ? i % 2 : i / 2;
-    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(fragment[i]) : "r"(swizzled<ROW>(at + pixel * ROW) ^ octet * 32) : "memory");
+    asm volatile("ld.shared.u32 %0, [%1];"
+                 : "=r"(fragment[i])
+                 : "r"(swizzled<ROW>(at + pixel * ROW) ^ octet * 32)
+                 : "memory");
   }
 #pragma unroll
   for (u32& word : fragment) word = in_tf32(word);

@@ -1,4 +1,5 @@
 // The host's side of gradient_halo.cu.
+#include "core/views.hpp"
 #include "cuda/conv/folding.hpp"
 #include "cuda/conv/halo/hopper.hpp"
 #include "cuda/gradient/halo/halo_plan.hpp"
@@ -64,7 +65,8 @@ class HaloGradient final : public TunedGradient {
     a.y_start = narrow(plan.most_boxes * plan.box_pitch()), a.y_bytes = narrow(pixels_of(shape) * plan.y_row_bytes());
     a.step_count = narrow(pixels_of(shape) / step_pixels(p));
     for (int64_t step = 0; step < a.step_count; ++step) {
-      const int64_t first = row_of_pixel(shape, step * step_pixels(p)), second = row_of_pixel(shape, (step + 1) * step_pixels(p) - 8);
+      const int64_t first = row_of_pixel(shape, step * step_pixels(p)),
+                    second = row_of_pixel(shape, (step + 1) * step_pixels(p) - 8);
       a.steps[step] = static_cast<u32>(((second - first) << 16 | first) * (plan.rows->row_bytes / 16));
     }
     list_rows(plan, a);
@@ -113,6 +115,9 @@ class HaloGradient final : public TunedGradient {
     char* const sums = static_cast<char*>(args.workspace) + plan_.slabs->bytes();
     HaloGradientArguments a = arguments_;
     a.to = copies.destination(problem(), args.w, sums);
+    const Destination& to = a.to;
+    a.stores_runs = to.narrow && to.in == 1 && alignment_of(to.data) == 16 &&
+                    (problem().in_channels % 16 | (to.group | to.out | to.tap[0] | to.tap[1] | to.tap[2]) % 4) == 0;
     for (int64_t index = 0; index < plan_.slabs->count(); ++index) {
       const auto [slab, x, y] = plan_.slabs->stage(index, args);
       int64_t count = ceil_div(slab.batch, a.tile[0]);

@@ -119,8 +119,10 @@ class Search {
       plan_.columns = columns;
       const int64_t sums = plan_.blocks * columns / 2, channels = plan_.bundle * p.out_channels;
       // Only Hopper's consumers get the registers that the producers do not need.
-      const int64_t most = plan_.consumers == 3 ? (plan_.wgmma && !plan_.turns() ? 128 : 96) : (plan_.wgmma ? 192 : 128);
-      const bool fits = sums + (plan_.turns() ? 4 * std::max<int64_t>(plan_.blocks - 3, 0) : 0) <= most && (plan_.consumers < 3 || columns <= 192);
+      const int64_t most =
+          plan_.consumers == 3 ? (plan_.wgmma && !plan_.turns() ? 128 : 96) : (plan_.wgmma ? 192 : 128);
+      const bool fits = sums + (plan_.turns() ? 4 * std::max<int64_t>(plan_.blocks - 3, 0) : 0) <= most &&
+                        (plan_.consumers < 3 || columns <= 192);
       if (!fits || plan_.blocks > kMostBlocks || !is_tight(channels, columns) ||
           (columns <= 48 && channels > 3 * columns))
         continue;
@@ -128,8 +130,8 @@ class Search {
         return std::tie(plan.columns, plan.consumers, plan.blocks);
       };
       if (like_ != nullptr && roles(plan_) != roles(*like_)) continue;
-      const double products = real(p.batch * p.out_pixels()) / real(step_pixels(p)) *
-                              real(plan_.parts() * plan_.consumers * plan_.blocks);
+      const double products =
+          real(p.batch * p.out_pixels()) / real(step_pixels(p)) * real(plan_.parts() * plan_.consumers * plan_.blocks);
       if (products * tensor_cycles_of(chip_of(target_), columns) * chip_of(target_).gradient.tensor / target_.workers <
           cutoff_)
         over_shapes();
@@ -206,26 +208,28 @@ double cycles(const HaloGradientPlan& plan, const Target& target, const Gradient
   const Problem& p = plan.problem();
   const double parts = real(plan.parts()), grid = parts * real(plan.splits),
                busy = std::min(1.0, grid / target.workers);
-  const double pixels = real(pixels_of(plan.shape)), steps = pixels / real(step_pixels(p)), products = steps * real(plan.consumers * plan.blocks);
+  const double pixels = real(pixels_of(plan.shape)), steps = pixels / real(step_pixels(p)),
+               products = steps * real(plan.consumers * plan.blocks);
   const double bytes = real(plan.stage_bytes()), y_chunks = real(plan.columns * plan.size() / plan.y_row_bytes());
   const double turned = plan.turns() ? real(plan.y_bytes()) : 0;
   const double multiply =
       std::max(products * tensor_cycles_of(chip_of(target), plan.columns) * r.tensor,
-               (products * shared_cycles_of(chip_of(target), plan.columns, plan.blocks) + (bytes + 2 * turned) / 128) * r.shared) +
-      (steps / 2 * r.step + r.stage + (plan.size() == 4 ? products * r.float_rows : 0)) / real(plan.consumers);
+               (products * shared_cycles_of(chip_of(target), plan.columns, plan.blocks) + bytes / 128) * r.shared) +
+      (steps / 2 * r.step + r.stage + (plan.size() == 4 ? products * r.float_rows : 0)) / real(plan.consumers) +
+      turned * r.turned_byte;
   // TMA's time goes by rows, and that of threads by bytes.
   const double rows = plan.wgmma ? real(plan.most_boxes * plan.shape.rows()) + y_chunks * pixels : bytes / 128;
   const double produce = rows * r.row + (real(plan.most_boxes) + y_chunks) * r.load;
   const double transfer = bytes * (r.byte_when_idle + r.byte_when_busy * busy);
   // Without cp.async, a box must arrive before the next one is asked for.
   const double ahead = chip_of(target).has(kAsyncCopy) ? real(plan.stages - 1) : 1 / (real(plan.most_boxes) + y_chunks);
-  const double tile = overlapped(multiply, transfer, std::max(produce, turned * r.turned_byte), (r.latency + transfer) / ahead);
+  const double tile = overlapped(multiply, transfer, produce, (r.latency + transfer) / ahead);
 
   const Copies copies = plan.copies();
   const double sums = real(plan.consumers * plan.blocks * plan.columns / 2);
   const double sectors = sums * 16 / real(plan.bundle);
-  const double block = r.block + real(ceil_div(plan.shape.count, plan.splits)) * tile +
-                       sums * r.store + sectors * r.store_sector;
+  const double block =
+      r.block + real(ceil_div(plan.shape.count, plan.splits)) * tile + sums * r.store + sectors * r.store_sector;
   // Parts that run in different waves each read from memory what the L2 cannot hold.
   constexpr double kUsableL2 = 0.8;
   const double slabs = real(plan.slabs->count()), memory = p.least_bytes() / slabs;

@@ -37,7 +37,8 @@ struct HaloGradientPlan {
   [[nodiscard]] int64_t stage_bytes() const { return most_boxes * box_pitch() + y_bytes(); }
   /// All but the stages. A block that lacks some of its four atoms reads on past its stage.
   [[nodiscard]] int64_t spare_bytes() const {
-    return kBarrierBytes + (turns() ? kTurnedStages * y_bytes() : 0) + (rows->atoms_in_block() == 4 ? 2 * box_pitch() : 0);
+    return kBarrierBytes + (turns() ? kTurnedStages * y_bytes() : 0) +
+           (rows->atoms_in_block() == 4 ? 2 * box_pitch() : 0);
   }
   [[nodiscard]] int64_t round_tiles() const { return 4096 * step_pixels(problem()) / pixels_of(shape); }
   [[nodiscard]] Copies copies() const {

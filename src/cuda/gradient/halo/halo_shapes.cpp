@@ -119,7 +119,9 @@ std::vector<TileShape> pixel_tiles(const Problem& problem, const Index3& halo) {
     for (const int64_t z : lengths[1]) {
       for (const int64_t y : lengths[2]) {
         for (const int64_t x : lengths[3]) {
-          if (n * z * y * x > kMaxPixelSteps * step_pixels(problem) || n >= 2 * extents[0] || z >= 2 * extents[1] || y >= 2 * extents[2]) break;
+          if (n * z * y * x > kMaxPixelSteps * step_pixels(problem) || n >= 2 * extents[0] || z >= 2 * extents[1] ||
+              y >= 2 * extents[2])
+            break;
           TileShape shape{{n, z, y, x}, {n, z + halo[0], y + halo[1], x + halo[2]}};
           consider(shape);
           shape.images_inner = true;

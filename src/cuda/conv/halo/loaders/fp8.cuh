@@ -4,9 +4,9 @@
 #pragma once
 
 #if WGMMA
-#include "cuda/conv/halo/load_tma.cuh"
+#include "cuda/conv/halo/loaders/tma.cuh"
 #else
-#include "cuda/conv/halo/load_copied.cuh"
+#include "cuda/conv/halo/loaders/copied.cuh"
 #endif
 #include "cuda/device/fp8.cuh"
 

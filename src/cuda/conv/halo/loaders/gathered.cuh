@@ -3,7 +3,7 @@
 
 #include "cuda/conv/halo/halo_work.cuh"
 #ifdef STRIP_RUN
-#include "cuda/conv/halo/strips.cuh"
+#include "cuda/conv/halo/loaders/strips.cuh"
 static_assert(X_RUN == 1 && CHUNKS == 1 && !MASKS);
 template <int UNITS>
 using Gathered = Strips<UNITS>;

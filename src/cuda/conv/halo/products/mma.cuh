@@ -1,4 +1,4 @@
-// The product of halo.cu by mma.sync, with the contract of product_wgmma.cuh.
+// The product of halo.cu by mma.sync, with the contract of products/wgmma.cuh.
 //
 // Each warp takes the 16 rows of every block that wgmma would give it, so the sums leave through the same epilogue. Its
 // tile is thus BLOCKS x 16 rows by a panel, and ldmatrix reads the weights once for all blocks.
@@ -37,19 +37,33 @@ DEV void add_by_mma(const HaloArguments& a, Sum (&sums)[BLOCKS][SUMS], int panel
   }
 }
 
+// For a warpgroup that alone leaves gaps on the tensor cores. Its turn passes on once its item's last stage has come.
+class EarlyTurn {
+ public:
+  DEV EarlyTurn(const HaloArguments& a, const Item& item, u32 next) : next(next), stages_to_come(stages_of(a, item)) {
+    if (!STREAM && stages_to_come == 0) barrier_arrive(next);
+  }
+
+  DEV void note_stage() {
+    if (!STREAM && --stages_to_come == 0) barrier_arrive(next);
+  }
+
+ private:
+  u32 next;
+  int stages_to_come;
+};
+
 class MmaProduct {
  public:
   static DEV void multiply(const HaloArguments& a, const Item& item, Shared& shared, const u32 (&block_units)[BLOCKS],
                            u32 next_turn, Sum (&sums)[BLOCKS][SUMS]) {
     Ring &input = shared.input, &weights = shared.weights;
     const MmaPlaces places(a);
-    // One warp alone leaves gaps on its tensor core, so the turn passes on as soon as the item's last stage has come.
-    int stages_to_come = stages_of(a, item);
-    if (!STREAM && stages_to_come == 0) barrier_arrive(next_turn);
+    EarlyTurn turn(a, item, next_turn);
     for_each_stage(a, item, [&](const Window& window, const Point&, int chunk) {
       const u32 pixels = input.data() + places.in_stage;
       input.wait_full();
-      if (!STREAM && --stages_to_come == 0) barrier_arrive(next_turn);
+      turn.note_stage();
 #pragma unroll
       for (int panel = 0; panel < PANELS; ++panel) {
 #pragma unroll 1
