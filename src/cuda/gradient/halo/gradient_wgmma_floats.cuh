@@ -44,7 +44,9 @@ DEV void produce(const HaloGradientArguments& a, const Maps& maps, const Rings& 
 // each other's gaps. A turned stage is released when the next one's first products are under way.
 DEV void multiply(const HaloGradientArguments& a, Rings& rings, int first_block, int tiles,
                   float (&sums)[BLOCKS][SUMS]) {
-  constexpr int SETS = BLOCKS * (SUMS + 8) + 32 <= CONSUMER_REGISTERS ? 2 : 1;
+  // With two sets, an older ptxas would run the products one at a time.
+  constexpr bool OVERLAPS = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204;
+  constexpr int SETS = OVERLAPS && BLOCKS * (SUMS + 8) + 32 <= CONSUMER_REGISTERS ? 2 : 1;
   static_for<BLOCKS>([&](auto b) { pin(sums[b.value]); });
   const WarpRows rows(a, first_block);
   u32 read = 0, fragments[SETS][BLOCKS][4];
