@@ -157,8 +157,9 @@ inline void expect_compiles(const cuda::Program& program) {
   EXPECT_TRUE(compiled.cubin.starts_with("\177ELF") ||
               (program.capability >= 100 && compiled.cubin.find(".entry " + program.prefix()) != std::string::npos));
   EXPECT_TRUE(compiled.pipelined) << program.constants;
-  // ptxas has several numbers for running the products one at a time.
-  EXPECT_EQ(compiled.log.find("instructions are serialized"), std::string::npos) << compiled.log;
+  // ptxas has several numbers for running the products one at a time. Before 12.4 it gives others for a few kernels.
+  const char* warning = cuda::nvrtc_version() < 1204 ? "C7510" : "instructions are serialized";
+  EXPECT_EQ(compiled.log.find(warning), std::string::npos) << compiled.log;
 }
 
 /// One of the halo plans that satisfy `wanted`, drawn evenly.
