@@ -43,8 +43,8 @@ struct Plan::State {
 
   [[nodiscard]] const AlgorithmInfo& info() const { return whole_info(choice->info, blocked.get(), upsampling.get()); }
   PackArgs prepare_pack(const ConvTensors& tensors, Buffer packed, void* fingerprint, const Context& context) const;
-  [[nodiscard]] RunArgs check_run(const ConvTensors& tensors, Buffer packed, Buffer workspace,
-                                  const Context& context) const;
+  [[nodiscard]] RunArgs check_run(const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context,
+                                  const TailSlots* tail) const;
   // Packs too, if given the weights.
   void run(RunArgs args, const PackArgs* weights, const Context& context) const;
 };
@@ -100,8 +100,8 @@ PackArgs Plan::State::prepare_pack(const ConvTensors& tensors, Buffer packed, vo
   return args;
 }
 
-RunArgs Plan::State::check_run(const ConvTensors& tensors, Buffer packed, Buffer workspace,
-                               const Context& context) const {
+RunArgs Plan::State::check_run(const ConvTensors& tensors, Buffer packed, Buffer workspace, const Context& context,
+                               const TailSlots* tail) const {
   const ConstTensorView y = tensors.y;
   const ConstTensorView* residual = pointer_to(tensors.residual);
   x.check(&tensors.x);
@@ -115,7 +115,8 @@ RunArgs Plan::State::check_run(const ConvTensors& tensors, Buffer packed, Buffer
                residual != nullptr ? residual->data : nullptr,
                tensors.y.data,
                aligned_start(workspace, info().workspace_bytes, "workspace"),
-               complete(context, device)};
+               complete(context, device),
+               tail};
   check_apart(packed, info().packed_bytes, "packed", &y, "the output");
   check_apart(workspace, info().workspace_bytes, "workspace", &y, "the output");
   check_apart(workspace, info().workspace_bytes, "workspace", &tensors.x, "x");
@@ -142,8 +143,7 @@ void PlanSteps::pack(const Plan& plan, const ConvTensors& tensors, Buffer packed
 
 void PlanSteps::run(const Plan& plan, const ConvTensors& tensors, Buffer packed, Buffer workspace,
                     const Context& context, const TailSlots* tail) {
-  RunArgs args = plan.state_->check_run(tensors, packed, workspace, context);
-  args.tail = tail;
+  const RunArgs args = plan.state_->check_run(tensors, packed, workspace, context, tail);
   if (tensors.y.elements() > 0) plan.state_->run(args, nullptr, context);
 }
 
@@ -158,9 +158,7 @@ void PlanSteps::run_once(const Plan& plan, const ConvTensors& tensors, Buffer pa
     return run(plan, tensors, packed, workspace, context, tail);
   }
   const PackArgs weights = state.prepare_pack(tensors, packed, nullptr, context);
-  RunArgs args = state.check_run(tensors, packed, workspace, context);
-  args.tail = tail;
-  state.run(args, &weights, context);
+  state.run(state.check_run(tensors, packed, workspace, context, tail), &weights, context);
 }
 
 std::optional<Plan> PlanSteps::by_code_of(std::span<const Plan> known, Plan plan, Operator op,
