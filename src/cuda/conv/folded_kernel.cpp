@@ -60,8 +60,8 @@ FoldedKernel::FoldedKernel(const Problem& problem, const Target& target, const F
 }
 
 void FoldedKernel::pack(const PackArgs& args) const {
-  PackArguments arguments{weight_source(problem(), args),       {}, order_of(problem().w, args.w),
-                          has_dense_filters(problem(), args.w), 0,  table_};
+  const bool measures = reduction_.operand == kFloat8, dense = measures && has_dense_filters(problem(), args.w);
+  PackArguments arguments{weight_source(problem(), args), {}, order_of(problem().w, args.w), dense, 0, table_};
   for (int i = 0; i < kAxes; ++i)
     arguments.lead[i] = static_cast<int>(problem().axes[i].pad - folding_.lowering->shift[i]);
   const int64_t per_column =
@@ -72,7 +72,7 @@ void FoldedKernel::pack(const PackArgs& args) const {
     arguments.source.gate.seen = records_of(args.fingerprint, gated);
     launch(entry, gated_grid(arguments.source.gate, threads), args.context, arguments);
   };
-  if (reduction_.operand == kFloat8) step(Entry::measure, GatedStep::columns, all_columns(folding_) * 256);
+  if (measures) step(Entry::measure, GatedStep::columns, all_columns(folding_) * 256);
   step(Entry::pack, GatedStep::pack, arguments.threads);
   if (problem().quant.x_zero_point != 0) step(Entry::finish, GatedStep::columns, all_columns(folding_) * 32);
 }

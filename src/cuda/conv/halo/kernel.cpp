@@ -100,6 +100,7 @@ class HaloKernel final : public FoldedKernel {
     a.turns = static_cast<int>(plan.turns_in_line() * shape.rows() / shape.box[3]);
     a.classes = table().classes;
     list_windows(plan, a);
+    if (plan.input != InputPath::gather && plan.slabs.count == 1) whole_map_ = input_map(problem, plan, a.tensors);
   }
 
   [[nodiscard]] Needs needs() const override {
@@ -163,6 +164,7 @@ class HaloKernel final : public FoldedKernel {
   }
 
   void run(const RunArgs& args) const override {
+    const DeviceScope scope(problem().device.index);
     HaloArguments a = arguments_;
     bind(a.tensors, args);
     run_slabs(a, TensorMap{}, args);
@@ -184,17 +186,17 @@ class HaloKernel final : public FoldedKernel {
   [[nodiscard]] std::unique_ptr<FoldedKernel> copy() const override { return std::make_unique<HaloKernel>(*this); }
 
   void run_slabs(HaloArguments& whole, const TensorMap& weights, const RunArgs& args) const {
-    const DeviceScope scope(problem().device.index);
-    if (plan_.slabs.count == 1) return run_slab(whole, weights, args);
+    if (plan_.slabs.count == 1) return run_slab(whole, whole_map_, weights, args);
     for (int64_t index = 0; index < plan_.slabs.count; ++index) {
       HaloArguments a = whole;
       narrow_to_slab(a, problem(), *plan_.folding.lowering, plan_.slabs, index);
-      run_slab(a, weights, args);
+      run_slab(a, input_map(problem(), plan_, a.tensors), weights, args);
     }
   }
 
-  void run_slab(HaloArguments& a, const TensorMap& weights, const RunArgs& args) const {
-    const bool gathers = plan_.input == InputPath::gather, copies = plan_.copy_bytes(problem()) > 0;
+  void run_slab(HaloArguments& a, const std::optional<MapShape>& map, const TensorMap& weights,
+                const RunArgs& args) const {
+    const bool copies = plan_.copy_bytes(problem()) > 0;
     if (plan_.split) a.partial_sums = static_cast<char*>(args.workspace) + plan_.copy_bytes(problem());
     const void* input = copies ? args.workspace : args.x;
     if (plan_.input == InputPath::fp8)
@@ -202,11 +204,10 @@ class HaloKernel final : public FoldedKernel {
     const Grid grid{std::min<int64_t>(plan_.grid(target()), a.items), (plan_.consumers + plan_.producers()) * 128,
                     plan_.shared_bytes()};
     if (copies) relay_input(a.tensors, args);
-    const auto map = [&] { return input_map(problem(), plan_, a.tensors); };
     if (plan_.wgmma) {
-      launch(Entry::run, grid, args.context, std::array{gathers ? TensorMap{} : map().at(input), weights}, a);
+      launch(Entry::run, grid, args.context, std::array{map ? map->at(input) : TensorMap{}, weights}, a);
     } else {
-      launch(Entry::run, grid, args.context, gathers ? BoxMap{} : map().for_threads(input), a);
+      launch(Entry::run, grid, args.context, map ? map->for_threads(input) : BoxMap{}, a);
     }
     if (!plan_.split) return;
     const Folding::Choice& columns = plan_.folding.choice;
@@ -235,6 +236,7 @@ class HaloKernel final : public FoldedKernel {
 
   HaloPlan plan_;
   std::optional<GivenWeights> given_;
+  std::optional<MapShape> whole_map_;  // of x, unless it is gathered or goes in slabs
   HaloArguments arguments_{};
 };
 
