@@ -185,7 +185,12 @@ TEST(CudaGradient, EveryKernelCompiles) {
   }
   for (const DType dtype : {DType::bfloat16, DType::float32}) {
     const Problem p = gradient_of(without_epilogue(random_case(1, {.dtypes = {dtype}})));
-    programs.push_back(cuda::mend_program(p, dtype == DType::float32 ? kH100 : kT4));
+    const Target target = dtype == DType::float32 ? kH100 : kT4;
+    programs.push_back(cuda::mend_program(p, target));
+    const Case first{.x = {2, 32, 8, 8}, .w = {32, 32, 3, 3}, .dtype = dtype, .x_layout = Layout::channels_first};
+    const auto moves = cuda::Slabs::cut(gradient_of(without_epilogue(first)), target).value().programs(target);
+    ASSERT_FALSE(moves.empty());
+    programs.push_back(moves[0]);
   }
   side_by_side(programs.size(), [&](uint64_t i) { expect_compiles(programs[i]); });
 }
