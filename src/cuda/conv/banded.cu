@@ -10,19 +10,17 @@
 // it, so a tile that has one takes a slower path.
 // Constants: KERNEL_*, TILE_*, CHANNELS, RESIDUAL.
 #include "cuda/device/dense_pack.cuh"
+#include "cuda/device/lanes.cuh"
 #include "cuda/device/prologue.cuh"
 #include "cuda/device/warp.cuh"
 
 constexpr int PAIRS = 8, THREADS = PAIRS * 32, SLICES = (CHANNELS + 2 * PAIRS - 1) / (2 * PAIRS);
 constexpr int PIECES = (KERNEL_X + 2) / 4 + 1, QUADS = TILE_X / 4;
 
-constexpr u32 SIGNS = 0x80008000, INFINITIES = format_of(TYPE).infinity * 0x10001;
+using Halves = WordLanes<16>;
+constexpr u32 SIGNS = Halves::SIGNS, INFINITE = format_of(TYPE).infinity;
 // A NaN that no conversion gives. It stands for an output whose window has infinities.
 constexpr u32 UNKNOWN = 0xffff;
-
-// The sign of each half whose magnitude is at least that of `least`, among other bits.
-DEV u32 reaching(u32 word, u32 least) { return (word | SIGNS) - least; }
-DEV u32 halves_reaching(u32 word, u32 least) { return ((reaching(word, least) & SIGNS) >> 15) * 0xffff; }
 
 // The words of all pairs for a box of pixels. Two planes, or two units of 8 channels, lie half of the banks apart.
 // A column is one such unit in every plane.
@@ -170,7 +168,7 @@ class Bands {
 
   // Returns the marks of a word's wild halves, and leaves zeros for them.
   static DEV u32 take_wild(u32& word) {
-    const u32 wild = halves_reaching(word, INFINITIES), nans = reaching(word, INFINITIES + 0x10001) >> 1 & NAN_MARKS;
+    const u32 wild = Halves::from(word, INFINITE), nans = Halves::reaching(word, INFINITE + 1) >> 1 & NAN_MARKS;
     word &= ~wild;
     return nans | (wild & INFINITY_MARKS);
   }
@@ -216,7 +214,7 @@ DEV void store_outputs(const Tensors& t, const u32* inputs, const u32* outputs, 
     };
     const Bits<16> unit = {word(0), word(1), word(2), word(3)};
     char* const to = advance(start, near_offset(own, t.y_strides));
-    const auto unknowns = [&](int pair) { return unit.word[pair] & reaching(unit.word[pair], ~SIGNS) & SIGNS; };
+    const auto unknowns = [&](int pair) { return unit.word[pair] & Halves::reaching(unit.word[pair], 0x7fff) & SIGNS; };
     const bool known = !WILD || (unknowns(0) | unknowns(1) | unknowns(2) | unknowns(3)) == 0;
     store_if(ok & known, to, unit);  // y may be the residual, which `exact_output` reads
     if (known || !ok) continue;
@@ -248,7 +246,7 @@ KERNEL __launch_bounds__(THREADS, 2) ENTRY(run)(const __grid_constant__ BandedAr
     fill<Inputs>(inputs, t.x, t.x_strides, t.in, moved(corner, {0, -t.shift[0], -t.shift[1], -t.shift[2]}), channel,
                  [&](u32 word) {
                    word = transform_pair(t, word);
-                   wild |= reaching(word, INFINITIES);
+                   wild |= Halves::reaching(word, INFINITE);
                    return word;
                  });
     if constexpr (RESIDUAL)

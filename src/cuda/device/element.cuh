@@ -138,6 +138,12 @@ DEV Bits<N> pack_bytes(const u32 (&values)[N]) {
   return bits;
 }
 
+// Tensor cores cut off the last 13 bits, which would shrink every sum. This adds half of their worth, but toward zero,
+// so that the largest floats, which mark missing data, stay finite.
+DEV u32 in_tf32(u32 word) {
+  return __float_as_uint(__fmaf_rz(__uint_as_float(word & 0xff800000), 0x1p-11f, __uint_as_float(word)));
+}
+
 template <int T, bool RELU = false, int N>
 DEV Bits<N * bytes_of(T)> narrow(const float (&values)[N]) {
   Bits<N * bytes_of(T)> bits;
@@ -146,8 +152,7 @@ DEV Bits<N * bytes_of(T)> narrow(const float (&values)[N]) {
     if constexpr (T == kFloat32) {
       bits.word[i] = __float_as_uint(values[i]);
     } else if constexpr (T == kTFloat32) {
-      // As cvt.rna rounds, except that the largest floats, which mark missing data, stay finite.
-      bits.word[i] = (__float_as_uint(values[i]) + (fabsf(values[i]) < 0x1.ffep127f ? 0x1000 : 0)) & ~0x1fff;
+      bits.word[i] = in_tf32(__float_as_uint(values[i])) & ~0x1fff;
     } else {
       bits.word[i / 2] = narrow_pair<T, RELU>(values[i], values[least(i + 1, N - 1)]);
     }

@@ -4,23 +4,17 @@
 #pragma once
 
 #include "cuda/device/columns.cuh"
+#include "cuda/device/lanes.cuh"
 
-// A word holds one or more lanes of the operand type.
 constexpr int LANE_BITS = 8 * bytes_of(OPERAND);
-constexpr u32 LANE_ONES = ~0u / (~0u >> (32 - LANE_BITS)), LANE_SIGNS = LANE_ONES << (LANE_BITS - 1);
-
-// All bits of each lane whose sign is set.
-DEV u32 negative_lanes(u32 word) { return ((word & LANE_SIGNS) >> (LANE_BITS - 1)) * (~0u >> (32 - LANE_BITS)); }
-
-// All bits of each lane whose magnitude has at least these bits.
-DEV u32 lanes_from(u32 word, u32 least) { return negative_lanes((word | LANE_SIGNS) - least * LANE_ONES); }
+using OperandLanes = WordLanes<LANE_BITS>;
 
 // Element e is a weight if is_weight(e), and else 0.
 template <class IsWeight>
 DEV Bits<16> mark_holes(Bits<16> unit, IsWeight is_weight) {
   if constexpr (!QUANTIZED) {
 #pragma unroll
-    for (u32& word : unit.word) word &= lanes_from(word, 1);
+    for (u32& word : unit.word) word &= OperandLanes::from(word, 1);
 #pragma unroll
     for (int e = 0; e < UNIT; ++e) unit.word[e * 4 / UNIT] |= is_weight(e) ? 0 : 1u << ((e + 1) * LANE_BITS - 1) % 32;
   }

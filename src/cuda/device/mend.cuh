@@ -49,21 +49,22 @@ DEV bool any_wild(const Bits<16> (&x)[STEPS][2]) {
   u32 carries = 0;
 #pragma unroll
   for (int i = 0; i < STEPS * 8; ++i)
-    carries |= (x[i / 8][i / 4 % 2].word[i % 4] | LANE_SIGNS) - format_of(OPERAND).infinity * LANE_ONES;
-  return __any_sync(~0u, carries & LANE_SIGNS);
+    carries |= OperandLanes::reaching(x[i / 8][i / 4 % 2].word[i % 4], format_of(OPERAND).infinity);
+  return __any_sync(~0u, carries & OperandLanes::SIGNS);
 }
 
 template <class Sum, int OCTETS>
 DEV void add_exactly(Sum* sums, Bits<16> (&x)[2], const Bits<16> (&w)[OCTETS]) {
-  constexpr u32 ONES = format_of(OPERAND).one * LANE_ONES, INFINITE = format_of(OPERAND).infinity;
+  constexpr u32 ONES = format_of(OPERAND).one * OperandLanes::ONES, INFINITE = format_of(OPERAND).infinity;
   Bits<16> wild[2], wild_signs[2];  // 1 for an infinity or a NaN; 1 or -1 for an infinity
   u32 any = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     u32& word = x[i / 4].word[i % 4];
-    const u32 lanes = lanes_from(word, INFINITE);
+    const u32 lanes = OperandLanes::from(word, INFINITE);
     wild[i / 4].word[i % 4] = lanes & ONES;
-    wild_signs[i / 4].word[i % 4] = lanes & ~lanes_from(word, INFINITE + 1) & (ONES | (word & LANE_SIGNS));
+    wild_signs[i / 4].word[i % 4] =
+        lanes & ~OperandLanes::from(word, INFINITE + 1) & (ONES | (word & OperandLanes::SIGNS));
     word &= ~lanes;
     any |= lanes;
   }
@@ -75,9 +76,9 @@ DEV void add_exactly(Sum* sums, Bits<16> (&x)[2], const Bits<16> (&w)[OCTETS]) {
     Bits<16> real, signs;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      const u32 word = w[j].word[k], nonzero = lanes_from(word, 1);
-      real.word[k] = (nonzero | ~negative_lanes(word)) & ONES;
-      signs.word[k] = nonzero & (ONES | (word & LANE_SIGNS));
+      const u32 word = w[j].word[k], nonzero = OperandLanes::from(word, 1);
+      real.word[k] = (nonzero | ~OperandLanes::negative(word)) & ONES;
+      signs.word[k] = nonzero & (ONES | (word & OperandLanes::SIGNS));
     }
     float counts[4] = {}, balances[4] = {};
     multiply_units(counts, wild, real);

@@ -76,12 +76,6 @@ struct WarpRows {
   }
 };
 
-// Tensor cores cut off the last 13 bits, which would shrink every sum. This adds half of their worth, but toward zero,
-// so that the largest floats stay finite.
-DEV u32 in_tf32(u32 word) {
-  return __float_as_uint(__fmaf_rz(__uint_as_float(word & 0xff800000), 0x1p-11f, __uint_as_float(word)));
-}
-
 // From the first of 8 pixels by 16 channels to the lane's first float. It takes an even pixel and the next, so that
 // each load meets all banks.
 template <int ROW>
