@@ -22,8 +22,8 @@ struct Rates {
   double reduce_launch = 2320, partial_byte = 0.0014, split = 537;
   double plane_row = 2.21, activated_byte = 0.0831, gather_unit = 74.1;
   double box = 0, copied_unit = 0;  ///< where threads do the work of TMA
-  /// For a block's sums in fp8 to leave the tensor cores, and for each of them to be added. These two are not fitted.
-  double drain = 120, promoted_sum = 1.5;
+  /// For a block's sums in fp8 to leave the tensor cores, and for each of them to be added. From an H200.
+  double drain = 60, promoted_sum = 2;
 };
 
 /// Cycles for one of each thing that a weight gradient's plan asks of the chip.

@@ -145,7 +145,7 @@ double cycles(const Demands& d, const Rates& r) {
   double products = std::max(d.tensor_cycles * r.tensor, d.shared_cycles * r.shared);
   // A warpgroup that moves its sums starts no product.
   const double moving = d.drains * r.drain + d.promoted_sums * r.promoted_sum;
-  if (d.drains > 0 && d.stream) products = overlapped(products, products / d.consumers + moving);
+  if (d.drains > 0) products = overlapped(products, products / d.consumers + moving);
   const double multiply = products + d.steps * (d.stream ? r.streamed_step : r.resident_step) + d.stages * r.stage;
   const double transfer = (d.input_bytes + d.weight_bytes) * (r.byte_when_idle + r.byte_when_busy * d.busy);
   const double produce = d.gather ? d.gather_loads * r.gather_load + d.gather_pieces * r.gather_piece +
@@ -161,7 +161,7 @@ double cycles(const Demands& d, const Rates& r) {
   const double epilogue = r.item + d.sums * r.sum + d.requantized * r.requantize + d.stores * r.store + store;
   const double main = overlapped(multiply, transfer, produce, latency);
   const double item =
-      d.stream ? main + r.exposed * epilogue : overlapped(main, (multiply + moving + epilogue) / d.consumers, store);
+      d.stream ? main + r.exposed * epilogue : overlapped(main, (multiply + epilogue) / d.consumers, store);
   const double ends = d.first_bytes * r.first_byte + epilogue * (d.stream ? std::max(1 - r.exposed, 0.0) : 1);
   double total = r.launch + overlapped(ends + d.rounds * item, d.memory_cycles * r.memory);
   if (d.relayout_bytes > 0) total += r.relayout_launch + d.relayout_bytes * r.relayout_byte;
