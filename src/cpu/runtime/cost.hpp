@@ -112,10 +112,10 @@ inline double product_cycles(const ProductKernels& dot, double rows, double vect
   const auto& product = rates().product;
   const double fma = vector_cycles(dot);
   if (has_whole_tiles(dot)) {
-    // Tiles are configured for each call, and their sums leave through memory.
-    constexpr double kConfiguring = 250, kPerSum = 14;
+    // Tiles are configured for each call, and their sums leave through memory, a row at a time.
+    constexpr double kConfiguring = 250, kPerRow = 12, kPerSum = 8;
     return product.call + kConfiguring +
-           std::ceil(rows / dot.tile_rows) * dot.tile_rows * vectors * (kPerSum + depth * fma);
+           std::ceil(rows / dot.tile_rows) * dot.tile_rows * (kPerRow + vectors * (kPerSum + depth * fma));
   }
   const double held = dot.panel_rows * dot.panel_vectors, block_rows = std::min(8.0, held / vectors);
   const double blocks = real(static_cast<int64_t>(rows / block_rows + 0.999)), mean_rows = rows / blocks;
