@@ -96,6 +96,19 @@ TEST(CudaPlanning, AVocoderLayerNeedsThreeProgramsForAllLengths) {
   }
 }
 
+TEST(CudaPlanning, AMiddlingLengthTakesTheLongOnesProgramWhereThatIsFaster) {
+  const auto program = [](int64_t length) {
+    const Case c{.x = {1, 512, length},
+                 .w = {2, 512, 5},
+                 .options = {.padding = {2}},
+                 .dtype = DType::float16,
+                 .x_layout = Layout::channels_first};
+    return kernel_of("halo:wgmma", problem_of(c), kH100)->program().constants;
+  };
+  EXPECT_EQ(program(32000), program(320000));
+  EXPECT_NE(program(32001), program(320000));  // which needs whole units of 16 bytes
+}
+
 // Whichever kernel that is, it is no last resort, and it uses the tensor cores that the chip has for the type.
 TEST(CudaPlanning, EachGenerationGetsATunedKernel) {
   for (const cuda::GpuArch& arch : cuda::kGpuArchs) {

@@ -138,36 +138,42 @@ Problem with_pixels_merged(const Problem& problem) {
   return p;
 }
 
-SizeClass size_class_of(const Problem& problem, const Target& target) {
-  if (!is_1d(problem)) return {problem};
-  Problem standing = problem;
-  Axis& axis = standing.axes[2];
-  constexpr double kTileRows = 128, kTileColumns = 128;
-  const auto columns =
-      static_cast<double>(problem.groups * problem.out_channels * (problem.transposed ? axis.stride : 1));
-  const double rows_per_round = kTileRows * target.workers / std::ceil(columns / kTileColumns);
-  const int64_t positions = problem.transposed ? axis.in : axis.out;
-  const double rounds = static_cast<double>(problem.batch * positions) / rows_per_round;
-  // A channels-first layer has faster forms for lengths that 8 divides. Those are kept for its large class, and all
-  // other lengths stand as odd ones.
-  const bool aligned = (axis.in | (problem.transposed && axis.stride > 1 ? 0 : axis.out)) % 8 == 0,
-             lengthwise = !channels_are_inner(problem.x) || !channels_are_inner(problem.y);
-  const bool small = rounds < 0.4, large = rounds >= 2 && (aligned || !lengthwise);
-  const int64_t wanted = std::max(static_cast<int64_t>(rows_per_round * (large   ? 8
-                                                                         : small ? 0.12
-                                                                                 : 0.9)),
-                                  2 * axis.pad + 8);
-  const int64_t length = round_up(wanted, 8) - (large ? 0 : 1), growth = length - positions;
-  standing.batch = 1;
-  axis.in = problem.transposed ? length : length * axis.stride - (large ? 0 : 1 - axis.stride % 2);
-  axis.out = problem.transposed && axis.stride > 1 ? axis.out + growth * axis.stride : length;
-  for (auto [operand, extent] :
-       {std::pair{&standing.x, axis.in}, {&standing.y, axis.out}, {&standing.residual, axis.out}}) {
+namespace {
+
+// One signal of about so many positions: a multiple of 8, or one fewer.
+Problem with_positions(Problem p, double positions, bool odd) {
+  Axis& axis = p.axes[2];
+  const int64_t length = round_up(std::max(static_cast<int64_t>(positions), 2 * axis.pad + 8), 8) - (odd ? 1 : 0);
+  p.batch = 1;
+  axis.out = p.transposed && axis.stride > 1 ? axis.out + (length - axis.in) * axis.stride : length;
+  axis.in = p.transposed ? length : length * axis.stride - (odd ? 1 - axis.stride % 2 : 0);
+  for (auto [operand, extent] : {std::pair{&p.x, axis.in}, {&p.y, axis.out}, {&p.residual, axis.out}}) {
     operand->batch_stride = 0;
     if (!channels_are_inner(*operand) && operand->channel_stride != 1)
       operand->channel_stride = extent * operand->stride[2];
   }
-  return {standing, small};
+  return p;
+}
+
+}  // namespace
+
+SizeClass size_class_of(const Problem& problem, const Target& target) {
+  if (!is_1d(problem)) return {problem};
+  const Axis& axis = problem.axes[2];
+  constexpr double kTileRows = 128, kTileColumns = 128;
+  const auto columns =
+      static_cast<double>(problem.groups * problem.out_channels * (problem.transposed ? axis.stride : 1));
+  const double rows_per_round = kTileRows * target.workers / std::ceil(columns / kTileColumns);
+  const double rounds = static_cast<double>(problem.batch * (problem.transposed ? axis.in : axis.out)) / rows_per_round;
+  if (rounds < 0.4) return {with_positions(problem, 0.12 * rows_per_round, /*odd=*/true), /*small=*/true};
+  // A channels-first layer has faster forms for lengths that 8 divides. Those are kept for its large class, and all
+  // other lengths stand as odd ones.
+  const bool aligned = (axis.in | (problem.transposed && axis.stride > 1 ? 0 : axis.out)) % 8 == 0,
+             lengthwise = !channels_are_inner(problem.x) || !channels_are_inner(problem.y);
+  const Problem medium = with_positions(problem, 0.9 * rows_per_round, /*odd=*/true);
+  if (lengthwise && !aligned) return {medium};
+  const Problem large = with_positions(problem, 8 * rows_per_round, /*odd=*/false);
+  return rounds < 2 ? SizeClass{medium, false, large} : SizeClass{large, false, medium};
 }
 
 }  // namespace tilefold::cuda

@@ -55,6 +55,8 @@ inline bool is_1d(const Problem& p) { return p.axes[0] == Axis{} && p.axes[1] ==
 struct SizeClass {
   Problem standing;
   bool small = false;  ///< a workspace that grows with the input is bounded within this class
+  /// The stand-in of the other class that is not small, if its program can serve this length too.
+  std::optional<Problem> neighbour = std::nullopt;
 };
 SizeClass size_class_of(const Problem& problem, const Target& target);
 

@@ -315,6 +315,10 @@ class Search {
   std::map<std::tuple<int, Index3, int, bool>, std::vector<TileShape>> shapes_;
 };
 
+double estimate_of(const Problem& problem, const Target& target, const HaloPlan& plan) {
+  return cycles(demands_of(problem, target, plan), chip_of(target).halo);
+}
+
 std::optional<HaloPlan> cheapest(const Problem& problem, const Target& target, const HaloPlan* like, bool fp8,
                                  bool may_split = true) {
   std::optional<HaloPlan> best;
@@ -322,7 +326,7 @@ std::optional<HaloPlan> cheapest(const Problem& problem, const Target& target, c
   for_each_halo_plan(
       problem, target, like,
       [&](const HaloPlan& plan) {
-        const double estimate = cycles(demands_of(problem, target, plan), chip_of(target).halo);
+        const double estimate = estimate_of(problem, target, plan);
         if (estimate < lowest && (may_split || !plan.split)) {
           lowest = estimate;
           best = plan;
@@ -402,14 +406,18 @@ std::optional<HaloPlan> plan_like(const HaloPlan& like, const Problem& problem, 
 }
 
 std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target, bool lengths_vary, bool fp8) {
-  const auto [standing, small] = size_class_of(problem, target);
-  if (lengths_vary && standing != problem) {
+  const SizeClass size = size_class_of(problem, target);
+  if (!lengths_vary || size.standing == problem) return cheapest(problem, target, nullptr, fp8);
+  const auto compiled_for = [&](const Problem& standing) {
     // Partial sums would not fit in the workspace at every length of the class.
-    if (const std::optional<HaloPlan> like = cheapest(standing, target, nullptr, fp8, /*may_split=*/small || fp8)) {
-      if (std::optional<HaloPlan> plan = cheapest(problem, target, &*like, fp8)) return plan;
-    }
-  }
-  return cheapest(problem, target, nullptr, fp8);
+    const std::optional<HaloPlan> like = cheapest(standing, target, nullptr, fp8, /*may_split=*/size.small || fp8);
+    return like ? cheapest(problem, target, &*like, fp8) : std::nullopt;
+  };
+  const std::optional<HaloPlan> own = compiled_for(size.standing),
+                                other = size.neighbour ? compiled_for(*size.neighbour) : std::nullopt;
+  if (!own) return cheapest(problem, target, nullptr, fp8);
+  constexpr double kLeastGain = 1.05;  // for which the other program may have to be compiled
+  return other && kLeastGain * estimate_of(problem, target, *other) < estimate_of(problem, target, *own) ? other : own;
 }
 
 std::vector<HaloPlan> alternatives_to(const HaloPlan& chosen, const Problem& problem, const Target& target,
@@ -417,7 +425,7 @@ std::vector<HaloPlan> alternatives_to(const HaloPlan& chosen, const Problem& pro
   return diverse_plans(
       chosen, count,
       [&](const auto& visit) { for_each_halo_plan(problem, target, nullptr, visit, chosen.input == InputPath::fp8); },
-      [&](const HaloPlan& plan) { return cycles(demands_of(problem, target, plan), chip_of(target).halo); },
+      [&](const HaloPlan& plan) { return estimate_of(problem, target, plan); },
       [](const HaloPlan& plan) { return traits_of(plan); });
 }
 

@@ -82,8 +82,8 @@ inline bool blocks_replace_z(const Problem& problem) { return problem.axes[0] ==
 void for_each_halo_plan(const Problem& problem, const Target& target, const HaloPlan* like,
                         const std::function<double(const HaloPlan&)>& visit, bool fp8 = false);
 
-/// The plan with the lowest estimate. With `lengths_vary`, among those compiled like the best for its size class: that
-/// is for a 1D layer, and not for one that only `with_pixels_merged` has made so.
+/// The plan with the lowest estimate. With `lengths_vary`, among those compiled like the best for its size class or the
+/// neighbouring one: that is for a 1D layer, and not for one that only `with_pixels_merged` has made so.
 std::optional<HaloPlan> plan_halo(const Problem& problem, const Target& target, bool lengths_vary = false,
                                   bool fp8 = false);
 
