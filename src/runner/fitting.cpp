@@ -17,6 +17,10 @@ namespace {
 // The leanest plan may be estimated to take a fiftieth more than the least, which spares it needlessly small tiles.
 constexpr int64_t kSlackDivisor = 50;
 
+// A CPU's fastest algorithms pack a layer's weights into several times their size. A limit first grants a layer half of
+// itself for them, and after each miss a quarter as much, down to this.
+constexpr size_t kLeastPackedBytes = 4 << 20;
+
 // A CPU is taken to have this many cores, so that neither a plan nor its result depends on the threads.
 constexpr int kNominalCores = 8;
 // A GPU's last blocks leave it partly idle for about this many launches' time.
@@ -61,13 +65,15 @@ class Runner::Fitting {
       : graph_(graph), outputs_(outputs), device_(device), context_(context), frozen_(frozen) {}
 
   [[nodiscard]] Runner unlimited() const {
-    std::optional<graph::Schedule> tiled = device_.kind == DeviceKind::cpu ? faster_in_tiles() : std::nullopt;
-    return {tiled ? std::move(*tiled) : graph::make_schedule(graph_, outputs_), device_, context_, frozen_};
+    std::optional<graph::Schedule> faster = device_.kind == DeviceKind::cpu ? faster_in_tiles() : std::nullopt;
+    return {faster ? std::move(*faster) : graph::make_schedule(graph_, outputs_), device_, context_, frozen_};
   }
 
   Runner within(const MemoryLimit& limit) {
     note_released(limit.released);
-    Runner runner = fit(limit.bytes);
+    Runner runner = plan(graph::make_schedule(graph_, outputs_));
+    if (runner.memory_.peak_bytes > limit.bytes)
+      runner = device_.kind == DeviceKind::cpu ? lean_and_tiled(limit.bytes) : tiled(limit.bytes, std::move(runner));
     const int64_t peak = runner.memory_.peak_bytes;
     require(peak <= limit.bytes || !limit.refuses, "memory_limit is ", limit.bytes, " bytes, but must be at least ",
             peak, " for this graph and these inputs");
@@ -122,19 +128,33 @@ class Runner::Fitting {
     }
   }
 
-  [[nodiscard]] Runner plan(graph::Schedule schedule) const {
-    return {std::move(schedule), device_, context_, Setup{frozen_, graph::Pool::blocks, released_}};
+  [[nodiscard]] Setup setup(std::span<const int> frozen) const {
+    return {
+        .frozen = frozen, .pool = graph::Pool::blocks, .released = released_, .most_packed_bytes = most_packed_bytes_};
   }
 
-  [[nodiscard]] Runner fit(int64_t bytes) const {
-    Runner best = plan(graph::make_schedule(graph_, outputs_));
+  [[nodiscard]] Runner plan(graph::Schedule schedule) const {
+    return {std::move(schedule), device_, context_, setup(frozen_)};
+  }
+
+  // The last try is the same for every limit, so a limit of its peak is kept.
+  Runner lean_and_tiled(int64_t bytes) {
+    for (auto granted = static_cast<size_t>(std::max<int64_t>(bytes, 0)) / 2;; granted /= 4) {
+      most_packed_bytes_ = std::max(granted, kLeastPackedBytes);
+      Runner runner = tiled(bytes, plan(graph::make_schedule(graph_, outputs_)));
+      if (runner.memory_.peak_bytes <= bytes || granted <= kLeastPackedBytes) return runner;
+    }
+  }
+
+  // `best` begins as the plan with no tiles.
+  [[nodiscard]] Runner tiled(int64_t bytes, Runner best) const {
     if (best.memory_.peak_bytes <= bytes || !can_be_tiled(graph_)) return best;
     const graph::Outline outline(graph_, outputs_);
     const auto scratch_of = [&](const graph::ConvStep& step) {
-      const Layer layer = best.plan_layer(step, context_, frozen_);
-      const AlgorithmInfo& info = layer.plan.info();
-      return graph::Scratch{static_cast<int64_t>(info.packed_bytes), static_cast<int64_t>(info.workspace_bytes),
-                            layer.kept_as.has_value()};
+      const Layer whole = best.plan_layer(step, context_, setup(frozen_));
+      const Plan packing = whole.kept_as ? best.plan_layer(step, context_, setup({})).plan : whole.plan;
+      return graph::Scratch{static_cast<int64_t>(packing.info().packed_bytes),
+                            static_cast<int64_t>(whole.plan.info().workspace_bytes), whole.kept_as.has_value()};
     };
     const graph::Costs costs(outline, speeds_of(device_, context_), scratch_of, graph::Aim::memory, released_);
     // Returns by how much the route misses the limit.
@@ -161,6 +181,7 @@ class Runner::Fitting {
   const Context& context_;
   std::span<const int> frozen_;
   std::vector<int64_t> released_;
+  size_t most_packed_bytes_ = kAnyBytes;
 };
 
 Runner::Runner(const graph::Graph& graph, std::span<const graph::Output> outputs, Device device, const Context& context,

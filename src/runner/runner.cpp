@@ -16,6 +16,7 @@
 #include "dispatch/backends.hpp"
 #include "graph/merging/fp8_inputs.hpp"
 #include "graph/merging/tail.hpp"
+#include "runner/lean_plan.hpp"
 
 namespace tilefold {
 namespace {
@@ -117,7 +118,7 @@ Runner::Runner(graph::Schedule schedule, Device device, const Context& context, 
 void Runner::take_tails(const Context& context, const Setup& setup) {
   std::vector<graph::TailOffer> offers = graph::find_tails(schedule_);
   side_by_side(offers.size(), planning_threads(device_), [&](size_t i) {
-    if (!plan_layer(offers[i].merged, context, setup.frozen).tail) offers[i].merged.tail.reset();
+    if (!plan_layer(offers[i].merged, context, setup).tail) offers[i].merged.tail.reset();
   });
   std::erase_if(offers, [](const graph::TailOffer& offer) { return !offer.merged.tail; });
   graph::take_tails(schedule_, offers);
@@ -128,7 +129,7 @@ void Runner::take_fp8_inputs(const Context& context, const Setup& setup) {
   std::vector<char> gains(inputs.size());
   side_by_side(inputs.size(), planning_threads(device_), [&](size_t i) {
     const auto& step = std::get<graph::ConvStep>(schedule_.steps[inputs[i].conv]);
-    const Layer own = plan_layer(step, context, setup.frozen);
+    const Layer own = plan_layer(step, context, setup);
     const std::optional<Plan> other = PlanSteps::with_x_in_fp8(own.plan, step.op, own.tensors, step.options);
     gains[i] = other && other->info().estimated_seconds < own.plan.info().estimated_seconds;
   });
@@ -156,7 +157,7 @@ Runner::Prepared Runner::prepare(const graph::Step& step, const Context& context
     const bool steady = !setup.steady.empty() && is_steady(conv->w) && is_steady(conv->bias) && is_steady(conv->scale);
     // Under a limit, what a plan needs must not depend on earlier ones.
     const bool takes_known = setup.compiles && device_.kind == DeviceKind::cuda;
-    const Layer& layer = made.layer.emplace(plan_layer(*conv, context, setup.frozen, steady, takes_known));
+    const Layer& layer = made.layer.emplace(plan_layer(*conv, context, setup, steady, takes_known));
     // `take_tails` asked the same chooser, which another thread may have given a new tuning since.
     require(!conv->tail || layer.tail, "the tuning changed while a graph was planned, so that ", layer.plan.info().name,
             " cannot do the work that was fused into it");
@@ -170,7 +171,7 @@ Runner::Prepared Runner::prepare(const graph::Step& step, const Context& context
                     : cpu::make_pass_kernel(*pass, cpu::active_isa().pointwise, target.workers);
     if (made.pass->workspace_bytes() > 0) made.scratch_bytes = made.pass->workspace_bytes() + kBufferAlignment - 1;
   } else {
-    plan_sweep(std::get<graph::Sweep>(step), context, made);
+    plan_sweep(std::get<graph::Sweep>(step), context, setup.most_packed_bytes, made);
   }
   made.buffers = graph::buffers_of(step);
   for (const int buffer : made.buffers) {
@@ -179,21 +180,22 @@ Runner::Prepared Runner::prepare(const graph::Step& step, const Context& context
   return made;
 }
 
-Runner::Layer Runner::plan_layer(const graph::ConvStep& step, const Context& context, std::span<const int> frozen,
-                                 bool steady, bool takes_known) const {
+Runner::Layer Runner::plan_layer(const graph::ConvStep& step, const Context& context, const Setup& setup, bool steady,
+                                 bool takes_known) const {
   ConvTensors tensors{stand_in(step.x, device_), stand_in(step.w, device_), stand_in(step.y, device_)};
   if (step.bias) tensors.bias = stand_in(*step.bias, device_);
   if (step.residual) tensors.residual = stand_in(*step.residual, device_);
   if (step.scale) tensors.w_scale = stand_in(*step.scale, device_);
   if (step.levels) step.levels->add_to(tensors);
   // What a run computes for itself is new each time.
-  const bool keeps = std::find(frozen.begin(), frozen.end(), step.w.buffer) != frozen.end() && !step.scale &&
+  const bool keeps = std::ranges::count(setup.frozen, step.w.buffer) > 0 && !step.scale &&
                      (!step.bias || step.bias->buffer < schedule_.inputs);
   ConvOptions options = step.options;
   const bool is_large = step.weights != graph::Weights::changing && tensors.w.elements() >= kLargeWeights;
   options.packs_every_call = (!keeps && !steady) || is_large;
   Layer layer{tensors, plan_for(step, tensors, options, context),
               keeps ? std::optional(variant_of(step)) : std::nullopt};
+  if (!keeps) layer.plan = with_packed_within(setup.most_packed_bytes, layer.plan, step.op, tensors, options, context);
   if (step.x_in_fp8) layer.plan = PlanSteps::with_x_in_fp8(layer.plan, step.op, tensors, options).value();
   const std::optional<cuda::TailSource> source = step.tail ? cuda::write_tail(*step.tail, step.y.dtype) : std::nullopt;
   if (takes_known) {

@@ -1,6 +1,8 @@
 // Runs a graph's schedule on a device: plans and compiles its steps once, and then launches them in order.
 #pragma once
 
+#include <limits>
+
 #include "graph/memory_plan.hpp"
 #include "graph/pass_kernel.hpp"
 #include "operators/packed_weights.hpp"
@@ -67,11 +69,14 @@ class Runner {
  private:
   class Fitting;
 
+  static constexpr size_t kAnyBytes = std::numeric_limits<size_t>::max();
+
   struct Setup {
     std::span<const int> frozen{};
     graph::Pool pool;
     std::span<const int64_t> released{};
     bool compiles = false;
+    size_t most_packed_bytes = kAnyBytes;  ///< of a layer that a run packs, as far as its algorithms allow
     /// In a kind of tile, whether each of its inputs and outputs is the same for all. Weights that are made of such
     /// inputs alone are packed by the first tile.
     std::vector<bool> steady{};
@@ -96,7 +101,7 @@ class Runner {
 
   Runner(graph::Schedule schedule, Device device, const Context& context, Setup setup);
 
-  [[nodiscard]] Layer plan_layer(const graph::ConvStep& step, const Context& context, std::span<const int> frozen,
+  [[nodiscard]] Layer plan_layer(const graph::ConvStep& step, const Context& context, const Setup& setup,
                                  bool steady = false, bool takes_known = false) const;
   [[nodiscard]] Prepared prepare(const graph::Step& step, const Context& context, const Setup& setup) const;
   void take_tails(const Context& context, const Setup& setup);
@@ -109,7 +114,7 @@ class Runner {
                        RunHost& host, const Context& context);
 
   // These are in sweeps.cpp.
-  void plan_sweep(const graph::Sweep& sweep, const Context& context, Prepared& made) const;
+  void plan_sweep(const graph::Sweep& sweep, const Context& context, size_t most_packed_bytes, Prepared& made) const;
   static void run_sweep(const graph::Sweep& sweep, const Prepared& step, std::span<void* const> wholes, char* scratch,
                         const Context& context);
   void run_tile(const graph::TileKind& kind, size_t tile, bool packs, std::span<void* const> wholes, char* scratch,

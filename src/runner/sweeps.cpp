@@ -35,13 +35,14 @@ class OneThread final : public Executor {
 
 }  // namespace
 
-void Runner::plan_sweep(const graph::Sweep& sweep, const Context& context, Prepared& made) const {
+void Runner::plan_sweep(const graph::Sweep& sweep, const Context& context, size_t most_packed_bytes,
+                        Prepared& made) const {
   OneThread alone;
   const bool side_by_side = sweep.how == graph::Tiles::side_by_side;
   if (side_by_side) made.lanes = static_cast<int>(std::min<int64_t>(target_for(device_, context).workers, sweep.tiles));
   int64_t lane_bytes = 0;
   for (const graph::TileKind& kind : *sweep.kinds) {
-    Setup setup{.pool = graph::Pool::arena};
+    Setup setup{.pool = graph::Pool::arena, .most_packed_bytes = most_packed_bytes};
     if (sweep.how != graph::Tiles::pack_each && kind.offsets.size() > 1) setup.steady = steady_buffers(kind);
     made.kinds.push_back(Runner(kind.schedule, device_, side_by_side ? Context{&alone} : context, setup));
     lane_bytes = std::max(

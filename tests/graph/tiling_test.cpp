@@ -69,6 +69,15 @@ std::vector<graph::Sweep> sweeps_of(const graph::Schedule& schedule) {
   return sweeps;
 }
 
+size_t most_packed_bytes(const Runner& runner) {
+  size_t most = 0;
+  for (size_t step = 0; step < runner.schedule().steps.size(); ++step) {
+    if (const AlgorithmInfo* info = runner.algorithm(step)) most = std::max(most, info->packed_bytes);
+    if (const Runner* tile = runner.usual_tile(step)) most = std::max(most, most_packed_bytes(*tile));
+  }
+  return most;
+}
+
 GraphCase image_decoder(int64_t height, int64_t width, bool norms, graph::Edge edge = graph::Edge::fill,
                         int64_t batch = 1) {
   Layers layers(DType::float32);
@@ -203,6 +212,25 @@ TEST(TilePlans, TheRefusalNamesTheLeastLimit) {
   const int64_t least = least_for(c);
   EXPECT_TRUE(refuses([&] { limited(c, 1000); }, cat("memory_limit is 1000 bytes, but must be at least ", least)));
   EXPECT_EQ(limited(c, least).memory().peak_bytes, least);
+}
+
+TEST(CpuTiles, WideLayersPackWithinHalfOfALimitAndOnlyThenTakeTiles) {
+#ifdef TILEFOLD_EMULATED
+  GTEST_SKIP() << "too long under emulation";
+#endif
+  Layers layers(DType::float32);
+  const GraphCase c = layers.ending_in(layers.same(layers.same(layers.input({1, 512, 64, 64}, true), 512), 512));
+  PretendThreads one(1);
+  const std::vector<float> wanted = PlainRun(c, Runner(c.graph, c.outputs, kCpu, {&one}), {&one}).output();
+  const double bound = bound_of(DType::float32) * std::ranges::max(wanted);
+  // A tensor has 8 MiB, and a layer's plain weights 9.
+  for (const int64_t bytes : {24 << 20, 40 << 20}) {
+    const Runner runner(c.graph, c.outputs, kCpu, {&one}, {}, MemoryLimit{bytes});
+    EXPECT_EQ(sweeps_of(runner.schedule()).empty(), bytes > 24 << 20);
+    EXPECT_LE(most_packed_bytes(runner), bytes / 2);
+    EXPECT_TRUE(std::ranges::equal(PlainRun(c, runner, {&one}).output(), wanted,
+                                   [&](float a, float b) { return std::fabs(a - b) < bound; }));
+  }
 }
 
 TEST(TilePlans, EveryPaddingModeTakesAFractionOfTheMemory) {
