@@ -33,9 +33,15 @@ def no_grad():
         yield
 
 
-@pytest.fixture
-def without_tf32():
-    """By the older flag, which torch.export reads. Setting it also undoes a test's changes to the newer ones."""
-    torch.backends.cudnn.allow_tf32 = False
+@pytest.fixture(autouse=True)
+def _default_cuda_flags():
+    """Undoes what a test set. The older flag of tf32, which torch.export reads, also resets the newer ones."""
     yield
     torch.backends.cudnn.allow_tf32 = True
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.fixture
+def without_tf32():
+    torch.backends.cudnn.allow_tf32 = False
