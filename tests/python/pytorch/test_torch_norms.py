@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import shutil
+import sys
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from tilefold.torch import convert, revert
 from tilefold.torch._ops import averages
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+needs_cl = pytest.mark.skipif(sys.platform == "win32" and not shutil.which("cl"), reason="Inductor needs MSVC")
 pytestmark = pytest.mark.usefixtures("without_tf32")
 
 # Channels that fill an access or not, many groups or one, and few pixels or enough for several rounds of a sum.
@@ -327,7 +330,7 @@ class Averaging(nn.Module):
 
 
 @devices
-@pytest.mark.parametrize("way", ["eager", "checkpointed", "compiled"])
+@pytest.mark.parametrize("way", ["eager", "checkpointed", pytest.param("compiled", marks=needs_cl)])
 def test_a_padded_average_has_the_right_gradient(device, way, monkeypatch):
     averages.mend()
     monkeypatch.setattr(averages, "DEVICES", {device})
