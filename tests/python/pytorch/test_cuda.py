@@ -160,7 +160,7 @@ def test_jax(layer):
 
 
 @pytest.mark.parametrize(("flag", "precision"), [("ieee", "fp32"), ("tf32", "tf32")])
-def test_tf32_follows_cudnns_flag(layer, without_tf32, flag, precision):
+def test_tf32_follows_cudnns_flag(layer, flag, precision):
     torch.backends.cudnn.conv.fp32_precision = flag
     x, w = torch.randn_like(layer[0].float()), torch.randn_like(layer[1].float())
     assert torch.equal(functional.conv2d(x, w), tilefold.conv(x, w, precision=precision))

@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from zoo import measure, networks, turns
 from zoo.results import Result, Results
@@ -69,14 +68,13 @@ def test_the_table_takes_the_best_sound_layout(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["inference", "training"])
-def test_a_model_is_checked_and_timed(mode, tmp_path, monkeypatch, without_tf32):
+def test_a_model_is_checked_and_timed(mode, tmp_path, monkeypatch):
     monkeypatch.setitem(networks.NETWORKS, "piper", networks.NETWORKS["piper"]._replace(on_cpu=(1, 192, 2)))
     monkeypatch.setitem(measure._ROUND_SECONDS, "cpu", 1e-6)
     monkeypatch.setattr(measure, "keep_freed_memory", lambda: None)  # it would outlast the test
     sent = []
     job = measure.Job("piper", mode, ("convert/last",), "cpu", tmp_path, profile=False)
     measure.work(job, SimpleNamespace(turn=nullcontext, send=sent.append))
-    torch.backends.cudnn.benchmark = False
     result = sent[-1]
     assert not result.failure
     assert result.seconds > 0
